@@ -1,0 +1,212 @@
+"""What the processes say to each other, as msgpack: the front to rank 0, rank 0 back, and rank 0 to every rank.
+
+A *seat* is a running request's row in the device's tables. A *slot* holds one recurrent state, of a running request
+or of a cached prefix. A *page* holds the KV of `Plan.page_tokens` tokens.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_END_TOKENS = 16
+MAX_TOP_LOGPROBS = 20
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# The front to rank 0
+
+
+class Sampling(Struct, frozen=True):
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 0 <= seed < 2**64
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    top_logprobs: int | None = None  # None asks for no logprobs, 0 for the chosen token's alone
+
+
+class Constraint(Struct, frozen=True):
+    grammar: str  # in llguidance's format
+    after_token: int | None = None  # the output is free until it holds this token, which ends the thought
+
+
+class Submit(Message, frozen=True):
+    """The front has checked that the prompt is not empty and that prompt and `max_tokens` fit the context."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    end_tokens: list[int] = []
+    constraint: Constraint | None = None
+    branch_points: list[int] = []  # lengths of the prompt's prefixes that later requests are likely to share
+
+
+class Cancel(Message, frozen=True):
+    id: int
+    n_kept: int | None = None  # after a stop string: how many output tokens the answer, and so the cache, keeps
+
+
+class Control(Message, frozen=True):
+    """Carried out by every rank once running requests have finished. Rank 0 answers with `Done`."""
+
+    id: int
+    action: Literal["sleep", "wake", "hibernate", "shutdown"]
+
+
+# Ranks to the front
+
+
+class Loading(Message, frozen=True):
+    rank: int
+    stage: str
+    fraction: float
+
+
+class Ready(Message, frozen=True):
+    boot: Literal["cold", "restored"]
+
+
+class Notice(Message, frozen=True):
+    """A line for the log."""
+
+    text: str
+
+
+class Failed(Message, frozen=True):
+    """A rank's last words."""
+
+    rank: int
+    reason: str
+
+
+class Done(Message, frozen=True):
+    id: int
+    error: str | None = None
+
+
+class Logprobs(Struct, frozen=True):
+    """Of the model's own distribution at one position, before penalties, bias and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class Output(Struct, frozen=True):
+    """A request's new tokens. With `finish` "stop", the last of them is the end token."""
+
+    id: int
+    tokens: list[int]
+    logprobs: list[Logprobs] | None = None
+    n_cached: int = 0  # prompt tokens that came from the prefix cache
+    finish: Literal["stop", "length"] | None = None
+    error: str | None = None  # the request ends here, through a fault of its own such as its grammar
+
+
+class Load(Struct, frozen=True):
+    """The scheduler's gauges, and its totals since the ranks started."""
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    cached_pages: int = 0
+    paused: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    busy_seconds: float = 0.0  # the device's time in decode steps
+    stalled_seconds: float = 0.0  # its time waiting for the host between two decode steps
+
+
+class Progress(Message, frozen=True):
+    """Sent after every step, so its absence while requests run means that a rank has stalled."""
+
+    outputs: list[Output]
+    load: Load
+
+
+# Rank 0 to every rank
+
+
+class Admit(Message, frozen=True):
+    """Seats a new or resumed request. With `n_cached` 0 its slot starts from zero."""
+
+    seat: int
+    slot: int  # equals `seat` for a model without recurrent state
+    tokens: list[int]  # the prompt and, after a pause, the output so far
+    n_prompt: int
+    n_cached: int  # less than len(tokens)
+    limit: int  # the request ends when prompt and output reach this length
+    sampling: Sampling
+    end_tokens: list[int]
+    constraint: Constraint | None
+
+
+class MapPages(Message, frozen=True):
+    """Writes `pages` into the seat's page table from index `first` on."""
+
+    seat: int
+    first: int
+    pages: list[int]
+
+
+class CopyPage(Message, frozen=True):
+    source: int
+    target: int
+
+
+class CopySlot(Message, frozen=True):
+    source: int
+    target: int
+
+
+class Chunk(Struct, frozen=True):
+    seat: int
+    start: int
+    stop: int
+    samples: bool  # it reaches the end of the admitted tokens, so the first new token is drawn
+
+
+class Prefill(Message, frozen=True):
+    chunks: list[Chunk]
+
+
+class Decode(Message, frozen=True):
+    """Drafts `n_drafts` tokens for each seat, verifies them, and yields 1 to `n_drafts` + 1 tokens a seat.
+
+    Lengths live on the device. It cuts a run at an end token or at the limit, and from then on that seat yields
+    nothing and writes nothing. No position at or beyond `limit` - 1 is ever written, so none needs a page.
+    """
+
+    seats: list[int]
+    n_drafts: int
+
+
+class Step(Message, frozen=True):
+    """Ranks run steps in order, and within one: `setup` in order, the pass, then `saves`."""
+
+    setup: list[Admit | MapPages | CopyPage | CopySlot]
+    work: Prefill | Decode
+    saves: list[CopySlot] = []
+
+
+class Yield(Struct, frozen=True):
+    """What one seat got from a step. Afterwards its KV and its slot hold every token but the last."""
+
+    seat: int
+    tokens: list[int]
+    n_drafted: int = 0  # drafts that were really offered
+    logprobs: list[Logprobs] | None = None
+    error: str | None = None
+
+
+class StepResult(Struct, frozen=True):
+    yields: list[Yield]  # one for each decoded seat and each chunk that samples
+    seconds: float  # the device's time in this step
+    stalled_seconds: float  # the device's time between the previous step and this one

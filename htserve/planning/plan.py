@@ -1,0 +1,128 @@
+"""The frozen result of planning: every slice, offset and byte budget. Ranks load it and decide nothing."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from htserve.planning.config import ModelConfig
+
+Device = Literal["cuda", "cpu"]
+KvDtype = Literal["f16", "q8_0"]
+DrafterKind = Literal["none", "mtp", "ngram"]
+
+
+class Span(Struct, frozen=True, array_like=True):
+    start: int = 0
+    stop: int = 0
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+class Part(Struct, frozen=True):
+    """The slice of one GGUF matrix that a rank holds: these runs of rows and of columns, each joined in order."""
+
+    tensor: str
+    type: str  # GGUF's name for it, such as "Q4_K"
+    rows: tuple[Span, ...]
+    columns: tuple[Span, ...]  # on quant-block borders
+    offset: int  # in the flat buffer
+    n_bytes: int
+    stack: Span | None = None  # of a 3-D tensor: which of its matrices (experts or heads), back to back
+
+    @property
+    def n_rows(self) -> int:
+        return sum(map(len, self.rows))
+
+    @property
+    def n_columns(self) -> int:
+        return sum(map(len, self.columns))
+
+
+class Vector(Struct, frozen=True):
+    """A small tensor (norm, bias, conv kernel), stored as fp32. `rows` cut its first dimension."""
+
+    tensor: str
+    rows: tuple[Span, ...]
+    shape: tuple[int, ...]
+    offset: int
+
+
+class Layout(Struct, frozen=True):
+    """A rank's flat weight buffer. A matrix is the parts that share one input; one that the rank lacks is absent."""
+
+    matrices: dict[str, tuple[Part, ...]]
+    vectors: dict[str, Vector]
+    n_bytes: int
+
+
+class LayerShare(Struct, frozen=True):
+    """What a rank owns of one block, and where the block's cache lies. Any span may be empty."""
+
+    index: int
+    heads: Span = Span()  # query heads
+    kv_heads: Span = Span()
+    gdn_heads: Span = Span()  # key heads; their value heads follow in R runs
+    experts: Span = Span()
+    cache_offset: int = 0  # bytes into a page for attention, into a slot for Gated DeltaNet
+
+
+class Card(Struct, frozen=True):
+    index: int  # nvidia-smi's
+    uuid: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+    bandwidth: float  # bytes a second
+
+
+class Budget(Struct, frozen=True):
+    """A rank's bytes on its card."""
+
+    weights: int
+    workspace: int
+    activations: int  # the peak of one prefill pass
+    graphs: int
+    tables: int  # the seats' tokens, page tables, penalty counts and biases
+    states: int
+    kv: int
+    reserve: int  # the CUDA context, libraries and slack
+
+
+class RankPlan(Struct, frozen=True):
+    index: int
+    key: str  # names its snapshot shard: the card's UUID, with a suffix for a co-located rank; or "cpu-N"
+    card: Card | None  # None on the CPU
+    layers: tuple[LayerShare, ...]  # the trunk's blocks that it takes part in
+    mtp: LayerShare | None
+    vocab: Span  # its rows of the embedding and the head, where its layout has them
+    page_share: Span  # which tokens of every page it caches: all of them, unless KV is spread
+    page_bytes: int
+    slot_bytes: int
+    layout: Layout
+    budget: Budget
+
+
+class Plan(Struct, frozen=True):
+    files: tuple[str, ...]  # the model's parts, then a sidecar's
+    config: ModelConfig
+    device: Device
+    ranks: tuple[RankPlan, ...]
+    staged: bool  # ranks are stages that hold whole layers, not shares of every layer
+    kv_spread: bool  # a rank caches all KV heads of its `page_share`, not its own heads of every token
+    kv_dtype: KvDtype
+    context_length: int
+    page_tokens: int
+    n_pages: int
+    n_seats: int
+    n_slots: int  # equals `n_seats` for a model without recurrent state
+    chunk_tokens: int  # the most tokens in one prefill pass
+    buckets: tuple[int, ...]  # decode batches are padded to one of these sizes; the last is `n_seats`
+    drafter: DrafterKind
+    draft_depths: tuple[int, ...]  # what a step may draft, ascending; a single one when the user fixed it
+    kernels: Literal["htserve", "sgl"] = "htserve"
+    reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
+
+    @property
+    def max_window(self) -> int:
+        return self.draft_depths[-1] + 1
