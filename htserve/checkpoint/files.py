@@ -1,0 +1,134 @@
+"""One model out of its files: the parts of a split file, and the sidecar that may hold its MTP layer."""
+
+import mmap
+import re
+from collections.abc import Sequence
+from os.path import commonprefix
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from htserve.checkpoint.blocks import row_bytes
+from htserve.checkpoint.header import Header, TensorInfo, read_header
+from htserve.checkpoint.metadata import Metadata
+from htserve.errors import UserError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+SIDECAR_PREFIX = "mtp-"
+
+
+class Checkpoint:
+    def __init__(self, headers: Sequence[Header], notes: Sequence[str] = ()) -> None:
+        """`headers` are the model's parts in order, then a sidecar's."""
+        self.files = tuple(header.path for header in headers)
+        self.metadata = headers[0].metadata
+        self.notes = tuple(notes)  # what the user should hear of how the files were chosen
+        self._maps: dict[Path, mmap.mmap] = {}
+
+        n_parts = _n_parts(self.metadata)
+        tensors = [tensor for header in headers[:n_parts] for tensor in header.tensors]
+        for sidecar in headers[n_parts:]:  # it repeats the embedding and the head, which the trunk's stand in for
+            tensors += [tensor for tensor in sidecar.tensors if tensor.name.startswith("blk.")]
+        self.tensors: dict[str, TensorInfo] = {tensor.name: tensor for tensor in tensors}
+        if len(self.tensors) < len(tensors):
+            raise UserError(f"{self.files[0]} is damaged: two tensors have one name. Download it again.")
+
+    @classmethod
+    def from_files(cls, files: Sequence[str | Path]) -> Self:
+        """Opens exactly the `files` of another Checkpoint, and looks for no others."""
+        return cls([read_header(Path(file)) for file in files])
+
+    def data(self, name: str) -> "NDArray[np.uint8]":
+        """The tensor's bytes, mapped read-only, in its own shape but with the last dimension in bytes."""
+        import numpy as np
+
+        tensor = self.tensors[name]
+        if tensor.file not in self._maps:
+            with tensor.file.open("rb") as file:
+                self._maps[tensor.file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        flat = np.frombuffer(self._maps[tensor.file], np.uint8, tensor.n_bytes, tensor.offset)
+        return flat.reshape(*tensor.shape[:-1], row_bytes(tensor.type, tensor.shape[-1]))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Opens a file or any part of a split one, with the best matching sidecar if it has no MTP layer of its own."""
+    parts = _read_parts(read_header(path.absolute()))  # not resolved: the hub's cache links names to nameless blobs
+    if any(map(_has_mtp, parts)):
+        return Checkpoint(parts)
+    notes = []
+    for candidate in _sidecar_candidates(parts[0].path):
+        try:
+            sidecar = read_header(candidate)
+            if _continues(sidecar, parts[0].metadata):
+                return Checkpoint([*parts, sidecar], [f"The MTP layer comes from {candidate.name}."])
+            notes.append(f"{candidate.name} is not this model's MTP layer, and is not used.")
+        except UserError as error:
+            notes.append(f"{candidate.name} is not used. {error}")
+    return Checkpoint(parts, notes)
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all parts of the file that `name` belongs to."""
+    match = SPLIT_NAME.fullmatch(name)
+    if not match:
+        return [name]
+    return [f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in range(1, int(match["count"]) + 1)]
+
+
+def _n_parts(metadata: Metadata) -> int:
+    return max(1, metadata.integer("split.count", 1))  # a merged file says 0
+
+
+def _read_parts(given: Header) -> list[Header]:
+    n_parts = _n_parts(given.metadata)
+    if n_parts == 1:
+        return [given]
+    paths = [given.path.with_name(name) for name in part_names(given.path.name)]
+    if len(paths) != n_parts:
+        raise UserError(
+            f"{given.path} is one of {n_parts} parts, but is not named so. "
+            f"Give the parts their names back: NAME-00001-of-{n_parts:05}.gguf and so on."
+        )
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise UserError(
+            f"{missing[0]} is missing: {len(missing)} of the model's {n_parts} parts are not in {given.path.parent}. "
+            "Put all parts in one folder."
+        )
+    parts = [given if path == given.path else read_header(path) for path in paths]
+    n_tensors = sum(len(part.tensors) for part in parts)
+    for number, part in enumerate(parts):
+        stated = [part.metadata.integer(f"split.{key}") for key in ("no", "count", "tensors.count")]
+        if stated != [number, n_parts, n_tensors]:
+            raise UserError(f"{part.path} and the parts beside it are not of one file. Download them all again.")
+    return parts
+
+
+def _has_mtp(header: Header) -> bool:
+    return any(tensor.name.endswith(".nextn.eh_proj.weight") for tensor in header.tensors)
+
+
+def _sidecar_candidates(model: Path) -> list[Path]:
+    """Those named most like the model come first: two releases of a model can have the same shape."""
+
+    def likeness(path: Path) -> int:
+        return len(commonprefix([path.name.removeprefix(SIDECAR_PREFIX).lower(), model.name.lower()]))
+
+    return sorted(sorted(model.parent.glob(f"{SIDECAR_PREFIX}*.gguf")), key=likeness, reverse=True)
+
+
+def _continues(sidecar: Header, trunk: Metadata) -> bool:
+    """Whether the sidecar's block is the one after the trunk's last, in a model of the same shape and vocabulary."""
+    architecture = trunk.string("general.architecture")
+    ours = f"{architecture}."
+    n_layers = trunk.integer(ours + "block_count") - trunk.integer(ours + "nextn_predict_layers", 0)
+    shape = ["embedding_length", "feed_forward_length", "expert_count", "attention.head_count"]
+    keys = ["general.architecture", "tokenizer.ggml.tokens", *(ours + key for key in shape)]
+    blocks = {tensor.name.split(".")[1] for tensor in sidecar.tensors if tensor.name.startswith("blk.")}
+    return (
+        _has_mtp(sidecar)
+        and blocks == {str(n_layers)}
+        and all(key in sidecar.metadata and sidecar.metadata.raw(key) == trunk.raw(key) for key in keys if key in trunk)
+    )
