@@ -74,6 +74,12 @@ class Ready(Message, frozen=True):
     boot: Literal["cold", "restored"]
 
 
+class Heartbeat(Message, frozen=True):
+    """Sent every second by a thread of each rank, however long its work takes."""
+
+    rank: int
+
+
 class Notice(Message, frozen=True):
     """A line for the log."""
 

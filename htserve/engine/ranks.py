@@ -1,0 +1,138 @@
+"""One set of rank processes, from their start to their first fault."""
+
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import zmq
+import zmq.asyncio
+from msgspec import msgpack
+
+from htserve.messages import Failed, Heartbeat, Progress, Ready
+from htserve.planning.plan import Plan, RankPlan
+from htserve.runtime.channel import FRONT, PLAN_FILE, Outbox, ToFront, ToLeader, address, rank_name
+
+RANK_COMMAND = (sys.executable, "-P", "-m", "htserve.runtime")
+TICK_SECONDS = 0.25
+SILENCE_SECONDS = 15.0
+LOADING_SILENCE_SECONDS = 180.0  # loading CUDA's libraries from a slow disk holds the GIL, and so the heartbeat
+GPU_STEP_SECONDS = 25.0  # a hung kernel leaves the heartbeat going; a CPU step has no honest upper bound
+EXIT_SECONDS = 10.0
+MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
+
+
+class Ranks:
+    def __init__(self, plan: Plan, hibernate_dir: Path | None) -> None:
+        self._plan = plan
+        fits = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_DIR_BYTES
+        self._folder = Path(tempfile.mkdtemp(prefix="htserve-", dir=None if fits else "/tmp"))
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._context = zmq.Context()
+        self._kill = weakref.finalize(self, _kill, self._processes, self._folder)  # at the latest when Python exits
+
+        (self._folder / PLAN_FILE).write_bytes(msgpack.encode(plan))
+        for rank in plan.ranks:
+            arguments = [str(os.getpid()), self._folder, str(rank.index), *filter(None, [hibernate_dir])]
+            self._processes.append(
+                subprocess.Popen(
+                    [*RANK_COMMAND, *arguments],
+                    env=os.environ | _environment(plan, rank),
+                    stdin=subprocess.DEVNULL,
+                    process_group=0,  # out of Ctrl-C's reach
+                )
+            )
+        self._leader = Outbox(self._context, self._folder, rank_name(0))
+        self._inbox = zmq.asyncio.Context.shadow(self._context).socket(zmq.PULL)
+        self._inbox.bind(address(self._folder, FRONT))
+
+        # Silences are counted in ticks rather than read off a clock: a front that was suspended blames no rank.
+        self._silences = [0.0] * len(plan.ranks)
+        self._max_silence = LOADING_SILENCE_SECONDS
+        self._since_progress = 0.0
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def send(self, message: ToLeader) -> None:
+        self._leader.send(message)
+
+    async def watch(self, receive: Callable[[ToFront], None], has_work: Callable[[], bool]) -> str:
+        """Passes on what the ranks say until one fails, dies or stalls, and returns what happened."""
+        watchers = [asyncio.create_task(self._listen(receive)), asyncio.create_task(self._patrol(has_work))]
+        try:
+            return await next(asyncio.as_completed(watchers))
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+
+    async def close(self) -> None:
+        """Kills the ranks and waits until they are gone, since their successors need the memory."""
+        self._inbox.close(linger=0)
+        self._context.destroy(linger=0)
+        await asyncio.to_thread(self._kill)
+
+    async def _listen(self, receive: Callable[[ToFront], None]) -> str:
+        decoder: msgpack.Decoder[ToFront] = msgpack.Decoder(ToFront)
+        while True:
+            message = decoder.decode(await self._inbox.recv())
+            match message:
+                case Heartbeat():
+                    self._silences[message.rank] = 0.0
+                case Failed():
+                    await asyncio.sleep(TICK_SECONDS)  # it may only have lost a peer, whose death is the real news
+                    return self._death() or message.reason
+                case Ready():
+                    self._silences = [0.0] * len(self._silences)
+                    self._max_silence = SILENCE_SECONDS
+                case Progress():
+                    self._since_progress = 0.0
+            receive(message)
+
+    async def _patrol(self, has_work: Callable[[], bool]) -> str:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if death := self._death():
+                return death
+            for rank in range(len(self._silences)):
+                self._silences[rank] += TICK_SECONDS
+                if self._silences[rank] > self._max_silence:
+                    return f"Rank {rank} stalled: it has not answered for {self._max_silence:.0f} s."
+            self._since_progress = self._since_progress + TICK_SECONDS if has_work() else 0.0
+            if self._plan.device == "cuda" and self._since_progress > GPU_STEP_SECONDS:
+                return f"The GPU stalled: it has finished no step for {GPU_STEP_SECONDS:.0f} s."
+
+    def _death(self) -> str | None:
+        for rank, process in enumerate(self._processes):
+            code = process.poll()
+            if code == -signal.SIGKILL:
+                return f"Rank {rank} was killed, perhaps because the machine ran out of memory."
+            if code is not None:
+                return f"Rank {rank} died ({signal.strsignal(-code) if code < 0 else f'exit status {code}'})."
+        return None
+
+
+def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
+    if rank.card:
+        return {"CUDA_VISIBLE_DEVICES": rank.card.uuid}
+    n_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    n_threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, n_cores // len(plan.ranks)))
+    return {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": n_threads}
+
+
+def _kill(processes: list[subprocess.Popen[bytes]], folder: Path) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        try:
+            process.wait(EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            continue  # stuck inside the driver; it dies as soon as it comes out
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""A rank's process: its loop, caches, grammar masks and CUDA graphs."""

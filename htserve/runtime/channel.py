@@ -1,0 +1,72 @@
+"""One-way message queues between the processes: msgpack over ZeroMQ sockets in a folder that only the owner can enter.
+
+The receiver binds and the senders connect, so either side may start first.
+"""
+
+import threading
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import zmq
+from msgspec import msgpack
+
+from htserve.messages import (
+    Cancel,
+    Control,
+    Done,
+    Failed,
+    Heartbeat,
+    Loading,
+    Message,
+    Notice,
+    Progress,
+    Ready,
+    Step,
+    Submit,
+)
+
+PLAN_FILE = "plan.msgpack"
+FRONT = "front"
+
+ToFront = Loading | Ready | Heartbeat | Notice | Failed | Done | Progress
+ToLeader = Submit | Cancel | Control
+ToFollower = Step | Control
+
+M = TypeVar("M")
+
+
+def rank_name(rank: int) -> str:
+    return f"rank-{rank}"
+
+
+def address(folder: Path, name: str) -> str:
+    return f"ipc://{folder / name}.sock"
+
+
+class Outbox:
+    """Never blocks and never drops: messages queue until the receiver takes them. Any thread may send."""
+
+    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", folder: Path, name: str) -> None:
+        self._socket = context.socket(zmq.PUSH)
+        self._socket.sndhwm = 0
+        self._socket.reconnect_ivl = 20
+        self._socket.connect(address(folder, name))
+        self._lock = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        data = msgpack.encode(message)
+        with self._lock:
+            self._socket.send(data)
+
+
+class Inbox(Generic[M]):
+    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", folder: Path, name: str, kinds: object) -> None:
+        self._socket = context.socket(zmq.PULL)
+        self._socket.bind(address(folder, name))
+        self._decoder: msgpack.Decoder[M] = msgpack.Decoder(kinds)
+
+    def receive(self) -> M:
+        return self._decoder.decode(self._socket.recv())
+
+    def has_mail(self) -> bool:
+        return bool(self._socket.poll(0))
