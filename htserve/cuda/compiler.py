@@ -1,0 +1,79 @@
+"""Compiles CUDA C++ with NVRTC, and keeps the results on disk."""
+
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+import xxhash
+from cuda.bindings import nvrtc
+
+from htserve.cuda.calls import checked
+
+PACKAGE_ROOT = Path(__file__).parents[1]
+INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One compilation: a source, which may hold several kernels, and its macros."""
+
+    source: Path
+    macros: tuple[tuple[str, int | str], ...]
+
+    @property
+    def definitions(self) -> list[str]:
+        return [f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in self.macros]
+
+    def digest(self, *settings: object) -> str:
+        """Changes with the source, the headers that it reaches, the macros and the compiler's `settings`."""
+        texts: dict[Path, bytes] = {}
+        pending = [self.source]
+        while pending:
+            if (path := pending.pop()) not in texts:
+                texts[path] = path.read_bytes()
+                pending += [PACKAGE_ROOT / name.decode() for name in INCLUDE.findall(texts[path])]
+        return xxhash.xxh3_128_hexdigest(repr((list(texts.values()), self.definitions, settings)).encode())
+
+
+def cached_file(name: str, build: Callable[[], bytes]) -> Path:
+    """The cache's file of that name, built if it is missing. Ranks may race here, so it appears whole or not at all."""
+    path = platformdirs.user_cache_path("htserve") / "kernels" / name
+    if not path.exists():
+        content = build()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, name)
+            draft.write_bytes(content)
+            draft.replace(path)
+    return path
+
+
+def cubin(unit: Unit, arch: str) -> bytes:
+    """The machine code for `arch`, such as "sm_86". Needs no GPU, and runs in parallel across threads."""
+    options = [f"-arch={arch}", "-std=c++17"]
+    name = f"{unit.source.stem}-{unit.digest(options, checked(nvrtc.nvrtcVersion()))}.cubin"
+    return cached_file(name, lambda: _compile(unit, options)).read_bytes()
+
+
+def _compile(unit: Unit, options: list[str]) -> bytes:
+    arguments = [option.encode() for option in (*options, f"-I{PACKAGE_ROOT}", *unit.definitions)]
+    program = checked(nvrtc.nvrtcCreateProgram(unit.source.read_bytes(), unit.source.name.encode(), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(arguments), arguments)
+        if status:
+            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, log))
+            settings = " ".join([*options, *unit.definitions])
+            raise CompileError(f"{unit.source} did not compile with {settings}:\n{log[:-1].decode()}")
+        code = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, code))
+        return code
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,204 @@
+// The primitives that kernels share, and the only place for inline PTX: the emulator in the tests replaces this header
+// with tests/emulator/include/cuda/prelude.cuh, so a primitive is added to both. Everything here runs on sm_80.
+#pragma once
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define DEV __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+constexpr float INF = __builtin_huge_valf();
+
+// ---- Launch order ----
+// From sm_90 on, a kernel may start while the one before it still runs. So every kernel calls wait_for_previous_kernel()
+// before it writes anything, or reads anything but weights. Never read a previous kernel's output through __ldg or a
+// `const __restrict__` pointer: the compiler may move such a load across the wait.
+
+DEV void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEV void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// ---- Bits ----
+
+DEV u32 and_or(u32 a, u32 mask, u32 c) {  // (a & mask) | c
+  u32 r;
+  asm("lop3.b32 %0,%1,%2,%3,0xea;" : "=r"(r) : "r"(a), "r"(mask), "r"(c));
+  return r;
+}
+
+// Byte i of the result is byte n of (b, a), where n is the low three bits of the selector's nibble i.
+DEV u32 prmt(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+
+// ---- Half precision: a u16 holds one value and a u32 two, the first in its low bits ----
+
+DEV u32 hadd(u32 a, u32 b) {
+  u32 r;
+  asm("add.rn.f16x2 %0,%1,%2;" : "=r"(r) : "r"(a), "r"(b));
+  return r;
+}
+
+DEV u32 hsub(u32 a, u32 b) {
+  u32 r;
+  asm("sub.rn.f16x2 %0,%1,%2;" : "=r"(r) : "r"(a), "r"(b));
+  return r;
+}
+
+DEV u32 hmul(u32 a, u32 b) {
+  u32 r;
+  asm("mul.rn.f16x2 %0,%1,%2;" : "=r"(r) : "r"(a), "r"(b));
+  return r;
+}
+
+DEV u32 hfma(u32 a, u32 b, u32 c) {
+  u32 r;
+  asm("fma.rn.f16x2 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
+  return r;
+}
+
+DEV u32 both(u32 a, int high) {  // one half of a, in both halves
+  u32 r;
+  if (high) asm("{.reg .b16 l,h; mov.b32 {l,h},%1; mov.b32 %0,{h,h};}" : "=r"(r) : "r"(a));
+  else asm("{.reg .b16 l,h; mov.b32 {l,h},%1; mov.b32 %0,{l,l};}" : "=r"(r) : "r"(a));
+  return r;
+}
+
+DEV u16 to_half(float value) {  // saturates at +-65504
+  u16 r;
+  asm("cvt.rn.satfinite.f16.f32 %0,%1;" : "=h"(r) : "f"(value));
+  return r;
+}
+
+DEV float to_float(u16 half) {
+  float r;
+  asm("cvt.f32.f16 %0,%1;" : "=f"(r) : "h"(half));
+  return r;
+}
+
+DEV u32 pack(float low, float high) {  // saturates at +-65504
+  u32 r;
+  asm("cvt.rn.satfinite.f16x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+
+DEV float2 unpack(u32 pair) {
+  float2 r;
+  asm("{.reg .b16 l,h; mov.b32 {l,h},%2; cvt.f32.f16 %0,l; cvt.f32.f16 %1,h;}" : "=f"(r.x), "=f"(r.y) : "r"(pair));
+  return r;
+}
+
+// ---- Warps: all 32 lanes take part in each of these ----
+
+template <class T> DEV T shfl(T value, int lane) { return __shfl_sync(~0u, value, lane); }
+template <class T> DEV T shfl_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+template <class T> DEV T warp_sum(T value) {
+  UNROLL for (int mask = 16; mask; mask /= 2) value += shfl_xor(value, mask);
+  return value;
+}
+
+template <class T> DEV T warp_max(T value) {
+  UNROLL for (int mask = 16; mask; mask /= 2) value = max(value, shfl_xor(value, mask));
+  return value;
+}
+
+// C[16, 8] += A[16, 16] B[16, 8]. With g = lane / 4 and t = lane % 4, a lane holds these pairs:
+//   a0 A[g, 2t..]   a1 A[g + 8, 2t..]   a2 A[g, 2t + 8..]   a3 A[g + 8, 2t + 8..]
+//   b0 B[2t.., g]   b1 B[2t + 8.., g]   c[0..1] C[g, 2t..]  c[2..3] C[g + 8, 2t..]
+DEV void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Loads four 8 x 8 fp16 matrices. Lane 8i + j points at row j of matrix i, and r[i] becomes that matrix's [g, 2t..].
+DEV void ldmatrix4(u32 (&r)[4], const void* shared) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"((u32)__cvta_generic_to_shared(shared))
+               : "memory");
+}
+
+// The same, but r[i] becomes the matrix's [2t.., g].
+DEV void ldmatrix4_transposed(u32 (&r)[4], const void* shared) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3},[%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"((u32)__cvta_generic_to_shared(shared))
+               : "memory");
+}
+
+// ---- Memory ----
+
+template <class T> DEV T* dynamic_shared() {
+  extern __shared__ __align__(128) u8 dynamic_shared_bytes[];
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+// For data that is read once: it bypasses L1 and leaves that to the activations.
+// Not ld.global.nc, which ptxas sinks below griddepcontrol.wait, defeating the early start.
+template <class T> DEV T load_streaming(const void* global);
+
+template <> DEV uint4 load_streaming<uint4>(const void* global) {
+  uint4 r;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "l"(global));
+  return r;
+}
+
+template <> DEV uint2 load_streaming<uint2>(const void* global) {
+  uint2 r;
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1},[%2];" : "=r"(r.x), "=r"(r.y) : "l"(global));
+  return r;
+}
+
+template <> DEV u32 load_streaming<u32>(const void* global) {
+  u32 r;
+  asm volatile("ld.global.L1::no_allocate.u32 %0,[%1];" : "=r"(r) : "l"(global));
+  return r;
+}
+
+DEV void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Starts a copy of 16 aligned bytes. Unless `valid`, it writes zeros and reads nothing.
+DEV void copy_async16(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most N of this thread's committed groups are pending. Other threads' copies need a barrier as well.
+template <int N> DEV void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
+
+// ---- Host memory that other processes use at the same time: each 8-byte word arrives whole ----
+
+DEV ulonglong2 load_from_host(const ulonglong2* host) {
+  ulonglong2 r;
+  asm volatile("ld.volatile.global.v2.u64 {%0,%1},[%2];" : "=l"(r.x), "=l"(r.y) : "l"(host) : "memory");
+  return r;
+}
+
+DEV void store_to_host(ulonglong2* host, ulonglong2 words) {
+  asm volatile("st.volatile.global.v2.u64 [%0],{%1,%2};" ::"l"(host), "l"(words.x), "l"(words.y) : "memory");
+}
+
+DEV u64 nanoseconds() {
+  u64 r;
+  asm volatile("mov.u64 %0,%%globaltimer;" : "=l"(r));
+  return r;
+}
