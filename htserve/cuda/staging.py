@@ -1,0 +1,125 @@
+"""Streams bytes between the host and a device through a small ring of pinned buffers.
+
+Pinning memory is 25 times slower than copying it to a card, and one thread reads a file at a fraction of the link's
+speed. So a few buffers are pinned once, and several threads fill or drain them while the card copies the others.
+"""
+
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Bytes = NDArray[np.uint8]
+SLOT_BYTES = 8 << 20
+MAX_THREADS = 8
+
+
+class Transfer(NamedTuple):
+    """One buffer's worth. Both functions are handed the same `n_bytes` of pinned memory."""
+
+    n_bytes: int
+    on_host: Callable[[Bytes], object]  # runs on any thread, beside other transfers'
+    on_device: Callable[[Tensor], object]  # runs on the caller's thread, in order, and queues work on its stream
+
+
+class Slot:
+    def __init__(self, n_bytes: int, device: torch.device) -> None:
+        self.memory = torch.empty(n_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._copied = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+
+    def on_host(self, transfer: Transfer) -> None:
+        self.wait()
+        transfer.on_host(self.memory[: transfer.n_bytes].numpy())
+
+    def on_device(self, transfer: Transfer) -> None:
+        transfer.on_device(self.memory[: transfer.n_bytes])
+        if self._copied:
+            self._copied.record()
+
+    def wait(self) -> None:
+        if self._copied:
+            self._copied.synchronize()
+
+
+class StagingRing:
+    """Every method returns once its bytes have arrived, and raises what a transfer raised."""
+
+    def __init__(self, device: torch.device, slot_bytes: int = SLOT_BYTES) -> None:
+        self.slot_bytes = slot_bytes
+        self._n_threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
+        self._slots = [Slot(slot_bytes, device) for _ in range(2 * self._n_threads)]
+
+    def upload(self, transfers: Iterable[Transfer]) -> None:
+        """Each transfer's `on_host` fills a buffer, and then its `on_device` sends it."""
+        filling: deque[tuple[Future[None], Slot, Transfer]] = deque()
+
+        def send_oldest() -> None:
+            filled, slot, transfer = filling.popleft()
+            filled.result()
+            slot.on_device(transfer)
+
+        with ThreadPoolExecutor(self._n_threads, "staging") as threads:
+            for index, transfer in enumerate(transfers):
+                if len(filling) == len(self._slots):
+                    send_oldest()
+                slot = self._slots[index % len(self._slots)]
+                filling.append((threads.submit(slot.on_host, transfer), slot, transfer))
+            while filling:
+                send_oldest()
+        for slot in self._slots:
+            slot.wait()
+
+    def download(self, transfers: Iterable[Transfer]) -> None:
+        """Each transfer's `on_device` fills a buffer, and then its `on_host` takes the bytes."""
+        draining: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(self._n_threads, "staging") as threads:
+            for index, transfer in enumerate(transfers):
+                if len(draining) == len(self._slots):
+                    draining.popleft().result()
+                slot = self._slots[index % len(self._slots)]
+                slot.on_device(transfer)
+                draining.append(threads.submit(slot.on_host, transfer))
+            for drained in draining:
+                drained.result()
+
+    def read_file(self, file: BinaryIO, offset: int, target: Tensor) -> None:
+        """Fills a flat uint8 tensor with the file's bytes from `offset` on."""
+
+        def read(start: int, staged: Bytes) -> None:
+            if os.preadv(file.fileno(), [staged], start) < len(staged):
+                raise EOFError(f"{file.name} ends before byte {offset + len(target):,}")
+
+        self.upload(
+            Transfer(len(piece), functools.partial(read, offset + index * self.slot_bytes), sender(piece))
+            for index, piece in enumerate(target.split(self.slot_bytes))
+        )
+
+    def write_file(self, file: BinaryIO, offset: int, source: Tensor) -> None:
+        """Writes a flat uint8 tensor to the file from `offset` on, past any buffer that the file object has."""
+
+        def write(start: int, staged: Bytes) -> None:
+            written = 0
+            while written < len(staged):
+                written += os.pwritev(file.fileno(), [staged[written:]], start + written)
+
+        self.download(
+            Transfer(len(piece), functools.partial(write, offset + index * self.slot_bytes), fetcher(piece))
+            for index, piece in enumerate(source.split(self.slot_bytes))
+        )
+
+
+def sender(target: Tensor) -> Callable[[Tensor], object]:
+    """The `on_device` of a plain upload."""
+    return lambda staged: target.copy_(staged, non_blocking=True)
+
+
+def fetcher(source: Tensor) -> Callable[[Tensor], object]:
+    """The `on_device` of a plain download."""
+    return lambda staged: staged.copy_(source, non_blocking=True)

@@ -1,0 +1,1 @@
+"""Weights that stay quantized, and the products with them."""

@@ -1,0 +1,63 @@
+"""A matmul's input, in the order that the matmul reads fastest. Kernels write it through activations.cuh."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from htserve.checkpoint.tiles import TILE_COLUMNS, column_tiles
+from htserve.cuda import Gpu, Kernel
+
+TOKEN_GROUP = 8  # the tokens in one tensor-core operand
+MAX_TILED_TOKENS = 512
+
+
+def arrange_kernel(gpu: Gpu) -> Kernel:
+    return gpu.kernel(Path(__file__).with_suffix(".cu"), "arrange")
+
+
+@dataclass(frozen=True, slots=True)
+class Activations:
+    """On the CPU `data` is fp32 [n_tokens, n_columns]. On a GPU it is fp16, with zero columns up to whole tiles.
+
+    Tiled activations go to the kernels that sum in a fixed order, and row-major ones to cuBLAS.
+    """
+
+    data: Tensor
+    n_tokens: int
+    n_columns: int
+    tiled: bool
+
+    @classmethod
+    def empty(cls, gpu: Gpu | None, n_tokens: int, n_columns: int, tiled: bool) -> Self:
+        if gpu is None:
+            return cls(torch.empty(n_tokens, n_columns), n_tokens, n_columns, tiled)
+        n_rows = n_tokens + -n_tokens % TOKEN_GROUP if tiled else n_tokens
+        allocate = torch.zeros if n_columns % TILE_COLUMNS else torch.empty
+        data = allocate(n_rows, column_tiles(n_columns) * TILE_COLUMNS, dtype=torch.float16, device=gpu.device)
+        return cls(data, n_tokens, n_columns, tiled)
+
+    @classmethod
+    def of(cls, gpu: Gpu | None, rows: Tensor, tiled: bool) -> Self:
+        """`rows` is fp32 [n_tokens, n_columns], with any row stride."""
+        n_tokens, n_columns = rows.shape
+        if gpu is None:
+            return cls(rows, n_tokens, n_columns, tiled)
+        assert rows.dtype == torch.float32 and rows.stride(1) == 1
+        x = cls.empty(gpu, n_tokens, n_columns, tiled)
+        arrange_kernel(gpu)((n_tokens, -(-n_columns // 1024)), 128, rows, rows.stride(0), n_columns, *x.arguments)
+        return x
+
+    @property
+    def arguments(self) -> tuple[Tensor, int, int]:
+        return self.data, self.data.shape[1], int(self.tiled)
+
+    def to_float(self) -> Tensor:
+        """fp32 [n_tokens, n_columns]."""
+        rows = self.data
+        if self.tiled and rows.dtype == torch.float16:
+            groups = rows.view(-1, column_tiles(self.n_columns), 8, TOKEN_GROUP, 4, 8)
+            rows = groups.permute(0, 3, 1, 4, 2, 5).reshape(rows.shape)
+        return rows[: self.n_tokens, : self.n_columns].float()

@@ -1,0 +1,87 @@
+"""A matrix as layers see it, and its plain twin."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
+from htserve.layers.quantization.gguf.activations import Activations
+from htserve.planning.plan import Part
+
+
+class Linear(ABC):
+    """Parts that share one input, each in its own type. For tiled input, a token's bits never depend on its batch."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = tuple(parts)
+        self.n_columns = parts[0].n_columns
+        self.n_rows = sum(part.n_rows for part in parts)
+        self.spans: list[slice] = []  # each part's place in a row of the product, where it starts on a tile
+        self.width = 0
+        for part in parts:
+            self.spans.append(slice(self.width, self.width + part.n_rows))
+            self.width += row_tiles(part.n_rows) * TILE_ROWS
+
+    def __call__(self, x: Activations) -> list[Tensor]:
+        """fp32 [n_tokens, part.n_rows] for each part: 16-byte aligned views of one buffer."""
+        assert x.n_columns == self.n_columns
+        product = self.product(x)
+        return [product[:, span] for span in self.spans]
+
+    @abstractmethod
+    def product(self, x: Activations) -> Tensor:
+        """fp32 [n_tokens, width], zero between the parts."""
+
+    @abstractmethod
+    def gated(self, x: Activations) -> Activations:
+        """silu(part 0) * part 1, tiled if `x` is."""
+
+    @abstractmethod
+    def select(self, tiles: Tensor, x: Activations) -> Tensor:
+        """fp32 [n_tokens, 16 n]: the product with these int32 [n] 16-row tiles of the one part. `x` is tiled."""
+
+    @abstractmethod
+    def lookup(self, ids: Tensor, first_row: int) -> Tensor:
+        """fp32 [n, n_columns]: the rows `ids - first_row` of the one part, and zeros where it has no such row."""
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """fp32 [n_rows, n_columns]: the parts, one below the other."""
+
+
+class PlainLinear(Linear):
+    """Over a CPU rank's buffer, which holds fp32 matrices."""
+
+    def __init__(self, parts: Sequence[Part], buffer: Tensor) -> None:
+        super().__init__(parts)
+        self._matrices = [floats(buffer, part.offset, (part.n_rows, part.n_columns)) for part in parts]
+
+    def product(self, x: Activations) -> Tensor:
+        product = torch.zeros(x.n_tokens, self.width)
+        for span, matrix in zip(self.spans, self._matrices, strict=True):
+            product[:, span] = linear(x.data, matrix)
+        return product
+
+    def gated(self, x: Activations) -> Activations:
+        gate, up = self(x)
+        return Activations.of(None, silu(gate) * up, x.tiled)
+
+    def select(self, tiles: Tensor, x: Activations) -> Tensor:
+        rows = tiles[:, None] * TILE_ROWS + torch.arange(TILE_ROWS)
+        return linear(x.data, self.lookup(rows.flatten(), 0))
+
+    def lookup(self, ids: Tensor, first_row: int) -> Tensor:
+        (matrix,), rows = self._matrices, ids - first_row
+        present = (rows >= 0) & (rows < self.n_rows)
+        return matrix[rows * present].masked_fill_(~present[:, None], 0)
+
+    def dequantize(self) -> Tensor:
+        return torch.cat(self._matrices)
+
+
+def floats(buffer: Tensor, offset: int, shape: tuple[int, ...]) -> Tensor:
+    """An fp32 view of the flat buffer."""
+    return buffer[offset : offset + 4 * torch.Size(shape).numel()].view(torch.float32).view(shape)

@@ -1,0 +1,76 @@
+"""Fills a rank's flat buffer from the file: with tiles on a GPU, and with fp32 matrices on the CPU."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from htserve.checkpoint import Checkpoint
+from htserve.checkpoint.blocks import row_bytes
+from htserve.checkpoint.tiles import TILE_ROWS, column_tiles, row_tiles, tiled_bytes
+from htserve.cuda import Gpu
+from htserve.cuda.staging import SLOT_BYTES, StagingRing, Transfer
+from htserve.layers.quantization.gguf.linear import floats
+from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector, to_floats
+from htserve.planning.plan import Layout
+
+REPACK = Path(__file__).with_name("repack.cu")
+
+
+def load_weights(
+    checkpoint: Checkpoint, layout: Layout, buffer: Tensor, gpu: Gpu | None, progress: Callable[[float], None]
+) -> None:
+    """Sets every byte of the uint8 `buffer`, the same way each time. `progress` hears the share done, up to 1."""
+    parts = {part.offset: part for parts in layout.matrices.values() for part in parts if part.n_bytes}  # some are tied
+    piece_bytes = max([SLOT_BYTES, *(TILE_ROWS * row_bytes(part.type, part.n_columns) for part in parts.values())])
+    work = [piece for part in parts.values() for piece in pieces(checkpoint, part, piece_bytes)]
+
+    buffer[: layout.n_bytes].zero_()
+    for vector in layout.vectors.values():
+        floats(buffer, vector.offset, vector.shape).copy_(torch.from_numpy(read_vector(checkpoint, vector)))
+    if gpu is None:
+        for piece in _reporting(work, progress):
+            _dequantize(piece, buffer)
+    elif work:
+        repacker = Repacker(gpu, buffer, work)
+        StagingRing(gpu.device, len(repacker.scratch)).upload(
+            Transfer(piece.n_bytes, piece.gather, functools.partial(repacker.repack, piece))
+            for piece in _reporting(work, progress)
+        )
+    progress(1.0)
+
+
+class Repacker:
+    """Turns pieces of GGUF blocks into tiles, on the device."""
+
+    def __init__(self, gpu: Gpu, buffer: Tensor, work: list[Piece]) -> None:
+        self.buffer = buffer
+        self.scratch = torch.empty(max(piece.n_bytes for piece in work), dtype=torch.uint8, device=gpu.device)
+        self.kernels = {type: gpu.kernel(REPACK, "repack", TYPE=type) for type in {piece.part.type for piece in work}}
+
+    def repack(self, piece: Piece, staged: Tensor) -> None:
+        part, (n_matrices, n_rows, n_bytes) = piece.part, piece.shape
+        blocks = self.scratch[: len(staged)].copy_(staged, non_blocking=True)
+        start = part.offset + piece.matrices.start * tiled_bytes(part.type, part.n_rows, part.n_columns)
+        tiles = self.buffer[start + tiled_bytes(part.type, piece.rows.start, part.n_columns) :]
+        grid = n_matrices * row_tiles(n_rows), column_tiles(part.n_columns)
+        self.kernels[part.type](grid, 32, blocks, n_rows, n_bytes, tiles)
+
+
+def _dequantize(piece: Piece, buffer: Tensor) -> None:
+    part, blocks = piece.part, np.empty(piece.shape, np.uint8)
+    piece.gather(blocks)
+    values = torch.from_numpy(to_floats(blocks, part.type))
+    first_row = piece.matrices.start * part.n_rows + piece.rows.start
+    floats(buffer, part.offset + 4 * first_row * part.n_columns, values.shape).copy_(values)
+
+
+def _reporting(work: list[Piece], progress: Callable[[float], None]) -> Iterator[Piece]:
+    done, total = 0, sum(piece.n_bytes for piece in work)
+    for piece in work:
+        progress(done / total)
+        yield piece
+        done += piece.n_bytes
