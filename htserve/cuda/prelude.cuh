@@ -13,7 +13,7 @@ typedef long long i64;
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-constexpr float INF = __builtin_huge_valf();
+#define INF __int_as_float(0x7f800000)
 
 // ---- Launch order ----
 // From sm_90 on, a kernel may start while the one before it still runs. So every kernel calls wait_for_previous_kernel()
