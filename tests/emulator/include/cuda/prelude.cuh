@@ -1,0 +1,148 @@
+// The emulation of htserve/cuda/prelude.cuh, which says what each primitive means.
+#pragma once
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define DEV inline
+#define UNROLL
+#define NO_UNROLL
+#define INF __int_as_float(0x7f800000)
+
+DEV void let_next_kernel_start() {}
+DEV void wait_for_previous_kernel() { emulator::waited_for_previous_kernel = true; }
+
+DEV u32 and_or(u32 a, u32 mask, u32 c) { return (a & mask) | c; }
+DEV u32 prmt(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+
+// ---- Half precision ----
+
+DEV float to_float(u16 half) { return __builtin_bit_cast(_Float16, half); }
+
+namespace emulator {
+
+DEV u32 rounded(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
+DEV u32 rounded(float low, float high) { return rounded(low) | rounded(high) << 16; }
+
+// a * b + c with what fp32 cannot hold folded into the last bit, so that rounding it to fp16 is the only rounding.
+DEV float fused(u16 a, u16 b, u16 c) {
+  constexpr u64 DROPPED = (1 << 29) - 1;
+  const u64 bits = __builtin_bit_cast(u64, double(to_float(a) * to_float(b)) + to_float(c));
+  return __builtin_bit_cast(double, (bits | ((bits & DROPPED) + DROPPED)) & ~DROPPED);
+}
+
+DEV void require_aligned(const void* address, size_t n_bytes) {
+  if ((size_t)address % n_bytes) fail("a misaligned access");
+}
+
+}  // namespace emulator
+
+DEV u16 to_half(float value) { return emulator::rounded(value > 65504 ? 65504 : value < -65504 ? -65504 : value); }
+DEV u32 pack(float low, float high) { return to_half(low) | (u32)to_half(high) << 16; }
+DEV float2 unpack(u32 pair) { return {to_float(pair), to_float(pair >> 16)}; }
+DEV u32 both(u32 a, int high) { return (high ? a >> 16 : a & 0xffff) * 0x10001; }
+DEV u32 hadd(u32 a, u32 b) { return emulator::rounded(to_float(a) + to_float(b), to_float(a >> 16) + to_float(b >> 16)); }
+DEV u32 hsub(u32 a, u32 b) { return hadd(a, b ^ 0x80008000); }
+DEV u32 hmul(u32 a, u32 b) { return emulator::rounded(to_float(a) * to_float(b), to_float(a >> 16) * to_float(b >> 16)); }
+DEV u32 hfma(u32 a, u32 b, u32 c) {
+  return emulator::rounded(emulator::fused(a, b, c), emulator::fused(a >> 16, b >> 16, c >> 16));
+}
+
+// ---- Warps ----
+
+template <class T> DEV T shfl(T value, int lane) { return __shfl_sync(~0u, value, lane); }
+template <class T> DEV T shfl_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+namespace emulator {
+
+template <class Operands> void require_whole_warp(Operands* const* lanes) {
+  for (int lane = 0; lane < 32; lane++)
+    if (!lanes[lane]) fail("an operation of a whole warp lacks a lane");
+}
+
+// Five rounds of shfl_xor, in one switch of fibers.
+template <class T, class Combine> T butterfly(T value, Combine) {
+  return with_warp(~0u, value, [](T* const* lanes) {
+    require_whole_warp(lanes);
+    for (int mask = 16; mask; mask /= 2)
+      for (int lane = 0; lane < mask; lane++) *lanes[lane] = Combine()(*lanes[lane], *lanes[lane + mask]);
+    for (int lane = 1; lane < 32; lane++) *lanes[lane] = *lanes[0];
+  });
+}
+
+template <bool TRANSPOSED> void load_matrices(u32 (&r)[4], const void* shared) {
+  require_aligned(shared, 16);
+  struct Operands { const u16* row; u32* r; };
+  with_warp(~0u, Operands{(const u16*)shared, r}, [](Operands* const* lanes) {
+    require_whole_warp(lanes);
+    for (int lane = 0; lane < 32; lane++)
+      for (int i = 0; i < 4; i++) {
+        auto at = [&](int g, int k) -> u32 { return TRANSPOSED ? lanes[8 * i + k]->row[g] : lanes[8 * i + g]->row[k]; };
+        lanes[lane]->r[i] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
+      }
+  });
+}
+
+struct Fragments { float* c; u32 a[4], b[2]; };
+
+__attribute__((no_sanitize("undefined"))) inline void multiply(void* const* operands) {
+  auto lanes = (Fragments* const*)operands;
+  require_whole_warp(lanes);
+  float a[16][16];
+  float __attribute__((vector_size(32))) b[16];
+  for (int lane = 0; lane < 32; lane++)
+    for (int half = 0; half < 2; half++) {
+      const int g = lane / 4, k = lane % 4 * 2 + half;
+      for (int i = 0; i < 4; i++) a[g + i % 2 * 8][k + i / 2 * 8] = to_float(lanes[lane]->a[i] >> 16 * half);
+      for (int i = 0; i < 2; i++) b[k + 8 * i][g] = to_float(lanes[lane]->b[i] >> 16 * half);
+    }
+  for (int row = 0; row < 16; row++) {
+    auto sums = a[row][0] * b[0];
+    for (int k = 1; k < 16; k++) sums += a[row][k] * b[k];
+    for (int column = 0; column < 8; column++) lanes[row % 8 * 4 + column / 2]->c[row / 8 * 2 + column % 2] += sums[column];
+  }
+}
+
+}  // namespace emulator
+
+template <class T> DEV T warp_sum(T value) { return emulator::butterfly(value, [](T a, T b) { return a + b; }); }
+template <class T> DEV T warp_max(T value) { return emulator::butterfly(value, [](T a, T b) { return max(a, b); }); }
+
+DEV void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  emulator::Fragments mine = {c, {a0, a1, a2, a3}, {b0, b1}};
+  emulator::join_warp(~0u, emulator::multiply, &mine);
+}
+
+DEV void ldmatrix4(u32 (&r)[4], const void* shared) { emulator::load_matrices<false>(r, shared); }
+DEV void ldmatrix4_transposed(u32 (&r)[4], const void* shared) { emulator::load_matrices<true>(r, shared); }
+
+// ---- Memory ----
+
+template <class T> DEV T* dynamic_shared() { return (T*)emulator::dynamic_shared_bytes; }
+template <class T> DEV T load_streaming(const void* global) { return *(const T*)global; }
+DEV void prefetch_l2(const void*) {}
+
+DEV void copy_async16(void* shared, const void* global, bool valid) {
+  emulator::require_aligned(shared, 16);
+  emulator::require_aligned(global, 16);
+  emulator::start_copy(shared, valid ? global : nullptr);
+}
+
+DEV void commit_copies() { emulator::commit_copies(); }
+template <int N> DEV void wait_copies() { emulator::wait_copies(N); }
+
+DEV ulonglong2 load_from_host(const ulonglong2* host) {
+  emulator::let_others_run();
+  return {__atomic_load_n(&host->x, __ATOMIC_RELAXED), __atomic_load_n(&host->y, __ATOMIC_RELAXED)};
+}
+
+DEV void store_to_host(ulonglong2* host, ulonglong2 words) {
+  __atomic_store_n(&host->x, words.x, __ATOMIC_RELAXED);
+  __atomic_store_n(&host->y, words.y, __ATOMIC_RELAXED);
+}
+
+DEV u64 nanoseconds() { return emulator::nanoseconds(); }
