@@ -91,6 +91,7 @@ class Failed(Message, frozen=True):
 
     rank: int
     reason: str
+    traceback: str | None = None  # unless the fault is the user's to mend
 
 
 class Done(Message, frozen=True):

@@ -1,6 +1,7 @@
 """One set of rank processes, from their start to their first fault."""
 
 import asyncio
+import logging
 import os
 import shutil
 import signal
@@ -26,6 +27,8 @@ LOADING_SILENCE_SECONDS = 180.0  # loading CUDA's libraries from a slow disk hol
 GPU_STEP_SECONDS = 25.0  # a hung kernel leaves the heartbeat going; a CPU step has no honest upper bound
 EXIT_SECONDS = 10.0
 MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
+
+log = logging.getLogger("htserve")
 
 
 class Ranks:
@@ -87,6 +90,8 @@ class Ranks:
                 case Heartbeat():
                     self._silences[message.rank] = 0.0
                 case Failed():
+                    if message.traceback:
+                        log.error("%s", message.traceback)
                     await asyncio.sleep(TICK_SECONDS)  # it may only have lost a peer, whose death is the real news
                     return self._death() or message.reason
                 case Ready():

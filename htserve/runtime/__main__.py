@@ -1,0 +1,70 @@
+"""A rank's process: python -m htserve.runtime FRONT_PID FOLDER RANK [HIBERNATE_DIR]. The engine starts and ends it."""
+
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import zmq
+from msgspec import msgpack
+
+from htserve.errors import UserError
+from htserve.messages import Failed, Heartbeat
+from htserve.planning.plan import Plan
+from htserve.runtime.channel import FRONT, PLAN_FILE, Inbox, Outbox, ToFollower, ToLeader, rank_name
+
+HEARTBEAT_SECONDS = 1.0
+PR_SET_PDEATHSIG = 1
+
+
+def main(front_pid: str, folder_name: str, rank_number: str, hibernate_dir: str | None = None) -> None:
+    # A service manager signals every process at once, and the front still needs its ranks in order to park.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # so that even a stopped rank sees the front die
+
+    folder, rank = Path(folder_name), int(rank_number)
+    context = zmq.Context()
+    front = Outbox(context, folder, FRONT)
+    heart = threading.Thread(target=beat, args=(int(front_pid), folder, rank, front), daemon=True)
+    heart.start()
+    try:
+        serve(context, folder, rank, Path(hibernate_dir) if hibernate_dir else None, front)
+    except UserError as error:
+        front.send(Failed(rank, str(error)))
+    except Exception as error:
+        front.send(Failed(rank, f"Rank {rank} failed: {type(error).__name__}: {error}", traceback.format_exc()))
+    heart.join()  # the front ends all ranks together; leaving first would make the others fail for the wrong reason
+
+
+def beat(front_pid: int, folder: Path, rank: int, front: Outbox) -> NoReturn:
+    while os.getppid() == front_pid:
+        front.send(Heartbeat(rank))
+        time.sleep(HEARTBEAT_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def serve(
+    context: "zmq.Context[zmq.Socket[bytes]]", folder: Path, rank: int, hibernate_dir: Path | None, front: Outbox
+) -> NoReturn:
+    from htserve.runtime.loop import Leader, follow  # these import torch, which takes seconds
+    from htserve.runtime.worker import Worker
+
+    plan = msgpack.decode((folder / PLAN_FILE).read_bytes(), type=Plan)
+    worker = Worker(plan, rank, folder, hibernate_dir, front.send)
+    if rank:
+        follow(plan, worker, Inbox(context, folder, rank_name(rank), ToFollower))
+    followers = [Outbox(context, folder, rank_name(other.index)) for other in plan.ranks[1:]]
+    Leader(plan, worker, Inbox(context, folder, rank_name(0), ToLeader), followers, front.send).run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,103 @@
+"""What a rank does for ever: rank 0 schedules and tells the others, and all of them run the same steps."""
+
+import gc
+from collections.abc import Callable
+from typing import NoReturn
+
+from htserve.errors import UserError
+from htserve.messages import Cancel, Control, Done, Message, Progress, Ready, Step, Submit
+from htserve.planning.plan import Plan
+from htserve.runtime.channel import Inbox, Outbox, ToFollower, ToLeader
+from htserve.runtime.worker import Worker
+from htserve.scheduling.image import CacheImage
+from htserve.scheduling.scheduler import Scheduler, max_steps_ahead
+
+
+class Leader:
+    def __init__(
+        self,
+        plan: Plan,
+        worker: Worker,
+        inbox: Inbox[ToLeader],
+        followers: list[Outbox],
+        report: Callable[[Message], None],
+    ) -> None:
+        self._worker = worker
+        self._inbox = inbox
+        self._followers = followers
+        self._report = report
+        self._scheduler = Scheduler(plan)
+        self._control: Control | None = None  # the front sends the next only after this one's answer
+
+    def run(self) -> NoReturn:
+        scheduler = self._scheduler
+        boot, image = self._worker.residency.boot()
+        scheduler.import_cache(image)
+        gc.freeze()  # a full collection over torch's objects would hold up the GPU for many steps
+        self._report(Ready(boot))
+        self._report(Progress([], scheduler.load))
+        while True:
+            while self._inbox.has_mail() or (scheduler.is_idle and not self._control):
+                self._take(self._inbox.receive())
+            if step := scheduler.next_step():
+                self._broadcast(step)
+                self._worker.launch(step)
+            elif not scheduler.is_idle:
+                outputs = scheduler.complete(self._worker.collect())
+                self._report(Progress(outputs, scheduler.load))
+            elif self._control:
+                self._obey(self._control)
+
+    def _take(self, message: ToLeader) -> None:
+        match message:
+            case Submit():
+                self._scheduler.submit(message)
+            case Cancel():
+                self._scheduler.cancel(message)
+                if self._scheduler.is_idle:  # no step will follow to correct the gauges
+                    self._report(Progress([], self._scheduler.load))
+            case Control():
+                self._control = message
+
+    def _obey(self, control: Control) -> None:
+        self._control = None
+        self._broadcast(control)
+        self._report(Done(control.id, _carry_out(self._worker, control, self._scheduler.export_cache())))
+
+    def _broadcast(self, message: ToFollower) -> None:
+        for follower in self._followers:
+            follower.send(message)
+
+
+def follow(plan: Plan, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
+    """Collects a step only once rank 0 must have done so, which means that it never waits with work in its inbox."""
+    worker.residency.boot()
+    gc.freeze()
+    n_launched = 0
+    while True:
+        message = inbox.receive()
+        while n_launched > (max_steps_ahead(plan) - 1 if isinstance(message, Step) else 0):
+            worker.collect()
+            n_launched -= 1
+        if isinstance(message, Step):
+            worker.launch(message)
+            n_launched += 1
+        else:
+            _carry_out(worker, message, None)
+
+
+def _carry_out(worker: Worker, control: Control, image: CacheImage | None) -> str | None:
+    """Returns why it could not be done. The ranks agree on that, and are then as they were before."""
+    try:
+        match control.action:
+            case "sleep":
+                worker.residency.sleep(image)
+            case "wake":
+                worker.residency.wake()
+            case "hibernate":
+                worker.residency.hibernate(image)
+            case "shutdown":
+                worker.residency.park(image)
+    except UserError as error:
+        return str(error)
+    return None

@@ -1,0 +1,39 @@
+"""The prefix tree as a snapshot stores it. The order of the fields is part of the format on disk."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+
+class PageImage(Struct, frozen=True, array_like=True):
+    parent: int | None  # the index in `nodes` of the page before it, which is listed earlier
+    page: int
+    tokens: tuple[int, ...]
+
+
+class StateImage(Struct, frozen=True, array_like=True):
+    parent: int | None  # the index in `nodes` of the page before `tail`
+    slot: int
+    tail: tuple[int, ...]  # its tokens in the page where it ends
+    weight: int
+
+
+class CacheImage(Struct, frozen=True):
+    """Both lists start with what is most worth keeping."""
+
+    nodes: list[PageImage] = []
+    states: list[StateImage] = []
+
+    @property
+    def pages(self) -> list[int]:
+        return [node.page for node in self.nodes]
+
+    @property
+    def slots(self) -> list[int]:
+        return [state.slot for state in self.states]
+
+    def fitted(self, n_pages: int, n_slots: int) -> "CacheImage":
+        """As much as pools of these sizes hold, renumbered: what was in `pages[i]` belongs in page i; slots alike."""
+        return CacheImage(
+            [replace(node, page=page) for page, node in enumerate(self.nodes[:n_pages])],
+            [replace(state, slot=slot) for slot, state in enumerate(self.states[:n_slots])],
+        )

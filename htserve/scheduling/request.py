@@ -1,0 +1,50 @@
+"""A request, as the scheduler tracks it."""
+
+from dataclasses import dataclass, field
+
+from htserve.messages import Submit
+from htserve.scheduling.cache import Lease
+from htserve.scheduling.chunks import Border
+from htserve.scheduling.depth import Acceptance
+from htserve.scheduling.tree import State
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    submit: Submit
+    tokens: list[int]  # the prompt, and the output that has come back from the device
+    n_cached: int | None = None  # at its first admission
+    acceptance: Acceptance = field(default_factory=Acceptance)
+
+    @property
+    def limit(self) -> int:
+        return len(self.submit.prompt) + self.submit.max_tokens
+
+
+@dataclass(eq=False, slots=True)
+class Seated:
+    """A request from its admission until it ends or is paused."""
+
+    request: Request
+    seat: int
+    slot: int
+    lease: Lease
+    base: State | None  # the saved state that it started from
+    n_prefilled: int  # launched chunks included
+    borders: list[Border]  # of the chunks still to launch
+    n_steps_ahead: int = 0  # launched and uncollected steps that yield for it
+    n_tokens_ahead: int = 0  # the most that they can yield
+    n_decodes_ahead: int = 0
+
+    @property
+    def n_written(self) -> int:
+        """The known tokens that its KV and slot hold after the launched steps. Decodes ahead may add unknown ones."""
+        return max(self.n_prefilled, 0 if self.borders else len(self.request.tokens) - 1)
+
+    @property
+    def can_decode(self) -> bool:
+        return not self.borders and len(self.request.tokens) + self.n_steps_ahead < self.request.limit
+
+    def reach(self, n_drafts: int) -> int:
+        """How many positions need a page for one more window, however the steps ahead turn out."""
+        return min(len(self.request.tokens) + self.n_tokens_ahead + n_drafts, self.request.limit - 1)
