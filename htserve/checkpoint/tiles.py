@@ -1,4 +1,4 @@
-"""The size of a matrix on a GPU, where it lies in tiles: the bits of its GGUF blocks, in the order that kernels read."""
+"""The size of a matrix on a GPU, where it lies in tiles: its GGUF blocks' bits, in the order that kernels read."""
 
 from htserve.checkpoint.blocks import row_bytes
 
