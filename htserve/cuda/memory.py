@@ -1,0 +1,129 @@
+"""Memory that can be handed back while its address stays reserved, so that views and graphs survive a sleep."""
+
+import mmap
+import weakref
+from typing import Protocol
+
+import torch
+from cuda.bindings import driver
+
+from htserve.cuda.calls import CudaError, checked
+from htserve.errors import UserError
+
+
+class OutOfMemory(UserError):
+    pass
+
+
+class Backing(Protocol):
+    def map(self) -> None: ...
+    def unmap(self) -> None: ...
+
+
+class Region:
+    """`tensor` is flat uint8, and all zeros after `acquire`. Nothing may touch it while it is released."""
+
+    def __init__(self, n_bytes: int, device: torch.device) -> None:
+        self._backing: Backing
+        if device.type == "cuda":
+            self._backing = CardMemory(max(1, n_bytes), device)
+            self.tensor = torch.as_tensor(self._backing, device=device)[:n_bytes]
+        else:
+            self._backing = host = HostMemory(max(1, n_bytes))
+            self.tensor = torch.frombuffer(host.mapping, dtype=torch.uint8)[:n_bytes]
+        self.resident = False
+        self.acquire()
+
+    def acquire(self) -> None:
+        """Maps all of it, or raises `OutOfMemory` and maps none."""
+        if not self.resident:
+            self._backing.map()
+            self.resident = True
+            if self.tensor.is_cuda:
+                self.tensor.zero_()
+
+    def release(self) -> None:
+        """Waits for the device, then frees the memory. Its contents are lost."""
+        if self.resident:
+            self._backing.unmap()
+            self.resident = False
+
+
+class HostMemory:
+    """The kernel provides zeroed pages as they are touched."""
+
+    def __init__(self, n_bytes: int) -> None:
+        try:
+            self.mapping = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise OutOfMemory(f"This machine cannot provide {n_bytes / 2**30:.1f} GiB of memory.") from error
+
+    def map(self) -> None:
+        pass
+
+    def unmap(self) -> None:
+        self.mapping.madvise(mmap.MADV_DONTNEED)
+
+
+class CardMemory:
+    """A range of CUDA virtual memory. Tensors over it keep it alive.
+
+    Torch asks the driver whose memory an address is, so it is born mapped.
+    """
+
+    def __init__(self, n_bytes: int, device: torch.device) -> None:
+        torch.cuda.synchronize(device)  # makes torch's context current
+        self._device = device
+        self._kind = driver.CUmemAllocationProp()
+        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access = driver.CUmemAccessDesc()
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in self._kind.location, self._access.location:
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = torch.cuda.current_device() if device.index is None else device.index
+        recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+        granule = checked(driver.cuMemGetAllocationGranularity(self._kind, recommended))
+        self._n_bytes = -(-n_bytes // granule) * granule
+        self._address = int(checked(driver.cuMemAddressReserve(self._n_bytes, granule, 0, 0)))
+        weakref.finalize(self, _free, self._address, self._n_bytes, device).atexit = False
+        self._mapped = False
+        self.map()
+        self.__cuda_array_interface__ = {
+            "shape": (n_bytes,),
+            "typestr": "|u1",
+            "data": (self._address, False),
+            "version": 2,
+        }
+
+    def map(self) -> None:
+        if self._mapped:
+            return
+        try:
+            handle = checked(driver.cuMemCreate(self._n_bytes, self._kind, 0))
+            try:
+                checked(driver.cuMemMap(self._address, self._n_bytes, 0, handle, 0))
+            finally:
+                driver.cuMemRelease(handle)  # the mapping holds the memory from here on
+            checked(driver.cuMemSetAccess(self._address, self._n_bytes, [self._access], 1))
+        except CudaError as error:
+            driver.cuMemUnmap(self._address, self._n_bytes)
+            if error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise
+            free, _ = torch.cuda.mem_get_info(self._device)
+            raise OutOfMemory(
+                f"Another program holds the memory of the {torch.cuda.get_device_name(self._device)}: "
+                f"{self._n_bytes / 2**30:.1f} GiB more are needed, and {free / 2**30:.1f} GiB are free. "
+                "Close that program and try again."
+            ) from error
+        self._mapped = True
+
+    def unmap(self) -> None:
+        torch.cuda.synchronize(self._device)
+        checked(driver.cuMemUnmap(self._address, self._n_bytes))
+        self._mapped = False
+
+
+def _free(address: int, n_bytes: int, device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+    driver.cuMemUnmap(address, n_bytes)  # fails harmlessly if it is not mapped
+    driver.cuMemAddressFree(address, n_bytes)

@@ -1,0 +1,68 @@
+"""A group over torch.distributed: gloo between CPU ranks, NCCL between cards."""
+
+from collections import defaultdict, deque
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from htserve.distributed.group import Group
+
+MAX_SENDS_IN_FLIGHT = 2  # to one rank; each holds a copy of its tensor
+
+
+class BackendGroup(Group):
+    """Tensors cross through `backend`. The hosts talk through torch's default group, which is gloo's."""
+
+    def __init__(self, backend: dist.ProcessGroup | None) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._backend = backend
+        self._sends: defaultdict[int, deque[tuple[Any, Tensor]]] = defaultdict(deque)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if x.is_cuda:
+            dist.all_reduce(x, group=self._backend)
+            return x
+        first, *others = self.all_gather(x)
+        x.copy_(first)
+        for other in others:
+            x += other
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty(self.size, *x.shape)
+        dist.all_gather(list(_bytes(gathered).view(self.size, x.nbytes)), _bytes(x), group=self._backend)
+        return gathered
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        dist.broadcast(_bytes(x), source, group=self._backend)
+        return x
+
+    def send(self, x: Tensor, to: int) -> None:
+        sends = self._sends[to]
+        if len(sends) == MAX_SENDS_IN_FLIGHT:
+            sends.popleft()[0].wait()  # with NCCL the stream waits, not the host
+        copy = _bytes(x).clone()
+        sends.append((dist.isend(copy, to, group=self._backend), copy))
+
+    def receive(self, x: Tensor, source: int) -> Tensor:
+        dist.recv(_bytes(x), source, group=self._backend)
+        return x
+
+    def flush(self) -> None:
+        for sends in self._sends.values():
+            while sends:
+                sends.popleft()[0].wait()
+
+    def share(self, data: bytes) -> list[bytes]:
+        lengths = torch.empty(self.size, 1, dtype=torch.int64, device="cpu")
+        dist.all_gather(list(lengths), lengths.new_tensor([len(data)]))
+        rows = torch.empty(self.size, int(lengths.max()) + 1, dtype=torch.uint8, device="cpu")
+        dist.all_gather(list(rows), torch.frombuffer(bytearray(data.ljust(rows.shape[1])), dtype=torch.uint8))
+        return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths.flatten().tolist(), strict=True)]
+
+
+def _bytes(x: Tensor) -> Tensor:
+    """The backends move bytes alike, but know different types."""
+    return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)

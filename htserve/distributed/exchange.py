@@ -1,0 +1,94 @@
+"""Small messages between cards, through host memory that every rank has mapped. exchange.cu has the protocol."""
+
+import mmap
+from pathlib import Path
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from htserve.cuda import Gpu, Kernel, Long
+from htserve.cuda.calls import checked
+from htserve.distributed.group import Group
+
+SOURCE = Path(__file__).with_suffix(".cu")
+THREADS = 256
+MAX_BLOCKS = 48  # a lane waits for its twins, so the whole grid must be resident: this takes eight SMs
+LANES = MAX_BLOCKS * THREADS
+CELL_BYTES = 16
+DEADLINE_SECONDS = 20.0
+
+
+class ExchangeTimeout(RuntimeError):
+    pass
+
+
+def shared_bytes(size: int) -> int:
+    """Of `struct Shared`."""
+    n_cells = LANES + size * 2 * LANES + size * size * 3 * LANES
+    return n_cells * CELL_BYTES
+
+
+class SharedMemory:
+    """A zeroed mapping of `shared_bytes`, pinned for as long as the process lives. `address` is the device's."""
+
+    def __init__(self, mapping: mmap.mmap, gpu: Gpu) -> None:
+        self.words = torch.frombuffer(mapping, dtype=torch.int64)
+        self.address = Long(self.words.data_ptr())
+        if gpu.device.type == "cuda":
+            checked(driver.cuMemHostRegister(self.words.data_ptr(), len(mapping), driver.CU_MEMHOSTREGISTER_DEVICEMAP))
+            self.address = Long(int(checked(driver.cuMemHostGetDevicePointer(self.words.data_ptr(), 0))))
+
+
+class Exchange(Group):
+    """Only the tensor operations, for messages of any size. They must all be queued on one stream at a time."""
+
+    def __init__(
+        self, rank: int, size: int, memory: SharedMemory, gpu: Gpu, deadline_seconds: float = DEADLINE_SECONDS
+    ) -> None:
+        self.rank, self.size = rank, size
+        self._memory = memory
+        self._missed = memory.words[: 2 * size : 2].numpy()
+        self._deadline_seconds = deadline_seconds
+        self._epochs = torch.zeros(1 + 2 * size, LANES, dtype=torch.int32, device=gpu.device)
+        self._all_reduce, self._all_gather, self._send, self._receive = (
+            gpu.kernel(SOURCE, name, SIZE=size, LANES=LANES)
+            for name in ("all_reduce", "all_gather", "send_to", "receive_from")
+        )
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        assert x.dtype == torch.float32
+        self._launch(self._all_reduce, x)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty(self.size, *x.shape)
+        self._launch(self._all_gather, x, gathered)
+        return gathered
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        if self.rank != source:
+            return self.receive(x, source)
+        for other in range(self.size):
+            if other != source:
+                self.send(x, other)
+        return x
+
+    def send(self, x: Tensor, to: int) -> None:
+        self._launch(self._send, x, to)
+
+    def receive(self, x: Tensor, source: int) -> Tensor:
+        self._launch(self._receive, x, source)
+        return x
+
+    def check(self) -> None:
+        if self._missed.any():
+            rank = self._missed.argmax()
+            raise ExchangeTimeout(f"Rank {rank} gave up waiting for another rank after {self._deadline_seconds:g} s.")
+
+    def _launch(self, kernel: Kernel, x: Tensor, *args: Tensor | int) -> None:
+        assert x.is_contiguous() and x.element_size() % 4 == 0
+        n_words = x.nbytes // 4
+        n_blocks = min(MAX_BLOCKS, -(-n_words // (2 * THREADS)))
+        deadline_ms = round(1000 * self._deadline_seconds)
+        kernel((n_blocks,), THREADS, self._memory.address, self._epochs, self.rank, deadline_ms, x, n_words, *args)

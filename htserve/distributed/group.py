@@ -1,0 +1,55 @@
+"""The ranks of one server, as one of them sees the rest."""
+
+from torch import Tensor
+
+
+class Group:
+    """Every rank makes the same calls in the same order, on contiguous tensors whose elements have 4 or 8 bytes.
+
+    This class is itself the group of one rank. On a GPU the tensor operations are queued on the current stream, and
+    may be captured in a graph.
+    """
+
+    rank = 0
+    size = 1
+
+    @staticmethod
+    def solo() -> "Group":
+        return Group()
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums fp32 `x` over the ranks in place, and returns it. Every rank gets the same bits.
+
+        The sum is in rank order, so it does not depend on the batch, except in a GPU's large eager messages.
+        """
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, as [size, *x.shape]."""
+        return x[None]
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        """Fills `x` with that of rank `source`, and returns it."""
+        return x
+
+    def send(self, x: Tensor, to: int) -> None:
+        """Does not wait for the receiver unless it is far behind. `x` may be overwritten at once."""
+        raise ValueError("a rank that is alone has nobody to send to")
+
+    def receive(self, x: Tensor, source: int) -> Tensor:
+        """Fills `x` with the next tensor that `source` sent here, which has the same size, and returns it."""
+        raise ValueError("a rank that is alone has nobody to receive from")
+
+    def flush(self) -> None:
+        """Lets go of the memory that earlier sends hold."""
+
+    def check(self) -> None:
+        """Raises if a wait on any rank's device missed its deadline. Call it before trusting what a step produced."""
+
+    def share(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`. This is the hosts' business: it waits for them all, and leaves the devices alone."""
+        return [data]
+
+    def agree(self, ok: bool) -> bool:
+        """Whether every rank says so."""
+        return all(self.share(bytes(int(ok))))

@@ -1,0 +1,86 @@
+"""How the ranks find each other, and make sure that tensors really cross."""
+
+import mmap
+import os
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from htserve.cuda import Gpu
+from htserve.distributed.backend import BackendGroup
+from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES, CardGroup
+from htserve.distributed.exchange import Exchange, SharedMemory, shared_bytes
+from htserve.distributed.group import Group
+from htserve.errors import UserError
+from htserve.planning.plan import Plan
+
+HOST_DEADLINE = timedelta(hours=2)  # a peer may be reading a slow disk; the front notices one that has died or frozen
+NCCL_DEADLINE = timedelta(minutes=2)
+
+
+def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None) -> Group:
+    """Waits for every rank. `folder` is private to this set of processes, and all traffic stays on loopback."""
+    size = len(plan.ranks)
+    if size == 1:
+        return Group.solo()
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    cards = [other.card.uuid for other in plan.ranks if other.card]
+    if len(set(cards)) < len(cards):
+        os.environ["NCCL_HOSTID"] = f"htserve-rank-{rank}"  # NCCL refuses two ranks on one card of one host
+    store = dist.FileStore(str(folder / "rendezvous"), size)
+    store.set_timeout(HOST_DEADLINE)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=HOST_DEADLINE)
+
+    device = gpu.device if gpu else torch.device("cpu")
+    backend = BackendGroup(dist.new_group(backend="nccl", timeout=NCCL_DEADLINE) if device.type == "cuda" else None)
+    group: Group = backend
+    if gpu:
+        group = CardGroup(Exchange(rank, size, SharedMemory(_map_together(backend), gpu), gpu), backend)
+        gpu.finish()
+    check_link(group, device, plan.staged)
+    return group
+
+
+def check_link(group: Group, device: torch.device, staged: bool) -> None:
+    """Sends known values down every path, which also makes NCCL allocate its buffers now rather than mid-request."""
+    group.agree(True)  # the devices' deadlines leave no time for a rank that is still compiling
+    intact = True
+    for n in (1001, MAX_EAGER_EXCHANGE_BYTES // 4 + 1):
+        rows = torch.arange(group.size * n, dtype=torch.float32).view(group.size, n)
+        mine = rows[group.rank].to(device)
+        results = [
+            (group.all_reduce(mine.clone()), rows.sum(0)),
+            (group.all_gather(mine), rows),
+            (group.broadcast(mine.clone(), group.size - 1), rows[-1]),
+        ]
+        if staged and group.rank > 0:
+            results.append((group.receive(mine.clone(), group.rank - 1), rows[group.rank - 1]))
+        if staged and group.rank < group.size - 1:
+            group.send(mine, group.rank + 1)
+        group.flush()
+        intact &= all(torch.equal(arrived.cpu(), expected) for arrived, expected in results)
+    group.check()
+    if not group.agree(intact):
+        raise UserError(
+            "A test message between the cards arrived damaged. Check their risers and slots, try again with "
+            "NCCL_P2P_DISABLE=1, or serve from one card with --rank-gpu-id."
+        )
+
+
+def _map_together(group: Group) -> mmap.mmap:
+    """The driver pins only memory that no disk backs, hence /dev/shm. The file is gone once every rank has mapped it."""
+    n_bytes = shared_bytes(group.size)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="htserve-") as own:
+        with Path(os.fsdecode(group.share(os.fsencode(own.name))[0])).open("r+b") as first:
+            try:
+                os.posix_fallocate(first.fileno(), 0, n_bytes)
+            except OSError as error:
+                raise UserError(
+                    f"The ranks need {n_bytes >> 20} MiB in /dev/shm ({error.strerror}). In Docker, raise --shm-size."
+                ) from error
+            mapping = mmap.mmap(first.fileno(), n_bytes)
+        group.agree(True)
+    return mapping
