@@ -29,6 +29,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)  # a JSON schema; empty for a tool that takes none
+    strict: bool = False  # its calls must match the schema, even when the model is free not to call
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,38 @@
 """The tokens that a grammar allows, as bitmasks for a rank's sampler."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask
 from numpy.typing import NDArray
 
-from htserve.checkpoint import Checkpoint
+from htserve.checkpoint import Checkpoint, Metadata
+from htserve.errors import UserError
 from htserve.messages import Constraint
+from htserve.text.lark import summary
+from htserve.text.vocabulary import find_end_tokens, load_vocabulary
 
 
 class Matcher:
     """Follows one request's output. A grammar that fails raises `UserError` from any method."""
 
+    def __init__(self, matcher: LLMatcher, after_token: int | None, end_tokens: Sequence[int]) -> None:
+        self._matcher = matcher
+        self._awaited = after_token  # None once the grammar binds
+        self._end_tokens = end_tokens
+        _check(matcher)
+
     def advance(self, tokens: Sequence[int]) -> None:
         """Consumes committed output."""
-        raise NotImplementedError
+        for token in tokens:
+            if self._awaited is not None:
+                self._awaited = None if token == self._awaited else self._awaited
+            elif not (token in self._end_tokens and self._matcher.is_accepting()):
+                self._matcher.consume_token(token)
+        _check(self._matcher)
 
     def fill(self, drafts: Sequence[int], out: NDArray[np.int32]) -> None:
         """Writes into row i of `out` what may follow the first i drafts, and leaves the matcher as it was.
@@ -22,15 +40,81 @@ class Matcher:
         out: [len(drafts) + 1, ceil(n_vocab / 32)], C-contiguous; token t is bit t % 32 of word t // 32.
         Rows are all ones until `after_token` has passed, and after a draft that is negative or not allowed.
         """
-        raise NotImplementedError
+        out.fill(-1)
+        n_real = next((index for index, draft in enumerate(drafts) if draft < 0), len(drafts))
+        first = 0
+        if self._awaited is not None:
+            if self._awaited not in drafts[:n_real]:
+                return
+            first = drafts.index(self._awaited) + 1
+
+        matcher, n_consumed = self._matcher, 0
+        for row in range(first, n_real + 1):
+            self._fill_row(out, row)
+            if row == n_real or not _is_set(out[row], drafts[row]):
+                break
+            if not (drafts[row] in self._end_tokens and matcher.is_accepting()):
+                matcher.consume_token(drafts[row])
+                n_consumed += 1
+        if n_consumed:
+            matcher.rollback(n_consumed)
+        _check(matcher)
+
+    def _fill_row(self, out: NDArray[np.int32], row: int) -> None:
+        fill_next_token_bitmask(self._matcher, out, row)
+        _check(self._matcher)
+        words = out[row].view(np.uint32)
+        if self._matcher.is_accepting():
+            for token in self._end_tokens:
+                words[token // 32] |= 1 << token % 32
 
 
 class MaskFactory:
-    """Cheap to construct: the vocabulary is prepared in the background."""
+    """Cheap to construct: the vocabulary is prepared in the background, so make it before loading the weights."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        raise NotImplementedError
+        pool = ThreadPoolExecutor(1, thread_name_prefix="masks")
+        self._prepared = pool.submit(_prepare, checkpoint.metadata)
+        pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Returns once the vocabulary is prepared. llguidance holds the GIL for that, so wait before serving."""
+        self._prepared.result()
 
     def matcher(self, constraint: Constraint, end_tokens: Sequence[int]) -> Matcher:
-        """Once the grammar is complete, only `end_tokens` are allowed, or the model's own if there are none."""
-        raise NotImplementedError
+        """Once the grammar is complete, only the model's end tokens and `end_tokens` are allowed."""
+        tokenizer = self._prepared.result()
+        matcher = LLMatcher(tokenizer, constraint.grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        return Matcher(matcher, constraint.after_token, [*tokenizer.eos_tokens, *end_tokens])
+
+
+class _Pieces:
+    """The vocabulary in the shape that llguidance reads."""
+
+    def __init__(self, tokens: list[bytes], special_token_ids: list[int], eos_token_id: int) -> None:
+        self.tokens = tokens
+        self.special_token_ids = special_token_ids  # a grammar can name them, but its text never matches them
+        self.eos_token_id = eos_token_id
+        self.bos_token_id = None
+
+    def __call__(self, text: Any) -> list[int]:
+        """It would tokenize forced text, but our grammars force none."""
+        return []
+
+
+def _prepare(metadata: Metadata) -> LLTokenizer:
+    vocabulary = load_vocabulary(metadata)
+    end_tokens = find_end_tokens(metadata, vocabulary)
+    if not end_tokens:
+        raise UserError("this model names no end token, so a constrained reply could never end")
+    special = sorted({*vocabulary.control, *vocabulary.markers.values(), *end_tokens})
+    return LLTokenizer(TokenizerWrapper(_Pieces(vocabulary.pieces, special, end_tokens[0])), eos_token=end_tokens)
+
+
+def _is_set(words: NDArray[np.int32], token: int) -> bool:
+    return token // 32 < len(words) and bool(int(words[token // 32]) >> token % 32 & 1)
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise UserError(f"the grammar failed: {summary(matcher.get_error())}")

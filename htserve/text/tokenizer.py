@@ -1,9 +1,26 @@
-"""The file's tokenizer."""
+"""The file's tokenizer, run by the `tokenizers` library."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from htserve.checkpoint import Checkpoint
+import tokenizers
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
+
+from htserve.checkpoint import Checkpoint, Metadata
 from htserve.errors import UserError
+from htserve.text import quoting
+from htserve.text.vocabulary import (
+    KEY,
+    SPACE,
+    find_end_tokens,
+    is_sentencepiece,
+    load_merges,
+    load_vocabulary,
+    named_token,
+)
+from htserve.text.words import WORD_RULES, WordRule
+
+SLICE_CHARS = 1 << 16
+CHARS_PER_TOKEN = 6  # more than prose or code has, so a text with this many for each allowed token is suspect
 
 
 class PromptTooLong(UserError):
@@ -18,8 +35,15 @@ class PromptTooLong(UserError):
 class Tokenizer:
     """Safe to share between threads."""
 
-    n_vocab: int
-    end_tokens: list[int]  # at most MAX_END_TOKENS
+    def __init__(self, metadata: Metadata) -> None:
+        rule = None if is_sentencepiece(metadata) else _word_rule(metadata)
+        self.vocabulary = load_vocabulary(metadata)
+        self.n_vocab = len(self.vocabulary.pieces)
+        self.end_tokens = find_end_tokens(metadata, self.vocabulary)
+        self.bos, self.eos = named_token(metadata, "bos"), named_token(metadata, "eos")
+        self.adds_space = rule is None and metadata.boolean(KEY + "add_space_prefix", True)
+        self._adds_bos = metadata.boolean(KEY + "add_bos_token", rule is None or rule.adds_bos)
+        self._backend = _build_backend(metadata, rule, self.vocabulary.literals, adds_space=self.adds_space)
 
     def encode(self, text: str, *, add_bos: bool = True, limit: int | None = None) -> list[int]:
         """Tokenizes a raw prompt, in which control tokens count. Releases the GIL.
@@ -27,17 +51,86 @@ class Tokenizer:
         With `add_bos` it starts with BOS if the model wants one. More than `limit` tokens raise `PromptTooLong`, in
         a time that depends on the limit and not on the text.
         """
-        raise NotImplementedError
+        return self.encode_quoted(quoting.trust(text), add_bos=add_bos, limit=limit)[0]
+
+    def encode_quoted(
+        self, text: str, places: Sequence[int] = (), *, add_bos: bool = True, limit: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The tokens of a rendered prompt, and the index of the token that holds each character in `places`."""
+        if limit is not None and len(text) > max(limit * CHARS_PER_TOKEN, SLICE_CHARS):
+            self._refuse_if_hopeless(text, limit)
+        # Only the batch calls release the GIL, and only the slower of them tracks where tokens came from.
+        encode = self._backend.encode_batch if places else self._backend.encode_batch_fast
+        (encoding,) = encode([text], add_special_tokens=False)
+        tokens: list[int] = encoding.ids
+        bos = [self.bos] if add_bos and self._adds_bos and self.bos is not None and tokens[:1] != [self.bos] else []
+        if limit is not None and len(bos) + len(tokens) > limit:
+            raise PromptTooLong(len(bos) + len(tokens), limit)
+        indices = map(encoding.char_to_token, places)
+        return bos + tokens, [len(bos) + index for index in indices if index is not None]
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The inverse of `encode`: control tokens are spelled out. An unknown id raises `UserError`."""
-        raise NotImplementedError
+        parts = []
+        starts_text = self.adds_space
+        spaced_after = frozenset(self.vocabulary.literals.values() if self.adds_space else ())
+        for token in tokens:
+            piece = self.token_bytes(token)
+            parts.append(piece.removeprefix(b" ") if starts_text else piece)
+            starts_text = token in spaced_after
+        return b"".join(parts).decode(errors="replace")
 
     def token_bytes(self, token: int) -> bytes:
         """What the token stands for, which may be part of a character. A control token is spelled out."""
-        raise NotImplementedError
+        if not 0 <= token < self.n_vocab:
+            raise UserError(f"there is no token {token}; this model's ids run from 0 to {self.n_vocab - 1}")
+        return self.vocabulary.pieces[token]
+
+    def _refuse_if_hopeless(self, text: str, limit: int) -> None:
+        """Counts slice by slice, and gives up at a count that the few tokens split by the cuts cannot explain."""
+        n_tokens = 0
+        for start in range(0, len(text), SLICE_CHARS):
+            stop = min(start + SLICE_CHARS, len(text))
+            n_tokens += len(self._backend.encode_batch_fast([text[start:stop]], add_special_tokens=False)[0])
+            if n_tokens > 1.25 * limit + 64:
+                raise PromptTooLong(n_tokens * len(text) // stop, limit)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """Raises `UserError` for a kind of tokenizer that htserve does not know."""
-    raise NotImplementedError
+    return Tokenizer(checkpoint.metadata)
+
+
+def _word_rule(metadata: Metadata) -> WordRule:
+    name = metadata.string(KEY + "pre", "default")
+    if name not in WORD_RULES:
+        raise UserError(
+            f"{metadata.source} has the pre-tokenizer {name!r}, which htserve does not know. Convert the model again "
+            f"if the file is old, or use one with: {', '.join(sorted(WORD_RULES))}."
+        )
+    return WORD_RULES[name]
+
+
+def _build_backend(
+    metadata: Metadata, rule: WordRule | None, literals: Iterable[str], *, adds_space: bool
+) -> tokenizers.Tokenizer:
+    """Without a `rule` it is SentencePiece, which has no words."""
+    merges = load_merges(metadata)
+    whole_words = rule is not None and rule.whole_words
+    model = tokenizers.models.BPE(merges.ids, merges.pairs, byte_fallback=rule is None, ignore_merges=whole_words)
+    backend = tokenizers.Tokenizer(model)
+    backend.add_tokens([AddedToken(text, normalized=False) for text in literals])
+
+    steps = [normalizers.Replace(Regex(quoting.GUARD_PATTERN), "")]
+    if metadata.boolean(KEY + "normalizer.nfc", False):
+        steps.append(normalizers.NFC())
+    if adds_space:
+        steps.append(normalizers.Prepend(SPACE))
+    if rule is None:
+        steps.append(normalizers.Replace(" ", SPACE))
+    else:
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
+    backend.normalizer = normalizers.Sequence(steps)
+    return backend

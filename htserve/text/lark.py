@@ -1,0 +1,91 @@
+"""Writes llguidance grammars, whose rules are in its dialect of Lark."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from htserve.errors import UserError
+from htserve.text.schemas import Schema
+
+ANY_TEXT = "/(?s:.*)/"
+# Small models fill any white space that they are allowed with line breaks until they reach the token limit.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+
+
+class Rules:
+    """A grammar under construction. Each method returns an expression to use in other rules."""
+
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        self.markers = markers
+        self.lines: list[str] = []
+        self._subgrammars: list[dict[str, str]] = []
+
+    def text(self, *parts: str) -> str:
+        """A fixed text, in which a part that is a marker must be written as that token."""
+        return " ".join(f"<[{self.markers[part]}]>" if part in self.markers else literal(part) for part in parts)
+
+    def rule(self, body: str, *, lazy: bool = False) -> str:
+        """A lazy rule is one regular expression, which ends as soon as it can."""
+        name = self.next_name()
+        self.lines.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
+        return name
+
+    def next_name(self) -> str:
+        return f"r{len(self.lines)}"
+
+    def either(self, options: Iterable[str]) -> str:
+        return self.rule(" | ".join(options))
+
+    def text_through(self, end: str) -> str:
+        """Any text up to and including the first `end`."""
+        if end in self.markers:
+            return f"{ANY_TEXT} {self.text(end)}"
+        return self.rule(f"{ANY_TEXT} {literal(end)}", lazy=True)
+
+    def json(self, schema: Schema, *, lenient: bool = False) -> str:
+        """A lenient schema lets pass the keywords that cannot be enforced."""
+        options = _JSON_OPTIONS | _LENIENT if lenient else _JSON_OPTIONS
+        return self.rule("%json " + _dump(schema | {"x-guidance": options}))
+
+    def subgrammar(self, lark: str) -> str:
+        """Another's grammar, with names and an %ignore of its own."""
+        name = f"g{len(self._subgrammars)}"
+        self._subgrammars.append({"name": name, "lark_grammar": lark})
+        return f"@{name}"
+
+    def compile(self, start: str) -> str:
+        # Forcing would have every rank hold the whole tokenizer, only to choose among the spellings of a fixed text.
+        lark = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self.lines])
+        return _dump({"grammars": [{"lark_grammar": lark}, *self._subgrammars]})
+
+    def fault(self, start: str) -> str:
+        """Why the grammar cannot be enforced, in a line, or ""."""
+        is_error, messages = LLMatcher.validate_grammar_with_warnings(self.compile(start))
+        return summary(messages[0]) if is_error else ""
+
+
+def literal(text: str) -> str:
+    return _dump(text)
+
+
+def regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def summary(error: str) -> str:
+    """llguidance's message without its listing of the grammar."""
+    lines = [line.strip() for line in error.splitlines() if line.strip() and not re.match(r"\s*\d*\s*\|", line)]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))[:400]
+
+
+def _dump(value: Any) -> str:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"the schema or grammar is not valid JSON text: {error}") from None
+    return text
