@@ -3,7 +3,7 @@
 import mmap
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -114,7 +114,9 @@ def _sidecar_candidates(model: Path) -> list[Path]:
     """Those named most like the model come first: two releases of a model can have the same shape."""
 
     def likeness(path: Path) -> int:
-        return len(commonprefix([path.name.removeprefix(SIDECAR_PREFIX).lower(), model.name.lower()]))
+        name = path.name.removeprefix(SIDECAR_PREFIX)
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(name.lower(), model.name.lower(), strict=False))
+        return len(list(shared))
 
     return sorted(sorted(model.parent.glob(f"{SIDECAR_PREFIX}*.gguf")), key=likeness, reverse=True)
 

@@ -1,5 +1,7 @@
 """Turns a model's header, the cards and the options into one frozen `Plan`."""
 
+from htserve.planning.cards import find_cards, parse_cards
 from htserve.planning.options import Options
+from htserve.planning.planner import make_plan
 
-__all__ = ["Options"]
+__all__ = ["Options", "find_cards", "make_plan", "parse_cards"]

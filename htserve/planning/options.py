@@ -1,15 +1,23 @@
-"""What the user may ask of a plan. Each field is the flag of that name; None leaves the choice to the planner."""
+"""What the user may ask of a plan, and the checks that need no hardware."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
 
+from htserve.errors import UserError
 from htserve.planning.plan import KvDtype
 
 Ratio = tuple[float, ...]
 
+MAX_RANKS = 8
+MAX_SEATS = 64
+MAX_DRAFTS = 7
+
 
 class Options(Struct, frozen=True, kw_only=True):
+    """Each field is the flag of that name. None leaves the choice to the planner."""
+
     device: Literal["auto", "cuda", "cpu"] = "auto"
     context_length: int | None = None
     max_total_tokens: int | None = None
@@ -24,3 +32,56 @@ class Options(Struct, frozen=True, kw_only=True):
     rank_auto_reserve_mib: int | None = None
     speculative_algorithm: str = "auto"  # auto, none, mtp (or NEXTN) or ngram, in any case
     speculative_num_steps: int | None = None
+
+    @property
+    def ratios(self) -> dict[str, Ratio]:
+        """The ratios that were given in numbers, by flag."""
+        given = {
+            "--rank-tp-ratio": self.rank_tp_ratio,
+            "--rank-vocab-ratio": self.rank_vocab_ratio,
+            "--rank-kv-ratio": self.rank_kv_ratio,
+            "--rank-layer-ratio": self.rank_layer_ratio,
+        }
+        return {flag: ratio for flag, ratio in given.items() if ratio is not None and ratio != "auto"}
+
+    @property
+    def n_ranks(self) -> int | None:
+        return next((len(entries) for entries in (self.rank_gpu_id, *self.ratios.values()) if entries), None)
+
+    def check(self) -> None:
+        self._check_counts()
+        self._check_ranks()
+
+    def _check_counts(self) -> None:
+        limits = {
+            "--context-length": (self.context_length, 2, math.inf),
+            "--max-total-tokens": (self.max_total_tokens, 2, math.inf),
+            "--max-running-requests": (self.max_running_requests, 1, MAX_SEATS),
+            "--rank-auto-reserve-mib": (self.rank_auto_reserve_mib, 0, math.inf),
+            "--speculative-num-steps": (self.speculative_num_steps, 1, MAX_DRAFTS),
+        }
+        for flag, (value, least, most) in limits.items():
+            if value is not None and not least <= value <= most:
+                allowed = f"{least} or more" if most == math.inf else f"{least} to {most}"
+                raise UserError(f"{flag} is {value}. Give {allowed}.")
+        if self.context_length and self.max_total_tokens and self.context_length > self.max_total_tokens:
+            raise UserError("--context-length is more than --max-total-tokens. Lower the one or raise the other.")
+
+    def _check_ranks(self) -> None:
+        for flag, ratio in self.ratios.items():
+            if not all(0 < weight < math.inf for weight in ratio):
+                raise UserError(f"{flag} takes positive numbers, one for each rank, such as 2,1,1.")
+        lengths = {flag: len(ratio) for flag, ratio in self.ratios.items()}
+        if self.rank_gpu_id is not None:
+            lengths["--rank-gpu-id"] = len(self.rank_gpu_id)
+        for flag, length in lengths.items():
+            if not 1 <= length <= MAX_RANKS:
+                raise UserError(f"{flag} has {length} entries. Give one for each rank, 1 to {MAX_RANKS}.")
+        if self.rank_layer_ratio and (len(self.ratios) > 1 or self.rank_kv_ratio):
+            raise UserError(
+                "--rank-layer-ratio splits by layers, and the other ratios within every layer. Give it alone."
+            )
+        if self.device == "cpu" and self.rank_gpu_id:
+            raise UserError("--rank-gpu-id names cards, but --device is cpu. A ratio alone makes several CPU ranks.")
+        if self.device == "cpu" and self.gguf_kernels == "sgl":
+            raise UserError("--gguf-kernels sgl needs a GPU, but --device is cpu. Leave one of them out.")

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from htserve.planning.config import ModelConfig
 
@@ -88,6 +89,17 @@ class Budget(Struct, frozen=True):
     kv: int
     reserve: int  # the CUDA context, libraries and slack
 
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+class Speed(Struct, frozen=True):
+    """Tokens a second for one request with a short context and no drafts, by the planner's cost model."""
+
+    decode: float
+    prefill: float
+
 
 class RankPlan(Struct, frozen=True):
     index: int
@@ -122,6 +134,7 @@ class Plan(Struct, frozen=True):
     draft_depths: tuple[int, ...]  # what a step may draft, ascending; a single one when the user fixed it
     kernels: Literal["htserve", "sgl"] = "htserve"
     reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
+    estimate: Speed | None = None  # None on the CPU
 
     @property
     def max_window(self) -> int:

@@ -1,0 +1,96 @@
+"""What a rank needs on its card beside its two pools."""
+
+import math
+
+from htserve.checkpoint.tiles import tiled_bytes
+from htserve.planning import figures
+from htserve.planning.layout import lay_out_weights
+from htserve.planning.plan import Budget, Part, Span
+from htserve.planning.problem import Problem
+from htserve.planning.splits import Holding, Split
+
+
+def buckets(n_seats: int) -> tuple[int, ...]:
+    return (*(1 << power for power in range((n_seats - 1).bit_length())), n_seats)
+
+
+def page_tokens(split: Split) -> int:
+    return figures.SPREAD_PAGE_TOKENS if split.kv_ratio else figures.PAGE_TOKENS
+
+
+class RankNeeds:
+    def __init__(self, problem: Problem, split: Split, holding: Holding) -> None:
+        self.problem = problem
+        self.split = split
+        self.holding = holding
+        self.layout = lay_out_weights(holding, problem.device)
+        self.n_blocks = len({group.block for group, _ in holding} - {None})
+        self.vocab = next((units for group, units in holding if group.kind in ("embedding", "head")), Span())
+        self.workspace_bytes = self._workspace_bytes() if problem.device == "cuda" else 0
+        self.token_bytes = self._token_bytes()
+
+    def budget(self, chunk_tokens: int, n_seats: int, states_bytes: int) -> Budget:
+        """With no KV pool yet."""
+        problem, on_gpu = self.problem, self.problem.device == "cuda"
+        n_decoded = n_seats * problem.max_window
+        activations = (
+            max(chunk_tokens, n_decoded) * self.token_bytes
+            + n_decoded * figures.LOGITS_COPIES * 4 * problem.config.n_vocab
+            + figures.ATTENTION_SPLITS_BYTES
+        )
+        n_graphs = len(buckets(n_seats)) * len(problem.drafting.depths) if on_gpu else 0
+        graphs = n_graphs * self.n_blocks * figures.GRAPH_BYTES_PER_LAYER
+        return Budget(
+            weights=self.layout.n_bytes,
+            workspace=self.workspace_bytes,
+            activations=activations,
+            graphs=graphs,
+            tables=n_seats * self._seat_bytes(),
+            states=states_bytes,
+            kv=0,
+            reserve=self._reserve_bytes(activations + graphs),
+        )
+
+    def _reserve_bytes(self, transient_bytes: int) -> int:
+        if self.problem.options.rank_auto_reserve_mib is not None:
+            return self.problem.options.rank_auto_reserve_mib * figures.MIB
+        process_bytes = figures.CPU_PROCESS_BYTES
+        if self.problem.device == "cuda":
+            process_bytes = figures.CUDA_CONTEXT_BYTES + (figures.NCCL_BYTES if len(self.split.cards) > 1 else 0)
+        return process_bytes + int(figures.ALLOCATOR_SLACK * transient_bytes)
+
+    def _seat_bytes(self) -> int:
+        context = self.problem.wanted_context
+        n_words = context + figures.SEAT_SPARE_TOKENS + math.ceil(context / page_tokens(self.split))
+        return 4 * n_words + figures.SEAT_BYTES_PER_VOCAB_ROW * len(self.vocab) + figures.SEAT_SPARE_BYTES
+
+    def _workspace_bytes(self) -> int:
+        parts = (part for parts in self.layout.matrices.values() for part in parts)
+        sizes = (tiled_bytes("F16", part.n_rows, part.n_columns) * _n_matrices(part) for part in parts)
+        return min(max(sizes, default=0), figures.MAX_WORKSPACE_BYTES)
+
+    def _token_bytes(self) -> int:
+        """What one token of a prefill pass has alive at its peak. Matmuls read fp16 and write fp32."""
+        config, matrices = self.problem.config, self.layout.matrices
+        widest = n_heads = 0
+        for group, units in self.holding:
+            if not units or group.kind in ("embedding", "head"):
+                continue
+            outputs, inputs = [0], [0]
+            for name in group.matrices:
+                parts = matrices[name]
+                n_uses = config.moe.n_used if config.moe and group.kind == "experts" else _n_matrices(parts[0])
+                outputs.append(n_uses * sum(part.n_rows for part in parts))
+                inputs.append(n_uses * parts[0].n_columns)
+            # A token's experts all finish before they are summed, so there both outputs are alive together.
+            widest = max(widest, 4 * (sum if group.kind == "experts" else max)(outputs) + 2 * max(inputs))
+            if group.kind == "attention":
+                n_heads = max(n_heads, config.attention.n_heads * len(units) // group.n_units)
+        if self.split.kv_ratio:  # every rank attends with all heads, and gathers every rank's partial result
+            n_heads = config.attention.n_heads * len(self.split.cards)
+        value_dim = config.latent.kv_rank if config.latent else config.attention.head_dim
+        return widest + 4 * (figures.RESIDUAL_COPIES * config.n_embd + n_heads * value_dim)
+
+
+def _n_matrices(part: Part) -> int:
+    return len(part.stack) if part.stack else 1

@@ -1,0 +1,73 @@
+"""Every figure that planning takes on trust: sizes that only a running rank can measure, defaults, and speeds."""
+
+from typing import NamedTuple
+
+from htserve.planning.plan import Device
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+# Memory beside the weights and the caches
+
+CUDA_CONTEXT_BYTES = 640 * MIB  # with cuBLAS and the compiled kernels
+NCCL_BYTES = 192 * MIB
+CPU_PROCESS_BYTES = 384 * MIB
+ALLOCATOR_SLACK = 0.1  # of the activations and graphs
+MAX_WORKSPACE_BYTES = 192 * MIB
+GRAPH_BYTES_PER_LAYER = 96 * KIB  # for each bucket and draft depth
+RESIDUAL_COPIES = 6  # fp32 rows of n_embd that a prefill token has alive at once
+LOGITS_COPIES = 3  # fp32 rows of the whole vocabulary for each decoded position
+ATTENTION_SPLITS_BYTES = 64 * MIB
+SEAT_SPARE_TOKENS = 8
+SEAT_BYTES_PER_VOCAB_ROW = 8  # a penalty count and a bias
+SEAT_SPARE_BYTES = 4 * KIB
+
+# Pools
+
+PAGE_TOKENS = 64
+SPREAD_PAGE_TOKENS = 256
+MIN_CONTEXT = 1024  # a plan with room for less is refused, unless the user asked for so little
+CPU_CONTEXT = 8192
+MAX_CONTEXTS: dict[Device, int] = {"cuda": 8, "cpu": 2}  # the KV pool stops growing at this many whole contexts
+
+
+class Rung(NamedTuple):
+    chunk_tokens: int
+    n_seats: int
+    n_saved_states: int
+    enough_tokens: int
+
+
+# A plan takes the first rung that leaves room for its `enough_tokens`, or for this share of what the last would.
+TOLERATED_ROOM = 0.8
+LADDERS: dict[Device, tuple[Rung, ...]] = {
+    "cuda": (
+        Rung(4096, 8, 24, 262_144),
+        Rung(4096, 8, 12, 131_072),
+        Rung(2048, 8, 8, 65_536),
+        Rung(2048, 8, 4, 49_152),
+        Rung(2048, 4, 4, 32_768),
+        Rung(1024, 2, 4, 16_384),
+        Rung(512, 1, 4, 4096),
+        Rung(256, 1, 1, 0),
+    ),
+    "cpu": (Rung(256, 4, 8, 16_384), Rung(256, 2, 4, 4096), Rung(256, 1, 1, 0)),
+}
+
+# Automatic splits
+
+USEFUL_CONTEXT = 32_768  # a slower split is preferred to one that holds less
+SHARE_CONTEXT = 65_536  # a card's share is capped so that its part of this much KV fits
+SHARE_STATES = 16  # and of this many recurrent states
+SHARE_OVERHEAD_BYTES = 2 * GIB + 256 * MIB  # beside all that does not follow the share
+TURN_PROMPT_TOKENS, TURN_REPLY_TOKENS = 2000, 500  # splits are compared by the time of such a turn
+GAIN_PER_CARD = 1.05  # what one more card must bring
+
+# The cost model
+
+BANDWIDTH_REACHED = 0.8
+FLOPS_PER_BYTE = 70  # prefill's fp16 rate over a card's bandwidth: NVML reports only the second
+SUBLAYER_SECONDS = 12e-6  # its launches and small kernels
+EXCHANGE_SECONDS = 12e-6  # a decode step's sum, for each rank after the first
+LINK_BYTES_PER_SECOND = 6e9  # four lanes of PCIe 4, without peer-to-peer
+EXPERT_IMBALANCE = 1.3  # a token's experts fall unevenly on the ranks
+STAGE_IDLE = 0.2  # of a prefill, for each stage after the first

@@ -1,0 +1,60 @@
+"""Groups: tensors that are cut together, along one count of units such as heads, FFN columns or experts."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from htserve.checkpoint import TensorInfo
+from htserve.planning.plan import Span
+
+# A "copy" is one unit that every rank of its block holds.
+Kind = Literal["attention", "gdn", "ffn", "experts", "embedding", "head", "copy"]
+
+
+class Run(NamedTuple):
+    """Rows or columns that follow the units: unit u has `width` of them, from `start + u * width` on."""
+
+    width: int
+    start: int = 0
+
+
+Cut = tuple[Run | Span, ...]  # a Span is taken whole by every rank that has any unit
+
+
+class Source(Struct, frozen=True):
+    tensor: TensorInfo
+    rows: Cut
+    columns: Cut
+    stacked: bool = False  # the tensor is one matrix for each unit
+
+
+class Group(Struct, frozen=True):
+    kind: Kind
+    block: int | None  # None outside the blocks
+    n_units: int
+    step: int  # cuts fall on multiples of this many units
+    matrices: dict[str, tuple[Source, ...]]
+    vectors: dict[str, Source] = {}
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]:
+        parts = [source for sources in self.matrices.values() for source in sources]
+        return {source.tensor.name: source.tensor for source in (*parts, *self.vectors.values())}
+
+
+def spans(cut: Cut, units: Span) -> tuple[Span, ...]:
+    """The rows or columns that `units` own, with neighbours joined."""
+    joined: list[Span] = []
+    for run in cut:
+        if isinstance(run, Run):
+            run = Span(run.start + units.start * run.width, run.start + units.stop * run.width)
+        if joined and joined[-1].stop == run.start:
+            run = Span(joined.pop().start, run.stop)
+        joined.append(run)
+    return tuple(joined)
+
+
+def file_bytes(groups: Iterable[Group]) -> int:
+    """A tied tensor counts once."""
+    return sum({name: tensor.n_bytes for group in groups for name, tensor in group.tensors.items()}.values())

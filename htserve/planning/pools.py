@@ -1,0 +1,104 @@
+"""Fits the state and KV pools into the memory that a split leaves."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from htserve.planning import figures
+from htserve.planning.budget import RankNeeds, page_tokens
+from htserve.planning.figures import Rung
+from htserve.planning.layout import CacheShape, lay_out_caches
+from htserve.planning.plan import Card, RankPlan, Span
+from htserve.planning.problem import Problem
+from htserve.planning.splits import Split, apportion, consecutive, deal
+
+
+class Fit(Struct, frozen=True):
+    split: Split
+    ranks: tuple[RankPlan, ...]
+    chunk_tokens: int
+    n_seats: int
+    n_slots: int
+    n_pages: int
+    room_tokens: int  # the largest KV pool, up to what is of use, that would fit
+    tightest: Card | None  # the card that limits it
+    spare_bytes: int  # on that card, before the KV pool; negative when even the rest does not fit
+
+
+def fit(problem: Problem, split: Split) -> Fit:
+    """The most comfortable pools that leave enough room for KV, or else the leanest, which may not fit."""
+    needs = [RankNeeds(problem, split, holding) for holding in deal(problem.groups, split, problem.config.n_layers)]
+    *ladder, last = figures.LADDERS[problem.device]
+    leanest = _fit_rung(problem, split, needs, last)
+    if leanest.room_tokens >= problem.least_tokens:
+        for rung in ladder:
+            enough = min(rung.enough_tokens, figures.TOLERATED_ROOM * leanest.room_tokens)
+            candidate = _fit_rung(problem, split, needs, rung)
+            if candidate.room_tokens >= max(enough, problem.least_tokens):
+                return candidate
+    return leanest
+
+
+def _fit_rung(problem: Problem, split: Split, needs: Sequence[RankNeeds], rung: Rung) -> Fit:
+    config, n_tokens = problem.config, page_tokens(split)
+    n_seats = problem.options.max_running_requests or rung.n_seats
+    n_slots = n_seats + (rung.n_saved_states if config.gdn else 0)
+    shape = CacheShape(problem.options.kv_cache_dtype, bool(split.kv_ratio), problem.max_window)
+
+    # CPU ranks have None for a card, and share the host's memory as co-located ranks share a card's.
+    spare = {card: card.free_bytes if card else problem.host_bytes for card in split.cards}
+    budgets = []
+    for card, rank in zip(split.cards, needs, strict=True):
+        slot_bytes = lay_out_caches(config, rank.holding, shape, n_tokens).slot_bytes
+        budgets.append(rank.budget(rung.chunk_tokens, n_seats, n_slots * slot_bytes))
+        spare[card] -= budgets[-1].total
+
+    shares = _page_shares(split, spare)
+    caches = [
+        lay_out_caches(config, rank.holding, shape, len(share)) for rank, share in zip(needs, shares, strict=True)
+    ]
+    page_bytes: Counter[Card | None] = Counter()
+    for card, cache in zip(split.cards, caches, strict=True):
+        page_bytes[card] += cache.page_bytes
+    room = {card: n_bytes // max(page_bytes[card], 1) for card, n_bytes in spare.items()}
+    tightest = min(spare, key=spare.__getitem__ if min(spare.values()) < 0 else room.__getitem__)
+    n_pages = max(0, min(room[tightest], math.ceil(problem.most_tokens / n_tokens)))
+
+    ranks = tuple(
+        RankPlan(
+            index=index,
+            key=_key(split.cards, index),
+            card=split.cards[index],
+            layers=tuple(layer for layer in cache.layers if layer.index < config.n_layers),
+            mtp=next((layer for layer in cache.layers if layer.index == config.n_layers), None),
+            vocab=needs[index].vocab,
+            page_share=shares[index],
+            page_bytes=cache.page_bytes,
+            slot_bytes=cache.slot_bytes,
+            layout=needs[index].layout,
+            budget=replace(budgets[index], kv=n_pages * cache.page_bytes),
+        )
+        for index, cache in enumerate(caches)
+    )
+    return Fit(
+        split, ranks, rung.chunk_tokens, n_seats, n_slots, n_pages, n_pages * n_tokens, tightest, spare[tightest]
+    )
+
+
+def _page_shares(split: Split, spare: dict[Card | None, int]) -> list[Span]:
+    n_tokens = page_tokens(split)
+    if split.kv_ratio is None:
+        return [Span(0, n_tokens)] * len(split.cards)
+    by_memory = [max(spare[card], 1) / split.cards.count(card) for card in split.cards]
+    return consecutive(apportion(n_tokens, by_memory if split.kv_ratio == "auto" else split.kv_ratio, least=1))
+
+
+def _key(cards: Sequence[Card | None], index: int) -> str:
+    card = cards[index]
+    if card is None:
+        return f"cpu-{index}"
+    n_before = cards[:index].count(card)
+    return f"{card.uuid}-{n_before}" if n_before else card.uuid

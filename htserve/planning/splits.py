@@ -1,0 +1,117 @@
+"""Deals every group's units out to the ranks, by tensors or by layers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Literal
+
+from msgspec import Struct
+
+from htserve.planning.groups import Group, Kind, file_bytes
+from htserve.planning.options import Ratio
+from htserve.planning.plan import Card, Span
+
+Holding = list[tuple[Group, Span]]  # the groups that a rank takes part in, and its units of each: perhaps none
+
+
+class Split(Struct, frozen=True):
+    cards: tuple[Card | None, ...]  # one for each rank
+    ratio: Ratio
+    staged: bool = False
+    vocab_ratio: Ratio | None = None
+    kv_ratio: Ratio | Literal["auto"] | None = None
+
+    def flags(self) -> str:
+        """What asks for this split."""
+        values = {
+            "--rank-gpu-id": [card.index for card in self.cards if card],
+            "--rank-layer-ratio" if self.staged else "--rank-tp-ratio": self.ratio if len(self.cards) > 1 else (),
+            "--rank-vocab-ratio": self.vocab_ratio,
+        }
+        words = [f"{flag} {_listed(numbers)}" for flag, numbers in values.items() if numbers]
+        if self.kv_ratio:
+            words.append(f"--rank-kv-ratio {'auto' if self.kv_ratio == 'auto' else _listed(self.kv_ratio)}")
+        return " ".join(words)
+
+
+def deal(groups: Sequence[Group], split: Split, n_layers: int) -> list[Holding]:
+    return _by_layers(groups, split.ratio, n_layers) if split.staged else _by_tensors(groups, split)
+
+
+def apportion(n_units: int, ratio: Sequence[float], least: int = 0) -> list[int]:
+    """Whole numbers of at least `least` that add up to `n_units`, as near to `ratio` as they can be."""
+    return _rounded([n_units * share for share in shares(ratio)], n_units, least)
+
+
+def shares(ratio: Sequence[float]) -> list[float]:
+    scaled = [weight / max(ratio) for weight in ratio]  # the plain sum of two finite weights may be infinite
+    return [weight / sum(scaled) for weight in scaled]
+
+
+def consecutive(counts: Sequence[int]) -> list[Span]:
+    return [Span(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+
+
+def _by_tensors(groups: Sequence[Group], split: Split) -> list[Holding]:
+    """What rounding keeps from a rank in one layer, it is owed in the next layer of that kind.
+
+    Kinds do not make up for each other: every sublayer ends in a sum over the ranks, so each should be level.
+    """
+    n_ranks, rank_shares = len(split.ratio), shares(split.ratio)
+    owed_bytes: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * n_ranks)
+    holdings: list[Holding] = [[] for _ in range(n_ranks)]
+    for group in groups:
+        n_steps = math.ceil(group.n_units / group.step)
+        if group.kind == "copy":
+            units = [Span(0, 1)] * n_ranks
+        elif group.kind in ("embedding", "head"):
+            units = _units(group, apportion(n_steps, split.vocab_ratio or split.ratio))
+        else:
+            step_bytes = file_bytes([group]) / n_steps
+            due = [
+                owed / step_bytes + share * n_steps
+                for owed, share in zip(owed_bytes[group.kind], rank_shares, strict=True)
+            ]
+            counts = _rounded(due, n_steps)
+            owed_bytes[group.kind] = [(exact - count) * step_bytes for exact, count in zip(due, counts, strict=True)]
+            units = _units(group, counts)
+        for holding, span in zip(holdings, units, strict=True):
+            holding.append((group, span))
+    return holdings
+
+
+def _by_layers(groups: Sequence[Group], ratio: Ratio, n_layers: int) -> list[Holding]:
+    stage_of = [stage for stage, count in enumerate(apportion(n_layers, ratio, least=1)) for _ in range(count)]
+    last = len(ratio) - 1
+    has_mtp = any(group.block == n_layers for group in groups)
+    holdings: list[Holding] = [[] for _ in ratio]
+    for group in groups:
+        if group.block is not None and group.block < n_layers:
+            stages = {stage_of[group.block]}
+        elif group.block is None and group.kind == "embedding":
+            stages = {0, last} if has_mtp else {0}
+        else:
+            stages = {last}
+        for stage in stages:
+            holdings[stage].append((group, Span(0, group.n_units)))
+    return holdings
+
+
+def _units(group: Group, n_steps: Sequence[int]) -> list[Span]:
+    borders = (min(n * group.step, group.n_units) for n in accumulate(n_steps, initial=0))
+    return [Span(start, stop) for start, stop in pairwise(borders)]
+
+
+def _rounded(exact: Sequence[float], total: int, least: int = 0) -> list[int]:
+    counts = [max(least, math.floor(amount)) for amount in exact]
+    ranks = range(len(exact))
+    while sum(counts) < total:
+        counts[max(ranks, key=lambda rank: exact[rank] - counts[rank])] += 1
+    while sum(counts) > total:
+        counts[min((rank for rank in ranks if counts[rank] > least), key=lambda rank: exact[rank] - counts[rank])] -= 1
+    return counts
+
+
+def _listed(numbers: Sequence[float]) -> str:
+    return ",".join(f"{number:g}" for number in numbers)
