@@ -7,7 +7,7 @@ from htserve.planning.plan import Plan
 MEMORY = 0.97  # what a step leaves of a request's earlier evidence
 SERVER_PACE = 0.03  # how far one try moves the server's rate
 PROBE_SHARE = 0.01  # of decode time may be lost to trying other depths
-PROBE_STEPS = 12  # at least, between two such tries
+MIN_PROBE_STEPS, MAX_PROBE_STEPS = 12, 100  # between two such tries
 
 
 @dataclass(slots=True)
@@ -78,7 +78,8 @@ class DepthChooser:
                 return depth
         self._since_probe += 1
         other = neighbours[-1 if self._probe_deeper else 0]
-        if self._since_probe < max(PROBE_STEPS, (speeds[best] / speeds[other] - 1) / PROBE_SHARE):
+        n_steps_to_pay = (speeds[best] / speeds[other] - 1) / PROBE_SHARE
+        if self._since_probe < min(max(n_steps_to_pay, MIN_PROBE_STEPS), MAX_PROBE_STEPS):
             return best
         self._since_probe, self._probe_deeper = 0, not self._probe_deeper
         return other
@@ -100,7 +101,7 @@ class DepthChooser:
         elif self._previous[1] == depth:
             changed, factor = self._depths, _damped(surprise)
         else:
-            changed, factor = (depth,), _damped(surprise) if (bucket, depth) in self._measured else surprise
+            changed, factor = (depth,), _damped(surprise) if (bucket, depth) in self._measured else min(surprise, 2)
         for other in changed:
             times[other] *= factor
         self._previous = bucket, depth
@@ -115,4 +116,5 @@ class DepthChooser:
 
 
 def _damped(surprise: float) -> float:
-    return float(min(max(surprise, 0.5), 2.0) ** 0.3)
+    """A hiccup only ever slows a step, so one that is much faster than expected is believed at once."""
+    return surprise if surprise < 0.8 else float(min(surprise, 2.0) ** 0.3)

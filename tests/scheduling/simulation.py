@@ -1,0 +1,247 @@
+"""A device that runs steps as messages.py describes them, on hashes in place of tensors, and checks every read."""
+
+import random
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+
+from htserve.messages import Admit, CopyPage, CopySlot, Decode, Logprobs, MapPages, StepResult, Submit, Yield
+from htserve.planning.config import AttentionConfig, ModelConfig, Rope
+from htserve.planning.plan import Budget, Layout, Plan, RankPlan, Span
+from htserve.scheduling.scheduler import Scheduler
+
+N_VOCAB = 40
+EMPTY = 0  # the hash of no tokens
+
+
+def make_plan(*, recurrent=True, n_ranks=1, page_tokens=16, n_pages=1024, n_seats=4, n_spare=4, **fields):
+    attention = AttentionConfig(1, 1, 32, 1.0, Rope((), interleaved=False))
+    config = ModelConfig("simulated", 2, 32, N_VOCAB, 1 << 20, 1e-6, attention, frozenset([0] if recurrent else []))
+    nothing = Layout({}, {}, 0), Budget(*[0] * len(Budget.__struct_fields__))
+    ranks = tuple(RankPlan(i, f"cpu-{i}", None, (), None, Span(), Span(), 0, 0, *nothing) for i in range(n_ranks))
+    defaults = {
+        "device": "cuda",
+        "staged": False,
+        "context_length": n_pages * page_tokens,
+        "chunk_tokens": 256,
+        "drafter": "mtp",
+        "draft_depths": (3,),
+    }
+    return Plan(
+        files=(),
+        config=config,
+        ranks=ranks,
+        kv_spread=False,
+        kv_dtype="f16",
+        page_tokens=page_tokens,
+        n_pages=n_pages,
+        n_seats=n_seats,
+        n_slots=n_seats + (n_spare if recurrent else 0),
+        buckets=(*(size for size in (1, 2, 4, 8) if size < n_seats), n_seats),
+        **defaults | fields,
+    )
+
+
+def prefix_hashes(tokens, digest=EMPTY):
+    """Entry i stands for tokens[: i + 1], as a position's KV does."""
+    return [digest := hash((digest, token)) for token in tokens]
+
+
+def pick(digest, seed):
+    return hash((digest, seed, 1)) % 1009 % N_VOCAB
+
+
+def answer(submit):
+    """What the simulated model says, worked out with no scheduler, pages or drafts."""
+    digest, output = prefix_hashes(submit.prompt)[-1], []
+    while len(output) < submit.max_tokens and not (output and output[-1] in submit.end_tokens):
+        output.append(pick(digest, submit.sampling.seed))
+        digest = hash((digest, output[-1]))
+    return output
+
+
+@dataclass
+class Seat:
+    admit: Admit
+    tokens: list[int]
+    hashes: list[int]
+    n_consumed: int
+    table: list[int] = field(default_factory=list)
+    ended: bool = False
+
+
+class Device:
+    def __init__(self, plan, seed=0, acceptance=0.7):
+        self.plan = plan
+        self.acceptance = acceptance
+        self.pages = [[None] * plan.page_tokens for _ in range(plan.n_pages)]
+        self.slots = [None] * plan.n_slots
+        self.seats = {}
+        self.results = deque()
+        self._random = random.Random(seed)
+
+    def seconds(self, work):
+        return 0.01
+
+    def launch(self, step):
+        for order in step.setup:
+            self._set_up(order)
+        if isinstance(step.work, Decode):
+            seats = step.work.seats
+            assert step.work.n_drafts in self.plan.draft_depths
+            yields = [self._decode(seat, step.work.n_drafts) for seat in seats]
+        else:
+            chunks = step.work.chunks
+            seats = [chunk.seat for chunk in chunks]
+            assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.plan.chunk_tokens
+            yields = self._prefill(chunks)
+        assert len({self.seats[seat].admit.slot for seat in seats}) == len(seats) > 0
+        for order in step.saves:
+            self._set_up(order)
+        self.results.append(StepResult(yields, self.seconds(step.work), 0.001))
+        assert len(self.results) <= max(2, len(self.plan.ranks) + 1)
+
+    def collect(self):
+        return self.results.popleft()
+
+    def _set_up(self, order):
+        match order:
+            case Admit():
+                assert 0 <= order.seat < self.plan.n_seats and order.n_cached < len(order.tokens) < order.limit
+                assert self.plan.config.recurrent_layers or order.slot == order.seat
+                self.seats[order.seat] = Seat(order, list(order.tokens), prefix_hashes(order.tokens), order.n_cached)
+                if not order.n_cached:
+                    self.slots[order.slot] = EMPTY
+            case MapPages():
+                seat = self.seats[order.seat]
+                assert order.first == len(seat.table) and min(order.pages) >= 0
+                seat.table += order.pages
+                assert (len(seat.table) - 1) * self.plan.page_tokens < seat.admit.limit - 1
+            case CopyPage():
+                self.pages[order.target] = list(self.pages[order.source])
+            case CopySlot():
+                assert self.plan.config.recurrent_layers
+                self.slots[order.target] = self.slots[order.source]
+
+    def _prefill(self, chunks):
+        for chunk in chunks:  # a pass's chunks run side by side, so none may need what another writes
+            seat = self.seats[chunk.seat]
+            assert seat.n_consumed == chunk.start < chunk.stop <= len(seat.admit.tokens)
+            assert chunk.samples == (chunk.stop == len(seat.admit.tokens))
+            self._read(seat)
+        for chunk in chunks:
+            self._consume(self.seats[chunk.seat], chunk.stop)
+        return [self._yield(chunk.seat, [self._sample(self.seats[chunk.seat])]) for chunk in chunks if chunk.samples]
+
+    def _decode(self, number, n_drafts):
+        seat, tokens = self.seats[number], []
+        if seat.ended:
+            return Yield(number, [])
+        assert seat.n_consumed == len(seat.tokens) - 1 >= len(seat.admit.tokens)
+        self._read(seat)
+        for position in range(seat.n_consumed, min(seat.n_consumed + n_drafts + 1, seat.admit.limit - 1)):
+            self._write(seat, position, "a rejected draft")
+        while not tokens or (not seat.ended and len(tokens) <= n_drafts and self._random.random() < self.acceptance):
+            self._consume(seat, len(seat.tokens))
+            tokens.append(self._sample(seat))
+        return self._yield(number, tokens, n_drafts)
+
+    def _yield(self, number, tokens, n_drafted=0):
+        admit = self.seats[number].admit
+        if admit.constraint and len(self.seats[number].tokens) > admit.n_prompt + 3:
+            self.slots[admit.slot] = None
+            return Yield(number, [], error=admit.constraint.grammar)
+        logprobs = None if admit.sampling.top_logprobs is None else [Logprobs(-token, []) for token in tokens]
+        return Yield(number, tokens, n_drafted, logprobs)
+
+    def _read(self, seat):
+        held = [cell for page in seat.table for cell in self.pages[page]]
+        assert held[: seat.n_consumed] == seat.hashes[: seat.n_consumed], "it reads the KV of other tokens"
+        if self.plan.config.recurrent_layers and not seat.admit.constraint:
+            assert self.slots[seat.admit.slot] == (seat.hashes[seat.n_consumed - 1] if seat.n_consumed else EMPTY)
+
+    def _write(self, seat, position, value):
+        index, offset = divmod(position, self.plan.page_tokens)
+        self.pages[seat.table[index]][offset] = value
+
+    def _consume(self, seat, stop):
+        for position in range(seat.n_consumed, stop):
+            self._write(seat, position, seat.hashes[position])
+        seat.n_consumed = stop
+        self.slots[seat.admit.slot] = seat.hashes[stop - 1]
+
+    def _sample(self, seat):
+        token = pick(seat.hashes[-1], seat.admit.sampling.seed)
+        seat.tokens.append(token)
+        seat.hashes.append(hash((seat.hashes[-1], token)))
+        seat.ended = token in seat.admit.end_tokens or len(seat.tokens) == seat.admit.limit
+        return token
+
+
+class Rig:
+    """A scheduler and its device, stepped as rank 0's loop steps them."""
+
+    def __init__(self, plan, device=None):
+        self.plan = plan
+        self.scheduler = Scheduler(plan)
+        self.device = device or Device(plan)
+        self.submits = []
+        self.outputs = defaultdict(list)
+        self.steps = []
+
+    def submit(self, prompt, max_tokens=4, **fields):
+        self.submits.append(Submit(len(self.submits), prompt, max_tokens, **fields))
+        self.scheduler.submit(self.submits[-1])
+        return self.submits[-1].id
+
+    def turn(self):
+        if step := self.scheduler.next_step():
+            self.steps.append(step)
+            self.device.launch(step)
+        elif not self.scheduler.is_idle:
+            self.collect()
+
+    def collect(self):
+        for output in self.scheduler.complete(self.device.collect()):
+            self.outputs[output.id].append(output)
+
+    def drain(self):
+        for _ in range(100_000):
+            if self.scheduler.is_idle:
+                return self.audit()
+            self.turn()
+        raise AssertionError("the scheduler makes no progress")
+
+    def run(self, prompt, max_tokens=4, **fields):
+        """Serves one request alone, and returns how many tokens of it were cached."""
+        id = self.submit(prompt, max_tokens, **fields)
+        self.drain()
+        assert self.tokens(id) == answer(self.submits[id])
+        return self.outputs[id][0].n_cached
+
+    def tokens(self, id):
+        return [token for output in self.outputs[id] for token in output.tokens]
+
+    def audit(self):
+        """Every page and slot has one owner, and the device really holds all that the tree offers."""
+        cache, running = self.scheduler.seating.cache, self.scheduler.seating.running.values()
+        users = Counter(node for seated in running for node in seated.lease.nodes)
+        nodes, states, todo = [], [], [(cache.root, EMPTY)]
+        while todo:
+            parent, digest = todo.pop()
+            states += parent.states
+            for state in parent.states:
+                assert self.device.slots[state.slot] == prefix_hashes(state.tail, digest)[-1]
+                assert any(child.tokens[: len(state.tail)] == state.tail for child in parent.children)
+            for node in parent.children:
+                hashes = prefix_hashes(node.tokens, digest)
+                assert node.start == len(parent.path()) * self.plan.page_tokens == parent.stop
+                assert self.device.pages[node.page][: len(hashes)] == hashes
+                assert node.n_users == users[node] and (node in cache.idle) == (not users[node])
+                nodes.append(node)
+                todo.append((node, hashes[-1]))
+        private = [page for seated in running for page in seated.lease.pages[len(seated.lease.nodes) :]]
+        assert sorted([node.page for node in nodes] + private + cache.free_pages) == list(range(self.plan.n_pages))
+        assert set(cache.idle) <= set(nodes) and set(states) == set(cache.states)
+        slots = [holder.slot for holder in (*states, *running)] + cache.free_slots
+        if self.plan.config.recurrent_layers:
+            assert sorted(slots) == list(range(self.plan.n_slots))
