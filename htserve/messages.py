@@ -49,6 +49,12 @@ class Submit(Message, frozen=True):
     branch_points: list[int] = []  # lengths of the prompt's prefixes that later requests are likely to share
 
 
+class Arrivals(Message, frozen=True):
+    """Requests that were made together travel together, so that the scheduler sees what they share."""
+
+    submits: list[Submit]
+
+
 class Cancel(Message, frozen=True):
     id: int
     n_kept: int | None = None  # after a stop string: how many output tokens the answer, and so the cache, keeps

@@ -1,7 +1,6 @@
 """Keeps the ranks running, routes requests to them, and puts them to sleep."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import time
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 from htserve.engine.generation import Generation, QueueFull, Unavailable
 from htserve.engine.ranks import Ranks
 from htserve.errors import UserError
-from htserve.messages import Cancel, Control, Done, Load, Loading, Notice, Progress, Ready, Submit
+from htserve.messages import Arrivals, Cancel, Control, Done, Load, Loading, Notice, Progress, Ready, Submit
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import ToFront
 
@@ -43,7 +42,7 @@ class Engine:
         self._ranks: Ranks | None = None
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}
-        self._held: dict[int, Submit] = {}  # of those, the ones that wait here for the ranks to load or wake
+        self._held: dict[int, Submit] = {}  # of those, the ones not yet sent, as while the ranks load or wake
         self._answers: dict[int, asyncio.Future[None]] = {}
         self._turn = asyncio.Lock()  # held while the ranks change state; requests queue behind it
         self._settled = asyncio.Event()  # the ranks have loaded, or never will
@@ -102,12 +101,9 @@ class Engine:
         submit = replace(submit, id=next(self._ids))
         generation = self._generations[submit.id] = Generation(submit.id, self._cancel)
         self._active_at = time.monotonic()
-        if self._ranks and self.state == "ready" and not self._turn.locked() and not self._held:
-            self._ranks.send(submit)
-        else:
-            if not self._held:
-                self._run(self._release_held())
-            self._held[submit.id] = submit
+        if not self._held:
+            self._run(self._release_held())
+        self._held[submit.id] = submit
         return generation
 
     async def sleep(self) -> None:
@@ -140,6 +136,8 @@ class Engine:
         goal: State = "ready" if action == "wake" else "asleep"
         if self.state != goal or action == "hibernate":
             await self._order(action)
+            if self.state == "loading":
+                raise Unavailable("The ranks are restarting.")
             self.state = goal
         self._active_at = time.monotonic()
 
@@ -161,10 +159,10 @@ class Engine:
                     await self._reach("wake")
             except Unavailable as error:
                 self._fail(list(self._held), str(error))
-            for submit in self._held.values():
+            if self._held:
                 assert self._ranks
-                self._ranks.send(submit)
-            self._held.clear()
+                self._ranks.send(Arrivals(list(self._held.values())))
+                self._held.clear()
 
     async def _sleep_when_idle(self, seconds: float) -> None:
         while True:
@@ -173,8 +171,10 @@ class Engine:
                     self._active_at = time.monotonic()
                 elif time.monotonic() >= self._active_at + seconds:
                     self._active_at = time.monotonic()
-                    with contextlib.suppress(Unavailable):
+                    try:
                         await self._reach("sleep")
+                    except Unavailable as error:
+                        log.warning("Could not go to sleep: %s", error)
             await asyncio.sleep(max(0.05, self._active_at + seconds - time.monotonic()))
 
     # Requests

@@ -20,7 +20,7 @@ from htserve.messages import Failed, Heartbeat, Progress, Ready
 from htserve.planning.plan import Plan, RankPlan
 from htserve.runtime.channel import FRONT, PLAN_FILE, Outbox, ToFront, ToLeader, address, rank_name
 
-RANK_COMMAND = (sys.executable, "-P", "-m", "htserve.runtime")
+RANK_COMMAND = (sys.executable, "-P", "-m", "htserve.runtime")  # -P: it imports what the front would, and no more
 TICK_SECONDS = 0.25
 SILENCE_SECONDS = 15.0
 LOADING_SILENCE_SECONDS = 180.0  # loading CUDA's libraries from a slow disk holds the GIL, and so the heartbeat
@@ -46,7 +46,7 @@ class Ranks:
             self._processes.append(
                 subprocess.Popen(
                     [*RANK_COMMAND, *arguments],
-                    env=os.environ | _environment(plan, rank),
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _environment(plan, rank),
                     stdin=subprocess.DEVNULL,
                     process_group=0,  # out of Ctrl-C's reach
                 )

@@ -11,6 +11,7 @@ import zmq
 from msgspec import msgpack
 
 from htserve.messages import (
+    Arrivals,
     Cancel,
     Control,
     Done,
@@ -22,14 +23,13 @@ from htserve.messages import (
     Progress,
     Ready,
     Step,
-    Submit,
 )
 
 PLAN_FILE = "plan.msgpack"
 FRONT = "front"
 
 ToFront = Loading | Ready | Heartbeat | Notice | Failed | Done | Progress
-ToLeader = Submit | Cancel | Control
+ToLeader = Arrivals | Cancel | Control
 ToFollower = Step | Control
 
 M = TypeVar("M")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from htserve.errors import UserError
-from htserve.messages import Cancel, Control, Done, Message, Progress, Ready, Step, Submit
+from htserve.messages import Arrivals, Cancel, Control, Done, Message, Progress, Ready, Step
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import Inbox, Outbox, ToFollower, ToLeader
 from htserve.runtime.worker import Worker
@@ -50,8 +50,9 @@ class Leader:
 
     def _take(self, message: ToLeader) -> None:
         match message:
-            case Submit():
-                self._scheduler.submit(message)
+            case Arrivals():
+                for submit in message.submits:
+                    self._scheduler.submit(submit)
             case Cancel():
                 self._scheduler.cancel(message)
                 if self._scheduler.is_idle:  # no step will follow to correct the gauges

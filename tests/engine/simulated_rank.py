@@ -1,0 +1,66 @@
+"""A real rank process around the simulated device, which starts without torch. Files in argv[1] bring on faults."""
+
+import runpy
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from htserve.errors import UserError
+from htserve.messages import Loading
+from htserve.scheduling.image import CacheImage
+from tests.scheduling.simulation import Device
+
+SWITCHES = Path(sys.argv.pop(1))
+
+
+def is_on(switch):
+    return (SWITCHES / switch).exists()
+
+
+class Residency:
+    def __init__(self, rank, hibernate_dir):
+        self.rank, self.hibernate_dir, self.asleep = rank, hibernate_dir, False
+
+    def boot(self):
+        return "cold", CacheImage()
+
+    def sleep(self, image):
+        assert not self.asleep
+        self.asleep = True
+
+    def wake(self):
+        if is_on("memory-taken"):
+            raise UserError("Another program holds the memory.")
+        assert self.asleep
+        self.asleep = False
+
+    def park(self, image):
+        if image:
+            (self.hibernate_dir / "pages").write_text(str(len(image.pages)))
+
+    def hibernate(self, image):
+        self.park(image)
+        self.asleep = True
+
+
+class Worker(Device):
+    def __init__(self, plan, rank, folder, hibernate_dir, report):
+        super().__init__(plan)
+        self.residency = Residency(rank, hibernate_dir)
+        report(Loading(rank, "weights", 0.5))
+        if is_on("bad-file"):
+            raise UserError("The file has changed.")
+
+    def launch(self, step):
+        assert not self.residency.asleep
+        if is_on("bug"):
+            raise KeyError("oops")
+        while is_on("slow-step"):
+            time.sleep(0.01)
+        time.sleep(0.001)
+        super().launch(step)
+
+
+sys.modules["htserve.runtime.worker"] = SimpleNamespace(Worker=Worker)
+runpy.run_module("htserve.runtime", run_name="__main__")
