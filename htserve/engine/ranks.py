@@ -42,7 +42,9 @@ class Ranks:
 
         (self._folder / PLAN_FILE).write_bytes(msgpack.encode(plan))
         for rank in plan.ranks:
-            arguments = [str(os.getpid()), self._folder, str(rank.index), *filter(None, [hibernate_dir])]
+            arguments = [
+                str(value) for value in (os.getpid(), self._folder, rank.index, hibernate_dir) if value is not None
+            ]
             self._processes.append(
                 subprocess.Popen(
                     [*RANK_COMMAND, *arguments],
