@@ -1,0 +1,102 @@
+"""`htserve serve` and `htserve plan`."""
+
+import errno
+import json
+import logging
+import signal
+import socket
+from argparse import Namespace
+from pathlib import Path
+
+from rich.console import Console
+
+from htserve.checkpoint import Checkpoint, open_checkpoint, resolve
+from htserve.checkpoint.files import SPLIT_NAME
+from htserve.cli.plan_view import plan_json, print_plan
+from htserve.errors import UserError
+from htserve.planning import Options, find_cards, make_plan, parse_cards
+from htserve.planning.plan import Plan
+
+BACKLOG = 1024
+
+log = logging.getLogger("htserve")
+
+
+def plan(flags: Namespace) -> None:
+    _, planned = _planned(flags, flags.cards)
+    if flags.json:
+        print(json.dumps(plan_json(planned), indent=2))
+    else:
+        print_plan(planned, Console())
+
+
+def serve(flags: Namespace) -> None:
+    """The order is for speed: first whatever can be refused, then the ranks, and the slow imports while they load."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    listener = _listen(flags.host, flags.port)
+    template = _read_template(flags.chat_template) if flags.chat_template else None
+    checkpoint, planned = _planned(flags)
+
+    import asyncio
+
+    from htserve.engine import Engine
+
+    engine = Engine(planned, flags.hibernate_dir, flags.sleep_idle_seconds)
+    engine.spawn()
+
+    from htserve.text.chat import Chat
+    from htserve.text.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(checkpoint)
+    chat = Chat(checkpoint, tokenizer, template)
+
+    from htserve.server.app import make_app
+    from htserve.server.run import run
+    from htserve.server.service import Service
+    from htserve.server.settings import recommended_sampling
+
+    name = flags.served_model_name or _model_name(checkpoint.files[0])
+    service = Service(name, engine, tokenizer, chat, recommended_sampling(checkpoint.metadata))
+    app = make_app(service, flags.api_key, [flags.host, *flags.allow_host])
+    url = _url(listener)
+    print_plan(planned, Console())
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    log.setLevel(logging.INFO)
+    log.info("Listening on %s", url)
+    asyncio.run(run(app, engine, listener, lambda: log.info("%s is ready at %s (%s start)", name, url, engine.boot)))
+
+
+def _planned(flags: Namespace, cards: str | None = None) -> tuple[Checkpoint, Plan]:
+    given = {name: getattr(flags, name) for name in Options.__struct_fields__}
+    options = Options(**{name: value for name, value in given.items() if value is not None})
+    checkpoint = open_checkpoint(resolve(flags.model))
+    return checkpoint, make_plan(checkpoint, parse_cards(cards) if cards else find_cards(), options)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:  # TypeError is how bind refuses a name that it cannot encode
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise UserError(f"Port {port} is in use. Stop what is listening there, or pick another --port.") from None
+        raise UserError(f"Cannot listen on {host}:{port}: {error}. Check --host and --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it: a token goes out at once
+    return listener
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot read the chat template: {error}. Name a Jinja file in UTF-8.") from None
+
+
+def _model_name(file: Path) -> str:
+    split = SPLIT_NAME.fullmatch(file.name)
+    return split["stem"] if split else file.name.removesuffix(".gguf")

@@ -1,0 +1,51 @@
+"""Puts the guards and the routes together."""
+
+from collections.abc import Collection
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware import Middleware
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from htserve import __version__
+from htserve.engine import QueueFull, Unavailable
+from htserve.errors import UserError
+from htserve.server import routes
+from htserve.server.errors import ApiError, api_error
+from htserve.server.guards import KeyGuard, SiteGuard
+from htserve.server.intake import Intake
+from htserve.server.protocols import chat, completions, messages, responses
+from htserve.server.service import Service
+
+
+def make_app(service: Service, api_key: str | None = None, allowed_hosts: Collection[str] = ()) -> FastAPI:
+    app = FastAPI(
+        title="htserve",
+        version=__version__,
+        docs_url=None,  # both of these pages load their scripts from the network
+        redoc_url=None,
+        redirect_slashes=False,
+        middleware=[
+            Middleware(SiteGuard, allowed_hosts),
+            # Only the origins that SiteGuard allows come this far.
+            Middleware(CORSMiddleware, allow_origin_regex=".*", allow_methods=["GET", "POST"], allow_headers=["*"]),
+            *([Middleware(KeyGuard, api_key)] if api_key else []),
+            Middleware(Intake),
+        ],
+    )
+    app.state.service = service
+    for module in (chat, completions, responses, messages, routes):
+        app.include_router(module.router)
+    app.mount("/page", StaticFiles(directory=routes.PAGE))
+    for kind in (HTTPException, UserError, QueueFull, Unavailable, Exception):
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {path}. /openapi.json lists the routes."
+        return ApiError(error.status_code, message).response(path, dict(error.headers or {}))
+    return api_error(error, path).response(path)

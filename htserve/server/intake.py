@@ -1,0 +1,108 @@
+"""From a socket to a typed request body, within stated limits."""
+
+import asyncio
+import json
+import math
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from htserve.errors import UserError
+from htserve.server.errors import ApiError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 100
+UPLOAD_SECONDS = 60
+TOO_DEEP = f"The request's JSON is nested more than {MAX_NESTING} levels deep."
+
+Body = TypeVar("Body")
+
+
+class Intake:
+    """Reads a request's whole body, and then cancels its handler if the client leaves before the answer ends."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await _upload(Request(scope, receive))
+        except ApiError as error:
+            return await error.response(scope["path"])(scope, receive, send)
+        except ClientDisconnect:
+            return None
+        answered = False
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": body}
+
+        async def relay(message: Message) -> None:
+            nonlocal answered
+            answered = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        async def watch() -> None:
+            await receive()  # after the body, the only message left is the disconnect
+            if not answered:
+                departure.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as departure:
+                watcher = asyncio.create_task(watch())
+                await self._app(scope, replay, relay)
+        except TimeoutError:
+            if not departure.expired():
+                raise
+        finally:
+            watcher.cancel()
+        return None
+
+
+async def _upload(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"The request is larger than {MAX_BODY_BYTES >> 20} MiB. Send less.")
+    except TimeoutError:
+        raise ApiError(408, f"The request's body did not arrive within {UPLOAD_SECONDS} seconds.") from None
+    return bytes(body)
+
+
+async def read_body(request: Request, kind: type[Body]) -> Body:
+    """Whatever its Content-Type, since `curl -d` calls JSON a form."""
+    return await asyncio.to_thread(parse_body, await request.body(), kind)
+
+
+def parse_body(data: bytes, kind: type[Body]) -> Body:
+    """A null field counts as left out, and an unknown one is ignored."""
+    try:
+        fields = _cleaned(json.loads(data), MAX_NESTING)
+    except RecursionError:
+        raise UserError(TOO_DEEP) from None
+    except ValueError as error:
+        raise UserError(f"The request's body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise UserError("The request's body must be a JSON object.")
+    try:
+        return msgspec.convert({key: value for key, value in fields.items() if value is not None}, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise UserError(f"Invalid request: {error}.") from None
+
+
+def _cleaned(value: Any, levels: int) -> Any:
+    if isinstance(value, str):  # agents cut text inside an emoji; the half that is left becomes U+FFFD
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UserError("The request holds NaN or an infinite number, which JSON does not allow.")
+    if not isinstance(value, list | dict):
+        return value
+    if not levels:
+        raise UserError(TOO_DEEP)
+    if isinstance(value, list):
+        return [item if type(item) is int else _cleaned(item, levels - 1) for item in value]
+    return {_cleaned(key, 0): _cleaned(item, levels - 1) for key, item in value.items()}

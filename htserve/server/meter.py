@@ -1,0 +1,95 @@
+"""Counts what is served: for the log, for `/status` and for Prometheus."""
+
+import logging
+from collections.abc import Iterator
+
+from msgspec import Struct
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from htserve.engine import Engine
+from htserve.server.reply import Reply
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+
+log = logging.getLogger("htserve")
+
+
+class Tokens(Struct, frozen=True):
+    """Totals since the server started."""
+
+    prompt: int = 0
+    cached: int = 0  # of `prompt`
+    generated: int = 0
+
+    def plus(self, reply: Reply) -> "Tokens":
+        if not (n_generated := reply.n_generated):  # how much of its prompt was cached is not known yet
+            return self
+        return Tokens(self.prompt + reply.n_prompt, self.cached + reply.n_cached, self.generated + n_generated)
+
+
+class Meter(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._open: dict[Reply, str] = {}  # with its protocol
+        self._closed = Tokens()
+        self.registry = registry = CollectorRegistry()
+        self._requests = Counter("htserve_requests", "Replies by their end", ["protocol", "end"], registry=registry)
+        self._first, self._whole = (
+            Histogram(f"htserve_{name}_seconds", meaning, buckets=SECONDS, registry=registry)
+            for name, meaning in [("first_token", "Time to the first token"), ("reply", "Time to the last token")]
+        )
+        registry.register(self)
+
+    @property
+    def tokens(self) -> Tokens:
+        """Replies in flight included, so that the page can show the speed as it is now."""
+        tokens = self._closed
+        for reply in self._open:
+            tokens = tokens.plus(reply)
+        return tokens
+
+    def open(self, reply: Reply, protocol: str) -> None:
+        self._open[reply] = protocol
+
+    def close(self, reply: Reply) -> None:
+        if (protocol := self._open.pop(reply, None)) is None:
+            return
+        finishes = [choice.finish for choice in reply.choices]
+        end = "error" if reply.error else "cancelled" if None in finishes else finishes[0]
+        self._closed = self._closed.plus(reply)
+        self._requests.labels(protocol, end).inc()
+
+        facts = [f"{reply.n_prompt} in ({reply.n_cached} cached)", f"{reply.n_generated} out"]
+        if reply.n_generated:
+            self._first.observe(reply.first_at - reply.started_at)
+            self._whole.observe(reply.last_at - reply.started_at)
+            facts.append(f"first after {reply.first_at - reply.started_at:.2f} s")
+        if reply.last_at > reply.first_at:
+            facts.append(f"{(reply.n_generated - 1) / (reply.last_at - reply.first_at):.1f} tok/s")
+        if (load := self._engine.load).drafted:
+            facts.append(f"{load.accepted} of {load.drafted} drafts accepted since start")
+        log.info("%s %s: %s", protocol, end, ", ".join(facts))
+
+    def collect(self) -> Iterator[Metric]:
+        load, plan, tokens = self._engine.load, self._engine.plan, self.tokens
+        for name, meaning, total in [
+            ("prompt_tokens", "Prompt tokens, cached ones included", tokens.prompt),
+            ("cached_tokens", "Prompt tokens that came from the prefix cache", tokens.cached),
+            ("generated_tokens", "Tokens generated", tokens.generated),
+            ("drafted_tokens", "Draft tokens verified", load.drafted),
+            ("accepted_tokens", "Draft tokens accepted", load.accepted),
+            ("pauses", "Times that a request was paused for lack of KV cache", load.paused),
+            ("decode_busy_seconds", "The device's time in decode steps", load.busy_seconds),
+            ("decode_stalled_seconds", "The device's time waiting for the host between them", load.stalled_seconds),
+        ]:
+            yield CounterMetricFamily(f"htserve_{name}", meaning, total)
+        for name, meaning, value in [
+            ("running_requests", "Requests being computed", load.running),
+            ("waiting_requests", "Requests in the queue", load.waiting),
+            ("kv_used_ratio", "The share of the KV cache that running requests hold", load.used_pages / plan.n_pages),
+            ("kv_cached_ratio", "The share that is kept for later requests", load.cached_pages / plan.n_pages),
+            ("asleep", "1 while the cards are handed back", self._engine.state == "asleep"),
+        ]:
+            yield GaugeMetricFamily(f"htserve_{name}", meaning, value)

@@ -1,0 +1,1 @@
+"""A file for each protocol: its request's type, its route, and a writer of its replies."""

@@ -1,0 +1,119 @@
+"""What several protocols spell alike."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from htserve.errors import UserError
+from htserve.messages import MAX_TOP_LOGPROBS
+from htserve.server.errors import ApiError
+from htserve.server.reply import Reply
+from htserve.server.service import MAX_CHOICES
+from htserve.server.settings import SamplingFields, Settings, Stop, Stops
+from htserve.server.wire import event
+from htserve.text.conversation import Grammar, JsonSchema, OutputFormat, Regex
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+DONE = b"data: [DONE]\n\n"
+
+Name = Annotated[str, Meta(min_length=1)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+FormatType = Literal["text", "json_object", "json_schema"]
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+def text_of(content: str | Iterable[Part] | None, *, from_tool: bool = False) -> str:
+    """What a tool returned is never refused: an agent would send it again with every later turn."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content:
+        if part.type in TEXT_PARTS or part.type == "refusal":
+            texts.append(part.text or part.refusal or "")
+        elif from_tool:
+            texts.append(f"[{part.type} left out: this model reads text only]")
+        else:
+            raise UserError(f"This server reads text only, not images, audio or files. Remove the {part.type!r} part.")
+    return "\n".join(texts)
+
+
+def json_format(type: FormatType, schema: dict[str, Any] | None) -> JsonSchema | None:
+    if type == "json_schema" and schema is None:
+        raise UserError("A json_schema format needs a schema.")
+    return None if type == "text" else JsonSchema({"type": "object"} if schema is None else schema)
+
+
+# Chat and text completions
+
+
+class SchemaSpec(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: FormatType = "text"
+    json_schema: SchemaSpec | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class CompletionFields(SamplingFields, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    stop: Stop | Stops = []
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    regex: str | None = None
+    grammar: Annotated[str, Meta(description="Lark or GBNF.")] | None = None
+
+    def settings(self, max_tokens: int | None, top_logprobs: int | None) -> Settings:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return Settings(self, max_tokens, tuple(filter(None, stops)), self.n, top_logprobs)
+
+    def output_format(self) -> OutputFormat | None:
+        asked = self.response_format or ResponseFormat()
+        formats: list[OutputFormat | None] = [
+            json_format(asked.type, asked.json_schema.schema if asked.json_schema else None),
+            Regex(self.regex) if self.regex else None,
+            Grammar(self.grammar) if self.grammar else None,
+        ]
+        given = [format for format in formats if format]
+        if len(given) > 1:
+            raise UserError("Give only one of response_format, regex and grammar.")
+        return given[0] if given else None
+
+
+class CompletionFrames:
+    """The envelope around the choices of a chat or text completion, whole or streamed."""
+
+    def __init__(self, reply: Reply, body: CompletionFields, head: dict[str, Any]) -> None:
+        self._reply, self._head = reply, head | {"created": reply.created}
+        self._include_usage = body.stream_options and body.stream_options.include_usage
+
+    def document(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        reply = self._reply
+        usage = {
+            "prompt_tokens": reply.n_prompt,
+            "completion_tokens": reply.n_generated,
+            "total_tokens": reply.n_prompt + reply.n_generated,
+            "prompt_tokens_details": {"cached_tokens": reply.n_cached},
+        }
+        return self._head | {"choices": choices, "usage": usage}
+
+    def chunk(self, choice: dict[str, Any]) -> bytes:
+        return event(self._head | {"choices": [choice]})
+
+    def end(self) -> bytes:
+        return (event(self.document([])) if self._include_usage else b"") + DONE
+
+    def fail(self, error: ApiError) -> bytes:
+        return event(error.for_openai()) + DONE

@@ -1,0 +1,92 @@
+"""OpenAI's text completions."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta
+
+from htserve.errors import UserError
+from htserve.server.intake import read_body
+from htserve.server.protocols.common import LOWEST_LOGPROB, CompletionFields, CompletionFrames, TopLogprobs
+from htserve.server.reply import Delta, Reply
+from htserve.server.schema import takes
+from htserve.server.service import Served, Service
+from htserve.server.settings import TokenLimit
+from htserve.server.wire import answer
+
+router = APIRouter()
+
+
+class CompletionRequest(CompletionFields, kw_only=True):
+    prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
+    max_tokens: TokenLimit = 16
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    suffix: Annotated[str, Meta(description="Refused unless it is empty.")] = ""
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        tokens = [item for item in self.prompt if isinstance(item, int)]
+        prompts = [item for item in self.prompt if not isinstance(item, int)]
+        if tokens and prompts:
+            raise UserError("A prompt is text, a list of token ids, or a list of such prompts, but not a mixture.")
+        return prompts or [tokens]
+
+
+@router.post("/v1/completions", openapi_extra=takes(CompletionRequest))
+async def completions(request: Request, service: Served) -> Response:
+    body = await read_body(request, CompletionRequest)
+    if body.suffix:
+        raise UserError("suffix is not supported. Write the model's fill-in-the-middle tokens into the prompt.")
+    if body.echo and body.logprobs is not None:
+        raise UserError("The logprobs of a prompt are not computed. Leave out echo or logprobs.")
+    reply = await service.complete(body.prompts(), body.output_format(), body.settings(body.max_tokens, body.logprobs))
+    return await answer(reply, CompletionWriter(reply, body, service), stream=body.stream)
+
+
+class CompletionWriter(CompletionFrames):
+    def __init__(self, reply: Reply, body: CompletionRequest, service: Service) -> None:
+        super().__init__(reply, body, {"id": f"cmpl-{reply.id}", "object": "text_completion", "model": service.model})
+        self._body, self._tokenizer = body, service.tokenizer
+        self._offsets: Counter[int] = Counter()  # the characters of each choice's tokens so far
+
+    def whole(self) -> object:
+        return self.document([self._choice(choice.whole()) for choice in self._reply.choices])
+
+    def step(self, delta: Delta) -> bytes:
+        return self.chunk(self._choice(delta))
+
+    def _choice(self, delta: Delta) -> dict[str, Any]:
+        body, index = self._body, delta.choice.index
+        text = "".join(piece for _, piece in delta.pieces)
+        if body.echo and delta.first:
+            prompt = body.prompts()[index // body.n]
+            text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + text
+        logprobs = None if body.logprobs is None else self._logprobs(delta)
+        choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+        return choice | {"token_ids": delta.tokens} if body.return_token_ids else choice
+
+    def _logprobs(self, delta: Delta) -> dict[str, Any]:
+        offsets = []
+        for token in delta.tokens:
+            offsets.append(self._offsets[delta.choice.index])
+            self._offsets[delta.choice.index] += len(self._tokenizer.token_bytes(token).decode(errors="replace"))
+        return {
+            "tokens": [self._key(token) for token in delta.tokens],
+            "token_logprobs": [max(step.chosen, LOWEST_LOGPROB) for step in delta.logprobs],
+            "top_logprobs": [
+                {self._key(top): max(logprob, LOWEST_LOGPROB) for top, logprob in [*step.top, (token, step.chosen)]}
+                for token, step in zip(delta.tokens, delta.logprobs, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+
+    def _key(self, token: int) -> str:
+        """Part of a character is spelled in escapes, so that two such tokens do not share a key."""
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")

@@ -1,0 +1,201 @@
+"""Anthropic's Messages."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from msgspec import DecodeError, Meta, Struct, json
+
+from htserve.errors import UserError
+from htserve.server.errors import MESSAGES_PATH, ApiError
+from htserve.server.intake import read_body
+from htserve.server.protocols.common import FormatType, Name, Part, json_format, text_of
+from htserve.server.reply import Block, Delta, Reply
+from htserve.server.schema import takes
+from htserve.server.service import Served
+from htserve.server.settings import SamplingFields, Settings, Stops, TokenLimit
+from htserve.server.wire import Json, answer, event
+from htserve.text.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+
+router = APIRouter()
+
+
+class ContentBlock(Part):
+    thinking: str = ""
+    id: str = ""  # of a tool_use, as are the next two
+    name: str = ""
+    input: Any = {}
+    tool_use_id: str = ""  # of a tool_result, as is the next
+    content: str | list[Part] | None = None
+
+
+class Turn(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[ContentBlock]
+
+    def parsed(self) -> Iterator[Message]:
+        """Tool results, which this protocol puts inside the user's turn, become messages before it."""
+        if isinstance(self.content, str):
+            yield Message(self.role, self.content)
+            return
+        results = [block for block in self.content if block.type == "tool_result"]
+        for result in results:
+            yield Message("tool", text_of(result.content, from_tool=True), tool_call_id=result.tool_use_id)
+        text = text_of(block for block in self.content if block.type not in NOT_TEXT)
+        uses = [block for block in self.content if block.type == "tool_use"]
+        if text or not results:
+            calls = tuple(ToolCall(use.id, use.name, json.encode(use.input).decode()) for use in uses)
+            yield Message(self.role, text, "".join(block.thinking for block in self.content), calls)
+
+
+class AnthropicTool(Struct):
+    name: Name
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+
+    def parsed(self) -> Tool:
+        if self.input_schema is None:
+            raise UserError(f"The tool {self.name!r} has no input_schema. Anthropic's built-in tools are not here.")
+        return Tool(self.name, self.description or "", self.input_schema)
+
+
+class AnthropicChoice(Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def parsed(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", self.name, parallel=False)
+        return ToolChoice("required" if self.type == "any" else self.type, parallel=not self.disable_parallel_tool_use)
+
+
+class Thinking(Struct):
+    type: Annotated[str, Meta(description='"disabled" turns thinking off, any other on.')]
+
+
+class Format(Struct):
+    type: FormatType
+    schema: dict[str, Any] | None = None
+
+
+class OutputConfig(Struct):
+    format: Format | None = None
+
+
+class MessagesRequest(SamplingFields, kw_only=True):
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    system: str | list[Part] = ""
+    max_tokens: TokenLimit | None = None
+    stop_sequences: Stops = []
+    stream: bool = False
+    tools: list[AnthropicTool] = []
+    tool_choice: AnthropicChoice = AnthropicChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: Annotated[Format, Meta(description="The earlier place of output_config.format.")] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def conversation(self) -> Conversation:
+        system = [Message("system", text)] if (text := text_of(self.system)) else []
+        asked = (self.output_config.format if self.output_config else None) or self.output_format
+        return Conversation(
+            messages=(*system, *(message for turn in self.messages for message in turn.parsed())),
+            tools=tuple(tool.parsed() for tool in self.tools),
+            tool_choice=self.tool_choice.parsed(),
+            output_format=json_format(asked.type, asked.schema) if asked else None,
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            template_kwargs={"enable_thinking": False} | self.chat_template_kwargs,  # here, off is the default
+            continue_last=True,
+        )
+
+
+@router.post(MESSAGES_PATH, openapi_extra=takes(MessagesRequest))
+async def messages(request: Request, service: Served) -> Response:
+    body = await read_body(request, MessagesRequest)
+    settings = Settings(body, body.max_tokens, tuple(filter(None, body.stop_sequences)))
+    reply = await service.chat("messages", body.conversation(), settings)
+    return await answer(reply, MessageWriter(reply, service.model), stream=body.stream)
+
+
+@router.post(f"{MESSAGES_PATH}/count_tokens", openapi_extra=takes(MessagesRequest))
+async def count_tokens(request: Request, service: Served) -> Response:
+    body = await read_body(request, MessagesRequest)
+    return Json({"input_tokens": await service.count(body.conversation())})
+
+
+class MessageWriter:
+    def __init__(self, reply: Reply, model: str) -> None:
+        self._reply, self._choice = reply, reply.choices[0]
+        self._head = {"id": f"msg_{reply.id}", "type": "message", "role": "assistant", "model": model}
+        self._open: Block | None = None
+
+    def whole(self) -> object:
+        content = [_content(block, block.text) for block in self._choice.blocks]
+        return self._head | {"content": content, **self._stop(), "usage": self._usage(self._reply.n_generated)}
+
+    def step(self, delta: Delta) -> bytes:
+        events = b""
+        if delta.first:  # not sooner, since its usage says how much of the prompt was cached
+            empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(0)}
+            events += _event("message_start", message=self._head | empty)
+        for block, text in delta.pieces:
+            if block is not self._open:
+                events += self._close_block()
+                events += _event("content_block_start", index=block.index, content_block=_content(block, ""))
+                self._open = block
+            kind, key = DELTAS[block.kind]
+            events += _event("content_block_delta", index=block.index, delta={"type": kind, key: text})
+        return events
+
+    def end(self) -> bytes:
+        totals = _event("message_delta", delta=self._stop(), usage=self._usage(self._reply.n_generated))
+        return self._close_block() + totals + _event("message_stop")
+
+    def fail(self, error: ApiError) -> bytes:
+        return event(error.for_anthropic(), "error")
+
+    def _close_block(self) -> bytes:
+        if (block := self._open) is None:
+            return b""
+        signed = _event(
+            "content_block_delta", index=block.index, delta={"type": "signature_delta", "signature": block.id}
+        )
+        return (signed if block.kind == "reasoning" else b"") + _event("content_block_stop", index=block.index)
+
+    def _stop(self) -> dict[str, Any]:
+        sequence, finish = self._choice.stopped_by, self._choice.finish
+        assert finish
+        return {"stop_reason": "stop_sequence" if sequence else STOP_REASONS[finish], "stop_sequence": sequence}
+
+    def _usage(self, n_output: int) -> dict[str, int]:
+        return {
+            "input_tokens": self._reply.n_prompt - self._reply.n_cached,
+            "cache_read_input_tokens": self._reply.n_cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": n_output,
+        }
+
+
+def _content(block: Block, text: str) -> dict[str, Any]:
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    if block.kind == "reasoning":  # clients drop a thought that has no signature; nothing here checks one
+        return {"type": "thinking", "thinking": text, "signature": block.id if text else ""}
+    try:
+        arguments = json.decode(text)
+    except DecodeError:  # not begun, or cut short
+        arguments = {}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+
+
+def _event(name: str, **fields: object) -> bytes:
+    return event({"type": name, **fields}, name)

@@ -1,0 +1,145 @@
+"""OpenAI's Responses: the reply, whole or as events."""
+
+import itertools
+from typing import Any, NamedTuple
+
+from msgspec import DecodeError, json
+
+from htserve.server.errors import ApiError
+from htserve.server.reply import Block, Delta, Reply
+from htserve.server.wire import event
+
+TEXT_TYPES = {"text": "output_text", "reasoning": "reasoning_text"}
+
+
+class Callee(NamedTuple):
+    """A tool as its client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class ResponseWriter:
+    def __init__(self, reply: Reply, head: dict[str, Any], callees: dict[str, Callee]) -> None:
+        self._reply, self._choice, self._callees = reply, reply.choices[0], callees
+        self._head = {
+            "id": f"resp_{reply.id}",
+            "object": "response",
+            "created_at": reply.created,
+            "store": False,
+        } | head
+        self._numbers = itertools.count()
+        self._begun = False
+        self._open: Block | None = None
+
+    def whole(self) -> dict[str, Any]:
+        reply, cut = self._reply, self._choice.finish == "length"
+        return self._response("incomplete" if cut else "completed") | {
+            "output": [self._item(block) for block in self._choice.blocks],
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": reply.n_prompt,
+                "input_tokens_details": {"cached_tokens": reply.n_cached, "cache_write_tokens": 0},
+                "output_tokens": reply.n_generated,
+                "output_tokens_details": {"reasoning_tokens": self._choice.n_reasoning},
+                "total_tokens": reply.n_prompt + reply.n_generated,
+            },
+        }
+
+    def step(self, delta: Delta) -> bytes:
+        events = self._begin()
+        for block, text in delta.pieces:
+            if block is not self._open:
+                events += self._close_item() + self._open_item(block)
+            if block.kind != "call":
+                events += self._text_event("delta", block, delta=text)
+            elif text and not self._callee(block).custom:
+                events += self._item_event("function_call_arguments.delta", block, delta=text)
+        return events
+
+    def end(self) -> bytes:
+        response = self.whole()
+        return self._close_item() + self._event(response["status"], response=response)
+
+    def fail(self, error: ApiError) -> bytes:
+        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        return self._begin() + self._event("failed", response=self._response("failed") | {"error": cause})
+
+    # Events
+
+    def _begin(self) -> bytes:
+        names, self._begun = () if self._begun else ("created", "in_progress"), True
+        return b"".join(self._event(name, response=self._response("in_progress")) for name in names)
+
+    def _open_item(self, block: Block) -> bytes:
+        self._open = block
+        events = self._event("output_item.added", output_index=block.index, item=self._item(block, empty=True))
+        if block.kind != "call":
+            events += self._item_event("content_part.added", block, content_index=0, part=_part(block, ""))
+        return events
+
+    def _close_item(self) -> bytes:
+        if (block := self._open) is None:
+            return b""
+        item = self._item(block)
+        if block.kind != "call":
+            events = self._text_event("done", block, text=block.text)
+            events += self._item_event("content_part.done", block, content_index=0, part=item["content"][0])
+        elif self._callee(block).custom:
+            events = self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
+            events += self._item_event("custom_tool_call_input.done", block, input=item["input"])
+        else:
+            events = self._item_event("function_call_arguments.done", block, name=item["name"], arguments=block.text)
+        return events + self._event("output_item.done", output_index=block.index, item=item)
+
+    def _text_event(self, stage: str, block: Block, **fields: object) -> bytes:
+        fields |= {"logprobs": []} if block.kind == "text" else {}
+        return self._item_event(f"{TEXT_TYPES[block.kind]}.{stage}", block, content_index=0, **fields)
+
+    def _item_event(self, kind: str, block: Block, /, **fields: object) -> bytes:
+        return self._event(kind, item_id=_item_id(block), output_index=block.index, **fields)
+
+    def _event(self, kind: str, /, **fields: object) -> bytes:
+        name = f"response.{kind}"
+        return event({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+
+    # Objects
+
+    def _response(self, status: str) -> dict[str, Any]:
+        return self._head | {"status": status, "output": [], "error": None, "incomplete_details": None, "usage": None}
+
+    def _item(self, block: Block, *, empty: bool = False) -> dict[str, Any]:
+        cut = self._choice.finish == "length" and block is self._choice.blocks[-1]
+        item = {"id": _item_id(block), "status": "in_progress" if empty else "incomplete" if cut else "completed"}
+        if block.kind != "call":
+            kind = (
+                {"type": "message", "role": "assistant"}
+                if block.kind == "text"
+                else {"type": "reasoning", "summary": []}
+            )
+            return item | kind | {"content": [] if empty else [_part(block, block.text)]}
+        callee, arguments = self._callee(block), "" if empty else block.text
+        item |= {"call_id": f"call_{block.id}", "name": callee.name}
+        item |= {"namespace": callee.namespace} if callee.namespace else {}
+        if callee.custom:
+            return item | {"type": "custom_tool_call", "input": _free_text(arguments)}
+        return item | {"type": "function_call", "arguments": arguments}
+
+    def _callee(self, block: Block) -> Callee:
+        return self._callees.get(block.name) or Callee(block.name)
+
+
+def _item_id(block: Block) -> str:
+    return {"text": "msg_", "reasoning": "rs_", "call": "fc_"}[block.kind] + block.id
+
+
+def _part(block: Block, text: str) -> dict[str, Any]:
+    return {"type": TEXT_TYPES[block.kind], "text": text} | ({"annotations": []} if block.kind == "text" else {})
+
+
+def _free_text(arguments: str) -> str:
+    try:
+        return str(json.decode(arguments, type=dict).get("input", ""))
+    except DecodeError:  # not begun, or cut short
+        return ""

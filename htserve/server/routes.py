@@ -1,0 +1,106 @@
+"""The routes that generate nothing. Of these only `/wake` wakes the server."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse
+from msgspec import Meta, Struct
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from htserve.errors import UserError
+from htserve.server.intake import read_body
+from htserve.server.schema import takes
+from htserve.server.service import MAX_COUNTED_TOKENS, Served, Service
+from htserve.server.status import loading_status, status_of
+from htserve.server.wire import Json
+from htserve.text.tokenizer import PromptTooLong
+
+PAGE = Path(__file__).with_name("page")
+PAGE_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+
+router = APIRouter()
+
+
+class TokenizeRequest(Struct):
+    prompt: str
+    add_special_tokens: Annotated[bool, Meta(description="Starts with BOS if the model wants one.")] = True
+
+
+class DetokenizeRequest(Struct):
+    tokens: Annotated[list[int], Meta(max_length=MAX_COUNTED_TOKENS)]
+
+
+@router.get("/", include_in_schema=False)
+async def page() -> Response:
+    return FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
+
+
+@router.get("/health")
+async def health(service: Served) -> Response:
+    """200 once the server can serve, asleep included. Before that, 503 with its progress."""
+    loading = loading_status(service.engine)
+    return Json({"state": service.engine.state, "loading": loading}, 503 if loading else 200)
+
+
+@router.get("/status")
+async def status(service: Served) -> Response:
+    return Json(status_of(service))
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    return Response(generate_latest(service.meter.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/models")
+async def models(service: Served) -> Response:
+    return Json({"object": "list", "data": [_model_card(service)]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: Served) -> Response:
+    """The one model answers to any name, here as in requests."""
+    return Json(_model_card(service))
+
+
+@router.post("/tokenize", openapi_extra=takes(TokenizeRequest))
+async def tokenize(request: Request, service: Served) -> Response:
+    body, encode = await read_body(request, TokenizeRequest), service.tokenizer.encode
+    try:
+        tokens = await asyncio.to_thread(encode, body.prompt, add_bos=body.add_special_tokens, limit=MAX_COUNTED_TOKENS)
+    except PromptTooLong as error:  # this limit is not the context's
+        raise UserError(str(error)) from None
+    return Json({"tokens": tokens})
+
+
+@router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
+async def detokenize(request: Request, service: Served) -> Response:
+    body = await read_body(request, DetokenizeRequest)
+    return Json({"prompt": await asyncio.to_thread(service.tokenizer.decode, body.tokens)})
+
+
+@router.post("/sleep")
+async def sleep(service: Served) -> Response:
+    """Lets running requests finish, and then frees the cards' memory."""
+    await service.engine.sleep()
+    return Json({"state": "asleep"})
+
+
+@router.post("/wake")
+async def wake(service: Served) -> Response:
+    await service.engine.wake()
+    return Json({"state": "ready"})
+
+
+@router.post("/hibernate")
+async def hibernate(service: Served) -> Response:
+    """Like `/sleep`, but first parks the weights and the prefix cache in `--hibernate-dir`."""
+    await service.engine.hibernate()
+    return Json({"state": "asleep"})
+
+
+def _model_card(service: Service) -> dict[str, object]:
+    card = {"id": service.model, "object": "model", "created": service.created, "owned_by": "htserve"}
+    return card | {"max_model_len": service.engine.plan.context_length}

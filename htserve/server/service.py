@@ -1,0 +1,105 @@
+"""The one path from a request, of any protocol, to the engine."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple
+
+from fastapi import Depends, Request
+
+from htserve.engine import Engine
+from htserve.errors import UserError
+from htserve.messages import Constraint, Sampling, Submit
+from htserve.server.meter import Meter
+from htserve.server.reply import Reply
+from htserve.server.settings import Settings
+from htserve.text.chat import Chat
+from htserve.text.conversation import Conversation, OutputFormat
+from htserve.text.detokenizer import Detokenizer
+from htserve.text.reply import ReplyParser
+from htserve.text.tokenizer import PromptTooLong, Tokenizer
+
+MAX_CHOICES = 128
+MAX_COUNTED_TOKENS = 1 << 21  # for the routes that only count, which must answer beyond the context too
+
+
+class _Job(NamedTuple):
+    tokens: list[int]
+    branch_points: list[int]
+    constraint: Constraint | None
+    readers: Callable[[], tuple[Detokenizer, ReplyParser | None]]
+
+
+class Service:
+    """Whatever takes time in proportion to a request's text runs off the event loop."""
+
+    def __init__(self, model: str, engine: Engine, tokenizer: Tokenizer, chat: Chat, defaults: Sampling) -> None:
+        self.model, self.engine, self.tokenizer = model, engine, tokenizer
+        self.created = int(time.time())
+        self.meter = Meter(engine)
+        self._chat, self._defaults = chat, defaults
+        self._max_prompt = engine.plan.context_length - 1
+
+    async def chat(self, protocol: str, conversation: Conversation, settings: Settings) -> Reply:
+        prompt = await asyncio.to_thread(self._chat.prepare, conversation, self._max_prompt)
+
+        def readers() -> tuple[Detokenizer, ReplyParser]:
+            return prompt.detokenizer(settings.stop), prompt.parser()
+
+        job = _Job(prompt.tokens, prompt.branch_points, prompt.constraint, readers)
+        return await self._start(protocol, [job], settings)
+
+    async def complete(
+        self, prompts: Sequence[str | list[int]], output_format: OutputFormat | None, settings: Settings
+    ) -> Reply:
+        if len(prompts) * settings.n > MAX_CHOICES:
+            raise UserError(f"One request may ask for at most {MAX_CHOICES} completions. Send several requests.")
+
+        def readers() -> tuple[Detokenizer, None]:
+            return Detokenizer(self.tokenizer, settings.stop), None
+
+        def prepare() -> list[_Job]:
+            constraint = self._chat.constrain(output_format) if output_format else None
+            return [_Job(self._prompt_tokens(prompt), [], constraint, readers) for prompt in prompts]
+
+        return await self._start("completions", await asyncio.to_thread(prepare), settings)
+
+    async def count(self, conversation: Conversation) -> int:
+        return len((await asyncio.to_thread(self._chat.prepare, conversation, MAX_COUNTED_TOKENS)).tokens)
+
+    def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
+        tokens = self.tokenizer.encode(prompt, limit=self._max_prompt) if isinstance(prompt, str) else prompt
+        if not tokens:
+            raise UserError("The prompt is empty. Give the model something to continue.")
+        if len(tokens) > self._max_prompt:
+            raise PromptTooLong(len(tokens), self._max_prompt)
+        if min(tokens) < 0 or max(tokens) >= self.tokenizer.n_vocab:
+            raise UserError(f"The prompt has an unknown token: ids run from 0 to {self.tokenizer.n_vocab - 1}.")
+        return tokens
+
+    async def _start(self, protocol: str, jobs: list[_Job], settings: Settings) -> Reply:
+        samplings = settings.samplings(self._defaults, self.tokenizer.n_vocab)
+        end_tokens = [] if settings.fields.ignore_eos else self.tokenizer.end_tokens
+        reply = Reply(sum(len(job.tokens) for job in jobs), settings.n, self.meter.close)
+        if self.engine.state == "asleep":
+            await self.engine.wake()  # now, while a failure can still be a 503 and not the end of a stream
+        try:
+            for job in jobs:
+                limit = settings.token_limit(self.engine.plan.context_length - len(job.tokens))
+                for sampling in samplings:
+                    readers = job.readers()
+                    submit = Submit(0, job.tokens, limit, sampling, end_tokens, job.constraint, job.branch_points)
+                    reply.add(self.engine.generate(submit), *readers)
+        except Exception:
+            reply.close()
+            raise
+        self.meter.open(reply, protocol)
+        return reply
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]

@@ -1,0 +1,85 @@
+"""How to generate: the part of a request that all protocols share."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from htserve.checkpoint import Metadata
+from htserve.errors import UserError
+from htserve.messages import Sampling
+
+MAX_STOPS, MAX_STOP_CHARS = 64, 1024
+GREEDY_BELOW = 1e-5  # a lower temperature or top_p changes no choice, and would overflow fp32 on the way
+SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
+RECOMMENDED = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TokenLimit = Annotated[int, Meta(ge=-1, description="-1 is no limit.")]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
+
+
+class SamplingFields(Struct, kw_only=True):
+    """The base of every request that generates. What it leaves out takes the model's recommended value."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1, description="0 and -1 are off.")] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: Annotated[int, Meta(description="-1 draws one at random.")] = -1
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    fields: SamplingFields
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    n: int = 1
+    top_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_tokens == 0:
+            raise UserError("The token limit must be at least 1.")
+
+    def token_limit(self, room: int) -> int:
+        """Agents ask for tens of thousands of tokens whatever the context, so a generous limit is clamped."""
+        return room if self.max_tokens is None or self.max_tokens < 0 else min(self.max_tokens, room)
+
+    def samplings(self, defaults: Sampling, n_vocab: int) -> list[Sampling]:
+        """One for each of the `n` choices."""
+        fields = self.fields
+        if unknown := [token for token in fields.logit_bias if not 0 <= token < n_vocab]:
+            raise UserError(f"logit_bias names token {unknown[0]}, but this model's ids run from 0 to {n_vocab - 1}.")
+        sampling = replace(_overridden(defaults, fields), top_logprobs=self.top_logprobs)
+        if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
+            sampling = replace(sampling, temperature=0.0, top_p=1.0)
+        if not 0 <= sampling.top_k < n_vocab:
+            sampling = replace(sampling, top_k=0)
+        seed = secrets.randbits(64) if fields.seed == -1 else fields.seed
+        return [replace(sampling, seed=(seed + choice * SEED_STRIDE) % 2**64) for choice in range(self.n)]
+
+
+def recommended_sampling(metadata: Metadata) -> Sampling:
+    """The model's makers' own defaults, where the file has them."""
+    keys = {name: f"general.sampling.{key}" for name, key in RECOMMENDED.items()}
+    given = {name: metadata.number(key) for name, key in keys.items() if key in metadata}
+    try:
+        fields = msgspec.convert(given | {"top_k": metadata.integer("general.sampling.top_k", 0)}, SamplingFields)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{metadata.source} recommends impossible sampling: {error}. Convert it again.") from None
+    return _overridden(Sampling(), fields)
+
+
+def _overridden(sampling: Sampling, fields: SamplingFields) -> Sampling:
+    names = set(Sampling.__struct_fields__) & set(SamplingFields.__struct_fields__) - {"seed"}
+    return replace(sampling, **{name: value for name in names if (value := getattr(fields, name)) is not None})

@@ -1,0 +1,103 @@
+"""What `/status` says."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from htserve import __version__
+from htserve.engine import Engine, State
+from htserve.planning.plan import Budget, DrafterKind, RankPlan
+from htserve.server.meter import Tokens
+from htserve.server.service import Service
+
+
+class LoadingStatus(Struct):
+    """Of the rank that is furthest behind."""
+
+    stage: str
+    fraction: float
+
+
+class RankStatus(Struct):
+    index: int
+    name: str
+    uuid: str  # the card's, or "cpu-N"
+    pid: int | None  # None between two sets of ranks
+    weight_bytes: int
+    card_bytes: int | None
+    budget: Budget
+
+
+class SpeculationStatus(Struct):
+    algorithm: DrafterKind
+    drafted: int
+    accepted: int
+
+
+class LoadStatus(Struct):
+    running: int
+    waiting: int
+    paused: int
+    busy_seconds: float
+    stalled_seconds: float
+
+
+class KvStatus(Struct):
+    total_tokens: int
+    used_tokens: int
+    cached_tokens: int
+
+
+class Status(Struct):
+    version: str
+    model: str
+    state: State
+    loading: LoadingStatus | None
+    boot: Literal["cold", "restored"] | None
+    context_length: int
+    max_running_requests: int
+    ranks: list[RankStatus]
+    speculation: SpeculationStatus
+    load: LoadStatus
+    kv: KvStatus
+    tokens: Tokens
+
+
+def loading_status(engine: Engine) -> LoadingStatus | None:
+    if engine.state != "loading":
+        return None
+    if len(engine.loading) < len(engine.plan.ranks):
+        return LoadingStatus("starting", 0.0)
+    last = min(engine.loading.values(), key=lambda report: report.fraction)
+    return LoadingStatus(last.stage, last.fraction)
+
+
+def status_of(service: Service) -> Status:
+    engine, plan, load = service.engine, service.engine.plan, service.engine.load
+    return Status(
+        version=__version__,
+        model=service.model,
+        state=engine.state,
+        loading=loading_status(engine),
+        boot=engine.boot,
+        context_length=plan.context_length,
+        max_running_requests=plan.n_seats,
+        ranks=[_rank_status(rank, engine.pids) for rank in plan.ranks],
+        speculation=SpeculationStatus(plan.drafter, load.drafted, load.accepted),
+        load=LoadStatus(load.running, load.waiting, load.paused, load.busy_seconds, load.stalled_seconds),
+        kv=KvStatus(*(n * plan.page_tokens for n in (plan.n_pages, load.used_pages, load.cached_pages))),
+        tokens=service.meter.tokens,
+    )
+
+
+def _rank_status(rank: RankPlan, pids: list[int]) -> RankStatus:
+    card = rank.card
+    return RankStatus(
+        index=rank.index,
+        name=card.name if card else "CPU",
+        uuid=card.uuid if card else rank.key,
+        pid=pids[rank.index] if pids else None,
+        weight_bytes=rank.layout.n_bytes,
+        card_bytes=card.total_bytes if card else None,
+        budget=rank.budget,
+    )

@@ -1,0 +1,62 @@
+"""Starts a real `htserve serve` for an end-to-end test.
+
+with serving(model, "--rank-tp-ratio", "2,1", "--device", "cpu") as server:
+    httpx.post(f"{server.url}/v1/completions", json={"prompt": [1, 2, 3]})
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+HTSERVE = [sys.executable, "-m", "htserve"]
+START_SECONDS, STOP_SECONDS = 600, 120  # to catch a hang, on however slow a machine
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log_file: Path
+    url: str = ""
+
+    @property
+    def log(self):
+        """All that it has printed so far."""
+        return self.log_file.read_text(errors="replace")
+
+    def wait_for(self, pattern):
+        """The first match of `pattern` in the log, once there is one."""
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            alive = self.process.poll() is None
+            if match := re.search(pattern, self.log):
+                return match
+            assert alive and time.monotonic() < deadline, f"the server never printed {pattern!r}:\n{self.log}"
+            time.sleep(0.1)
+
+    def stop(self):
+        """A clean shutdown, which parks if the server has a folder for it. Returns the exit status."""
+        self.process.terminate()
+        try:
+            return self.process.wait(STOP_SECONDS)
+        finally:
+            self.process.kill()
+
+
+@contextmanager
+def serving(model, *flags, env=None, ready=True):
+    """Yields a `Server` on a free loopback port: once it is ready, or with `ready=False` once it listens."""
+    command = [*HTSERVE, "serve", str(model), "--port", "0", *map(str, flags)]
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        server = Server(process, Path(log.name))
+        try:
+            server.url = server.wait_for(r"is ready at (\S+) " if ready else r"Listening on (\S+)\n")[1]
+            yield server
+        finally:
+            server.stop()
