@@ -1,6 +1,7 @@
 """Small messages between cards, through host memory that every rank has mapped. exchange.cu has the protocol."""
 
 import mmap
+import weakref
 from pathlib import Path
 
 import torch
@@ -30,7 +31,7 @@ def shared_bytes(size: int) -> int:
 
 
 class SharedMemory:
-    """A zeroed mapping of `shared_bytes`, pinned for as long as the process lives. `address` is the device's."""
+    """A zeroed mapping of `shared_bytes`, pinned. `address` is where the device sees it."""
 
     def __init__(self, mapping: mmap.mmap, gpu: Gpu) -> None:
         self.words = torch.frombuffer(mapping, dtype=torch.int64)
@@ -38,6 +39,7 @@ class SharedMemory:
         if gpu.device.type == "cuda":
             checked(driver.cuMemHostRegister(self.words.data_ptr(), len(mapping), driver.CU_MEMHOSTREGISTER_DEVICEMAP))
             self.address = Long(int(checked(driver.cuMemHostGetDevicePointer(self.words.data_ptr(), 0))))
+            weakref.finalize(self, driver.cuMemHostUnregister, self.words.data_ptr()).atexit = False
 
 
 class Exchange(Group):

@@ -71,7 +71,7 @@ def check_link(group: Group, device: torch.device, staged: bool) -> None:
 
 
 def _map_together(group: Group) -> mmap.mmap:
-    """The driver pins only memory that no disk backs, hence /dev/shm. The file is gone once every rank has mapped it."""
+    """The driver pins only memory that no disk backs, hence /dev/shm. The file goes once every rank has mapped it."""
     n_bytes = shared_bytes(group.size)
     with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="htserve-") as own:
         with Path(os.fsdecode(group.share(os.fsencode(own.name))[0])).open("r+b") as first:
