@@ -1,7 +1,7 @@
 """Chooses the cards and the split when the user has not, and says why."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace

@@ -55,7 +55,7 @@ def build_quick(path, *, noise=0.1, seed=0, ends=False, template=gguf_writer.TEM
         elif name == "output.weight":  # a zero row loses to the best of the others: no lone bytes, no control tokens
             values *= 6
             values[:256] = values[-len(gguf_writer.SPECIAL) : -1 if ends else None] = 0
-        gguf_writer.add_tensor(writer, name, values, "F32" if _stays_f32(name, dims) else "Q8_0")
+        gguf_writer.add_tensor(writer, name, values, "F32" if gguf_writer.stays_f32(name, dims) else "Q8_0")
     gguf_writer.finish(writer)
     return path
 
@@ -66,7 +66,9 @@ def build_header(path, shape=QWEN_27B, quant="Q4_K_M", *, types=None, metadata=N
     writer = _start(path, shape, metadata=metadata)
     n_bytes = 0
     for name, dims in tensor_shapes(shape).items():
-        chosen = "F32" if _stays_f32(name, dims) else types(name, dims) if types else _type(name, shape, quant)
+        chosen = (
+            "F32" if gguf_writer.stays_f32(name, dims) else types(name, dims) if types else _type(name, shape, quant)
+        )
         type = gguf.GGMLQuantizationType[chosen]
         size = math.prod(gguf.quant_shape_to_byte_shape(dims, type))
         writer.add_tensor_info(name, dims, np.dtype(np.float32), size, raw_dtype=type)
@@ -130,10 +132,6 @@ def _ffn_shapes(shape):
     if shape.n_experts:
         shapes |= {"ffn_gate_inp": (shape.n_experts, shape.n_embd), "ffn_gate_inp_shexp": (shape.n_embd,)}
     return shapes
-
-
-def _stays_f32(name, dims):
-    return len(dims) == 1 or "conv1d" in name or "ffn_gate_inp" in name
 
 
 def _type(name, shape, quant):

@@ -48,6 +48,11 @@ def tokenizer_keys(n_vocab):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
+def stays_f32(name, shape):
+    """Whether quantizing leaves this tensor as it is."""
+    return len(shape) == 1 or "conv1d" in name or "ffn_gate_inp" in name
+
+
 def add_tensor(writer, name, values, type="F32"):
     stored = gguf.quantize(np.ascontiguousarray(values, np.float32), Type[type])
     writer.add_tensor(name, stored, raw_dtype=Type[type])
