@@ -1,0 +1,21 @@
+// The device's view of batch.py and seats.py.
+#pragma once
+#include "cuda/prelude.cuh"
+
+constexpr int MAX_DRAFTS = 7;
+constexpr int MAX_END_TOKENS = 16;
+
+struct Run {
+  int first_row, n_rows, n_live, position, seat, slot;
+};
+
+struct Seat {
+  int length;  // tokens consumed, which is also the index of the last token
+  int limit, slot, adjusted, constrained, top_k;
+  float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
+  u64 seed;
+  int end_tokens[MAX_END_TOKENS];
+};
+
+// An entry of a seat's counts is twice the times a token was generated, plus one if the prompt holds it.
+constexpr int ONE_GENERATED = 2;

@@ -1,0 +1,27 @@
+// Small fp32 helpers that the layers' kernels share.
+#pragma once
+#include "cuda/prelude.cuh"
+
+DEV void load8(float (&v)[8], const float* p) {  // p is 16-byte aligned
+  const float4 a = reinterpret_cast<const float4*>(p)[0], b = reinterpret_cast<const float4*>(p)[1];
+  v[0] = a.x, v[1] = a.y, v[2] = a.z, v[3] = a.w, v[4] = b.x, v[5] = b.y, v[6] = b.z, v[7] = b.w;
+}
+
+DEV void save8(float* p, const float (&v)[8]) {
+  reinterpret_cast<float4*>(p)[0] = make_float4(v[0], v[1], v[2], v[3]);
+  reinterpret_cast<float4*>(p)[1] = make_float4(v[4], v[5], v[6], v[7]);
+}
+
+DEV float sum_of_squares(const float (&v)[8]) {
+  float sum = 0;
+  UNROLL for (int i = 0; i < 8; i++) sum = fmaf(v[i], v[i], sum);
+  return sum;
+}
+
+// The sum over each aligned group of N lanes.
+template <int N> DEV float lanes_sum(float value) {
+  UNROLL for (int mask = N / 2; mask; mask /= 2) value += shfl_xor(value, mask);
+  return value;
+}
+
+DEV float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }

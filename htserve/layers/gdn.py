@@ -1,0 +1,104 @@
+"""The Gated DeltaNet mixer.
+
+One recurrence serves prefill, decoding, verification and replay. A state cannot be rewound, so drafts never enter it:
+a verify window stores the state after its first row, which is always accepted, and leaves every row's inputs in a
+ring. The next pass starts from the stored state and replays those that were accepted. The ring also holds the conv
+tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits.
+"""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from htserve.cuda import Long
+from htserve.layers.batch import Batch, Run
+from htserve.layers.norm import rms_norm
+from htserve.layers.quantization.gguf import Activations
+from htserve.layers.shard import Output, Shard
+from htserve.planning.plan import LayerShare
+
+SOURCE = Path(__file__).with_suffix(".cu")
+
+
+class GatedDeltaNet:
+    def __init__(self, shard: Shard, share: LayerShare) -> None:
+        prefix = f"blk.{share.index}."
+        self._input = shard.weights.linear(prefix + "ssm_in") if share.gdn_heads else None
+        self._recurrence = Recurrence(shard, share) if share.gdn_heads else None
+        self._output = Output(shard, prefix + "ssm_out")
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        if not (self._input and self._recurrence):
+            return self._output(None, batch)
+        qkv, z, beta, alpha = self._input(x)
+        return self._output(self._recurrence(qkv, z, beta, alpha, batch), batch)
+
+
+class Recurrence:
+    """The conv, the delta rule and the gated norm. Value head j pairs with key head j % n_key_heads."""
+
+    def __init__(self, shard: Shard, share: LayerShare) -> None:
+        config = shard.config.gdn
+        assert config is not None
+        self._shard, self._dim, self._n_taps = shard, config.head_dim, config.n_taps
+        self._n_key_heads = len(share.gdn_heads)
+        self._n_heads = self._n_key_heads * config.n_value_heads // config.n_key_heads
+        self._matrices, self._rings = shard.caches.gdn_heads(share, self._n_heads)
+        names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
+        self._weights = [shard.weights.vector(f"blk.{share.index}.{name}") for name in names]
+        self._kernel = shard.gpu and shard.gpu.kernel(
+            SOURCE, "recurrence", DIM=self._dim, TAPS=self._n_taps, RING=self._rings.shape[2]
+        )
+
+    def __call__(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Activations:
+        """All four are fp32 [rows, ...] with one row stride."""
+        if not self._kernel:
+            return Activations.of(None, self._plain(qkv, z, beta, alpha, batch), batch.tiled)
+        y, n_stored = self._shard.activations(batch, self._n_heads * self._dim), self._shard.caches.n_stored
+        self._kernel(
+            (self._n_heads, batch.n_runs), 2 * self._dim, batch.runs, batch.decoding, qkv, z, beta, alpha,
+            qkv.stride(0), self._n_key_heads, *self._weights, self._shard.config.eps, n_stored, self._matrices,
+            Long(n_stored.stride(0)), *y.arguments,
+        )  # fmt: skip
+        return y
+
+    def _plain(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Tensor:
+        inputs = torch.cat([self._by_head(qkv), beta[..., None], alpha[..., None]], -1).half()
+        y = torch.zeros(batch.n_rows, self._n_heads, self._dim)
+        for run in batch.host_runs:
+            if run.n_live:
+                y[run.live_rows] = self._plain_run(inputs[run.live_rows], run, 1 if batch.decoding else run.n_live)
+        return rms_norm(y, self._weights[3], self._shard.config.eps).flatten(1) * silu(z)
+
+    def _by_head(self, channels: Tensor) -> Tensor:
+        """[n, all q, all k, all v] -> [n, value heads, its q, k and v]."""
+        q, k, v = channels.unflatten(1, (-1, self._dim)).split([self._n_key_heads] * 2 + [self._n_heads], 1)
+        repeats = self._n_heads // self._n_key_heads
+        return torch.cat([q.repeat(1, repeats, 1), k.repeat(1, repeats, 1), v], -1)
+
+    def _plain_run(self, new: Tensor, run: Run, n_certain: int) -> Tensor:
+        (taps, a, dt, _), eps = self._weights, self._shard.config.eps
+        n_stored, n_tail = int(self._shard.caches.n_stored[run.slot]), self._n_taps - 1
+        ring = self._rings[run.slot, ..., : new.shape[-1]].transpose(0, 1)
+        earlier = torch.arange(n_stored - n_tail, run.position)
+        inputs = torch.cat([ring[earlier % len(ring)].where(earlier[:, None, None] >= 0, 0), new]).float()
+        ring[torch.arange(run.position, run.position + len(new))[-len(ring) :] % len(ring)] = new[-len(ring) :]
+
+        windows = inputs[..., :-2].unfold(0, self._n_taps, 1)
+        q, k, v = silu((windows * self._by_head(taps.T).permute(1, 2, 0)).sum(-1)).chunk(3, -1)
+        q = q * torch.rsqrt(q.square().sum(-1, keepdim=True) + eps) * self._dim**-0.5
+        k = k * torch.rsqrt(k.square().sum(-1, keepdim=True) + eps)
+        beta, decay = inputs[n_tail:, :, -2].sigmoid(), torch.exp(a * softplus(inputs[n_tail:, :, -1] + dt))
+
+        state = self._matrices[run.slot].clone() if n_stored else torch.zeros_like(self._matrices[0])
+        outputs = []
+        for t in range(len(q)):
+            state *= decay[t, :, None, None]
+            delta = beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state)
+            state.addcmul_(k[t, :, :, None], delta)
+            outputs.append((q[t, :, None] @ state)[:, 0])
+            if n_stored + t + 1 == run.position + n_certain:
+                self._matrices[run.slot] = state
+        return torch.stack(outputs[-len(new) :])

@@ -1,0 +1,63 @@
+"""One attention layer's part of the KV pool."""
+
+import torch
+from torch import Tensor
+
+from htserve.cuda import Long
+from htserve.layers.batch import Run
+from htserve.layers.shard import Shard
+from htserve.planning.caches import KV_BLOCK, kv_row_values
+from htserve.planning.plan import LayerShare
+
+
+class KvCache:
+    """Rows of fp16, or of int8 with an fp16 scale for every 32. Of each page it holds the rank's `page_share`."""
+
+    def __init__(self, shard: Shard, share: LayerShare, n_kv_heads: int) -> None:
+        self.n_kv_heads = n_kv_heads
+        self.n_values = kv_row_values(shard.config)
+        self.quantized = shard.plan.kv_dtype == "q8_0"
+        self._page_tokens, self._share = shard.plan.page_tokens, shard.rank.page_share
+        self._rows = shard.caches.kv_rows(share, n_kv_heads, len(self._share))
+        self._page_tables = shard.seats.page_tables
+        self.row_bytes = self._rows.shape[-1]
+        # What a kernel needs for kv_cache.cuh.
+        self.macros = {
+            "ROW_VALUES": self.n_values,
+            "QUANTIZED": int(self.quantized),
+            "PAGE_TOKENS": self._page_tokens,
+            "SHARE_START": self._share.start,
+            "SHARE_TOKENS": len(self._share),
+        }
+        self.arguments = (self._rows, Long(self._rows.stride(0)), self._page_tables, self._page_tables.stride(0))
+
+    def write(self, run: Run, values: Tensor) -> None:
+        """The plain twin of the kernels' stores. values: fp32 [live rows, KV heads, n_values]."""
+        positions, pages, offsets = self._locate(run.seat, run.position, run.position + run.n_live)
+        values = values[positions - run.position]
+        if self.quantized:
+            blocks = values.unflatten(-1, (-1, KV_BLOCK))
+            scales = blocks.abs().amax(-1, keepdim=True) / 127
+            quants = (blocks / scales).nan_to_num().round().to(torch.int8).flatten(-2)
+            rows = torch.cat([quants.view(torch.uint8), scales.flatten(-2).half().view(torch.uint8)], -1)
+        else:
+            rows = values.half().view(torch.uint8)
+        self._rows[pages, :, offsets, : rows.shape[-1]] = rows
+
+    def read(self, run: Run) -> tuple[Tensor, Tensor]:
+        """The positions cached here up to the run's end, and their values, fp32 [KV heads, positions, n_values]."""
+        positions, pages, offsets = self._locate(run.seat, 0, run.position + run.n_live)
+        rows = self._rows.view(torch.float16)[pages, :, offsets].transpose(0, 1)
+        if not self.quantized:
+            return positions, rows.float()
+        quants = rows[..., : self.n_values // 2].view(torch.int8).unflatten(-1, (-1, KV_BLOCK))
+        scales = rows[..., self.n_values // 2 :][..., : self.n_values // KV_BLOCK, None]
+        return positions, (quants * scales.float()).flatten(-2)
+
+    def _locate(self, seat: int, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+        positions = torch.arange(start, stop)
+        offsets = positions % self._page_tokens - self._share.start
+        if len(self._share) < self._page_tokens:
+            cached = (offsets >= 0) & (offsets < len(self._share))
+            positions, offsets = positions[cached], offsets[cached]
+        return positions, self._page_tables[seat, positions // self._page_tokens], offsets

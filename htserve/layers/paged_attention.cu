@@ -1,0 +1,165 @@
+// Flash attention over the paged cache: see paged_attention.py. Grid (query groups * splits, KV heads, runs).
+//
+// A *query* is one pair of row and query head. A block takes 16 a warp, all of one KV head, so a verify window reads
+// each cached row once. Split s takes tiles s, s + n_splits, ... counted from the request's first token, and a tile
+// that a query may not see adds exact zeros. So a query's bits depend on neither its window nor its neighbours.
+//
+// Macros: KEY_DIM, VALUE_DIM, WARPS, STAGES, and those of kv_cache.cuh.
+#include "layers/kv_cache.cuh"
+
+constexpr int TILE = 32;
+constexpr int PITCH = ROW_VALUES + 8;  // of a tile's fp16 rows; the padding spares ldmatrix bank conflicts
+constexpr int STAGE_PITCH = QUANTIZED ? ROW_BYTES : 2 * PITCH;
+constexpr int PARTIAL = VALUE_DIM + 4;
+
+// Streams one split's tiles through shared memory, STAGES - 1 ahead of their use.
+struct Tiles {
+  const u8* pages;
+  i64 page_bytes;
+  const int* page_table;
+  int n_tokens, step;
+  int index, page;  // this lane's token in the next tile to request; its page is looked up a tile ahead
+  int n_requested = 0, n_taken = 0;
+
+  DEV void look_up() { page = index < n_tokens ? page_table[index / SHARE_TOKENS] : -1; }
+
+  DEV void request() {
+    const int lane = threadIdx.x % 32, first = index - lane;
+    u8* stage = dynamic_shared<u8>() + n_requested++ % STAGES * TILE * STAGE_PITCH;
+    if (first < n_tokens) {
+      UNROLL for (int i = 0; i < TILE / WARPS; i++) {
+        const int token = i * WARPS + threadIdx.x / 32, its_page = shfl(page, token);
+        const u8* row = pages + row_offset(page_bytes, max(its_page, 0), blockIdx.y, first + token);
+        UNROLL for (int at = 0; at < ROW_BYTES; at += 512)
+          if (at + 16 * lane < ROW_BYTES)
+            copy_async16(stage + token * STAGE_PITCH + at + 16 * lane, row + at + 16 * lane, its_page >= 0);
+      }
+    }
+    commit_copies();
+    index += step;
+    look_up();
+  }
+
+  DEV const u16* take() {
+    wait_copies<STAGES - 2>();
+    __syncthreads();
+    request();
+    const u8* stage = dynamic_shared<u8>() + n_taken++ % STAGES * TILE * STAGE_PITCH;
+    if (!QUANTIZED) return reinterpret_cast<const u16*>(stage);
+
+    u16* tile = reinterpret_cast<u16*>(dynamic_shared<u8>() + STAGES * TILE * STAGE_PITCH);
+    _Pragma("unroll 4") for (int i = threadIdx.x; i < TILE * ROW_VALUES / 8; i += 32 * WARPS) {
+      const int token = i / (ROW_VALUES / 8), column = i % (ROW_VALUES / 8) * 8;
+      const u8* row = stage + token * STAGE_PITCH;
+      const uint2 quants = *reinterpret_cast<const uint2*>(row + column);
+      const u32 scale = both(reinterpret_cast<const u16*>(row + ROW_VALUES)[column / KV_BLOCK], 0);
+      // A byte in the mantissa of 1024.0 counts ones, so subtracting 1152 leaves the signed value.
+      const auto widen = [&](u32 four, u32 selector) {
+        return hmul(hsub(prmt(four ^ 0x80808080, 0x64006400, selector), 0x64806480), scale);
+      };
+      *reinterpret_cast<uint4*>(tile + token * PITCH + column) =
+          make_uint4(widen(quants.x, 0x5150), widen(quants.x, 0x5352), widen(quants.y, 0x5150), widen(quants.y, 0x5352));
+    }
+    __syncthreads();
+    return tile;
+  }
+};
+
+// A warp's 16 queries. Lane (g, t) holds queries g and g + 8, which index h tells apart.
+struct Queries {
+  u32 q[KEY_DIM / 16][4];
+  float values[VALUE_DIM / 8][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
+  int n_visible[2];
+
+  DEV void attend(const u16* tile, int first, float scale) {
+    const int lane = threadIdx.x % 32;
+    float scores[TILE / 8][4] = {};
+    const u16* keys = tile + (lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 8;
+    UNROLL for (int d = 0; d < KEY_DIM / 16; d++) UNROLL for (int n = 0; n < TILE / 16; n++) {
+      u32 k[4];
+      ldmatrix4(k, keys + 16 * n * PITCH + 16 * d);
+      mma(scores[2 * n], q[d][0], q[d][1], q[d][2], q[d][3], k[0], k[1]);
+      mma(scores[2 * n + 1], q[d][0], q[d][1], q[d][2], q[d][3], k[2], k[3]);
+    }
+
+    u32 weights[TILE / 8][2];
+    float shrink[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+      float best = peak[h];
+      UNROLL for (int n = 0; n < TILE / 8; n++) UNROLL for (int e = 0; e < 2; e++) {
+        float& score = scores[n][2 * h + e];
+        score = first + 8 * n + lane % 4 * 2 + e < n_visible[h] ? score * scale : -INF;
+        best = fmaxf(best, score);
+      }
+      best = fmaxf(best, shfl_xor(best, 1));
+      best = fmaxf(best, shfl_xor(best, 2));
+      const float base = best > -INF ? best : 0.f;
+      shrink[h] = best > peak[h] ? exp2f(peak[h] - base) : 1.f;
+      peak[h] = best;
+      total[h] *= shrink[h];
+      UNROLL for (int n = 0; n < TILE / 8; n++) {
+        const float a = exp2f(scores[n][2 * h] - base), b = exp2f(scores[n][2 * h + 1] - base);
+        total[h] += a + b;
+        weights[n][h] = pack(a, b);
+      }
+    }
+    if (__ballot_sync(~0u, shrink[0] != 1.f || shrink[1] != 1.f))  // rare, once the peak has been seen
+      UNROLL for (int d = 0; d < VALUE_DIM / 8; d++) UNROLL for (int e = 0; e < 4; e++) values[d][e] *= shrink[e / 2];
+
+    const u16* rows = tile + lane % 16 * PITCH + ROW_VALUES - VALUE_DIM + lane / 16 * 8;
+    UNROLL for (int n = 0; n < TILE / 8; n += 2) UNROLL for (int d = 0; d < VALUE_DIM / 8; d += 2) {
+      u32 v[4];
+      ldmatrix4_transposed(v, rows + 8 * n * PITCH + 8 * d);
+      mma(values[d], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v[0], v[1]);
+      mma(values[d + 1], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v[2], v[3]);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+attend(const Run* runs, const u16* queries, int n_heads, float scale, const u8* pages, i64 page_bytes,
+       const int* page_tables, int table_stride, int n_splits, float* partial, i64 split_stride) {
+  const int lane = threadIdx.x % 32, t = lane % 4, per_row = n_heads / gridDim.y, split = blockIdx.x % n_splits;
+  // The last queries see the most tokens, so they start first.
+  const int block_first = (gridDim.x - 1 - blockIdx.x) / n_splits * 16 * WARPS;
+  const int warp_first = block_first + threadIdx.x / 32 * 16;
+  let_next_kernel_start();
+  const Run run = runs[blockIdx.z];
+  const auto n_visible = [&](int first, int count) {  // to the last live one of these queries
+    const int row = min((first + count - 1) / per_row, run.n_live - 1);
+    return first / per_row < run.n_live ? n_cached(run.position + row + 1) : 0;
+  };
+  const int block_tokens = n_visible(block_first, 16 * WARPS), warp_tokens = n_visible(warp_first, 16);
+  Tiles tiles = {pages, page_bytes, page_tables + run.seat * table_stride, block_tokens, n_splits * TILE, split * TILE + lane};
+  tiles.look_up();
+  wait_for_previous_kernel();
+  UNROLL for (int i = 0; i < STAGES - 1; i++) tiles.request();
+
+  Queries own;
+  i64 index[2];  // among all rows' heads, or -1 beyond the run
+  UNROLL for (int h = 0; h < 2; h++) {
+    const int query = warp_first + lane / 4 + 8 * h, row = query / per_row;
+    index[h] = row < run.n_rows ? (i64)(run.first_row + row) * n_heads + blockIdx.y * per_row + query % per_row : -1;
+    own.n_visible[h] = n_visible(query, 1);
+    const u32* source = reinterpret_cast<const u32*>(queries + index[h] * KEY_DIM) + t;
+    UNROLL for (int d = 0; d < KEY_DIM / 8; d++) own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > split * TILE ? source[4 * d] : 0;
+  }
+
+  NO_UNROLL for (int first = split * TILE; first < block_tokens; first += n_splits * TILE) {
+    const u16* tile = tiles.take();
+    if (first < warp_tokens) own.attend(tile, first, scale);
+  }
+
+  UNROLL for (int h = 0; h < 2; h++) {
+    float total = own.total[h] + shfl_xor(own.total[h], 1);
+    total += shfl_xor(total, 2);
+    if (index[h] < 0) continue;
+    float* result = partial + split * split_stride + index[h] * PARTIAL;
+    if (t == 0) result[VALUE_DIM] = total > 0 ? own.peak[h] + log2f(total) : -INF;
+    if (!(total > 0)) continue;
+    const float share = 1 / total;
+    UNROLL for (int d = 0; d < VALUE_DIM / 8; d++)
+      *reinterpret_cast<float2*>(result + 8 * d + 2 * t) =
+          make_float2(own.values[d][2 * h] * share, own.values[d][2 * h + 1] * share);
+  }
+}

@@ -1,0 +1,108 @@
+"""Causal attention over the paged cache, in two steps: partial results over splits of the KV, then their merge.
+
+A *partial* is fp32 [splits, rows, heads, value_dim + 4]: the softmax-weighted values, then log2 of the sum of the
+weights. That is -inf, and the values are undefined, where a split holds nothing that the row may see.
+"""
+
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from htserve.cuda import MAX_SHARED_BYTES, Long
+from htserve.layers.batch import Batch
+from htserve.layers.kv_cache import KvCache
+from htserve.layers.quantization.gguf import Activations
+from htserve.layers.shard import Shard
+
+SOURCE = Path(__file__).with_suffix(".cu")
+MERGE_SOURCE = Path(__file__).with_name("attention_merge.cu")
+TILE = 32  # tokens that a block takes at once
+MAX_SPLITS = 32
+DECODE_WARPS, PREFILL_WARPS = 4, 8  # a warp takes 16 pairs of row and query head
+
+
+class PagedAttention:
+    def __init__(self, shard: Shard, cache: KvCache, key_dim: int, value_dim: int) -> None:
+        """A cached row starts with the key and ends with the value."""
+        self._shard, self._cache = shard, cache
+        self._key_dim, self._value_dim = key_dim, value_dim
+        self._scale = shard.config.attention.scale
+        if shard.gpu:
+            tile_bytes = TILE * (2 * cache.n_values + 16)
+            stage_bytes, fixed_bytes = (TILE * cache.row_bytes, tile_bytes) if cache.quantized else (tile_bytes, 0)
+            n_stages = min(3, (MAX_SHARED_BYTES - fixed_bytes) // stage_bytes)
+            self._shared_bytes = fixed_bytes + n_stages * stage_bytes
+            macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "STAGES": n_stages, **cache.macros}
+            self._kernels = {
+                warps: shard.gpu.kernel(SOURCE, "attend", WARPS=warps, **macros)
+                for warps in (DECODE_WARPS, PREFILL_WARPS)
+            }
+
+    def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
+        """queries: [rows, heads, key_dim]. Returns a partial."""
+        gpu, n_kv_heads = self._shard.gpu, self._cache.n_kv_heads
+        if not gpu:
+            return self._plain(queries, batch)
+        n_rows, n_heads, _ = queries.shape
+        warps = DECODE_WARPS if batch.decoding else PREFILL_WARPS
+        n_groups = -(-batch.width * n_heads // (n_kv_heads * 16 * warps))
+        # Splits fill the card. They fix the order of summation, so in decoding they may not depend on the batch.
+        n_blocks = n_kv_heads if batch.decoding else n_kv_heads * n_groups * batch.n_runs
+        n_splits = max(1, min(MAX_SPLITS, gpu.n_sms // n_blocks))
+        partial = self._shard.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
+        self._kernels[warps](
+            (n_groups * n_splits, n_kv_heads, batch.n_runs), 32 * warps, batch.runs, queries, n_heads,
+            self._scale * math.log2(math.e), *self._cache.arguments, n_splits, partial, Long(partial.stride(0)),
+            shared_bytes=self._shared_bytes,
+        )  # fmt: skip
+        return partial
+
+    def _plain(self, queries: Tensor, batch: Batch) -> Tensor:
+        partial = torch.full((1, *queries.shape[:2], self._value_dim + 4), -torch.inf)
+        for run in batch.host_runs:
+            positions, rows = self._cache.read(run)
+            if not run.n_live or not len(positions):
+                continue
+            q = queries[run.live_rows].unflatten(1, (self._cache.n_kv_heads, -1)).permute(1, 2, 0, 3)
+            scores = (q.flatten(1, 2) * self._scale @ rows[..., : self._key_dim].mT).unflatten(1, q.shape[1:3])
+            scores.masked_fill_(positions > torch.arange(run.position, run.position + run.n_live)[:, None], -torch.inf)
+            values = (scores.softmax(-1).flatten(1, 2) @ rows[..., -self._value_dim :]).unflatten(1, q.shape[1:3])
+            result = partial[0, run.live_rows].transpose(0, 1)
+            result[..., : self._value_dim] = values.flatten(0, 1)
+            result[..., self._value_dim] = scores.logsumexp(-1).flatten(0, 1) * math.log2(math.e)
+        return partial
+
+
+class Merge:
+    """Joins the splits of a partial, in their order."""
+
+    def __init__(self, shard: Shard, value_dim: int) -> None:
+        self._shard, self._value_dim = shard, value_dim
+        self._kernel = shard.gpu and shard.gpu.kernel(MERGE_SOURCE, "merge", VALUE_DIM=value_dim)
+
+    def __call__(self, partial: Tensor, gates: Tensor | None, batch: Batch) -> Activations:
+        """The heads' results side by side, times sigmoid(gates), which are fp32 [rows, heads, value_dim]."""
+        if not self._kernel:
+            values = self.to_one_split(partial)[..., : self._value_dim]
+            return Activations.of(None, (values if gates is None else values * gates.sigmoid()).flatten(1), batch.tiled)
+        y = self._shard.activations(batch, partial.shape[2] * self._value_dim)
+        self._launch(partial, None, gates, *((0, 0) if gates is None else gates.stride()[:2]), *y.arguments)
+        return y
+
+    def to_one_split(self, partial: Tensor) -> Tensor:
+        merged = self._shard.empty(*partial.shape[1:])
+        if self._kernel:
+            self._launch(partial, merged, None, 0, 0, None, 0, 0)
+        else:
+            values, totals = partial[..., : self._value_dim], partial[..., self._value_dim, None] * math.log(2)
+            merged[..., : self._value_dim] = (values * totals.softmax(0)).where(totals > -torch.inf, 0).sum(0)
+            merged[..., self._value_dim :] = totals.logsumexp(0) / math.log(2)
+        return merged
+
+    def _launch(self, partial: Tensor, *outputs: Tensor | int | None) -> None:
+        assert self._kernel
+        n_splits, n_rows, n_heads, _ = partial.shape
+        strides = Long(partial.stride(0)), partial.stride(1)
+        self._kernel((n_rows, -(-n_heads // 4)), 128, partial, *strides, n_splits, n_heads, *outputs)

@@ -1,0 +1,52 @@
+// See rotary.py. A warp takes one head of one row: a query, a key or a value. Grid (width, runs, heads / WARPS).
+// Macros: PAIRS, INTERLEAVED, and those of kv_cache.cuh.
+#include "layers/kv_cache.cuh"
+
+constexpr int DIM = ROW_VALUES / 2, WARPS = 4;
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+rotary(const Run* runs, const float* q, const float* k, const float* v, int row_stride, int q_head_stride, int n_heads,
+       int n_kv_heads, const float* q_norm, const float* k_norm, float eps, const float* frequencies, float magnitude,
+       u8* pages, i64 page_bytes, const int* page_tables, int table_stride, u16* queries) {
+  __shared__ float staged[WARPS][DIM];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.z * WARPS + warp;
+  const bool is_query = head < n_heads, is_value = head >= n_heads + n_kv_heads;
+  const int kv_head = head - n_heads - is_value * n_kv_heads;
+  let_next_kernel_start();
+  const Run run = runs[blockIdx.y];
+  const int row = run.first_row + blockIdx.x, position = run.position + blockIdx.x;
+  const bool needed = (int)blockIdx.x < run.n_live && kv_head < n_kv_heads && (is_query || is_cached(position));
+  const int page = needed ? page_tables[run.seat * table_stride + position / PAGE_TOKENS] : 0;
+  wait_for_previous_kernel();
+  if (!needed) return;
+
+  const float* source = is_query ? q + head * q_head_stride : (is_value ? v : k) + kv_head * DIM;
+  float x[DIM / 32], sum = 0;
+  UNROLL for (int i = 0; i < DIM / 32; i++) x[i] = source[(i64)row * row_stride + 32 * i + lane], sum += x[i] * x[i];
+
+  if (!is_value) {
+    if (const float* weight = is_query ? q_norm : k_norm) {
+      const float scale = rsqrtf(warp_sum(sum) / DIM + eps);
+      UNROLL for (int i = 0; i < DIM / 32; i++) x[i] *= scale * weight[32 * i + lane];
+    }
+    UNROLL for (int i = 0; i < DIM / 32; i++) staged[warp][32 * i + lane] = x[i];
+    __syncwarp();
+    for (int pair = lane; pair < PAIRS; pair += 32) {
+      float &a = staged[warp][INTERLEAVED ? 2 * pair : pair], &b = staged[warp][INTERLEAVED ? 2 * pair + 1 : pair + PAIRS];
+      float sine, cosine;
+      sincosf(position * frequencies[pair], &sine, &cosine);
+      const float turned = a * cosine - b * sine;
+      b = (a * sine + b * cosine) * magnitude;
+      a = turned * magnitude;
+    }
+    __syncwarp();
+    UNROLL for (int i = 0; i < DIM / 32; i++) x[i] = staged[warp][32 * i + lane];
+  }
+
+  if (is_query) {
+    UNROLL for (int i = 0; i < DIM / 32; i++) queries[((i64)row * n_heads + head) * DIM + 32 * i + lane] = to_half(x[i]);
+  } else {
+    u8* cached = pages + row_offset(page_bytes, page, kv_head, n_cached(position));
+    UNROLL for (int i = 0; i < DIM / 32; i++) store_block(cached, is_value * DIM + 32 * i, x[i]);
+  }
+}

@@ -1,0 +1,59 @@
+"""From projections to attention's inputs: norms and rotates queries and keys, and caches keys and values."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from htserve.layers.batch import Batch, Run
+from htserve.layers.kv_cache import KvCache
+from htserve.layers.norm import rms_norm
+from htserve.layers.shard import Shard
+from htserve.planning.config import Rope
+
+SOURCE = Path(__file__).with_suffix(".cu")
+WARPS = 4
+
+
+class Rotary:
+    def __init__(self, shard: Shard, index: int, cache: KvCache) -> None:
+        self._shard, self._cache = shard, cache
+        self._rope = shard.config.attention.rope
+        self._frequencies = torch.tensor(self._rope.frequencies, device=shard.seats.device)
+        self._q_norm = shard.optional_vector(f"blk.{index}.attn_q_norm.weight")
+        self._k_norm = shard.optional_vector(f"blk.{index}.attn_k_norm.weight")
+        self._kernel = shard.gpu and shard.gpu.kernel(
+            SOURCE, "rotary", PAIRS=len(self._frequencies), INTERLEAVED=int(self._rope.interleaved), **cache.macros
+        )
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """q, k, v: fp32 [rows, heads, dim] with one row stride. Returns the queries, in fp16 on a GPU."""
+        if not self._kernel:
+            return self._plain(q, k, v, batch)
+        queries = self._shard.empty(*q.shape, dtype=torch.float16)
+        n_heads, n_kv_heads = q.shape[1], k.shape[1]
+        self._kernel(
+            (batch.width, batch.n_runs, -(-(n_heads + 2 * n_kv_heads) // WARPS)), 32 * WARPS, batch.runs, q, k, v,
+            k.stride(0), q.stride(1), n_heads, n_kv_heads, self._q_norm, self._k_norm, self._shard.config.eps,
+            self._frequencies, self._rope.magnitude, *self._cache.arguments, queries,
+        )  # fmt: skip
+        return queries
+
+    def _plain(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        if self._q_norm is not None and self._k_norm is not None:
+            eps = self._shard.config.eps
+            q, k = rms_norm(q, self._q_norm, eps), rms_norm(k, self._k_norm, eps)
+        q, k = rotate(torch.cat([q, k], 1), batch.host_runs, self._rope).split([q.shape[1], k.shape[1]], 1)
+        for run in batch.host_runs:
+            self._cache.write(run, torch.cat([k[run.live_rows], v[run.live_rows]], -1))
+        return q
+
+
+def rotate(x: Tensor, runs: list[Run], rope: Rope) -> Tensor:
+    """Turns the leading dims of x, [rows, heads, dim], in place."""
+    positions = torch.cat([torch.arange(run.position, run.position + run.n_rows) for run in runs])
+    angles = (positions[:, None] * torch.tensor(rope.frequencies))[:, None]
+    cos, sin, n = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude, len(rope.frequencies)
+    a, b = (x[..., : 2 * n : 2], x[..., 1 : 2 * n : 2]) if rope.interleaved else (x[..., :n], x[..., n : 2 * n])
+    a[:], b[:] = a * cos - b * sin, a * sin + b * cos
+    return x

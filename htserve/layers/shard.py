@@ -1,0 +1,59 @@
+"""What layers are built from."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from htserve.cuda import Gpu
+from htserve.distributed import Group
+from htserve.layers.batch import Batch
+from htserve.layers.caches import Caches
+from htserve.layers.quantization.gguf import Activations, Weights
+from htserve.layers.seats import Seats
+from htserve.planning.config import ModelConfig
+from htserve.planning.plan import Plan, RankPlan
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of the model, loaded."""
+
+    plan: Plan
+    rank: RankPlan
+    weights: Weights
+    caches: Caches
+    seats: Seats
+    group: Group  # the ranks that share each of its layers: itself alone, when it is a stage
+    gpu: Gpu | None  # None runs the plain twins
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.plan.config
+
+    def optional_vector(self, name: str) -> Tensor | None:
+        return self.weights.vector(name) if name in self.weights else None
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.seats.device)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, device=self.seats.device)
+
+    def activations(self, batch: Batch, n_columns: int) -> Activations:
+        return Activations.empty(self.gpu, batch.n_rows, n_columns, batch.tiled)
+
+
+class Output:
+    """A sublayer's last matrix. Ranks hold columns of it, perhaps none, and their products are summed."""
+
+    def __init__(self, shard: Shard, name: str) -> None:
+        self._shard = shard
+        self._linear = shard.weights.linear(name) if name in shard.weights else None
+
+    def __call__(self, x: Activations | None, batch: Batch) -> Tensor:
+        if self._linear and x:
+            (y,) = self._linear(x)
+        else:
+            y = self._shard.zeros(batch.n_rows, self._shard.config.n_embd)
+        return self._shard.group.all_reduce(y)

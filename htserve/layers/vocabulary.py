@@ -1,0 +1,51 @@
+"""The embedding and the head, whose rows are dealt out among the ranks."""
+
+import torch
+from torch import Tensor
+
+from htserve.layers.quantization.gguf import Activations
+from htserve.layers.shard import Shard
+from htserve.messages import MAX_TOP_LOGPROBS
+
+
+class Embedding:
+    def __init__(self, shard: Shard, name: str = "token_embd") -> None:
+        self._shard = shard
+        self._rows = shard.weights.linear(name) if shard.rank.vocab else None
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        shard = self._shard
+        if self._rows:
+            x = self._rows.lookup(tokens, shard.rank.vocab.start).contiguous()
+        else:
+            x = shard.zeros(tokens.shape[0], shard.config.n_embd)
+        return shard.group.all_reduce(x)
+
+
+class Head:
+    def __init__(self, shard: Shard, name: str = "output") -> None:
+        self._shard = shard
+        self._rows = shard.weights.linear(name) if shard.rank.vocab else None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """The logits of this rank's tokens, fp32 [rows, len(vocab)]."""
+        if not self._rows:
+            return self._shard.empty(hidden.shape[0], 0)
+        return self._rows(Activations.of(self._shard.gpu, hidden, tiled=True))[0]
+
+    def logprobs(self, hidden: Tensor, picks: Tensor) -> Tensor:
+        """fp64 [rows, 1 + MAX_TOP_LOGPROBS, 2]: (token, logprob) of each row's pick, then of its likeliest tokens."""
+        vocab, group = self._shard.rank.vocab, self._shard.group
+        # Impossible tokens fill the list of a rank with few tokens, and stand in for another rank's pick.
+        logits = torch.nn.functional.pad(self(hidden), (0, MAX_TOP_LOGPROBS), value=-torch.inf)
+        own = (picks >= vocab.start) & (picks < vocab.stop)
+        picked = logits.gather(1, torch.where(own, picks - vocab.start, len(vocab))[:, None].long())
+        best, tokens = logits.topk(MAX_TOP_LOGPROBS)
+        summary = [logits.logsumexp(1, keepdim=True), picked, best, tokens + vocab.start]
+
+        gathered = group.all_gather(torch.cat([part.double() for part in summary], 1)).transpose(0, 1)
+        totals, picked, best, tokens = gathered.split([part.shape[1] for part in summary], 2)
+        best, order = best.flatten(1).sort(descending=True, stable=True)
+        tokens = torch.cat([picks[:, None], tokens.flatten(1).gather(1, order[:, :MAX_TOP_LOGPROBS])], 1)
+        logprobs = torch.cat([picked.amax(1), best[:, :MAX_TOP_LOGPROBS]], 1) - totals.logsumexp(1)
+        return torch.stack([tokens, logprobs], 2)

@@ -1,0 +1,19 @@
+"""One file an architecture. Each says what a block is made of; decoder.py is the skeleton that they share."""
+
+from collections.abc import Callable
+
+from htserve.layers.shard import Shard
+from htserve.models import llama, qwen35
+from htserve.models.decoder import Block
+from htserve.planning.plan import LayerShare
+
+BLOCKS: dict[str, Callable[[Shard, LayerShare], Block]] = {
+    "llama": llama.block,
+    "qwen2": llama.block,
+    "qwen3": llama.block,
+    "qwen35": qwen35.block,
+}
+
+
+def make_block(shard: Shard, share: LayerShare) -> Block:
+    return BLOCKS[shard.config.architecture](shard, share)

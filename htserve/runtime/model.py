@@ -1,0 +1,76 @@
+"""A rank's model with its drafter and sampler, and the three phases that every step is made of."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from htserve.distributed import Group
+from htserve.layers.batch import Batch
+from htserve.layers.norm import Residual
+from htserve.layers.sampler import Sampler
+from htserve.layers.shard import Shard
+from htserve.layers.vocabulary import Head
+from htserve.messages import MAX_TOP_LOGPROBS
+from htserve.models import make_block
+from htserve.models.decoder import Decoder
+from htserve.speculative import make_drafter
+
+DISTINCT_BLOCKS = 4  # this many in a row hold every kind of block
+
+
+@dataclass(frozen=True)
+class Commit:
+    hidden: Tensor | None  # of the rows that were sampled; earlier stages have none
+    picks: Tensor
+    outcomes: Tensor
+
+
+class Model:
+    """Among `stages`, only the last drafts and samples. It tells the others, so that all commit the same tokens."""
+
+    def __init__(self, shard: Shard, stages: Group) -> None:
+        self._shard, self._stages, self._last_stage = shard, stages, stages.size - 1
+        self._decoder = Decoder(shard, [make_block(shard, share) for share in shard.rank.layers], stages)
+        is_last = stages.rank == self._last_stage
+        self._head = Head(shard) if is_last else None
+        self._drafter = make_drafter(shard) if is_last else None
+        self._sample = Sampler(shard)
+
+    def draft(self, seats: Tensor, drafts: Tensor, depth: int) -> None:
+        if self._drafter:
+            self._drafter.propose(seats, drafts, depth)
+        self._stages.broadcast(drafts, self._last_stage)
+
+    def forward(self, batch: Batch) -> Tensor | None:
+        states = self._decoder(batch, self._drafter.taps if self._drafter else ())
+        if self._drafter:
+            self._drafter.observe(batch, states)
+        return states[-1] if states else None
+
+    def commit(self, batch: Batch, hidden: Tensor | None, masks: Tensor, samples: bool = True) -> Commit:
+        """Without `samples` no stage waits for the last, which is what lets prefill chunks overlap."""
+        picks = self._shard.empty(batch.n_rows, dtype=torch.int32)
+        if samples:
+            if self._head and hidden is not None:
+                self._sample(self._head(hidden), batch, picks, masks)
+            self._stages.broadcast(picks, self._last_stage)
+        return Commit(hidden, picks, self._shard.seats.commit(batch, picks, hidden if self._drafter else None))
+
+    def logprobs(self, commit: Commit) -> Tensor:
+        """See `Head.logprobs`. Few requests ask, so the head runs again rather than every graph keeping its logits."""
+        if self._head and commit.hidden is not None:
+            table = self._head.logprobs(commit.hidden, commit.picks)
+        else:
+            table = self._shard.empty(commit.picks.shape[0], 1 + MAX_TOP_LOGPROBS, 2, dtype=torch.float64)
+        self._stages.broadcast(table, self._last_stage)
+        return table
+
+    def rehearse(self, batch: Batch) -> Tensor:
+        """Runs padding through every kind of layer, so that libraries load their kernels for this many rows."""
+        x = Residual(self._shard.zeros(batch.n_rows, self._shard.config.n_embd))
+        for block in self._decoder.blocks[:DISTINCT_BLOCKS]:
+            block(x, batch)
+        if self._drafter:
+            self._drafter.observe(batch, [x.settle()] * (1 + len(self._drafter.taps)))
+        return x.settle()

@@ -1,0 +1,49 @@
+"""One rank, put together: its memory, its link to the other ranks, and the runner of its steps."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from htserve.checkpoint import Checkpoint
+from htserve.cuda import Gpu
+from htserve.distributed import Group, connect
+from htserve.messages import Loading, Message, Step, StepResult
+from htserve.planning.plan import Plan
+from htserve.runtime.memory import Memory
+from htserve.runtime.residency import Residency
+from htserve.runtime.runner import Runner
+from htserve.text.masks import MaskFactory
+
+
+class Worker:
+    def __init__(
+        self, plan: Plan, rank: int, folder: Path, hibernate_dir: Path | None, report: Callable[[Message], None]
+    ) -> None:
+        torch.set_grad_enabled(False)
+        checkpoint = Checkpoint.from_files(plan.files)
+        gpu = Gpu() if plan.device == "cuda" else None
+        if gpu:
+            torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+        self._world = connect(plan, rank, folder, gpu)
+        memory = Memory(plan, plan.ranks[rank], gpu)
+        shard = memory.shard(Group.solo() if plan.staged else self._world)
+        self._runner = Runner(shard, self._world if plan.staged else Group.solo(), MaskFactory(checkpoint))
+        if gpu:
+            report(Loading(rank, "compiling kernels", 0.0))
+            shard.weights.calibrate()
+            gpu.finish()
+            self._runner.capture()
+            memory.reserve_activations()
+            self._world.agree(True)  # a device waits for another only briefly
+            self._runner.rehearse()
+        self.residency = Residency(plan, rank, checkpoint, memory, self._world, gpu, hibernate_dir, report)
+
+    def launch(self, step: Step) -> None:
+        self._runner.launch(step)
+
+    def collect(self) -> StepResult:
+        """Waits for the oldest step that has not been collected."""
+        result = self._runner.collect()
+        self._world.check()
+        return result

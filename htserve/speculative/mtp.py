@@ -1,0 +1,65 @@
+"""Drafts with the model's own multi-token-prediction layer.
+
+Its row p joins token p with the model's hidden state at p - 1, and predicts token p + 1.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from htserve.layers.batch import Batch
+from htserve.layers.norm import Norm, Residual
+from htserve.layers.quantization.gguf import Activations
+from htserve.layers.sampler import Sampler
+from htserve.layers.shard import Shard
+from htserve.layers.vocabulary import Embedding, Head
+from htserve.models import make_block
+
+
+class CachingMixer(Protocol):
+    def remember(self, x: Activations, batch: Batch) -> None: ...
+
+
+class Mtp:
+    taps: tuple[int, ...] = ()
+
+    def __init__(self, shard: Shard) -> None:
+        assert shard.rank.mtp is not None
+        prefix = f"blk.{shard.rank.mtp.index}.nextn."
+
+        def own_or_shared(own: str, shared: str) -> str:
+            return prefix + own if prefix + own in shard.weights or f"{prefix}{own}.weight" in shard.weights else shared
+
+        self._shard = shard
+        self._embed = Embedding(shard, own_or_shared("embed_tokens", "token_embd"))
+        self._enorm, self._hnorm = Norm(shard, prefix + "enorm"), Norm(shard, prefix + "hnorm")
+        self._eh_proj = shard.weights.linear(prefix + "eh_proj")
+        self._block = make_block(shard, shard.rank.mtp)
+        self._head_norm = Norm(shard, own_or_shared("shared_head_norm", "output_norm"))
+        self._head = Head(shard, own_or_shared("shared_head_head", "output"))
+        self._sample = Sampler(shard)
+
+    def observe(self, batch: Batch, states: Sequence[Tensor]) -> None:
+        """Caches the rows' KV from the model's true hidden states. With one layer, nothing else of them is needed."""
+        previous = torch.cat([states[-1][:1], states[-1][:-1]])
+        previous[batch.column("first_row")] = self._last_hidden(batch)
+        x = self._block.attn_norm(self._join(previous, batch), batch)
+        cast(CachingMixer, self._block.mixer).remember(x, batch)
+
+    def propose(self, seats: Tensor, drafts: Tensor, depth: int) -> None:
+        hidden = None
+        for index in range(depth):
+            batch = self._shard.seats.window(seats, drafts, index, index + 1)
+            x = self._join(self._last_hidden(batch) if hidden is None else hidden, batch)
+            self._block(x, batch)
+            hidden = self._head_norm.floats(x)
+            self._sample(self._head(hidden), batch, drafts[:, index])
+
+    def _last_hidden(self, batch: Batch) -> Tensor:
+        return self._shard.caches.last_hidden.index_select(0, batch.column("slot"))
+
+    def _join(self, hidden: Tensor, batch: Batch) -> Residual:
+        halves = self._enorm.floats(Residual(self._embed(batch.tokens))), self._hnorm.floats(Residual(hidden))
+        return Residual(self._eh_proj(Activations.of(self._shard.gpu, torch.cat(halves, 1), batch.tiled))[0])

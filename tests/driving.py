@@ -1,0 +1,77 @@
+"""One rank in the test's own process: the real scheduler and runner, on the plain twins or on a `gpu`."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from htserve.checkpoint import open_checkpoint
+from htserve.distributed import Group
+from htserve.layers.quantization.gguf import load_weights
+from htserve.messages import Sampling, Submit
+from htserve.planning import Options, make_plan, parse_cards
+from htserve.runtime.memory import Memory
+from htserve.runtime.runner import Runner
+from htserve.scheduling.scheduler import Scheduler
+from htserve.text.masks import MaskFactory
+
+SMALL = {"context_length": 512, "max_total_tokens": 2048, "max_running_requests": 4, "speculative_algorithm": "none"}
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    n_cached: int = 0
+    finish: str | None = None
+
+
+def plan_for(path, gpu=None, changes=None, **options):
+    """`changes` overrule fields of the plan that no option reaches."""
+    cards = parse_cards("RTX 3090") if gpu else []
+    plan = make_plan(open_checkpoint(path), cards, Options(device="cuda" if gpu else "cpu", **SMALL | options))
+    return msgspec.structs.replace(plan, **changes or {})
+
+
+def load_shard(path, plan, gpu=None, rank=0):
+    memory = Memory(plan, plan.ranks[rank], gpu)
+    load_weights(open_checkpoint(path), plan.ranks[rank].layout, memory.weights.tensor, gpu, lambda fraction: None)
+    return memory.shard(Group.solo())
+
+
+class Driver:
+    def __init__(self, path, gpu=None, changes=None, **options):
+        self.plan = plan_for(path, gpu, changes, **options)
+        self.shard = load_shard(path, self.plan, gpu)
+        self.runner = Runner(self.shard, Group.solo(), MaskFactory(open_checkpoint(path)))
+        if gpu and gpu.device.type == "cuda":
+            gpu.finish()
+            self.runner.capture()
+        self.scheduler = Scheduler(self.plan)
+        self._n_submitted = 0
+
+    def submit(self, prompt, max_tokens, end_tokens=(), constraint=None, branch_points=(), **sampling):
+        """Greedy unless it is given a temperature."""
+        self._n_submitted += 1
+        sampling = Sampling(**{"temperature": 0.0} | sampling)
+        fields = list(prompt), max_tokens, sampling, list(end_tokens), constraint, list(branch_points)
+        self.scheduler.submit(Submit(self._n_submitted, *fields))
+        return self._n_submitted
+
+    def finish(self):
+        """Runs until all that was submitted has ended, and returns the replies by id."""
+        replies = {}
+        while not self.scheduler.is_idle:
+            if step := self.scheduler.next_step():
+                self.runner.launch(step)
+                continue
+            for output in self.scheduler.complete(self.runner.collect()):
+                assert output.error is None, output.error
+                reply = replies.setdefault(output.id, Reply())
+                reply.tokens += output.tokens
+                reply.logprobs += output.logprobs or []
+                reply.n_cached, reply.finish = output.n_cached, output.finish
+        return replies
+
+    def generate(self, prompt, max_tokens, **fields):
+        id = self.submit(prompt, max_tokens, **fields)
+        return self.finish()[id]
