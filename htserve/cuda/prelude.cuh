@@ -43,6 +43,13 @@ DEV u32 and_or(u32 a, u32 mask, u32 c) {  // (a & mask) | c
 // Byte i of the result is byte n of (b, a), where n is the low three bits of the selector's nibble i.
 DEV u32 prmt(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
 
+// The same, but a nibble with its top bit set gives the sign of that byte: 0x00 or 0xff.
+DEV u32 prmt_signs(u32 a, u32 b, u32 selector) {
+  u32 r;
+  asm("prmt.b32 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(selector));
+  return r;
+}
+
 // ---- Half precision: a u16 holds one value and a u32 two, the first in its low bits ----
 
 DEV u32 hadd(u32 a, u32 b) {
@@ -99,6 +106,9 @@ DEV float2 unpack(u32 pair) {
   asm("{.reg .b16 l,h; mov.b32 {l,h},%2; cvt.f32.f16 %0,l; cvt.f32.f16 %1,h;}" : "=f"(r.x), "=f"(r.y) : "r"(pair));
   return r;
 }
+
+// A __syncthreads() that a block's warps may reach by different paths.
+DEV void sync_from_any_path() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // ---- Warps: all 32 lanes take part in each of these ----
 
@@ -169,6 +179,20 @@ template <> DEV u32 load_streaming<u32>(const void* global) {
   u32 r;
   asm volatile("ld.global.L1::no_allocate.u32 %0,[%1];" : "=r"(r) : "l"(global));
   return r;
+}
+
+template <int BYTES> DEV u32 load_streaming_narrow(const void* global) {  // 1 or 2 bytes, extended with zeros
+  u32 r;
+  if (BYTES == 1) asm volatile("ld.global.L1::no_allocate.u8 %0,[%1];" : "=r"(r) : "l"(global));
+  else asm volatile("ld.global.L1::no_allocate.u16 %0,[%1];" : "=r"(r) : "l"(global));
+  return r;
+}
+
+// One thread asks for whole 16-byte words. Does nothing before sm_90.
+DEV void prefetch_l2_bulk(const void* global, int n_bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0],%1;" ::"l"(global), "r"(n_bytes));
+#endif
 }
 
 DEV void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }

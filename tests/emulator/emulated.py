@@ -21,6 +21,12 @@ KERNEL_OPTIONS = [
 ]
 
 
+@torch.library.impl("aten::mm.dtype_out", "CPU")
+def mm_as_cublas(left, right, out_dtype, *, out):
+    """torch has a product of fp16 matrices with a choice of output type only for CUDA."""
+    return out.copy_(left.float() @ right.float())
+
+
 class KernelFault(RuntimeError):
     """The kernel did something that a GPU would punish."""
 

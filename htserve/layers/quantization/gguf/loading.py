@@ -13,6 +13,7 @@ from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS, column_tiles, row_tiles, tiled_bytes
 from htserve.cuda import Gpu
 from htserve.cuda.staging import SLOT_BYTES, StagingRing, Transfer
+from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.linear import floats
 from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector, to_floats
 from htserve.planning.plan import Layout
@@ -49,7 +50,9 @@ class Repacker:
     def __init__(self, gpu: Gpu, buffer: Tensor, work: list[Piece]) -> None:
         self.buffer = buffer
         self.scratch = torch.empty(max(piece.n_bytes for piece in work), dtype=torch.uint8, device=gpu.device)
-        self.kernels = {type: gpu.kernel(REPACK, "repack", TYPE=type) for type in {piece.part.type for piece in work}}
+        self.kernels = {
+            type: gpu.kernel(REPACK, "repack", **type_macros([type])) for type in {piece.part.type for piece in work}
+        }
 
     def repack(self, piece: Piece, staged: Tensor) -> None:
         part, (n_matrices, n_rows, n_bytes) = piece.part, piece.shape

@@ -5,7 +5,9 @@ from typing import Literal
 from torch import Tensor
 
 from htserve.cuda import Gpu
+from htserve.layers.quantization.gguf.activations import arrange_kernel
 from htserve.layers.quantization.gguf.linear import Linear, PlainLinear, floats
+from htserve.layers.quantization.gguf.tiled import TiledLinear
 from htserve.planning.plan import Layout
 
 
@@ -21,6 +23,8 @@ class Weights:
         kernels: Literal["htserve", "sgl"] = "htserve",
     ) -> None:
         self.layout, self.buffer, self.workspace, self.gpu = layout, buffer, workspace, gpu
+        if gpu is not None:
+            arrange_kernel(gpu)
 
     def __contains__(self, name: str) -> bool:
         return name in self.layout.matrices or name in self.layout.vectors
@@ -30,7 +34,10 @@ class Weights:
         return floats(self.buffer, vector.offset, vector.shape)
 
     def linear(self, name: str) -> Linear:
-        return PlainLinear(self.layout.matrices[name], self.buffer)
+        parts = self.layout.matrices[name]
+        if self.gpu is None:
+            return PlainLinear(parts, self.buffer)
+        return TiledLinear(parts, self.buffer, self.workspace, self.gpu)
 
     def prefers_tiled(self, n_tokens: int) -> bool:
         return n_tokens <= 128

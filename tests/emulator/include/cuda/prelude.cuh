@@ -19,6 +19,13 @@ DEV void wait_for_previous_kernel() { emulator::waited_for_previous_kernel = tru
 DEV u32 and_or(u32 a, u32 mask, u32 c) { return (a & mask) | c; }
 DEV u32 prmt(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
 
+DEV u32 prmt_signs(u32 a, u32 b, u32 selector) {
+  u32 bytes = prmt(a, b, selector & 0x7777);
+  for (int i = 0; i < 4; i++)
+    if (selector >> 4 * i & 8) bytes = (bytes & ~(255u << 8 * i)) | (bytes >> 8 * i & 128 ? 255u << 8 * i : 0);
+  return bytes;
+}
+
 // ---- Half precision ----
 
 DEV float to_float(u16 half) { return __builtin_bit_cast(_Float16, half); }
@@ -51,6 +58,8 @@ DEV u32 hmul(u32 a, u32 b) { return emulator::rounded(to_float(a) * to_float(b),
 DEV u32 hfma(u32 a, u32 b, u32 c) {
   return emulator::rounded(emulator::fused(a, b, c), emulator::fused(a >> 16, b >> 16, c >> 16));
 }
+
+DEV void sync_from_any_path() { __syncthreads(); }
 
 // ---- Warps ----
 
@@ -124,6 +133,10 @@ DEV void ldmatrix4_transposed(u32 (&r)[4], const void* shared) { emulator::load_
 
 template <class T> DEV T* dynamic_shared() { return (T*)emulator::dynamic_shared_bytes; }
 template <class T> DEV T load_streaming(const void* global) { return *(const T*)global; }
+template <int BYTES> DEV u32 load_streaming_narrow(const void* global) {
+  return BYTES == 1 ? *(const u8*)global : *(const u16*)global;
+}
+DEV void prefetch_l2_bulk(const void* global, int n_bytes) { emulator::require_aligned((const u8*)global + n_bytes, 16); }
 DEV void prefetch_l2(const void*) {}
 
 DEV void copy_async16(void* shared, const void* global, bool valid) {

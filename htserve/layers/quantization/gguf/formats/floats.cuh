@@ -1,0 +1,54 @@
+// F16, BF16 and F32. They are multiplied as fp16, like every other type.
+#pragma once
+#include "layers/quantization/gguf/formats/record.cuh"
+
+// A record would take 64 or 128 registers, and a kernel that mixes types has the registers of its largest. So a lane only
+// notes where its record lies, has it brought to L2, and reads it piece by piece.
+template <int WIDTH> struct Floats {
+  static constexpr int ROW_BYTES = 256 * WIDTH, TILE_BYTES = 16 * ROW_BYTES;
+  const u8* source[2];  // when packing, the lane's share of each row; when decoding, its first piece
+
+  static DEV void prepare() {}
+  DEV void pack(const u8* row, int h, int t) { source[h] = row + 64 * WIDTH * t; }
+
+  DEV void store(u8* tile, int lane) const {
+    for (int i = 0; i < 8 * WIDTH; i++) {
+      const int group = i / (WIDTH / 2), h = group % 2, j = group / 2;
+      reinterpret_cast<uint4*>(tile)[32 * i + lane] = reinterpret_cast<const uint4*>(source[h])[j * WIDTH / 2 + i % (WIDTH / 2)];
+    }
+  }
+
+  DEV void load(const u8* tile, int lane) {
+    source[0] = tile + 16 * lane;
+    if (lane == 0) prefetch_l2_bulk(tile, TILE_BYTES);
+  }
+
+  DEV Scales scales() const { return {}; }
+  DEV uint4 piece(int i) const { return load_streaming<uint4>(source[0] + 512 * i); }
+};
+
+struct F16 : Floats<2> {
+  DEV void decode(const Scales&, int h, int j, u32 (&w)[4]) const {
+    const uint4 v = piece(2 * j + h);
+    w[0] = v.x, w[1] = v.y, w[2] = v.z, w[3] = v.w;
+  }
+};
+
+DEV u32 halves_of(u32 low, u32 high) { return pack(__uint_as_float(low), __uint_as_float(high)); }
+
+struct BF16 : Floats<2> {
+  DEV void decode(const Scales&, int h, int j, u32 (&w)[4]) const {
+    const uint4 v = piece(2 * j + h);
+    const u32 pairs[4] = {v.x, v.y, v.z, v.w};
+    UNROLL for (int p = 0; p < 4; p++) w[p] = halves_of(pairs[p] << 16, pairs[p] & 0xffff0000);
+  }
+};
+
+struct F32 : Floats<4> {
+  DEV void decode(const Scales&, int h, int j, u32 (&w)[4]) const {
+    UNROLL for (int i = 0; i < 2; i++) {
+      const uint4 v = piece(4 * j + 2 * h + i);
+      w[2 * i] = halves_of(v.x, v.y), w[2 * i + 1] = halves_of(v.z, v.w);
+    }
+  }
+};

@@ -1,0 +1,35 @@
+import gguf
+import pytest
+import torch
+
+from htserve.checkpoint.blocks import BLOCKS
+from htserve.checkpoint.tiles import tiled_bytes
+from htserve.layers.quantization.gguf import Activations
+from tests.layers.quantization.matrices import error, random_rows, random_weights
+
+
+@pytest.mark.parametrize("type", BLOCKS)
+def test_every_type_matches_the_gguf_package(type, gpu, tmp_path):
+    n_rows, n_columns = 37, 512 + {1: 5, 32: 96, 64: 64, 256: 256}[BLOCKS[type].size]
+    weights, (expected,) = random_weights(tmp_path, gpu, [(type, n_rows)], n_columns)
+    linear = weights.linear("w")
+
+    decoded = linear.dequantize().cpu()
+    largest = expected.unflatten(1, (-1, BLOCKS[type].size)).abs().amax(2).repeat_interleave(BLOCKS[type].size, 1)
+    assert ((decoded - expected).abs() <= 2e-3 * largest + 1e-7).all()  # a few fp16 roundings, and no wrong code
+
+    ids = torch.tensor([100, 99, 136, 137, 108, 123, 0], dtype=torch.int32, device=gpu.device)
+    nothing = torch.zeros(n_columns)
+    rows = [decoded[0], nothing, decoded[36], nothing, decoded[8], decoded[23], nothing]
+    assert torch.equal(linear.lookup(ids, first_row=100).cpu(), torch.stack(rows))
+
+    x = random_rows(gpu, 3, n_columns)
+    for tiled in True, False:
+        (y,) = linear(Activations.of(gpu, x, tiled))
+        assert error(y, x.cpu().double() @ expected.double().T) < 1e-3
+
+
+def test_tiles_take_the_bytes_of_their_blocks():
+    for type in BLOCKS:
+        in_file = gguf.quant_shape_to_byte_shape((32, 512), gguf.GGMLQuantizationType[type])
+        assert tiled_bytes(type, 32, 512) == tiled_bytes(type, 17, 288) == in_file[0] * in_file[1]

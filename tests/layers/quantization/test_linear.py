@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from htserve.layers.quantization.gguf import Activations
+from tests.layers.quantization.matrices import error, random_rows, random_weights
+
+MIXED = [("Q6_K", 72), ("Q4_K", 48), ("Q4_K", 0), ("F32", 6), ("Q6_K", 6)]
+
+
+@pytest.fixture(params=["kernels", "twin"])
+def device(request, gpu):
+    return gpu if request.param == "kernels" else None
+
+
+@pytest.mark.parametrize(("n_tokens", "tiled"), [(1, True), (13, True), (41, True), (41, False)])
+def test_parts_of_mixed_types(device, tmp_path, n_tokens, tiled):
+    weights, matrices = random_weights(tmp_path, device, MIXED, 1280, workspace_bytes=3 * 16 * 1280 * 2)
+    x = random_rows(device, n_tokens, 1280)
+    products = weights.linear("w")(Activations.of(device, x, tiled))
+    for y, matrix in zip(products, matrices, strict=True):
+        assert error(y, x.cpu().double() @ matrix.double().T) < 1e-3
+        assert y.data_ptr() % 16 == 0 and y.stride(0) == products[0].stride(0)
+
+
+@pytest.mark.parametrize(("n_tokens", "tiled"), [(3, True), (16, True), (35, True), (35, False)])
+def test_gated(device, tmp_path, n_tokens, tiled):
+    weights, (gate, up) = random_weights(tmp_path, device, [("Q4_K", 41), ("Q6_K", 41)], 512)
+    x = random_rows(device, n_tokens, 512)
+    y = weights.linear("w").gated(Activations.of(device, x, tiled))
+    assert error(y.to_float(), silu(x.cpu() @ gate.T) * (x.cpu() @ up.T)) < 2e-3
+    assert y.tiled == tiled and y.data.count_nonzero() == y.to_float().count_nonzero()  # the padding is still zero
+
+
+@pytest.mark.parametrize("tiled", [True, False])
+def test_a_gate_saturates(gpu, tmp_path, tiled):
+    weights, _ = random_weights(tmp_path, gpu, [("Q4_K", 41), ("Q6_K", 41)], 512)
+    y = weights.linear("w").gated(Activations.of(gpu, 5000 * random_rows(gpu, 3, 512), tiled)).to_float()
+    assert y.abs().max() == 65504
+
+
+def test_chosen_tiles_are_those_of_the_whole_product(device, tmp_path):
+    weights, _ = random_weights(tmp_path, device, [("Q6_K", 70)], 1280)
+    linear, x = weights.linear("w"), Activations.of(device, random_rows(device, 11, 1280), True)
+    tiles = torch.tensor([4, 0, 2], dtype=torch.int32, device=x.data.device)
+    expected = linear.product(x).unflatten(1, (-1, 16))[:, tiles].flatten(1)
+    torch.testing.assert_close(linear.select(tiles, x), expected, rtol=0, atol=0 if device else 1e-4)
+
+
+@pytest.mark.parametrize("tiled", [True, False])
+def test_activations_keep_their_values(gpu, tiled):
+    rows = random_rows(gpu, 11, 1300)[:, 1:-2]
+    assert torch.equal(Activations.of(gpu, rows, tiled).to_float(), rows)

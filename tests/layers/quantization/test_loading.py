@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from htserve.layers.quantization.gguf import Weights, load_weights, loading
+from htserve.planning.plan import Layout, Part, Span, Vector
+from tests.layers.quantization.matrices import error, load, part_bytes, write_tensors
+
+ROWS, COLUMNS = (Span(50, 73), Span(3, 3), Span(1, 20)), (Span(512, 768), Span(0, 256))
+
+
+def joined(values, runs, dimension):
+    return torch.cat([values.narrow(dimension, run.start, len(run)) for run in runs], dimension)
+
+
+@pytest.mark.parametrize(
+    "piece_bytes", [1, 30_000, 1 << 20]
+)  # a tile's rows, two matrices, and the whole stack at a time
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_a_rank_gets_its_slices(gpu, tmp_path, monkeypatch, on_gpu, piece_bytes):
+    monkeypatch.setattr(loading, "SLOT_BYTES", piece_bytes)
+    device = gpu if on_gpu else None
+    tensors = {"experts": ("Q4_K", (5, 80, 768)), "conv": ("F16", (80, 4)), "norm": ("F32", (80,))}
+    checkpoint, values = write_tensors(tmp_path / "model.gguf", tensors)
+    each = part_bytes(device, "Q4_K", 42, 512)
+    stack = Part("experts", "Q4_K", ROWS, COLUMNS, 2048, 3 * each, Span(1, 4))
+    vectors = {"conv": Vector("conv", ROWS, (42, 4), 0), "norm": Vector("norm", ROWS, (42,), 1024)}
+    layout = Layout({"experts": (stack,)}, vectors, 2048 + 3 * each + 64)
+    weights = load(checkpoint, layout, device)
+
+    for name in vectors:
+        assert torch.equal(weights.vector(name).cpu(), joined(values[name], ROWS, 0))
+    singles = {str(i): (Part("", "Q4_K", ROWS, COLUMNS, 2048 + i * each, each),) for i in range(3)}
+    views = Weights(Layout(singles, {}, layout.n_bytes), weights.buffer, weights.workspace, device)
+    for i in range(3):
+        expected = joined(joined(values["experts"][1 + i], ROWS, 0), COLUMNS, 1)
+        assert error(views.linear(str(i)).dequantize(), expected) < 1e-3
+
+    again, shares = torch.full_like(weights.buffer, 7), []
+    load_weights(checkpoint, layout, again, device, shares.append)
+    assert torch.equal(again, weights.buffer)
+    assert shares == sorted(shares) and shares[-1] == 1
