@@ -13,7 +13,7 @@ from htserve.text.constraints import make_constraint
 from htserve.text.conversation import Conversation, Message, OutputFormat, Tool
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.history import to_turns
-from htserve.text.quoting import GUARD, quote, well_formed
+from htserve.text.quoting import quote, well_formed
 from htserve.text.reply import ReplyFormat, ReplyParser
 from htserve.text.template import Template, Turn
 from htserve.text.thoughts import Thought
@@ -22,6 +22,7 @@ from htserve.text.traits import find_traits
 
 RESERVED_KWARGS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 THINKING_KWARGS = ("enable_thinking", "thinking")  # Qwen's name and DeepSeek's
+_QUESTION = {"role": "user", "content": "\u2981?"}  # starts as no real one does
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Chat:
             raise UserError("the tools, arguments or template variables are nested too deeply") from None
 
         text = self._template.render(turns, tools, variables)
-        header, n_passing = self._reply_header(variables)
+        header, n_passing = self._reply_header(tools, variables)
         places = self._branch_places(text, n_passing, turns, tools, variables)
         thought, closing = self._thought(header, wanted=variables.get("enable_thinking") is not False)
         tokens, branch_points = self._tokenizer.encode_quoted(text + closing + quote(begun), places, limit=limit)
@@ -136,13 +137,14 @@ class Chat:
                 "tools, or serve the model with a --chat-template that has one"
             )
 
-    def _reply_header(self, variables: dict[str, Any]) -> tuple[str, int]:
+    def _reply_header(self, tools: list[Turn], variables: dict[str, Any]) -> tuple[str, int]:
         """What follows the last user's text in a prompt, and how much of its end is gone once the reply is history."""
-        question = {"role": "user", "content": GUARD}
-        now = self._template.render([question], None, variables)
-        later = self._template.render([question, {"role": "assistant", "content": "A"}, question], None, variables)
-        header = now.partition(GUARD)[2]
-        return header, len(header) - _shared_length(header, later.partition(GUARD)[2])
+        next_turn = [_QUESTION, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+        header, later = (
+            self._template.render(turns, tools[:1], variables).rpartition(_QUESTION["content"])[2]
+            for turns in ([_QUESTION], next_turn)
+        )
+        return header, len(header) - _shared_length(header, later)
 
     def _branch_places(
         self, text: str, n_passing: int, turns: list[Turn], tools: list[Turn], variables: dict[str, Any]
@@ -154,7 +156,7 @@ class Chat:
         places = [len(text) - n_passing - 1]
         system = turns[:1] if turns[0]["role"] == "system" else []
         if system or tools:
-            new_chat = self._template.render([*system, {"role": "user", "content": GUARD}], tools, variables)
+            new_chat = self._template.render([*system, _QUESTION], tools, variables)
             places.append(_shared_length(text, new_chat) - 1)
         return [place for place in places if place > 0]
 
@@ -193,4 +195,4 @@ def _definition(tool: Tool) -> dict[str, Any]:
 
 
 def _shared_length(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (characters are what is meant)

@@ -1,0 +1,206 @@
+"""A model that picks any allowed token at random must still write what was asked, and end."""
+
+import json
+import random
+import re
+from dataclasses import replace
+
+import jsonschema
+import numpy as np
+import pytest
+
+from htserve.errors import UserError
+from htserve.text.conversation import Conversation, Grammar, JsonSchema, Message, Regex, Tool, ToolChoice
+from htserve.text.masks import MaskFactory
+from tests.text.samples import PING, WEATHER, WITH_TOOLS, gather
+
+ASK = Conversation((Message("user", "Hi"),), thinking=False)
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "room": {"enum": ["attic", "ž🦩", 7]},
+        "level": {"type": "integer", "minimum": 3, "maximum": 17},
+        "note": {"type": "string", "minLength": 2, "maxLength": 8},
+        "code": {"type": "string", "pattern": r"^[A-Z]{2}-\d{3}$"},
+        "lamps": {"type": "array", "items": {"$ref": "#/$defs/lamp"}, "maxItems": 2},
+        "extra": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+    },
+    "required": ["level", "note", "code"],
+    "additionalProperties": False,
+    "$defs": {"lamp": {"type": "object", "properties": {"on": {"type": "boolean"}}, "additionalProperties": False}},
+}
+SET = Tool("set", "", SCHEMA)
+CALLS = {
+    "xml": "<tool_call>\n<function=get_weather>\n<parameter=days>\n3\n</parameter>\n"
+    "<parameter=city>\nOslo <b>\n</parameter>\n</function>\n</tool_call>",
+    "json": '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo", "days": 3}}\n</tool_call>',
+    "llama": '{"name": "get_weather", "parameters": {"city": "Oslo", "days": 3}}',
+    "mistral-list": '[TOOL_CALLS][{"name": "get_weather", "arguments": {"city": "Oslo", "days": 3}, '
+    '"id": "a1b2c3d4e"}]',
+    "mistral-named": '[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo", "days": 3}',
+}
+
+
+@pytest.fixture(scope="module")
+def matcher_for(checkpoint, tokenizer):
+    factory = MaskFactory(checkpoint)
+    return lambda prompt: factory.matcher(prompt.constraint, tokenizer.end_tokens)
+
+
+@pytest.fixture
+def masks(tokenizer):
+    def fill(matcher, drafts=()):
+        out = np.zeros((len(drafts) + 1, -(-tokenizer.n_vocab // 32)), np.int32)
+        matcher.fill(list(drafts), out)
+        return np.unpackbits(out.view(np.uint8), axis=1, bitorder="little")[:, : tokenizer.n_vocab].astype(bool)
+
+    return fill
+
+
+@pytest.fixture
+def babble(matcher_for, masks, tokenizer):
+    def run(prompt, seed, begun=""):
+        pick, matcher, tokens = random.Random(seed), matcher_for(prompt), tokenizer.encode(begun)
+        matcher.advance(tokens)
+        while not tokens or tokens[-1] not in tokenizer.end_tokens:
+            assert len(tokens) < 2000
+            tokens.append(int(pick.choice(np.flatnonzero(masks(matcher)[0]))))
+            matcher.advance(tokens[-1:])
+        detokenizer, parser = prompt.detokenizer(), prompt.parser()
+        return gather(parser.feed(detokenizer.feed(tokens) + detokenizer.finish()) + parser.finish())
+
+    return run
+
+
+@pytest.fixture
+def allows(matcher_for, masks, tokenizer):
+    def check(prompt, reply):
+        tokens = [*tokenizer.encode(reply), tokenizer.eos]
+        return masks(matcher_for(prompt), tokens[:-1])[range(len(tokens)), tokens].all()
+
+    return check
+
+
+def test_a_schema_holds(chat, babble):
+    prompt = chat("xml").prepare(replace(ASK, output_format=JsonSchema(SCHEMA)))
+    for seed in range(20):
+        jsonschema.validate(json.loads(babble(prompt, seed)[1]), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "output_format",
+    [
+        Regex(r" ?(a/b|\d{2})\n"),
+        Grammar('start: " "? ("a/b" | /[0-9]{2}/) "\\n"'),
+        Grammar('root ::= " "? ("a/b" | [0-9] [0-9]) "\\n"'),
+    ],
+)
+def test_regexes_and_grammars_hold(chat, babble, output_format):
+    prompt = chat("xml").prepare(replace(ASK, output_format=output_format, thinking=True))
+    texts = {babble(prompt, seed, "Hm</think>")[1] for seed in range(40)}
+    assert all(re.fullmatch(r" ?(a/b|[0-9]{2})\n", text) for text in texts)
+    assert {text[0] == " " for text in texts} == {True, False}
+
+
+def test_white_space_is_bounded(chat, allows):
+    schema = {"type": "object", "x-guidance": {"whitespace_flexible": True}}
+    prompt = chat("xml").prepare(replace(ASK, output_format=JsonSchema(schema)))
+    assert allows(prompt, '{"a": [1,2, 3]}')
+    assert not any(allows(prompt, reply) for reply in ('{"a":  1}', '{\n"a": 1}', "{}\n", " {}", "[]"))
+
+
+def test_the_grammar_starts_where_the_thought_ends(chat, allows):
+    conversation = replace(ASK, output_format=JsonSchema({"type": "boolean"}), thinking=True)
+    opened, optional = chat("xml").prepare(conversation), chat("json").prepare(conversation)
+    assert allows(opened, "Hm {\n</think>\n\ntrue") and not allows(opened, "Hm</think>\n\nyes")
+    assert allows(optional, "<think>\nHm\n</think>\n\ntrue") and allows(optional, "true")
+    assert not allows(optional, "<think>Hm") and not allows(optional, "yes")
+
+
+@pytest.mark.parametrize("template", WITH_TOOLS)
+def test_a_required_call_is_made(chat, babble, template):
+    for choice in (ToolChoice("required"), ToolChoice("required", "set"), ToolChoice("required", parallel=False)):
+        prompt = chat(template).prepare(replace(ASK, tools=(SET, PING), tool_choice=choice))
+        names = set()
+        for seed in range(8):
+            _, text, calls = babble(prompt, seed)
+            assert text == "" and calls
+            assert len(calls) == 1 or choice == ToolChoice("required")
+            for name, arguments in calls:
+                names.add(name)
+                jsonschema.validate(json.loads(arguments), SCHEMA if name == "set" else {"const": {}})
+        assert names == ({"set"} if choice.name else {"set", "ping"})
+
+
+@pytest.mark.parametrize("template", WITH_TOOLS)
+def test_the_models_own_way_to_call_is_allowed(chat, allows, template):
+    call, wrong = CALLS[template], CALLS[template].replace("days", "weeks")
+    required = chat(template).prepare(replace(ASK, tools=(WEATHER,), tool_choice=ToolChoice("required")))
+    assert allows(required, call) and not allows(required, wrong) and not allows(required, "Hello")
+    strict = chat(template).prepare(replace(ASK, tools=(replace(WEATHER, strict=True),)))
+    assert allows(strict, call) and not allows(strict, wrong) and allows(strict, "Hello")
+    shaped = chat(template).prepare(replace(ASK, tools=(WEATHER,), output_format=JsonSchema({"type": "object"})))
+    assert allows(shaped, call) and allows(shaped, '{"a": 1}') and not allows(shaped, "Hello")
+
+
+def test_a_required_call_cannot_hide_in_the_thought(chat, allows):
+    prompt = chat("xml").prepare(replace(ASK, tools=(WEATHER,), tool_choice=ToolChoice("required"), thinking=True))
+    assert allows(prompt, "Hm\n</think>\n\n" + CALLS["xml"])
+    assert not allows(prompt, "Hm") and not allows(prompt, "Hm\n" + CALLS["xml"])
+
+
+ODD_PARAMETERS = [
+    {"properties": {"a": {"type": "colour"}}},
+    {"properties": {"a": {"$ref": "#/$defs/gone"}}},
+    {"properties": {"a": {"type": "string", "pattern": "^([a-$"}}},
+    {"properties": {"a": {"type": "array", "uniqueItems": True, "contains": {"type": "null"}}}},
+    {"properties": {"a": {"type": "string", "maxLength": "many"}}},
+    {"properties": {"a": {"type": "string"}}, "required": True},
+    {"properties": [1]},
+]
+
+
+@pytest.mark.parametrize("parameters", ODD_PARAMETERS)
+@pytest.mark.parametrize("template", ["xml", "json"])
+def test_an_odd_schema_is_refused_only_where_it_was_promised(chat, allows, template, parameters):
+    odd, required = Tool("odd", "", parameters), replace(ASK, tool_choice=ToolChoice("required"))
+    assert allows(chat(template).prepare(replace(required, tools=(odd, WEATHER))), CALLS[template])
+    with pytest.raises(UserError, match="'odd' cannot be enforced"):
+        chat(template).prepare(replace(required, tools=(replace(odd, strict=True),)))
+    with pytest.raises(UserError, match="cannot be enforced"):
+        chat(template).constrain(JsonSchema(parameters | {"x-guidance": {"lenient": True}}))
+
+
+@pytest.mark.parametrize(
+    "output_format",
+    [Regex("("), Grammar("root ::= gone"), Grammar("start: gone"), Grammar("?"), JsonSchema({"const": float("nan")})],
+)
+def test_bad_formats_are_refused(chat, output_format):
+    with pytest.raises(UserError):
+        chat("xml").constrain(output_format)
+
+
+def test_rows_equal_the_masks_after_advancing(chat, tokenizer, matcher_for, masks):
+    prompt = chat("xml").prepare(replace(ASK, output_format=JsonSchema(SCHEMA), thinking=True))
+    tokens = tokenizer.encode('a b</think>\n\n{"level": 12, "note": "hello", "code": "AB-123"}</s>')
+    walker, want = matcher_for(prompt), []
+    for token in tokens:
+        want.append(masks(walker)[0])
+        walker.advance([token])
+    want.append(masks(walker)[0])
+    assert want[0].all() and list(np.flatnonzero(want[-1])) == sorted(tokenizer.end_tokens)
+
+    matcher = matcher_for(prompt)
+    for at, token in enumerate(tokens):
+        drafts = tokens[at : at + 3]
+        assert np.array_equal(masks(matcher, drafts), want[at : at + 4])
+        for bad in [-1, *np.flatnonzero(~want[at + 1])[:1].tolist()]:
+            rows = masks(matcher, [token, bad, token])
+            assert np.array_equal(rows[:2], want[at : at + 2]) and rows[2:].all()
+        matcher.advance([token])
+
+
+def test_a_token_outside_the_grammar_is_an_error(chat, tokenizer, matcher_for):
+    matcher = matcher_for(chat("xml").prepare(replace(ASK, output_format=Regex("a"))))
+    with pytest.raises(UserError, match="grammar failed"):
+        matcher.advance(tokenizer.encode("b"))
