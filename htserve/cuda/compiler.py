@@ -57,7 +57,7 @@ def cached_file(name: str, build: Callable[[], bytes]) -> Path:
 
 def cubin(unit: Unit, arch: str) -> bytes:
     """The machine code for `arch`, such as "sm_86". Needs no GPU, and runs in parallel across threads."""
-    options = [f"-arch={arch}", "-std=c++17"]
+    options = [f"-arch={arch}", "-std=c++17", "-default-device"]  # without it, NVRTC refuses generic lambdas
     name = f"{unit.source.stem}-{unit.digest(options, checked(nvrtc.nvrtcVersion()))}.cubin"
     return cached_file(name, lambda: _compile(unit, options)).read_bytes()
 

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(128) dequantize(PARTS_PARAMETERS, i
   let_next_kernel_start();
   prepare_formats<TYPES>();
 
-  with_format<TYPES>(strip.part.type, [&] __device__(auto record) {
+  with_format<TYPES>(strip.part.type, [&](auto record) {
     using Format = decltype(record);
     record.load(strip.template row<Format>(0, width) + column * Format::TILE_BYTES, lane);
     const Scales scales = record.scales();

@@ -25,7 +25,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
 
   float sums[ROWS][GROUPS][4] = {};
   if (strip.has(0) && slice < width)
-    with_format<TYPES>(strip.part.type, [&] __device__(auto format) {
+    with_format<TYPES>(strip.part.type, [&](auto format) {
       using Format = decltype(format);
       constexpr int STEP = SLICES * Format::TILE_BYTES;
       Format tiles[ROWS];

@@ -31,7 +31,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
 
   float sums[ROWS][GROUPS][4] = {};
   float4 totals[ROWS][GROUPS] = {};
-  with_format<TYPES>(strip.part.type, [&] __device__(auto format) {
+  with_format<TYPES>(strip.part.type, [&](auto format) {
     using Format = decltype(format);
     const u8* rows[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) rows[r] = strip.template row<Format>(r, width);
