@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from htserve.cli.client import Client
@@ -30,6 +31,10 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "KV cache", f"{kv['used_tokens']:,} tokens in use and {kv['cached_tokens']:,} kept, of {kv['total_tokens']:,}"
     yield "Tokens", f"{tokens['prompt']:,} read ({tokens['cached']:,} from the cache), {tokens['generated']:,} written"
     yield "Speculation", f"{drafts['algorithm']}: {drafts['accepted']:,} of {drafts['drafted']:,} drafts accepted"
+    for parked in report["parked"]:
+        when = datetime.fromisoformat(parked["parked_at"]).astimezone()
+        contents = f"{_size(parked['n_bytes'])} with {parked['cached_tokens']:,} cached tokens"
+        yield "Parked", f"{parked['model']}: {contents}, since {when:%Y-%m-%d %H:%M}"
 
 
 def _size(n_bytes: int) -> str:

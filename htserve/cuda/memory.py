@@ -15,6 +15,14 @@ class OutOfMemory(UserError):
     pass
 
 
+def out_of_memory(n_bytes: int, card: torch.device) -> OutOfMemory:
+    free, _ = torch.cuda.mem_get_info(card)
+    return OutOfMemory(
+        f"Another program holds the memory of the {torch.cuda.get_device_name(card)}: {n_bytes >> 20:,} MiB more are "
+        f"needed, and {free >> 20:,} MiB are free. Close that program and try again."
+    )
+
+
 class Backing(Protocol):
     def map(self) -> None: ...
     def unmap(self) -> None: ...
@@ -109,12 +117,7 @@ class CardMemory:
             driver.cuMemUnmap(self._address, self._n_bytes)
             if error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise
-            free, _ = torch.cuda.mem_get_info(self._device)
-            raise OutOfMemory(
-                f"Another program holds the memory of the {torch.cuda.get_device_name(self._device)}: "
-                f"{self._n_bytes / 2**30:.1f} GiB more are needed, and {free / 2**30:.1f} GiB are free. "
-                "Close that program and try again."
-            ) from error
+            raise out_of_memory(self._n_bytes, self._device) from error
         self._mapped = True
 
     def unmap(self) -> None:

@@ -9,7 +9,6 @@ from htserve.messages import Arrivals, Cancel, Control, Done, Message, Progress,
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import Inbox, Outbox, ToFollower, ToLeader
 from htserve.runtime.worker import Worker
-from htserve.scheduling.image import CacheImage
 from htserve.scheduling.scheduler import Scheduler, max_steps_ahead
 
 
@@ -63,7 +62,9 @@ class Leader:
     def _obey(self, control: Control) -> None:
         self._control = None
         self._broadcast(control)
-        self._report(Done(control.id, _carry_out(self._worker, control, self._scheduler.export_cache())))
+        error = _carry_out(self._worker, control, self._scheduler)
+        self._report(Progress([], self._scheduler.load))
+        self._report(Done(control.id, error))
 
     def _broadcast(self, message: ToFollower) -> None:
         for follower in self._followers:
@@ -87,14 +88,17 @@ def follow(plan: Plan, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
             _carry_out(worker, message, None)
 
 
-def _carry_out(worker: Worker, control: Control, image: CacheImage | None) -> str | None:
+def _carry_out(worker: Worker, control: Control, scheduler: Scheduler | None) -> str | None:
     """Returns why it could not be done. The ranks agree on that, and are then as they were before."""
+    image = scheduler.export_cache() if scheduler else None
     try:
         match control.action:
             case "sleep":
                 worker.residency.sleep(image)
             case "wake":
-                worker.residency.wake()
+                image = worker.residency.wake()
+                if scheduler:
+                    scheduler.import_cache(image)
             case "hibernate":
                 worker.residency.hibernate(image)
             case "shutdown":

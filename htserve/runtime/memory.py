@@ -3,7 +3,7 @@
 import torch
 
 from htserve.cuda import Gpu
-from htserve.cuda.memory import Region
+from htserve.cuda.memory import Region, out_of_memory
 from htserve.distributed import Group
 from htserve.layers.caches import Caches
 from htserve.layers.quantization.gguf import Weights
@@ -22,13 +22,14 @@ class Memory:
         self.workspace = Region(rank.budget.workspace, self.device)
         self.slots = Region(plan.n_slots * rank.slot_bytes, self.device)
         self.pages = Region(plan.n_pages * rank.page_bytes, self.device)
+        self.slot_rows = self.slots.tensor.view(plan.n_slots, rank.slot_bytes)
+        self.page_rows = self.pages.tensor.view(plan.n_pages, rank.page_bytes)
 
     def shard(self, group: Group) -> Shard:
         """Views of it. They hold addresses only, so the weights may arrive later."""
         plan, rank, gpu = self._plan, self._rank, self._gpu
         weights = Weights(rank.layout, self.weights.tensor, self.workspace.tensor, gpu, plan.kernels)
-        pages = self.pages.tensor.view(plan.n_pages, rank.page_bytes)
-        caches = Caches(plan, pages, self.slots.tensor.view(plan.n_slots, rank.slot_bytes))
+        caches = Caches(plan, self.page_rows, self.slot_rows)
         return Shard(plan, rank, weights, caches, Seats(plan, rank.vocab, caches, gpu), group, gpu)
 
     def reserve_activations(self) -> None:
@@ -36,4 +37,20 @@ class Memory:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
             sizes = [self._rank.budget.activations, *[SMALL_BLOCK_BYTES] * N_SMALL_BLOCKS]
-            _ = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in sizes]
+            try:
+                _ = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in sizes]
+            except torch.OutOfMemoryError:
+                raise out_of_memory(sum(sizes), self.device) from None
+
+    def release(self) -> None:
+        """Hands back all but the graphs and the seats' tables. Addresses stay as they are."""
+        for region in self.weights, self.workspace, self.slots, self.pages:
+            region.release()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def acquire(self) -> None:
+        """Takes it all back, as zeros. After an `OutOfMemory`, `release` returns the part that was got."""
+        for region in self.weights, self.workspace, self.slots, self.pages:
+            region.acquire()
+        self.reserve_activations()

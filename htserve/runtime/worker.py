@@ -8,6 +8,7 @@ import torch
 from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
 from htserve.distributed import Group, connect
+from htserve.hibernate.model_files import ModelFiles
 from htserve.messages import Loading, Message, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.memory import Memory
@@ -21,10 +22,9 @@ class Worker:
         self, plan: Plan, rank: int, folder: Path, hibernate_dir: Path | None, report: Callable[[Message], None]
     ) -> None:
         torch.set_grad_enabled(False)
+        model_files = ModelFiles(plan.files)
         checkpoint = Checkpoint.from_files(plan.files)
         gpu = Gpu() if plan.device == "cuda" else None
-        if gpu:
-            torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
         self._world = connect(plan, rank, folder, gpu)
         memory = Memory(plan, plan.ranks[rank], gpu)
         shard = memory.shard(Group.solo() if plan.staged else self._world)
@@ -37,7 +37,7 @@ class Worker:
             memory.reserve_activations()
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
-        self.residency = Residency(plan, rank, checkpoint, memory, self._world, gpu, hibernate_dir, report)
+        self.residency = Residency(plan, model_files, memory, self._world, gpu, hibernate_dir, report)
 
     def launch(self, step: Step) -> None:
         self._runner.launch(step)

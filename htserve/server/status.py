@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from htserve import __version__
 from htserve.engine import Engine, State
+from htserve.hibernate.store import Parked, Store
 from htserve.planning.plan import Budget, DrafterKind, RankPlan
 from htserve.server.meter import Tokens
 from htserve.server.service import Service
@@ -61,6 +62,7 @@ class Status(Struct):
     load: LoadStatus
     kv: KvStatus
     tokens: Tokens
+    parked: list[Parked]  # the snapshots in --hibernate-dir, newest first
 
 
 def loading_status(engine: Engine) -> LoadingStatus | None:
@@ -87,6 +89,7 @@ def status_of(service: Service) -> Status:
         load=LoadStatus(load.running, load.waiting, load.paused, load.busy_seconds, load.stalled_seconds),
         kv=KvStatus(*(n * plan.page_tokens for n in (plan.n_pages, load.used_pages, load.cached_pages))),
         tokens=service.meter.tokens,
+        parked=Store(engine.hibernate_dir).parked() if engine.hibernate_dir else [],
     )
 
 

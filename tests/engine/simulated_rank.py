@@ -27,13 +27,14 @@ class Residency:
 
     def sleep(self, image):
         assert not self.asleep
-        self.asleep = True
+        self.asleep, self.image = True, image
 
     def wake(self):
         if is_on("memory-taken"):
             raise UserError("Another program holds the memory.")
         assert self.asleep
         self.asleep = False
+        return self.image
 
     def park(self, image):
         if image:
@@ -41,7 +42,7 @@ class Residency:
 
     def hibernate(self, image):
         self.park(image)
-        self.asleep = True
+        self.asleep, self.image = True, image
 
 
 class Worker(Device):

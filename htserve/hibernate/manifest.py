@@ -1,0 +1,107 @@
+"""What a snapshot says of itself. This is a format on disk, which docs/hibernation.md describes."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta, Struct
+
+from htserve import __version__
+from htserve.checkpoint.tiles import REPACK_VERSION
+from htserve.errors import UserError
+from htserve.hibernate.hashing import value_hash
+from htserve.planning.plan import Plan
+
+BLOB_NAME = r"\A[\w-]+\.[0-9a-f]{16}\.(weights|pages|slots|tree|draft)\Z"  # owner, a random tag, kind
+
+
+class Damaged(UserError):
+    """A snapshot, or a file of one, cannot be used. The message is a clause that says why."""
+
+
+class Blob(Struct, frozen=True):
+    """A file of raw bytes. It is written once, under a name that is never used again."""
+
+    name: Annotated[str, Meta(pattern=BLOB_NAME)]
+    n_bytes: int
+    hash: str
+
+
+class Stamp(Struct, frozen=True):
+    """Changes whenever a file's content does, since no program can set a ctime."""
+
+    inode: int
+    n_bytes: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+class ModelFile(Struct, frozen=True):
+    """While a file keeps its stamp, its hash need not be taken again."""
+
+    name: str
+    stamp: Stamp
+    hash: str
+
+
+class Identity(Struct, frozen=True):
+    """All that decides the bytes of the ranks' weights, and the cards they are for. No path or pool size is in it."""
+
+    model: tuple[str, ...]  # each file's hash
+    repack_version: int
+    cards: tuple[str, ...]  # the ranks' keys, sorted, so that neither numbering nor order matters
+    layouts: tuple[str, ...]  # the hash of each rank's layout
+
+    @classmethod
+    def of(cls, plan: Plan, files: Sequence[ModelFile]) -> Self:
+        return cls(
+            model=tuple(file.hash for file in files),
+            repack_version=REPACK_VERSION,
+            cards=tuple(sorted(rank.key for rank in plan.ranks)),
+            layouts=tuple(value_hash(rank.layout) for rank in plan.ranks),
+        )
+
+    def difference(self, parked: "Identity") -> str:
+        if parked.model != self.model:
+            return "the model's content differs from the snapshot's"
+        if parked.repack_version != self.repack_version:
+            return "the snapshot is from a version of htserve that arranges weights differently"
+        if parked.cards != self.cards:
+            return f"the snapshot is for other cards or ranks ({', '.join(parked.cards)})"
+        return "the snapshot has another weight layout: a ratio or the drafter has changed"
+
+
+class Shard(Struct, frozen=True):
+    """One rank's files. Row i of `pages` is the tree's page i, and `slots` alike."""
+
+    card: str
+    weights: Blob | None  # None if the rank was asleep and could not get them back
+    pages: Blob
+    slots: Blob
+
+
+class Manifest(Struct, frozen=True):
+    version: Literal[1]
+    parked_at: Annotated[datetime, Meta(tz=True)]
+    identity: Identity
+    files: Annotated[tuple[ModelFile, ...], Meta(min_length=1)]
+    shards: tuple[Shard, ...]  # in rank order
+    cache_format: str
+    n_tokens: int  # in the prefix cache
+    tree: Blob  # a CacheImage as msgpack
+
+    def __post_init__(self) -> None:
+        if len(self.shards) != len(self.identity.layouts):
+            raise ValueError("it needs a shard for each rank")
+
+    @property
+    def blobs(self) -> list[Blob]:
+        owned = (blob for shard in self.shards for blob in (shard.weights, shard.pages, shard.slots) if blob)
+        return [self.tree, *owned]
+
+
+def cache_format(plan: Plan) -> str:
+    """The hash of all that gives a page or a slot its meaning, beside the weights. That includes our own code."""
+    ranks = [(rank.layers, rank.mtp, rank.page_share, rank.page_bytes, rank.slot_bytes) for rank in plan.ranks]
+    settings = plan.kv_dtype, plan.kv_spread, plan.staged, plan.page_tokens, plan.max_window
+    return value_hash((__version__, plan.config, settings, ranks))

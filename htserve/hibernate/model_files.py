@@ -1,0 +1,41 @@
+"""The model's files as they were when the rank started."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from htserve.errors import UserError
+from htserve.hibernate.hashing import file_hash
+from htserve.hibernate.manifest import ModelFile, Stamp
+
+
+class ModelFiles:
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._stamps = {path: _stamp(path) for path in map(Path, paths)}
+
+    def require_unchanged(self) -> None:
+        """Call it before reading them, and again after."""
+        for path, stamp in self._stamps.items():
+            if _stamp(path) != stamp:
+                raise UserError(f"{path} has changed since the server started. Restart the server.")
+
+    def identify(self, known: Iterable[ModelFile]) -> tuple[ModelFile, ...]:
+        """Reads only the files whose stamps are not `known`."""
+        hashes = {(file.name, file.stamp): file.hash for file in known}
+        files = tuple(
+            ModelFile(name := _printable(path.name), stamp, hashes.get((name, stamp)) or file_hash(path))
+            for path, stamp in self._stamps.items()
+        )
+        self.require_unchanged()
+        return files
+
+
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise UserError(f"Cannot read {path} any more: {error.strerror}. Restart the server.") from None
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="replace").decode()

@@ -1,0 +1,138 @@
+"""The ranks' snapshot: finds it, reads this rank's files, and writes a new one with all ranks at once."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import DecodeError, msgpack
+from torch import Tensor
+
+from htserve.distributed import Group
+from htserve.errors import UserError
+from htserve.hibernate.blobs import OpenBlob, Rows
+from htserve.hibernate.manifest import Blob, Damaged, Identity, Manifest, ModelFile, Shard, cache_format
+from htserve.hibernate.model_files import ModelFiles
+from htserve.hibernate.stash import Cache, Stash, n_tokens
+from htserve.hibernate.store import Store
+from htserve.hibernate.together import by_leader, together
+from htserve.planning.plan import Plan
+from htserve.scheduling.image import CacheImage
+
+
+class Parking:
+    """Every rank calls the constructor, `find` and `park` together. The other methods are a rank's own business."""
+
+    def __init__(self, plan: Plan, group: Group, model: ModelFiles, folder: Path) -> None:
+        self._plan, self._group, self._store = plan, group, Store(folder)
+        self._card = plan.ranks[group.rank].key
+        self._files: tuple[ModelFile, ...] = by_leader(group, lambda: self._identify(model), tuple[ModelFile, ...])
+        self._identity = Identity.of(plan, self._files)
+        self._snapshot = self._store.snapshot(self._identity)
+        self._bad_weights: Blob | None = None
+
+    def find(self) -> Manifest | str:
+        """The snapshot for this plan, or why there is none. Rank 0 looks, since another server may be parking."""
+        found: Manifest | str = by_leader(self._group, self._look, Manifest | str)
+        return found
+
+    def parked_weights(self) -> Blob | None:
+        """This rank's, if the folder has them at this moment and they are not known to be damaged."""
+        manifest = self._look()
+        blob = None if isinstance(manifest, str) else manifest.shards[self._group.rank].weights
+        return blob if blob and blob != self._bad_weights and self._snapshot.holds(blob) else None
+
+    def read_weights(self, blob: Blob | None, weights: Tensor, progress: Callable[[float], None]) -> None:
+        """Raises `Damaged`, and then the next `park` writes them again."""
+        if blob is None:
+            raise Damaged("the server was asleep when it parked, and could not park its weights")
+        try:
+            with self._snapshot.open(blob) as file:
+                OpenBlob(blob, file).read(weights, progress)
+        except Damaged:
+            self._bad_weights = blob
+            raise
+
+    def open_cache(self, manifest: Manifest) -> Stash:
+        """Raises `Damaged`."""
+        if manifest.cache_format != cache_format(self._plan):
+            raise Damaged("they were parked with other cache or speculation settings, or by another version")
+        try:
+            image = msgpack.decode(self._snapshot.read(manifest.tree), type=CacheImage)
+        except (OSError, DecodeError) as error:
+            raise Damaged(f"{manifest.tree.name} cannot be read ({error})") from None
+        return self._open(image, manifest.shards[self._group.rank])
+
+    def park(self, weights: Tensor | None, cache: Cache | Stash) -> Stash:
+        """Publishes a snapshot and returns the cache as it lies there, or raises `UserError` and changes nothing."""
+        opened: list[Stash] = []
+
+        def write_shard() -> Shard:
+            parked = self.parked_weights()
+            if not parked and weights is not None:
+                parked = self._write("weights", Rows(weights[None], [0]))
+            shard = Shard(self._card, parked, self._write("pages", cache.pages), self._write("slots", cache.slots))
+            opened.append(self._open(cache.image, shard))  # while the lock keeps other servers from pruning it
+            return shard
+
+        try:
+            with ExitStack() as lock:
+                by_leader(self._group, lambda: lock.enter_context(self._store.writing(self._snapshot)))
+                shards = together(self._group, write_shard, Shard)
+                by_leader(self._group, lambda: self._publish(shards, cache.image))
+        except (UserError, OSError) as error:
+            for stash in opened:
+                stash.close()
+            raise UserError(
+                f"Cannot park in {self._store.folder}: {error}. What was parked before is intact."
+            ) from None
+        return opened[0]
+
+    def _identify(self, model: ModelFiles) -> tuple[ModelFile, ...]:
+        self._store.prepare()
+        return model.identify(file for manifest in self._store.manifests() for file in manifest.files)
+
+    def _look(self) -> Manifest | str:
+        try:
+            manifest = self._snapshot.manifest()
+        except Damaged as damage:
+            return str(damage)
+        if manifest and manifest.identity == self._identity:
+            return manifest
+        others = [other.identity for other in self._store.manifests() if other.identity != self._identity]
+        if not others:
+            return f"nothing is parked in {self._store.folder}"
+        nearest = max(
+            others, key=lambda other: (other.model == self._identity.model, other.cards == self._identity.cards)
+        )
+        return self._identity.difference(nearest)
+
+    def _open(self, image: CacheImage, shard: Shard) -> Stash:
+        with ExitStack() as on_failure:
+            blobs = [
+                OpenBlob(blob, on_failure.enter_context(self._snapshot.open(blob)))
+                for blob in (shard.pages, shard.slots)
+            ]
+            on_failure.pop_all()
+        return Stash(image, *blobs)
+
+    def _write(self, kind: str, source: Rows | OpenBlob) -> Blob:
+        if isinstance(source, OpenBlob) and self._snapshot.holds(source.blob):
+            return source.blob  # parked again without having woken
+        with self._snapshot.create(self._card, kind) as (name, file):
+            return source.write(name, file)
+
+    def _publish(self, shards: list[Shard], image: CacheImage) -> None:
+        image = image.fitted(len(image.nodes), len(image.states))
+        self._snapshot.publish(
+            Manifest(
+                version=1,
+                parked_at=datetime.now(UTC),
+                identity=self._identity,
+                files=self._files,
+                shards=tuple(shards),
+                cache_format=cache_format(self._plan),
+                n_tokens=n_tokens(image),
+                tree=self._snapshot.write("prefixes", "tree", msgpack.encode(image)),
+            )
+        )

@@ -1,0 +1,76 @@
+"""A rank's share of the prefix cache while it is off the device: in a snapshot's files, or in host memory."""
+
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from htserve.hibernate.blobs import OpenBlob, Rows
+from htserve.hibernate.manifest import Damaged
+from htserve.planning.plan import Plan
+from htserve.scheduling.image import CacheImage
+
+HOST_SHARE = 0.5  # of the available memory; whatever the cards are freed for needs some too
+
+
+class Cache(NamedTuple):
+    """The prefix cache where it is in use."""
+
+    image: CacheImage
+    pages: Rows
+    slots: Rows
+
+
+class Stash(NamedTuple):
+    """Row i of `pages` is the page of the image's node i, and `slots` alike."""
+
+    image: CacheImage
+    pages: OpenBlob
+    slots: OpenBlob
+
+    @classmethod
+    def in_memory(cls, cache: Cache) -> Self:
+        """Files with no name: their memory returns to the system as soon as they are closed."""
+        with ExitStack() as on_failure:
+            blobs = []
+            for rows in cache.pages, cache.slots:
+                file = on_failure.enter_context(os.fdopen(os.memfd_create("htserve-cache"), "r+b"))
+                blobs.append(OpenBlob(rows.write("the copy in host memory", file), file))
+            on_failure.pop_all()
+        return cls(cache.image, *blobs)
+
+    def restore(self, pages: Tensor, slots: Tensor) -> CacheImage:
+        """Fills the first rows of the pools with as much as they hold, and says what is where. Raises `Damaged`."""
+        image = self.image.fitted(len(pages), len(slots))
+        pages, slots = pages[: len(image.nodes)].view(-1), slots[: len(image.states)].view(-1)
+        try:
+            self.pages.read(pages)
+            self.slots.read(slots)
+        except Damaged:
+            pages.zero_()  # a NaN would survive being masked
+            slots.zero_()
+            raise
+        return image
+
+    def close(self) -> None:
+        self.pages.file.close()
+        self.slots.file.close()
+
+
+def affordable(image: CacheImage, plan: Plan) -> CacheImage:
+    """The most valuable part of the cache that host memory can take for all ranks. Pools can be larger than RAM."""
+    needed = sum(len(image.nodes) * rank.page_bytes + len(image.states) * rank.slot_bytes for rank in plan.ranks)
+    share = min(1.0, HOST_SHARE * available_host_bytes() / max(needed, 1))
+    return CacheImage(image.nodes[: int(share * len(image.nodes))], image.states[: int(share * len(image.states))])
+
+
+def available_host_bytes() -> int:
+    (kib,) = re.findall(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    return int(kib) << 10
+
+
+def n_tokens(image: CacheImage) -> int:
+    return sum(len(node.tokens) for node in image.nodes)

@@ -1,0 +1,174 @@
+"""The hibernation folder, with a subfolder for each snapshot.
+
+Files never change once written, and replacing a manifest is the one step that publishes them. So a reader needs no
+lock, and a writer that dies leaves only files that nothing refers to.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from htserve.errors import UserError
+from htserve.hibernate.hashing import bytes_hash, value_hash
+from htserve.hibernate.manifest import BLOB_NAME, Blob, Damaged, Identity, Manifest
+
+SNAPSHOT_NAME = re.compile(r"snapshot-[0-9a-f]{32}")
+MANIFEST = "manifest.json"
+LOCK = "htserve.lock"
+LOCK_SECONDS = 300
+N_KEPT = 3
+
+
+class Parked(msgspec.Struct, frozen=True):
+    """What `/status` says of a snapshot."""
+
+    model: str
+    parked_at: datetime
+    cards: list[str]
+    n_bytes: int
+    cached_tokens: int
+
+
+class Snapshot:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def manifest(self) -> Manifest | None:
+        """None if nothing has been published here."""
+        try:
+            return msgspec.json.decode((self.folder / MANIFEST).read_bytes(), type=Manifest)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise Damaged(f"the snapshot's manifest is damaged or of another version ({error})") from None
+
+    def holds(self, blob: Blob) -> bool:
+        path = self.folder / blob.name
+        return path.is_file() and path.stat().st_size == blob.n_bytes
+
+    def open(self, blob: Blob) -> BinaryIO:
+        try:
+            return (self.folder / blob.name).open("rb")
+        except OSError as error:
+            raise Damaged(f"{blob.name} cannot be read ({error.strerror})") from None
+
+    def read(self, blob: Blob) -> bytes:
+        with self.open(blob) as file:
+            data = file.read(blob.n_bytes + 1)
+        if bytes_hash(data) != blob.hash:
+            raise Damaged(f"{blob.name} is damaged")
+        return data
+
+    @contextmanager
+    def create(self, owner: str, kind: str) -> Iterator[tuple[str, BinaryIO]]:
+        """A new file and its name. It is on the disk once the block ends."""
+        name = f"{owner}.{secrets.token_hex(8)}.{kind}"
+        assert re.match(BLOB_NAME, name)
+        self.folder.mkdir(0o700, exist_ok=True)
+        with os.fdopen(os.open(self.folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            yield name, file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write(self, owner: str, kind: str, data: bytes) -> Blob:
+        with self.create(owner, kind) as (name, file):
+            file.write(data)
+        return Blob(name, len(data), bytes_hash(data))
+
+    def publish(self, manifest: Manifest) -> None:
+        draft = self.write("manifest", "draft", msgspec.json.format(msgspec.json.encode(manifest)))
+        _sync(self.folder)  # so that no power cut leaves a manifest without its files
+        (self.folder / draft.name).replace(self.folder / MANIFEST)
+        _sync(self.folder)
+        _sync(self.folder.parent)
+
+    def sweep(self, kept: Collection[Blob]) -> None:
+        """Deletes our other files, and the folder if that empties it."""
+        names = {blob.name for blob in kept}
+        for path in self.folder.iterdir():
+            if re.match(BLOB_NAME, path.name) and path.name not in names and path.is_file() and not path.is_symlink():
+                path.unlink()
+        with suppress(OSError):
+            self.folder.rmdir()
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def prepare(self) -> None:
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot use {self.folder}: {error.strerror}. Give --hibernate-dir a folder.") from None
+
+    def snapshot(self, identity: Identity) -> Snapshot:
+        return Snapshot(self.folder / f"snapshot-{value_hash(identity)}")
+
+    def manifests(self) -> list[Manifest]:
+        """Those that can be read, newest first."""
+        found = []
+        for snapshot in self._snapshots():
+            with suppress(Damaged):
+                found.append(snapshot.manifest())
+        return sorted(filter(None, found), key=lambda manifest: manifest.parked_at, reverse=True)
+
+    def parked(self) -> list[Parked]:
+        return [
+            Parked(
+                model=manifest.files[0].name,
+                parked_at=manifest.parked_at,
+                cards=[shard.card for shard in manifest.shards],
+                n_bytes=sum(blob.n_bytes for blob in manifest.blobs),
+                cached_tokens=manifest.n_tokens,
+            )
+            for manifest in self.manifests()
+        ]
+
+    @contextmanager
+    def writing(self, snapshot: Snapshot) -> Iterator[None]:
+        """Keeps other writers out. Tidies up before, to make room, and after, however the writing ended."""
+        from filelock import FileLock, Timeout  # a slow import, which listing does without
+
+        self.prepare()
+        try:
+            lock = FileLock(self.folder / LOCK, mode=0o600).acquire(LOCK_SECONDS)
+        except Timeout:
+            raise UserError(f"Another server has been parking in {self.folder} for {LOCK_SECONDS} s.") from None
+        with lock:
+            self._tidy(snapshot)
+            try:
+                yield
+            finally:
+                self._tidy(snapshot)
+
+    def _tidy(self, current: Snapshot) -> None:
+        """Deletes the oldest snapshots, and the files that no manifest names. What cannot be deleted stays."""
+        published = [snapshot for snapshot in self._snapshots() if (snapshot.folder / MANIFEST).is_file()]
+        published.sort(key=lambda old: (old.folder == current.folder, (old.folder / MANIFEST).stat().st_mtime_ns))
+        for snapshot in published[:-N_KEPT]:
+            with suppress(OSError):
+                (snapshot.folder / MANIFEST).unlink()
+        for snapshot in self._snapshots():
+            with suppress(OSError, Damaged):  # a manifest that we cannot read may be a later version's
+                manifest = snapshot.manifest()
+                snapshot.sweep(manifest.blobs if manifest else ())
+
+    def _snapshots(self) -> list[Snapshot]:
+        folders = (path for path in self.folder.glob("snapshot-*/") if SNAPSHOT_NAME.fullmatch(path.name))
+        return [Snapshot(folder) for folder in folders if not folder.is_symlink()]
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,31 @@
+"""Work that must succeed on every rank or count as failed on all."""
+
+from collections.abc import Callable
+from types import NoneType
+from typing import Any
+
+from msgspec import msgpack
+
+from htserve.distributed import Group
+from htserve.errors import UserError
+
+
+def together(group: Group, work: Callable[[], object], kind: Any = NoneType) -> list[Any]:
+    """Every rank's result, of type `kind`. If the system or the user is at fault on any rank, all raise `UserError`."""
+    outcome: tuple[str | None, object]
+    try:
+        outcome = None, work()
+    except (UserError, OSError) as error:
+        outcome = str(error).encode(errors="replace").decode(), None
+    outcomes = [
+        msgpack.decode(data, type=tuple[str | None, kind | None]) for data in group.share(msgpack.encode(outcome))
+    ]
+    for failure, _ in outcomes:
+        if failure is not None:
+            raise UserError(failure)
+    return [result for _, result in outcomes]
+
+
+def by_leader(group: Group, work: Callable[[], object], kind: Any = NoneType) -> Any:
+    """Only rank 0 does the work, and every rank gets its result."""
+    return together(group, work if group.rank == 0 else lambda: None, kind)[0]

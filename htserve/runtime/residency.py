@@ -1,0 +1,192 @@
+"""Moves a rank's weights and prefix cache onto its device and off again: boot, sleep, wake and park."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Literal
+
+from htserve.checkpoint import Checkpoint
+from htserve.cuda import Gpu
+from htserve.distributed import Group
+from htserve.errors import UserError
+from htserve.hibernate.blobs import Rows
+from htserve.hibernate.manifest import Damaged, Manifest
+from htserve.hibernate.model_files import ModelFiles
+from htserve.hibernate.parking import Parking
+from htserve.hibernate.stash import Cache, Stash, affordable, n_tokens
+from htserve.hibernate.together import by_leader, together
+from htserve.layers.quantization.gguf import load_weights
+from htserve.messages import Loading, Message, Notice
+from htserve.planning.plan import Plan
+from htserve.runtime.memory import Memory
+from htserve.scheduling.image import CacheImage
+
+
+class Residency:
+    """Every rank calls the same methods, with no request running. Only rank 0 knows the cache's image.
+
+    A method that raises `UserError` does so on every rank, and leaves them all as they were.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: ModelFiles,
+        memory: Memory,
+        group: Group,
+        gpu: Gpu | None,
+        hibernate_dir: Path | None,
+        report: Callable[[Message], None],
+    ) -> None:
+        self._plan, self._model, self._memory, self._group, self._gpu = plan, model, memory, group, gpu
+        self._report = report
+        self._parking = None
+        if hibernate_dir:
+            report(Loading(group.rank, "identifying the model", 0.0))
+            self._parking = Parking(plan, group, model, hibernate_dir)
+        self._stash: Stash | None = None  # the cache, while the rank sleeps
+
+    def boot(self) -> tuple[Literal["cold", "restored"], CacheImage]:
+        """Fills the weights, from a snapshot where it can. The image says what the pools now hold."""
+        start = time.monotonic()
+        found = self._parking.find() if self._parking else None
+        reasons = together(self._group, lambda: self._boot_weights(found), str)
+        n_bytes = sum(rank.layout.n_bytes for rank in self._plan.ranks)
+        restored = isinstance(found, Manifest) and not any(reasons)
+        verb = "Restored" if restored else "Loaded"
+        self._say(f"{verb} {n_bytes / 2**30:.2f} GiB of weights in {time.monotonic() - start:.1f} s.")
+        if reason := next(filter(None, reasons), None):
+            self._say(f"Cold start: {reason}.")
+        if not (self._parking and isinstance(found, Manifest)):
+            return "cold", CacheImage()
+
+        start, parking = time.monotonic(), self._parking
+        image = self._restore_cache(lambda: parking.open_cache(found))
+        if image.nodes:
+            self._say(f"Restored {n_tokens(image):,} cached tokens in {time.monotonic() - start:.1f} s.")
+        return "restored" if restored else "cold", image
+
+    def sleep(self, image: CacheImage | None) -> None:
+        """Frees the device's memory. The cache waits in host memory, and the weights are not copied anywhere."""
+        kept = by_leader(self._group, lambda: image and affordable(image, self._plan), CacheImage)
+        try:
+            together(self._group, lambda: self._hold(Stash.in_memory(self._cache(kept))))
+        except UserError as error:
+            self._hold(None)
+            raise UserError(f"Cannot copy the prefix cache to host memory: {error}.") from None
+        if image and kept != image:
+            self._say(f"Host memory is short, so {n_tokens(kept):,} of {n_tokens(image):,} cached tokens are kept.")
+        self._release()
+
+    def wake(self) -> CacheImage:
+        """The image says what the pools now hold: pages and slots come back under other numbers."""
+        stash = self._stash
+        assert stash
+        try:
+            together(self._group, self._memory.acquire)
+            together(self._group, self._reload_weights)
+        except UserError:
+            self._release()
+            raise
+        self._stash = None
+        return self._restore_cache(lambda: stash)
+
+    def hibernate(self, image: CacheImage | None) -> None:
+        """Parks, then sleeps. The cache waits in the snapshot."""
+        self._hold(self._park(image))
+        self._release()
+
+    def park(self, image: CacheImage | None) -> None:
+        """Writes a snapshot, awake or asleep, and stays as it is."""
+        self._park(image).close()
+
+    def _park(self, image: CacheImage | None) -> Stash:
+        assert self._parking
+        weights = self._memory.weights
+        if not self._stash:
+            return self._parking.park(weights.tensor, self._cache(by_leader(self._group, lambda: image, CacheImage)))
+        at_hand = None
+        try:
+            if not self._parking.parked_weights():
+                with suppress(UserError, OSError):  # with the card taken, the conversations are still worth parking
+                    weights.acquire()
+                    self._load_weights(lambda fraction: None)
+                    at_hand = weights.tensor
+            return self._parking.park(at_hand, self._stash)
+        finally:
+            self._memory.release()
+
+    # Weights
+
+    def _boot_weights(self, found: Manifest | str | None) -> str | None:
+        """Returns why a snapshot was not used."""
+        if self._parking and isinstance(found, Manifest):
+            try:
+                blob = found.shards[self._group.rank].weights
+                self._parking.read_weights(blob, self._memory.weights.tensor, self._progress("restoring weights"))
+                return None
+            except Damaged as damage:
+                found = str(damage)
+        self._load_weights(self._progress("loading weights"))
+        return found if isinstance(found, str) else None
+
+    def _reload_weights(self) -> None:
+        if self._parking and (blob := self._parking.parked_weights()):
+            try:
+                return self._parking.read_weights(blob, self._memory.weights.tensor, lambda fraction: None)
+            except Damaged as damage:
+                self._report(Notice(f"Waking from the model file: {damage}."))
+        return self._load_weights(lambda fraction: None)
+
+    def _load_weights(self, progress: Callable[[float], None]) -> None:
+        """Maps the files afresh, so that they do not stay in this process's memory."""
+        layout = self._plan.ranks[self._group.rank].layout
+        self._model.require_unchanged()
+        load_weights(Checkpoint.from_files(self._plan.files), layout, self._memory.weights.tensor, self._gpu, progress)
+        self._model.require_unchanged()
+
+    def _progress(self, stage: str) -> Callable[[float], None]:
+        reported = -1.0
+
+        def report(fraction: float) -> None:
+            nonlocal reported
+            if fraction >= reported + 0.02:
+                reported = fraction
+                self._report(Loading(self._group.rank, stage, fraction))
+
+        return report
+
+    # The cache
+
+    def _cache(self, image: CacheImage) -> Cache:
+        return Cache(image, Rows(self._memory.page_rows, image.pages), Rows(self._memory.slot_rows, image.slots))
+
+    def _restore_cache(self, open_stash: Callable[[], Stash]) -> CacheImage:
+        """A prefix is of use only if every rank has its share, so one rank's trouble empties the cache."""
+
+        def restore() -> CacheImage | None:
+            with closing(open_stash()) as stash:
+                image = stash.restore(self._memory.page_rows, self._memory.slot_rows)
+            return image if self._group.rank == 0 else None
+
+        try:
+            image: CacheImage = together(self._group, restore, CacheImage)[0]
+        except UserError as error:
+            self._say(f"The cached conversations are dropped: {error}.")
+            return CacheImage()
+        return image
+
+    def _hold(self, stash: Stash | None) -> None:
+        if self._stash:
+            self._stash.close()
+        self._stash = stash
+
+    def _release(self) -> None:
+        """Returns once every card is free."""
+        self._group.flush()
+        together(self._group, self._memory.release)
+
+    def _say(self, text: str) -> None:
+        if self._group.rank == 0:
+            self._report(Notice(text))
