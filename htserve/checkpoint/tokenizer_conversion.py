@@ -1,0 +1,89 @@
+"""Writes a hub model's tokenizer.json and chat template as GGUF keys."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import msgspec
+from gguf import TokenType
+
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _SIGNS + r"[\r\n]*", _BLANKS])
+
+# GGUF names a way of cutting words. The keys are its steps in tokenizer.json, and whether whole words skip the merges.
+PRE_NAMES = {
+    (("ByteLevel",), False): "gpt-2",
+    (("Digits", "ByteLevel"), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "smaug-bpe",
+    (("|".join([_WORDS, r"\p{N}", _SIGNS + r"[\r\n]*", _BLANKS]),), False): "qwen2",
+    (("|".join([_CASED_WORDS, r"\p{N}", _SIGNS + r"[\r\n/]*", _BLANKS]),), True): "tekken",
+}
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, n_vocab: int) -> None:
+    """Raises ValueError for a tokenizer that GGUF has no name for."""
+    tokenizer = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=dict[str, Any])
+    model = tokenizer["model"]
+    if "merges" not in model:
+        raise ValueError("its tokenizer is not BPE")
+    sentencepiece = bool(model.get("byte_fallback"))
+    tokens, types = _tokens(tokenizer, n_vocab, sentencepiece)
+    writer.add_tokenizer_model("llama" if sentencepiece else "gpt2")
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+
+    normalizers = _steps(tokenizer["normalizer"], "normalizers")
+    cuts = _steps(tokenizer["pre_tokenizer"], "pretokenizers")
+    if sentencepiece:
+        # A token's score is the order in which it is merged, which is all that SentencePiece's BPE uses it for.
+        products = [merge.replace(" ", "") if isinstance(merge, str) else "".join(merge) for merge in model["merges"]]
+        order = {product: rank for rank, product in enumerate(dict.fromkeys(products))}
+        writer.add_token_scores([-float(order.get(token, len(order))) for token in tokens])
+        writer.add_add_space_prefix(any(map(_prepends_space, normalizers + cuts)))
+    else:
+        writer.add_tokenizer_pre(_pre_name(cuts, bool(model.get("ignore_merges"))))
+        if others := {step["type"] for step in normalizers} - {"NFC"}:
+            raise ValueError(f"its tokenizer normalizes text by {', '.join(sorted(others))}")
+        writer.add_bool("tokenizer.ggml.normalizer.nfc", bool(normalizers))
+
+    special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=n_vocab)
+    special.add_special_token.setdefault("bos", False)
+    special.add_to_gguf(writer, quiet=True)
+
+
+def _tokens(tokenizer: dict[str, Any], n_vocab: int, sentencepiece: bool) -> tuple[list[str], list[TokenType]]:
+    entries = {
+        token: (text, TokenType.BYTE if sentencepiece and BYTE_TOKEN.fullmatch(text) else TokenType.NORMAL)
+        for text, token in tokenizer["model"]["vocab"].items()
+    }
+    for added in tokenizer["added_tokens"]:
+        entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    if max(entries) >= n_vocab:
+        raise ValueError(f"its tokenizer has {max(entries) + 1:,} tokens and its embedding {n_vocab:,}")
+    padded = [entries.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(n_vocab)]
+    return [text for text, _ in padded], [type for _, type in padded]
+
+
+def _steps(stage: dict[str, Any] | None, sequence_key: str) -> list[dict[str, Any]]:
+    return list(stage.get(sequence_key, [stage])) if stage else []
+
+
+def _prepends_space(step: dict[str, Any]) -> bool:
+    return bool(step["type"] == "Prepend" or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never"))
+
+
+def _pre_name(cuts: list[dict[str, Any]], whole_words: bool) -> str:
+    # A ByteLevel step without its regex only respells bytes, as every byte-level tokenizer does.
+    steps = tuple(cut.get("pattern", {}).get("Regex", cut["type"]) for cut in cuts if cut.get("use_regex", True))
+    unusual = any(cut.get("add_prefix_space") or not cut.get("individual_digits", True) for cut in cuts)
+    if unusual or (steps, whole_words) not in PRE_NAMES:
+        raise ValueError("its tokenizer cuts words in a way that htserve does not know")
+    return PRE_NAMES[steps, whole_words]
