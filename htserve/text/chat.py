@@ -9,7 +9,7 @@ from typing import Any
 from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
 from htserve.messages import Constraint
-from htserve.text.constraints import make_constraint
+from htserve.text.constraints import Constrainer
 from htserve.text.conversation import Conversation, Message, OutputFormat, Tool
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.history import to_turns
@@ -61,6 +61,7 @@ class Chat:
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         token_names = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}
         self._tokenizer = tokenizer
+        self._constrainer = Constrainer(tokenizer)
         self._has_template = bool(source)
         self._template = Template(source, token_names)
         self._traits = find_traits(self._template, source)
@@ -92,10 +93,11 @@ class Chat:
             raise UserError("the chat template made an empty prompt of this conversation")
 
         dialect = self._traits.dialect if conversation.tools else None
-        callable_tools = tuple(tool for tool in offered if choice.name in (None, tool.name))
-        constraint = make_constraint(
-            self._tokenizer.vocabulary.markers, conversation.output_format, thought, dialect, callable_tools, choice
-        )
+        output_format = conversation.output_format
+        if dialect and offered:
+            constraint = self._constrainer.for_tools(dialect, offered, choice, output_format, thought)
+        else:
+            constraint = self._constrainer.for_format(output_format, thought) if output_format else None
         if constraint and begun:
             raise UserError("a reply that is already begun cannot be constrained; remove the last assistant message")
         reply = ReplyFormat(
@@ -103,16 +105,14 @@ class Chat:
             dialect=dialect if offered or not constraint else None,
             schemas={tool.name: tool.parameters for tool in conversation.tools},
             max_calls=0 if choice.mode == "none" else None if choice.parallel else 1,
-            verbatim=conversation.output_format is not None,
+            verbatim=output_format is not None,
             leading_space=self._tokenizer.adds_space and not (begun or constraint),
         )
         return Prompt(tokens, sorted(set(branch_points) - {0}), constraint, self._tokenizer, reply)
 
     def constrain(self, output_format: OutputFormat) -> Constraint:
         """The checked constraint for a text completion. Blocks, like `prepare`."""
-        constraint = make_constraint(self._tokenizer.vocabulary.markers, output_format)
-        assert constraint is not None
-        return constraint
+        return self._constrainer.for_format(output_format)
 
     def _check(self, conversation: Conversation) -> None:
         choice, names = conversation.tool_choice, [tool.name for tool in conversation.tools]

@@ -1,6 +1,7 @@
-"""The grammar that binds a reply, checked in the front so that it is enforced or refused."""
+"""The grammar that binds a reply, tried in the front so that it is enforced or refused before the request is queued."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 
 from llguidance.gbnf_to_lark import any_to_lark
 
@@ -8,95 +9,117 @@ from htserve.errors import UserError
 from htserve.messages import Constraint
 from htserve.text.conversation import JsonSchema, OutputFormat, Regex, Tool, ToolChoice
 from htserve.text.dialects import Dialect
+from htserve.text.guidance import fault_of, index_vocabulary, start_matcher
 from htserve.text.lark import ANY_TEXT, Rules, literal, regex
-from htserve.text.quoting import well_formed
 from htserve.text.schemas import Schema, properties
 from htserve.text.thoughts import Thought
+from htserve.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARS = 1 << 20
 
 
-def make_constraint(
-    markers: Mapping[str, int],
-    output_format: OutputFormat | None,
-    thought: Thought | None = None,
-    dialect: Dialect | None = None,
-    tools: tuple[Tool, ...] = (),
-    choice: ToolChoice | None = None,
-) -> Constraint | None:
-    """`tools` are those that the model may call. None if the reply is free."""
-    choice = choice or ToolChoice()
-    must_call = choice.mode == "required"
-    if not (output_format or must_call or any(tool.strict for tool in tools)):
-        return None
+class Constrainer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._index = index_vocabulary(tokenizer.vocabulary, tokenizer.end_tokens, bytes_only=True)
+        self._markers = tokenizer.vocabulary.markers
 
-    rules = Rules(markers)
-    options = []
-    if output_format and not must_call:
-        options.append(_format_rule(rules, output_format))
-    if dialect and tools:
-        call = rules.either(_tool_rule(rules, dialect, tool) for tool in tools)
-        calls = dialect.calls_rule(rules, call, parallel=choice.parallel and choice.name is None)
-        if output_format or must_call or dialect.place == "start":
-            options.append(f"{dialect.opener_rule(rules)} {calls}")
-        else:
-            options.append(f"{rules.text_through(dialect.openers[0])} {calls}")
-        if not (output_format or must_call):
-            options.append(r"/([^{](?s:.*))?/" if dialect.place == "start" else ANY_TEXT)
-    start, after_token = rules.either(options), None
+    def for_format(self, output_format: OutputFormat, thought: Thought | None = None) -> Constraint:
+        rules = Rules(self._markers)
+        answer = _format_rule(rules, output_format)
+        if thought and thought.is_open and thought.tags.closer in self._markers:
+            grammar = self._checked(rules, f"{literal(thought.tags.gap)} {answer}")
+            return Constraint(grammar, after_token=self._markers[thought.tags.closer])
+        return Constraint(self._checked(rules, _after_thought(rules, thought, answer)))
 
-    if thought:
-        tags = thought.tags
-        after_thought = f"{literal(tags.gap)} {start}"
-        # A free thought could end in a free call, so with tools the grammar has to follow the thought too.
-        if thought.is_open and tags.closer in markers and not tools:
-            start, after_token = after_thought, markers[tags.closer]
-        elif thought.is_open:
-            start = f"{rules.text_through(tags.closer)} {after_thought}"
-        else:
-            start = f"{rules.text(tags.opener)} {rules.text_through(tags.closer)} {after_thought} | {start}"
+    def for_tools(
+        self,
+        dialect: Dialect,
+        tools: Sequence[Tool],
+        choice: ToolChoice,
+        output_format: OutputFormat | None,
+        thought: Thought | None,
+    ) -> Constraint | None:
+        """None if nothing was promised of the reply. The grammar follows the thought too, which could end in a call."""
+        if not (output_format or choice.mode == "required" or any(tool.strict for tool in tools)):
+            return None
 
-    grammar = rules.compile(start)
-    if len(grammar) > MAX_GRAMMAR_CHARS:
-        raise UserError(f"the schema or grammar is over {MAX_GRAMMAR_CHARS} characters long; use a smaller one")
-    if fault := rules.fault(start):
-        raise UserError(f"the output format cannot be enforced: {fault}")
-    return Constraint(grammar, after_token)
+        def build(tools: Sequence[Tool]) -> Constraint:
+            rules = Rules(self._markers)
+            answer = _answer_rule(rules, dialect, tools, choice, output_format)
+            return Constraint(self._checked(rules, _after_thought(rules, thought, answer)))
+
+        tools = [tool for tool in tools if choice.name in (None, tool.name)]
+        try:
+            return build(tools)
+        except UserError:  # only now is it worth trying each tool alone
+            return build([self._enforceable(dialect, tool) for tool in tools])
+
+    def _enforceable(self, dialect: Dialect, tool: Tool) -> Tool:
+        """A strict tool is enforced or refused. One odd schema among the others must not fail the request."""
+        rules = Rules(self._markers)
+        try:
+            self._checked(rules, _call_rule(rules, dialect, tool), f"the schema of the tool {tool.name!r}")
+        except UserError:
+            if tool.strict:
+                raise
+            names, required = list(properties(tool.parameters)), tool.parameters.get("required")
+            required = [name for name in names if isinstance(required, list) and name in required]
+            return replace(tool, parameters={"properties": {name: {} for name in names}, "required": required})
+        return tool
+
+    def _checked(self, rules: Rules, start: str, subject: str = "the output format") -> str:
+        """Does with the grammar what a rank will do: takes a step, and takes it back."""
+        grammar = rules.compile(start)
+        _check_size(grammar)
+        matcher = start_matcher(self._index, grammar)
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+        if not matcher.is_stopped() and matcher.consume_token(allowed.bit_length() - 1):
+            matcher.rollback(1)
+        if matcher.is_error():
+            raise UserError(f"{subject} cannot be enforced: {fault_of(matcher)}")
+        return grammar
 
 
 def _format_rule(rules: Rules, output_format: OutputFormat) -> str:
     if isinstance(output_format, JsonSchema):
         return rules.json(output_format.schema)
     if isinstance(output_format, Regex):
-        return rules.subgrammar(f"start: {regex(well_formed(output_format.pattern))}")
-    if len(output_format.text) > MAX_GRAMMAR_CHARS:
-        raise UserError(f"the grammar is over {MAX_GRAMMAR_CHARS} characters long; use a smaller one")
+        return rules.subgrammar(f"start: {regex(output_format.pattern)}")
+    _check_size(output_format.text)
     try:
         return rules.subgrammar(any_to_lark(output_format.text))
     except Exception as error:  # the converter raises no narrower kind
         raise UserError(f"the grammar is neither Lark, with a 'start' rule, nor valid GBNF: {error}") from None
 
 
-def _tool_rule(rules: Rules, dialect: Dialect, tool: Tool) -> str:
-    """A strict tool is enforced or refused. Any other is held to as much of its schema as can be enforced."""
-    # As JSON Schema has it an object may hold any other key, which no tool wants and which lets a model ramble.
-    closed = {"additionalProperties": False} if "properties" in tool.parameters or not tool.parameters else {}
-    schema: Schema = closed | tool.parameters | {"type": "object"}
-    trial = Rules(rules.markers)
-    try:
-        fault = trial.fault(dialect.call_rule(trial, tool.name, schema, lenient=not tool.strict))
-    except UserError as error:
-        fault = str(error)
-    if fault and tool.strict:
-        raise UserError(f"the parameters of the strict tool {tool.name!r} cannot be enforced: {fault}")
-    return dialect.call_rule(rules, tool.name, _names_only(schema) if fault else schema, lenient=not tool.strict)
+def _answer_rule(
+    rules: Rules, dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice, output_format: OutputFormat | None
+) -> str:
+    call = rules.either(_call_rule(rules, dialect, tool) for tool in tools)
+    calls = dialect.calls_rule(rules, call, parallel=choice.parallel and choice.name is None)
+    opener = rules.text(dialect.opener)
+    if choice.mode == "required":
+        return f"{opener} {calls}"
+    if output_format:
+        return rules.either([f"{opener} {calls}", _format_rule(rules, output_format)])
+    if dialect.place == "start":
+        return rules.either([f"{opener} {calls}", r"/(\s*[^{\s](?s:.*))?/"])
+    return rules.either([f"{rules.text_through(dialect.opener)} {calls}", ANY_TEXT])
 
 
-def _names_only(schema: Schema) -> Schema:
-    names = list(properties(schema))
-    required = schema["required"] if isinstance(schema.get("required"), list) else []
-    return {
-        "type": "object",
-        "properties": {name: {} for name in names},
-        "required": [name for name in names if name in required],
-    }
+def _call_rule(rules: Rules, dialect: Dialect, tool: Tool) -> str:
+    # By default JSON Schema allows any other key, which a tool that lists its own does not want.
+    closed: Schema = {"additionalProperties": False} if "properties" in tool.parameters or not tool.parameters else {}
+    return dialect.call_rule(rules, tool.name, closed | tool.parameters | {"type": "object"}, lenient=not tool.strict)
+
+
+def _after_thought(rules: Rules, thought: Thought | None, answer: str) -> str:
+    if thought is None:
+        return answer
+    rest = f"{rules.text_through(thought.tags.closer)} {literal(thought.tags.gap)} {answer}"
+    return rest if thought.is_open else f"{rules.text(thought.tags.opener)} {rest} | {answer}"
+
+
+def _check_size(grammar: str) -> None:
+    if len(grammar) > MAX_GRAMMAR_CHARS:
+        raise UserError(f"the schema or grammar is over {MAX_GRAMMAR_CHARS} characters long; use a smaller one")

@@ -21,7 +21,7 @@ from htserve.text.xml_grammar import xml_arguments
 
 class Dialect(ABC):
     signature: str  # a pattern for what its templates make of a call to `probe_tool`
-    openers: tuple[str, ...]
+    opener: str
     place: Literal["line", "anywhere", "start"]  # a call starts a line, may follow any text, or is the whole reply
     markers: tuple[str, ...]  # its parts that may be tokens of their own
 
@@ -37,12 +37,9 @@ class Dialect(ABC):
     def calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
         """The grammar of a reply's calls after its first opener, where `call` is any tool's `call_rule`."""
 
-    def opener_rule(self, rules: Rules) -> str:
-        return rules.text(self.openers[0])
-
 
 class _Tagged(Dialect):
-    openers = ("<tool_call>",)
+    opener = "<tool_call>"
     place = "line"
     markers = ("<tool_call>", "</tool_call>")
 
@@ -61,8 +58,9 @@ class _Tagged(Dialect):
         return is_whole
 
     def calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
-        body = rules.rule(f"{literal(chr(10))} {call} {rules.text(chr(10), '</tool_call>')}")
-        return f"{body} ({rules.text(chr(10), '<tool_call>')} {body})*" if parallel else body
+        newline = literal("\n")
+        body = rules.rule(f"{newline} {call} {newline} {rules.text('</tool_call>')}")
+        return f"{body} ({newline} {rules.text(self.opener)} {body})*" if parallel else body
 
 
 class QwenXml(_Tagged):
@@ -88,7 +86,7 @@ class Llama3(Dialect):
     """{"name": NAME, "parameters": {...}} as the whole reply, perhaps after <|python_tag|>, which is never shown."""
 
     signature = r'<\|end_header_id\|>\s*(<\|python_tag\|>)?\{"name": "probe_tool", "parameters"'
-    openers = ("{",)
+    opener = "{"
     place = "start"
     markers = ()
 
@@ -105,7 +103,7 @@ class Llama3(Dialect):
 
 
 class _Mistral(Dialect):
-    openers = ("[TOOL_CALLS]",)
+    opener = "[TOOL_CALLS]"
     place = "anywhere"
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
@@ -146,7 +144,7 @@ class MistralNamed(_Mistral):
         return f"{literal(name)} {call_id} {rules.text('[ARGS]')} {rules.json(schema, lenient=lenient)}"
 
     def calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
-        return f"{call} ({self.opener_rule(rules)} {call})*" if parallel else call
+        return f"{call} ({rules.text(self.opener)} {call})*" if parallel else call
 
 
 DIALECTS: Sequence[Dialect] = (QwenXml(), JsonInTags(), Llama3(), MistralList(), MistralNamed())

@@ -1,13 +1,13 @@
 """Writes llguidance grammars, whose rules are in its dialect of Lark."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 
 from htserve.errors import UserError
+from htserve.text.quoting import well_formed
 from htserve.text.schemas import Schema
 
 ANY_TEXT = "/(?s:.*)/"
@@ -24,9 +24,9 @@ class Rules:
         self.lines: list[str] = []
         self._subgrammars: list[dict[str, str]] = []
 
-    def text(self, *parts: str) -> str:
-        """A fixed text, in which a part that is a marker must be written as that token."""
-        return " ".join(f"<[{self.markers[part]}]>" if part in self.markers else literal(part) for part in parts)
+    def text(self, text: str) -> str:
+        """A fixed text. If it is a marker, it must be written as that token."""
+        return f"<[{self.markers[text]}]>" if text in self.markers else literal(text)
 
     def rule(self, body: str, *, lazy: bool = False) -> str:
         """A lazy rule is one regular expression, which ends as soon as it can."""
@@ -62,24 +62,13 @@ class Rules:
         lark = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self.lines])
         return _dump({"grammars": [{"lark_grammar": lark}, *self._subgrammars]})
 
-    def fault(self, start: str) -> str:
-        """Why the grammar cannot be enforced, in a line, or ""."""
-        is_error, messages = LLMatcher.validate_grammar_with_warnings(self.compile(start))
-        return summary(messages[0]) if is_error else ""
-
 
 def literal(text: str) -> str:
     return _dump(text)
 
 
 def regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'dw')}/"
-
-
-def summary(error: str) -> str:
-    """llguidance's message without its listing of the grammar."""
-    lines = [line.strip() for line in error.splitlines() if line.strip() and not re.match(r"\s*\d*\s*\|", line)]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))[:400]
+    return f"/{regex_to_lark(well_formed(pattern), 'dw')}/"
 
 
 def _dump(value: Any) -> str:

@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask
 from numpy.typing import NDArray
 
 from htserve.checkpoint import Checkpoint, Metadata
 from htserve.errors import UserError
 from htserve.messages import Constraint
-from htserve.text.lark import summary
+from htserve.text.guidance import fault_of, index_vocabulary, start_matcher
 from htserve.text.vocabulary import find_end_tokens, load_vocabulary
 
 
@@ -83,32 +82,14 @@ class MaskFactory:
 
     def matcher(self, constraint: Constraint, end_tokens: Sequence[int]) -> Matcher:
         """Once the grammar is complete, only the model's end tokens and `end_tokens` are allowed."""
-        tokenizer = self._prepared.result()
-        matcher = LLMatcher(tokenizer, constraint.grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        return Matcher(matcher, constraint.after_token, [*tokenizer.eos_tokens, *end_tokens])
-
-
-class _Pieces:
-    """The vocabulary in the shape that llguidance reads."""
-
-    def __init__(self, tokens: list[bytes], special_token_ids: list[int], eos_token_id: int) -> None:
-        self.tokens = tokens
-        self.special_token_ids = special_token_ids  # a grammar can name them, but its text never matches them
-        self.eos_token_id = eos_token_id
-        self.bos_token_id = None
-
-    def __call__(self, text: Any) -> list[int]:
-        """It would tokenize forced text, but our grammars force none."""
-        return []
+        index = self._prepared.result()
+        matcher = start_matcher(index, constraint.grammar)
+        return Matcher(matcher, constraint.after_token, [*index.eos_tokens, *end_tokens])
 
 
 def _prepare(metadata: Metadata) -> LLTokenizer:
     vocabulary = load_vocabulary(metadata)
-    end_tokens = find_end_tokens(metadata, vocabulary)
-    if not end_tokens:
-        raise UserError("this model names no end token, so a constrained reply could never end")
-    special = sorted({*vocabulary.control, *vocabulary.markers.values(), *end_tokens})
-    return LLTokenizer(TokenizerWrapper(_Pieces(vocabulary.pieces, special, end_tokens[0])), eos_token=end_tokens)
+    return index_vocabulary(vocabulary, find_end_tokens(metadata, vocabulary))
 
 
 def _is_set(words: NDArray[np.int32], token: int) -> bool:
@@ -117,4 +98,4 @@ def _is_set(words: NDArray[np.int32], token: int) -> bool:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise UserError(f"the grammar failed: {summary(matcher.get_error())}")
+        raise UserError(f"the grammar failed: {fault_of(matcher)}")

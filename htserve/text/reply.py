@@ -109,7 +109,7 @@ class ReplyParser:
     def _read_thought(self, thought: Thought) -> Reads[None]:
         scanner, dialect, closer = self._scanner, self._format.dialect, thought.tags.closer
         out = _Trimmed(lambda text: self._emit(ReasoningDelta(text)), skips_blanks=True)
-        openers = dialect.openers if dialect and dialect.place != "start" else ()
+        openers = [dialect.opener] if dialect and dialect.place != "start" else []
         while (found := (yield from scanner.until((closer, *openers), out.write))) in openers and dialect:
             scanner.at -= len(found)
             if not (yield from self._read_final_calls(dialect, closer)):
@@ -119,7 +119,7 @@ class ReplyParser:
         scanner = self._scanner
         start = scanner.at
         out = _Trimmed(self._emit_text, skips_blanks=self._n_calls > 0)
-        while opener := (yield from scanner.until(() if dialect.place == "start" else dialect.openers, out.write)):
+        while opener := (yield from scanner.until([] if dialect.place == "start" else [dialect.opener], out.write)):
             scanner.at -= len(opener)
             is_in_place = _is_in_place(dialect, scanner.text[start : scanner.at])
             if (yield from self._read_call(dialect) if is_in_place else self._read_final_calls(dialect)):
@@ -129,7 +129,7 @@ class ReplyParser:
         out.flush()
 
     def _sees_opener(self, dialect: Dialect) -> Reads[bool]:
-        opener = yield from self._scanner.accept(*dialect.openers)
+        opener = yield from self._scanner.accept(dialect.opener)
         self._scanner.at -= len(opener)
         return bool(opener)
 

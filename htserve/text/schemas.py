@@ -13,7 +13,8 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templat
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """The schemas that a value may choose from, with references, unions and lists of types undone."""
-    found, pending = [], [schema]
+    found: list[Schema] = []
+    pending = [schema]
     for _ in range(MAX_ALTERNATIVES):
         if not pending:
             return found

@@ -121,7 +121,7 @@ def _build_backend(
     backend = tokenizers.Tokenizer(model)
     backend.add_tokens([AddedToken(text, normalized=False) for text in literals])
 
-    steps = [normalizers.Replace(Regex(quoting.GUARD_PATTERN), "")]
+    steps: list[normalizers.Normalizer] = [normalizers.Replace(Regex(quoting.GUARD_PATTERN), "")]
     if metadata.boolean(KEY + "normalizer.nfc", False):
         steps.append(normalizers.NFC())
     if adds_space:

@@ -79,7 +79,10 @@ def named_token(metadata: Metadata, name: str) -> int | None:
 def find_end_tokens(metadata: Metadata, vocabulary: Vocabulary) -> list[int]:
     found = [named_token(metadata, name) for name in ("eos", "eot", "eom")]
     found += map(vocabulary.markers.get, END_MARKERS)
-    return [token for token in dict.fromkeys(found) if token is not None][:MAX_END_TOKENS]
+    tokens = [token for token in dict.fromkeys(found) if token is not None]
+    if not tokens:
+        raise UserError(f"{metadata.source} names no token that ends a text. Download or convert it again.")
+    return tokens[:MAX_END_TOKENS]
 
 
 def _cached(metadata: Metadata, table: type[Table], read: Callable[[Metadata], Table]) -> Table:

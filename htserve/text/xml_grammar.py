@@ -20,11 +20,11 @@ def _parameters(rules: Rules, schema: Schema, root: Schema, lenient: bool) -> st
     """Each parameter at most once and in any order: a model that is held to one order leaves out what it passed."""
     named, required = schema.get("properties") or {}, schema.get("required") or []
     if not (isinstance(named, dict) and isinstance(required, list) and all(isinstance(key, str) for key in required)):
-        raise UserError("'properties' must be an object, and 'required' a list of names")
+        raise UserError("a tool's schema cannot be enforced: 'properties' must be an object, and 'required' a list")
     if not lenient and (unenforced := _OBJECT_RULES & schema.keys()):
-        raise UserError(f"this model's way of calling tools cannot enforce {min(unenforced)!r}")
+        raise UserError(f"{min(unenforced)!r} in a tool's schema cannot be enforced in this model's calls")
     bodies = {
-        key: f"{literal(f'<parameter={key}>' + chr(10))} {_value(rules, named.get(key, {}), root, lenient)}"
+        key: literal(f"<parameter={key}>\n") + " " + _value(rules, named.get(key, {}), root, lenient)
         for key in dict.fromkeys([*named, *required])
         if named.get(key) is not False
     }

@@ -165,7 +165,7 @@ ODD_PARAMETERS = [
 def test_an_odd_schema_is_refused_only_where_it_was_promised(chat, allows, template, parameters):
     odd, required = Tool("odd", "", parameters), replace(ASK, tool_choice=ToolChoice("required"))
     assert allows(chat(template).prepare(replace(required, tools=(odd, WEATHER))), CALLS[template])
-    with pytest.raises(UserError, match="'odd' cannot be enforced"):
+    with pytest.raises(UserError, match="cannot be enforced"):
         chat(template).prepare(replace(required, tools=(replace(odd, strict=True),)))
     with pytest.raises(UserError, match="cannot be enforced"):
         chat(template).constrain(JsonSchema(parameters | {"x-guidance": {"lenient": True}}))
@@ -173,7 +173,10 @@ def test_an_odd_schema_is_refused_only_where_it_was_promised(chat, allows, templ
 
 @pytest.mark.parametrize(
     "output_format",
-    [Regex("("), Grammar("root ::= gone"), Grammar("start: gone"), Grammar("?"), JsonSchema({"const": float("nan")})],
+    [
+        *(Regex("("), Grammar("root ::= gone"), Grammar("start: gone"), Grammar("?"), Grammar("start: <|gone|>")),
+        *(Grammar("start: a\na[max_tokens=9]: /.*/"), JsonSchema({"const": float("nan")}), JsonSchema({"$ref": "#"})),
+    ],
 )
 def test_bad_formats_are_refused(chat, output_format):
     with pytest.raises(UserError):

@@ -1,0 +1,45 @@
+"""Sets llguidance up, the same way in the front and in the ranks."""
+
+import re
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from htserve.text.vocabulary import Vocabulary
+
+
+class _Pieces:
+    """A vocabulary in the shape that llguidance reads."""
+
+    def __init__(self, tokens: list[bytes], special_token_ids: list[int], eos_token_id: int) -> None:
+        self.tokens = tokens
+        self.special_token_ids = special_token_ids  # a grammar can name them, but its text never matches them
+        self.eos_token_id = eos_token_id
+        self.bos_token_id = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        """It would tokenize forced text, but our grammars force none."""
+        return []
+
+
+def index_vocabulary(vocabulary: Vocabulary, end_tokens: Sequence[int], *, bytes_only: bool = False) -> LLTokenizer:
+    """With `bytes_only` it leaves out longer tokens: that is quick, and still shows whether a grammar works."""
+    special = {*vocabulary.control, *vocabulary.markers.values(), *end_tokens}
+    pieces = vocabulary.pieces
+    if bytes_only:
+        pieces = [piece if len(piece) == 1 or token in special else b"" for token, piece in enumerate(pieces)]
+    wrapper = TokenizerWrapper(_Pieces(pieces, sorted(special), end_tokens[0]))
+    return LLTokenizer(wrapper, eos_token=list(end_tokens), slices=[] if bytes_only else None)
+
+
+def start_matcher(index: LLTokenizer, grammar: str) -> LLMatcher:
+    return LLMatcher(index, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def fault_of(matcher: LLMatcher) -> str:
+    """Why the matcher failed, in a line and without llguidance's listing of the grammar, or else ""."""
+    lines = [
+        line.strip() for line in matcher.get_error().splitlines() if not re.match(r"\s*(\d* *\||\^|<non-verb)", line)
+    ]
+    fault = re.sub(r"^at \d+\(\d+\): ", "", " ".join(filter(None, lines)))[:400]
+    return "no text can satisfy it" if fault == "NoExtensionBias" else fault
