@@ -1,0 +1,162 @@
+"""However parking ends, the folder holds a whole snapshot: the previous one or the new one."""
+
+import errno
+import itertools
+import os
+import resource
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+from filelock import FileLock
+
+from htserve.errors import UserError
+from htserve.hibernate import store
+from htserve.hibernate.store import N_KEPT, Store
+from tests.distributed.ranks import run_ranks
+from tests.hibernate.rig import Rig, files_in
+
+
+@contextmanager
+def at_write(n, act):
+    """Calls `act` in place of the nth call that changes the disk."""
+    counter = itertools.count()
+
+    def guarded(call):
+        return lambda *args, **options: act() if next(counter) == n else call(*args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "open", "mkdir", "pwritev", "fsync", "replace", "unlink":
+            patch.setattr(os, name, guarded(getattr(os, name)))
+        yield counter
+
+
+def is_tidy(folder):
+    named = {blob.name for manifest in Store(folder).manifests() for blob in manifest.blobs}
+    return {path.name for path in files_in(folder)} == named | {"manifest.json"}
+
+
+def kill_at_every_stage(_, model, root, first_time):
+    """Which cache a restart finds after each kill. It forks, so it runs in a process of its own."""
+    torch.set_num_threads(1)
+    found, killed = [], True
+    while killed:
+        stage = len(found)
+        folder = root / str(stage)
+        rig = Rig(model, folder, (2, 1))
+        caches = {"none": ([], [])}
+        if not first_time:
+            caches["old"] = rig.converse(seed=1)
+            rig.order("park")
+        caches["new"] = rig.converse(seed=2)
+        if not (child := os.fork()):
+            try:
+                with at_write(stage, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+                    rig.order("park")
+            finally:
+                os._exit(0)
+        killed = os.WIFSIGNALED(os.waitpid(child, 0)[1])
+        after = Rig(model, folder, (2, 1))
+        found += [name for name, cache in caches.items() if cache == after.cache()]
+        assert len(found) == stage + 1 and after.weights == rig.weights
+        assert after.boot == ("cold" if found[-1] == "none" else "restored")
+        after.order("park")
+        assert is_tidy(folder)
+    return found
+
+
+@pytest.mark.parametrize(("first_time", "earlier"), [(True, "none"), (False, "old")])
+def test_a_kill_at_any_stage(model, tmp_path, first_time, earlier):
+    (found,) = run_ranks(1, kill_at_every_stage, model, tmp_path, first_time)
+    assert [name for name, _ in itertools.groupby(found)] == [earlier, "new"]
+    assert found.count(earlier) > 10
+
+
+def no_space():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_disk_that_is_full_at_any_stage(model, folder):
+    rig = Rig(model, folder, (2, 1))
+    published = rig.converse(seed=0)
+    rig.order("park")
+    n_refused = 0
+    for stage in itertools.count():
+        cache = rig.converse(seed=stage + 1)
+        with at_write(stage, no_space) as n_calls:
+            try:
+                rig.order("hibernate")
+            except UserError as error:
+                assert "No space left on device" in str(error)
+                allowed, n_refused = [published, cache], n_refused + 1
+            else:
+                allowed = [cache]
+                rig.wake()
+        assert (rig.resident, rig.cache()) == ({True}, cache)
+        after = Rig(model, folder, (2, 1))
+        published = after.cache()
+        assert after.boot == "restored" and published in allowed
+        if next(n_calls) <= stage:
+            break
+    assert n_refused > 10 and is_tidy(folder)
+
+
+def test_a_write_that_the_system_cuts_short_leaves_nothing_behind(model, folder):
+    rig = Rig(model, folder)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (rig.plan.ranks[0].layout.n_bytes - 1, limits[1]))
+    try:
+        with pytest.raises(UserError, match="Cannot park"):
+            rig.order("hibernate")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (rig.resident, list(folder.glob("snapshot-*"))) == ({True}, [])
+
+
+def test_parked_weights_are_not_written_again(model, folder):
+    Rig(model, folder).order("park")
+    before = [(path, path.stat().st_mtime_ns) for path in files_in(folder, "*.weights")]
+    Rig(model, folder).order("hibernate")
+    assert [(path, path.stat().st_mtime_ns) for path in files_in(folder, "*.weights")] == before
+
+
+def test_two_servers_on_one_folder(model, folder):
+    rigs = [Rig(model, folder, (2, 1)) for _ in range(2)]
+    caches = [rig.converse(seed) for seed, rig in enumerate(rigs)]
+
+    def cycle(rig):
+        for _ in range(5):
+            rig.order("hibernate")
+            rig.wake()
+        return rig.cache()
+
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(cycle, rigs)) == caches
+    after = Rig(model, folder, (2, 1))
+    assert after.boot == "restored" and after.cache() in caches and is_tidy(folder)
+
+
+def test_a_lock_that_is_never_given_up_is_reported(model, folder, monkeypatch):
+    rig = Rig(model, folder, (1, 1))
+    monkeypatch.setattr(store, "LOCK_SECONDS", 0)
+    with FileLock(folder / store.LOCK), pytest.raises(UserError, match="Another server"):
+        rig.order("hibernate")
+
+
+def test_old_snapshots_are_pruned_and_the_users_files_stay(model, folder, tmp_path):
+    Rig(model, folder, cards=["GPU-0"]).order("park")
+    (oldest,) = folder.glob("snapshot-*")
+    (weights,) = files_in(folder, "*.weights")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (folder / "snapshot-mine").mkdir()
+    (folder / f"snapshot-{'0' * 32}").symlink_to(elsewhere)
+    theirs = [folder / weights.name, oldest / "my.weights", folder / "snapshot-mine" / weights.name]
+    for path in [*theirs, elsewhere / weights.name]:
+        path.write_text("mine")
+    for card in range(1, N_KEPT + 2):
+        Rig(model, folder, cards=[f"GPU-{card}"]).order("park")
+    assert [parked.cards for parked in Store(folder).parked()] == [[f"GPU-{i}"] for i in range(N_KEPT + 1, 1, -1)]
+    assert all(path.read_text() == "mine" for path in [*theirs, elsewhere / weights.name])
+    assert [path.name for path in oldest.iterdir()] == ["my.weights"]

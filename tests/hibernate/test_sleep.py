@@ -1,0 +1,95 @@
+"""Sleep loses nothing, and a wake succeeds on every rank or on none."""
+
+import shutil
+
+import pytest
+
+from htserve.cuda.memory import OutOfMemory
+from htserve.errors import UserError
+from htserve.hibernate import stash
+from tests.hibernate.rig import Rig, files_in, flip_bit
+
+SPLIT = (2, 1, 1)
+
+
+def taken():
+    raise OutOfMemory("Another program holds the memory.")
+
+
+@pytest.mark.parametrize("action", ["sleep", "hibernate"])
+def test_memory_is_freed_and_comes_back(model, folder, action):
+    rig = Rig(model, folder if action == "hibernate" else None, SPLIT)
+    weights, cache = rig.weights, rig.converse(seed=1)
+    rig.order(action)
+    assert rig.resident == {False}
+    rig.wake()
+    assert (rig.resident, rig.weights, rig.cache()) == ({True}, weights, cache)
+
+
+def test_one_card_that_is_taken_keeps_all_asleep_until_it_is_free(model, monkeypatch):
+    rig = Rig(model, None, SPLIT)
+    weights, cache = rig.weights, rig.converse(seed=1)
+    rig.order("sleep")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Another program"):
+        patch.setattr(rig.memories[2].pages, "acquire", taken)
+        rig.wake()
+    assert rig.resident == {False}
+    rig.wake()
+    assert (rig.weights, rig.cache()) == (weights, cache)
+
+
+@pytest.mark.parametrize("change", [flip_bit, lambda path: path.unlink()])
+def test_a_model_that_changed_during_sleep_is_refused_unless_it_is_parked(model, folder, change):
+    plain, parking = Rig(model, None, SPLIT), Rig(model, folder, SPLIT)
+    weights = parking.weights
+    plain.order("sleep")
+    parking.order("hibernate")
+    change(model)
+    with pytest.raises(UserError, match="Restart the server"):
+        plain.wake()
+    assert plain.resident == {False}
+    parking.wake()
+    assert parking.weights == weights
+
+
+@pytest.mark.parametrize("harm", [lambda folder: flip_bit(files_in(folder, "*.weights")[0]), shutil.rmtree])
+def test_a_snapshot_harmed_during_sleep_costs_nothing(model, folder, harm):
+    rig = Rig(model, folder)
+    weights, cache = rig.weights, rig.converse(seed=1)
+    rig.order("hibernate")
+    harm(folder)
+    rig.wake()
+    assert (rig.weights, rig.cache()) == (weights, cache)
+
+
+@pytest.mark.parametrize("action", ["sleep", "hibernate"])
+def test_a_sleeping_server_parks(model, folder, action):
+    rig = Rig(model, folder, SPLIT)
+    weights, cache = rig.weights, rig.converse(seed=1)
+    rig.order(action)
+    rig.order("hibernate")
+    rig.order("park")
+    assert rig.resident == {False}
+    after = Rig(model, folder, SPLIT)
+    assert (after.boot, after.weights, after.cache()) == ("restored", weights, cache)
+
+
+def test_with_its_card_taken_it_still_parks_the_conversations(model, folder, monkeypatch):
+    rig = Rig(model, folder, SPLIT)
+    weights, cache = rig.weights, rig.converse(seed=1)
+    rig.order("sleep")
+    monkeypatch.setattr(rig.memories[1].weights, "acquire", taken)
+    rig.order("park")
+    after = Rig(model, folder, SPLIT)
+    assert (after.boot, after.weights, after.cache()) == ("cold", weights, cache)
+
+
+def test_short_host_memory_keeps_the_most_valuable_part(model, monkeypatch):
+    rig = Rig(model, None, SPLIT)
+    pages, slots = rig.converse(seed=1, n_pages=6, n_slots=4)
+    needed = sum(6 * rank.page_bytes + 4 * rank.slot_bytes for rank in rig.plan.ranks)
+    monkeypatch.setattr(stash, "available_host_bytes", lambda: needed)
+    rig.order("sleep")
+    rig.wake()
+    assert rig.cache() == (pages[:3], slots[:2])
+    assert "Host memory is short" in rig.log
