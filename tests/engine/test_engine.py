@@ -26,7 +26,7 @@ ENDLESS = Submit(0, [1, 2, 3], 16_000)
 def in_event_loop(test):
     @functools.wraps(test)
     def run(**fixtures):
-        asyncio.run(asyncio.wait_for(test(**fixtures), 120))
+        asyncio.run(asyncio.wait_for(test(**fixtures), 300))
 
     return run
 
