@@ -34,9 +34,8 @@ class Intake:
         except ClientDisconnect:
             return None
         answered = False
-
-        async def replay() -> Message:
-            return {"type": "http.request", "body": body}
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
 
         async def relay(message: Message) -> None:
             nonlocal answered
@@ -51,7 +50,7 @@ class Intake:
         try:
             async with asyncio.timeout(None) as departure:
                 watcher = asyncio.create_task(watch())
-                await self._app(scope, replay, relay)
+                await self._app(scope, inbox.get, relay)
         except TimeoutError:
             if not departure.expired():
                 raise
