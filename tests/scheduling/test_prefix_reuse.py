@@ -125,3 +125,12 @@ def test_pages_go_least_recently_used_first():
         rig.run(text(name, 112), 1)
     assert rig.run(text(0, 112), 1) == 111
     assert rig.run(text(1, 112), 1) < 32
+
+
+def test_a_late_stop_string_spares_what_another_request_has_built_on():
+    rig = Rig(make_plan(recurrent=False))
+    rig.run(text(0, 100), 60)
+    next_turn = text(0, 100) + rig.tokens(0) + text(1, 40)
+    rig.run(next_turn)
+    rig.scheduler.cancel(Cancel(0, n_kept=0))
+    assert rig.run(next_turn) == len(next_turn) - 1
