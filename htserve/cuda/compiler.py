@@ -1,5 +1,6 @@
 """Compiles CUDA C++ with NVRTC, and keeps the results on disk."""
 
+import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import xxhash
 from cuda.bindings import nvrtc
 
 from htserve.cuda.calls import checked
+from htserve.errors import UserError
 
 PACKAGE_ROOT = Path(__file__).parents[1]
 INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
@@ -47,11 +49,17 @@ def cached_file(name: str, build: Callable[[], bytes]) -> Path:
     path = platformdirs.user_cache_path("htserve") / "kernels" / name
     if not path.exists():
         content = build()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, name)
-            draft.write_bytes(content)
-            draft.replace(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder, Path(folder, name).open("wb") as draft:
+                draft.write(content)
+                draft.flush()
+                os.fsync(draft.fileno())
+                Path(draft.name).replace(path)
+        except OSError as error:
+            raise UserError(
+                f"Cannot keep compiled kernels in {path.parent}: {error.strerror}. Point XDG_CACHE_HOME elsewhere."
+            ) from None
     return path
 
 

@@ -13,6 +13,7 @@ from cuda.bindings import driver
 from htserve.cuda.calls import checked
 from htserve.cuda.compiler import Unit, cubin
 from htserve.cuda.kernel import Function, Grid, Kernel
+from htserve.errors import UserError
 
 
 class Gpu:
@@ -39,6 +40,12 @@ class Gpu:
             kernel.load()
 
     def _open(self) -> tuple[torch.device, tuple[int, int], int]:
+        if not torch.cuda.is_available():
+            built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+            raise UserError(
+                f"PyTorch, built for {built_for}, cannot use the card. Update the NVIDIA driver, install a PyTorch "
+                "for the CUDA version that nvidia-smi shows, or pass --device cpu."
+            )
         device = torch.device("cuda", torch.cuda.current_device())
         torch.cuda.synchronize(device)  # makes torch's context current, which the driver's calls rely on
         card = torch.cuda.get_device_properties(device)

@@ -13,9 +13,9 @@ MAX_SENDS_IN_FLIGHT = 2  # to one rank; each holds a copy of its tensor
 
 
 class BackendGroup(Group):
-    """Tensors cross through `backend`. The hosts talk through torch's default group, which is gloo's."""
+    """Tensors cross through the process group `backend`. Hosts talk through the default one, None, which is gloo's."""
 
-    def __init__(self, backend: dist.ProcessGroup | None) -> None:
+    def __init__(self, backend: Any) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._backend = backend
         self._sends: defaultdict[int, deque[tuple[Any, Tensor]]] = defaultdict(deque)

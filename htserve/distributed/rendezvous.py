@@ -30,7 +30,7 @@ def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None) -> Group:
     cards = [other.card.uuid for other in plan.ranks if other.card]
     if len(set(cards)) < len(cards):
         os.environ["NCCL_HOSTID"] = f"htserve-rank-{rank}"  # NCCL refuses two ranks on one card of one host
-    store = dist.FileStore(str(folder / "rendezvous"), size)
+    store = dist.FileStore(str(folder / "rendezvous"), size)  # type: ignore[attr-defined]
     store.set_timeout(HOST_DEADLINE)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=HOST_DEADLINE)
 

@@ -1,7 +1,9 @@
 import pytest
+import torch
 
-from htserve.cuda import compiler
+from htserve.cuda import Gpu, compiler
 from htserve.cuda.compiler import CompileError, Unit, cubin
+from htserve.errors import UserError
 
 
 @pytest.fixture
@@ -24,6 +26,18 @@ def test_the_cache_follows_headers_macros_and_the_card(source, monkeypatch):
     source.with_name("inner.cuh").write_text("constexpr int BASE = 1;")
     monkeypatch.delattr(compiler, "_compile")
     assert cubin(unit, "sm_86") == first
+
+
+def test_a_cache_that_cannot_be_written_is_explained(source, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(source))
+    with pytest.raises(UserError, match="XDG_CACHE_HOME"):
+        cubin(Unit(source, (("N", 1),)), "sm_86")
+
+
+def test_a_driver_that_torch_cannot_use_is_explained(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="Update the NVIDIA driver"):
+        Gpu()
 
 
 def test_an_error_carries_the_compilers_log(source):
