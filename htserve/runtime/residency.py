@@ -69,6 +69,7 @@ class Residency:
 
     def sleep(self, image: CacheImage | None) -> None:
         """Frees the device's memory. The cache waits in host memory, and the weights are not copied anywhere."""
+        together(self._group, self._require_a_way_back)
         kept = by_leader(self._group, lambda: image and affordable(image, self._plan), CacheImage)
         try:
             together(self._group, lambda: self._hold(Stash.in_memory(self._cache(kept))))
@@ -131,13 +132,21 @@ class Residency:
         self._load_weights(self._progress("loading weights"))
         return found if isinstance(found, str) else None
 
+    def _require_a_way_back(self) -> None:
+        if not (self._parking and self._parking.parked_weights()):
+            try:
+                self._model.require_unchanged()
+            except UserError as error:
+                raise UserError(f"The server stays awake, since it could not wake again: {error}") from None
+
     def _reload_weights(self) -> None:
         if self._parking and (blob := self._parking.parked_weights()):
             try:
-                return self._parking.read_weights(blob, self._memory.weights.tensor, lambda fraction: None)
+                self._parking.read_weights(blob, self._memory.weights.tensor, lambda fraction: None)
+                return
             except Damaged as damage:
                 self._report(Notice(f"Waking from the model file: {damage}."))
-        return self._load_weights(lambda fraction: None)
+        self._load_weights(lambda fraction: None)
 
     def _load_weights(self, progress: Callable[[float], None]) -> None:
         """Maps the files afresh, so that they do not stay in this process's memory."""

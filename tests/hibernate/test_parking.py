@@ -38,14 +38,14 @@ def is_tidy(folder):
     return {path.name for path in files_in(folder)} == named | {"manifest.json"}
 
 
-def kill_at_every_stage(_, model, root, first_time):
+def kill_at_every_stage(_, model, root, ratio, first_time):
     """Which cache a restart finds after each kill. It forks, so it runs in a process of its own."""
     torch.set_num_threads(1)
     found, killed = [], True
     while killed:
         stage = len(found)
         folder = root / str(stage)
-        rig = Rig(model, folder, (2, 1))
+        rig = Rig(model, folder, ratio)
         caches = {"none": ([], [])}
         if not first_time:
             caches["old"] = rig.converse(seed=1)
@@ -58,7 +58,7 @@ def kill_at_every_stage(_, model, root, first_time):
             finally:
                 os._exit(0)
         killed = os.WIFSIGNALED(os.waitpid(child, 0)[1])
-        after = Rig(model, folder, (2, 1))
+        after = Rig(model, folder, ratio)
         found += [name for name, cache in caches.items() if cache == after.cache()]
         assert len(found) == stage + 1 and after.weights == rig.weights
         assert after.boot == ("cold" if found[-1] == "none" else "restored")
@@ -67,9 +67,9 @@ def kill_at_every_stage(_, model, root, first_time):
     return found
 
 
-@pytest.mark.parametrize(("first_time", "earlier"), [(True, "none"), (False, "old")])
-def test_a_kill_at_any_stage(model, tmp_path, first_time, earlier):
-    (found,) = run_ranks(1, kill_at_every_stage, model, tmp_path, first_time)
+@pytest.mark.parametrize(("ratio", "earlier"), [((1,), "none"), ((2, 1), "old")])
+def test_a_kill_at_any_stage(model, tmp_path, ratio, earlier):
+    (found,) = run_ranks(1, kill_at_every_stage, model, tmp_path, ratio, earlier == "none")
     assert [name for name, _ in itertools.groupby(found)] == [earlier, "new"]
     assert found.count(earlier) > 10
 

@@ -11,6 +11,7 @@ import httpx
 import pytest
 import torch
 
+from htserve.hibernate.store import Store
 from tests.serving import HTSERVE, ROOT, serving
 
 PROMPT = list(range(300, 450))
@@ -54,7 +55,7 @@ def test_a_conversation_goes_on_after_a_restart(model, folder, split):
         shown = subprocess.check_output([*HTSERVE, "status", "--url", server.url], cwd=ROOT, text=True)
         assert "Parked       model.gguf: " in shown
 
-        kept = folder.rename(folder.with_name("kept"))
+        kept = folder.rename(folder.with_name("kept"))  # the restart gets this moment, not what the exit parks
         expected, fresh = complete(server, next_turn), complete(server, twin)
         assert expected[2] >= len(PROMPT)
         assert server.stop() == 0
@@ -67,7 +68,7 @@ def test_a_conversation_goes_on_after_a_restart(model, folder, split):
 
 def test_an_idle_server_sleeps_through_polls_and_parks_at_exit(model, folder):
     with serving(model, *flags(), "--hibernate-dir", folder, "--sleep-idle-seconds", 0.2) as server:
-        tokens, _, _ = complete(server, PROMPT)
+        complete(server, PROMPT)
         for _ in range(600):
             if call(server, "/status")["state"] == "asleep":
                 break
@@ -75,9 +76,8 @@ def test_an_idle_server_sleeps_through_polls_and_parks_at_exit(model, folder):
         for path in "/health", "/metrics", "/v1/models":
             call(server, path)
             assert call(server, "/status")["state"] == "asleep"
-    with serving(model, *flags(), "--hibernate-dir", folder) as server:
-        assert call(server, "/status")["boot"] == "restored"
-        assert complete(server, [*PROMPT, *tokens, 500])[2] >= len(PROMPT)
+    (manifest,) = Store(folder).manifests()
+    assert manifest.shards[0].weights and manifest.n_tokens >= len(PROMPT)
 
 
 def footprint(server):
@@ -126,7 +126,7 @@ def test_a_card_that_is_taken_gives_503_and_a_later_request_succeeds(model):
     with serving(model, *flags()) as server:
         expected, _, _ = complete(server, PROMPT)
         call(server, "/sleep")
-        game = torch.empty(torch.cuda.mem_get_info()[0] - (8 << 20), dtype=torch.uint8, device="cuda")
+        game = torch.empty(torch.cuda.mem_get_info()[0] - (16 << 20), dtype=torch.uint8, device="cuda")
         try:
             refused = httpx.post(f"{server.url}/v1/completions", json={"prompt": PROMPT}, timeout=60, trust_env=False)
         finally:

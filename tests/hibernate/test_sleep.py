@@ -52,6 +52,19 @@ def test_a_model_that_changed_during_sleep_is_refused_unless_it_is_parked(model,
     assert parking.weights == weights
 
 
+def test_a_server_that_could_not_wake_stays_awake_until_it_has_parked(model, folder):
+    rig = Rig(model, folder, SPLIT)
+    weights = rig.weights
+    model.unlink()
+    with pytest.raises(UserError, match="stays awake"):
+        rig.order("sleep")
+    assert rig.resident == {True}
+    rig.order("park")
+    rig.order("sleep")
+    rig.wake()
+    assert rig.weights == weights
+
+
 @pytest.mark.parametrize("harm", [lambda folder: flip_bit(files_in(folder, "*.weights")[0]), shutil.rmtree])
 def test_a_snapshot_harmed_during_sleep_costs_nothing(model, folder, harm):
     rig = Rig(model, folder)
