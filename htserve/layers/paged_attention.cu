@@ -4,13 +4,30 @@
 // each cached row once. Split s takes tiles s, s + n_splits, ... counted from the request's first token, and a tile
 // that a query may not see adds exact zeros. So a query's bits depend on neither its window nor its neighbours.
 //
-// Macros: KEY_DIM, VALUE_DIM, WARPS, STAGES, and those of kv_cache.cuh.
+// Latent attention's rows are too long for one warp's registers. With HALVED, two warps share 16 queries: each takes half
+// of the key, they add their scores, and each takes half of the value.
+//
+// Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, STAGES, and those of kv_cache.cuh.
 #include "layers/kv_cache.cuh"
 
 constexpr int TILE = 32;
 constexpr int PITCH = ROW_VALUES + 8;  // of a tile's fp16 rows; the padding spares ldmatrix bank conflicts
 constexpr int STAGE_PITCH = QUANTIZED ? ROW_BYTES : 2 * PITCH;
 constexpr int PARTIAL = VALUE_DIM + 4;
+constexpr int TEAM = HALVED ? 2 : 1, OWN_KEY = KEY_DIM / TEAM, OWN_VALUE = VALUE_DIM / TEAM, QUERIES = 16 * WARPS / TEAM;
+
+DEV int own_half() { return threadIdx.x / 32 % TEAM; }
+
+DEV void add_partners_scores(float (&scores)[TILE / 8][4]) {
+  __shared__ float4 halves[TILE / 8][32 * WARPS];
+  UNROLL for (int n = 0; n < TILE / 8; n++)
+    halves[n][threadIdx.x] = make_float4(scores[n][0], scores[n][1], scores[n][2], scores[n][3]);
+  __syncthreads();
+  UNROLL for (int n = 0; n < TILE / 8; n++) {
+    const float4 other = halves[n][threadIdx.x ^ 32];
+    scores[n][0] += other.x, scores[n][1] += other.y, scores[n][2] += other.z, scores[n][3] += other.w;
+  }
+}
 
 // Streams one split's tiles through shared memory, STAGES - 1 ahead of their use.
 struct Tiles {
@@ -67,20 +84,21 @@ struct Tiles {
 
 // A warp's 16 queries. Lane (g, t) holds queries g and g + 8, which index h tells apart.
 struct Queries {
-  u32 q[KEY_DIM / 16][4];
-  float values[VALUE_DIM / 8][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
+  u32 q[OWN_KEY / 16][4];
+  float values[OWN_VALUE / 8][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
   int n_visible[2];
 
   DEV void attend(const u16* tile, int first, float scale) {
     const int lane = threadIdx.x % 32;
     float scores[TILE / 8][4] = {};
-    const u16* keys = tile + (lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 8;
-    UNROLL for (int d = 0; d < KEY_DIM / 16; d++) UNROLL for (int n = 0; n < TILE / 16; n++) {
+    const u16* keys = tile + (lane % 8 + lane / 16 * 8) * PITCH + own_half() * OWN_KEY + lane / 8 % 2 * 8;
+    UNROLL for (int d = 0; d < OWN_KEY / 16; d++) UNROLL for (int n = 0; n < TILE / 16; n++) {
       u32 k[4];
       ldmatrix4(k, keys + 16 * n * PITCH + 16 * d);
       mma(scores[2 * n], q[d][0], q[d][1], q[d][2], q[d][3], k[0], k[1]);
       mma(scores[2 * n + 1], q[d][0], q[d][1], q[d][2], q[d][3], k[2], k[3]);
     }
+    if constexpr (HALVED) add_partners_scores(scores);
 
     u32 weights[TILE / 8][2];
     float shrink[2];
@@ -104,10 +122,10 @@ struct Queries {
       }
     }
     if (__ballot_sync(~0u, shrink[0] != 1.f || shrink[1] != 1.f))  // rare, once the peak has been seen
-      UNROLL for (int d = 0; d < VALUE_DIM / 8; d++) UNROLL for (int e = 0; e < 4; e++) values[d][e] *= shrink[e / 2];
+      UNROLL for (int d = 0; d < OWN_VALUE / 8; d++) UNROLL for (int e = 0; e < 4; e++) values[d][e] *= shrink[e / 2];
 
-    const u16* rows = tile + lane % 16 * PITCH + ROW_VALUES - VALUE_DIM + lane / 16 * 8;
-    UNROLL for (int n = 0; n < TILE / 8; n += 2) UNROLL for (int d = 0; d < VALUE_DIM / 8; d += 2) {
+    const u16* rows = tile + lane % 16 * PITCH + ROW_VALUES - VALUE_DIM + own_half() * OWN_VALUE + lane / 16 * 8;
+    UNROLL for (int n = 0; n < TILE / 8; n += 2) UNROLL for (int d = 0; d < OWN_VALUE / 8; d += 2) {
       u32 v[4];
       ldmatrix4_transposed(v, rows + 8 * n * PITCH + 8 * d);
       mma(values[d], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v[0], v[1]);
@@ -121,15 +139,15 @@ attend(const Run* runs, const u16* queries, int n_heads, float scale, const u8* 
        const int* page_tables, int table_stride, int n_splits, float* partial, i64 split_stride) {
   const int lane = threadIdx.x % 32, t = lane % 4, per_row = n_heads / gridDim.y, split = blockIdx.x % n_splits;
   // The last queries see the most tokens, so they start first.
-  const int block_first = (gridDim.x - 1 - blockIdx.x) / n_splits * 16 * WARPS;
-  const int warp_first = block_first + threadIdx.x / 32 * 16;
+  const int block_first = (gridDim.x - 1 - blockIdx.x) / n_splits * QUERIES;
+  const int warp_first = block_first + threadIdx.x / (32 * TEAM) * 16;
   let_next_kernel_start();
   const Run run = runs[blockIdx.z];
   const auto n_visible = [&](int first, int count) {  // to the last live one of these queries
     const int row = min((first + count - 1) / per_row, run.n_live - 1);
     return first / per_row < run.n_live ? n_cached(run.position + row + 1) : 0;
   };
-  const int block_tokens = n_visible(block_first, 16 * WARPS), warp_tokens = n_visible(warp_first, 16);
+  const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
   Tiles tiles = {pages, page_bytes, page_tables + run.seat * table_stride, block_tokens, n_splits * TILE, split * TILE + lane};
   tiles.look_up();
   wait_for_previous_kernel();
@@ -141,13 +159,13 @@ attend(const Run* runs, const u16* queries, int n_heads, float scale, const u8* 
     const int query = warp_first + lane / 4 + 8 * h, row = query / per_row;
     index[h] = row < run.n_rows ? (i64)(run.first_row + row) * n_heads + blockIdx.y * per_row + query % per_row : -1;
     own.n_visible[h] = n_visible(query, 1);
-    const u32* source = reinterpret_cast<const u32*>(queries + index[h] * KEY_DIM) + t;
-    UNROLL for (int d = 0; d < KEY_DIM / 8; d++) own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > split * TILE ? source[4 * d] : 0;
+    const u32* source = reinterpret_cast<const u32*>(queries + index[h] * KEY_DIM + own_half() * OWN_KEY) + t;
+    UNROLL for (int d = 0; d < OWN_KEY / 8; d++) own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > split * TILE ? source[4 * d] : 0;
   }
 
   NO_UNROLL for (int first = split * TILE; first < block_tokens; first += n_splits * TILE) {
     const u16* tile = tiles.take();
-    if (first < warp_tokens) own.attend(tile, first, scale);
+    if (HALVED || first < warp_tokens) own.attend(tile, first, scale);  // halves meet at the block's barrier
   }
 
   UNROLL for (int h = 0; h < 2; h++) {
@@ -155,11 +173,11 @@ attend(const Run* runs, const u16* queries, int n_heads, float scale, const u8* 
     total += shfl_xor(total, 2);
     if (index[h] < 0) continue;
     float* result = partial + split * split_stride + index[h] * PARTIAL;
-    if (t == 0) result[VALUE_DIM] = total > 0 ? own.peak[h] + log2f(total) : -INF;
+    if (t == 0 && own_half() == 0) result[VALUE_DIM] = total > 0 ? own.peak[h] + log2f(total) : -INF;
     if (!(total > 0)) continue;
     const float share = 1 / total;
-    UNROLL for (int d = 0; d < VALUE_DIM / 8; d++)
-      *reinterpret_cast<float2*>(result + 8 * d + 2 * t) =
+    UNROLL for (int d = 0; d < OWN_VALUE / 8; d++)
+      *reinterpret_cast<float2*>(result + own_half() * OWN_VALUE + 8 * d + 2 * t) =
           make_float2(own.values[d][2 * h] * share, own.values[d][2 * h + 1] * share);
   }
 }

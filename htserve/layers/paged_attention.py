@@ -21,6 +21,7 @@ MERGE_SOURCE = Path(__file__).with_name("attention_merge.cu")
 TILE = 32  # tokens that a block takes at once
 MAX_SPLITS = 32
 DECODE_WARPS, PREFILL_WARPS = 4, 8  # a warp takes 16 pairs of row and query head
+WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a longer one
 
 
 class PagedAttention:
@@ -29,14 +30,16 @@ class PagedAttention:
         self._shard, self._cache = shard, cache
         self._key_dim, self._value_dim = key_dim, value_dim
         self._scale = shard.config.attention.scale
+        self._halved = key_dim > WARP_DIM
         if shard.gpu:
             tile_bytes = TILE * (2 * cache.n_values + 16)
             stage_bytes, fixed_bytes = (TILE * cache.row_bytes, tile_bytes) if cache.quantized else (tile_bytes, 0)
-            n_stages = min(3, (MAX_SHARED_BYTES - fixed_bytes) // stage_bytes)
+            scores_bytes = self._halved * PREFILL_WARPS * 16 * TILE * 4
+            n_stages = min(3, (MAX_SHARED_BYTES - scores_bytes - fixed_bytes) // stage_bytes)
             self._shared_bytes = fixed_bytes + n_stages * stage_bytes
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "STAGES": n_stages, **cache.macros}
             self._kernels = {
-                warps: shard.gpu.kernel(SOURCE, "attend", WARPS=warps, **macros)
+                warps: shard.gpu.kernel(SOURCE, "attend", WARPS=warps, HALVED=self._halved, **macros)
                 for warps in (DECODE_WARPS, PREFILL_WARPS)
             }
 
@@ -47,7 +50,7 @@ class PagedAttention:
             return self._plain(queries, batch)
         n_rows, n_heads, _ = queries.shape
         warps = DECODE_WARPS if batch.decoding else PREFILL_WARPS
-        n_groups = -(-batch.width * n_heads // (n_kv_heads * 16 * warps))
+        n_groups = -(-batch.width * n_heads // (n_kv_heads * (8 if self._halved else 16) * warps))
         # Splits fill the card. They fix the order of summation, so in decoding they may not depend on the batch.
         n_blocks = n_kv_heads if batch.decoding else n_kv_heads * n_groups * batch.n_runs
         n_splits = max(1, min(MAX_SPLITS, gpu.n_sms // n_blocks))

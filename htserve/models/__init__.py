@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from htserve.layers.shard import Shard
-from htserve.models import llama, qwen35
+from htserve.models import deepseek2, llama, qwen3moe, qwen35, qwen35moe
 from htserve.models.decoder import Block
 from htserve.planning.plan import LayerShare
 
@@ -11,7 +11,10 @@ BLOCKS: dict[str, Callable[[Shard, LayerShare], Block]] = {
     "llama": llama.block,
     "qwen2": llama.block,
     "qwen3": llama.block,
+    "qwen3moe": qwen3moe.block,
     "qwen35": qwen35.block,
+    "qwen35moe": qwen35moe.block,
+    "deepseek2": deepseek2.block,
 }
 
 

@@ -57,7 +57,9 @@ UNSUPPORTED_KEYS = {
 LANES = 32
 HEAD_DIMS = range(LANES, 256 + 1, LANES)
 LATENT_RANKS = range(LANES, 512 + 1, LANES)
+LATENT_ROPE_DIMS = (32, 64)
 GDN_HEAD_DIMS = (32, 64, 128)
+MAX_EXPERTS, MAX_USED_EXPERTS, MAX_EXPERT_GROUPS = 1024, 16, 32
 MAX_CONTEXT = 1 << 22
 SCORINGS: dict[int, Literal["softmax", "sigmoid"]] = {0: "softmax", 1: "softmax", 2: "sigmoid"}
 
@@ -144,9 +146,10 @@ def _latent(keys: Hyperparameters) -> LatentConfig:
         rope_dim=rope_dim,
         value_dim=keys.count(f"attention.value_length{suffix}"),
     )
-    heads_fit = all(dim in HEAD_DIMS for dim in (latent.nope_dim, latent.rope_dim, latent.value_dim))
+    heads_fit = latent.nope_dim in HEAD_DIMS and latent.value_dim in HEAD_DIMS and rope_dim in LATENT_ROPE_DIMS
     if not heads_fit or latent.kv_rank not in LATENT_RANKS or latent.q_rank % LANES:
-        raise keys.unsupported(f"{latent} (multiples of {LANES} work, with a kv_rank up to {LATENT_RANKS[-1]})")
+        limits = f"a kv_rank up to {LATENT_RANKS[-1]} and a rope_dim up to {LATENT_ROPE_DIMS[-1]}"
+        raise keys.unsupported(f"{latent} (multiples of {LANES} work, with {limits})")
     return latent
 
 
@@ -175,11 +178,19 @@ def _gdn(keys: Hyperparameters) -> GdnConfig:
 
 
 def _moe(checkpoint: Checkpoint, keys: Hyperparameters, architecture: Architecture) -> MoeConfig:
-    n_experts = keys.count("expert_count", least=2, most=1024)
+    n_experts = keys.count("expert_count", least=2)
     n_groups = keys.count("expert_group_count", 1, least=0) or 1
     n_groups_used = keys.count("expert_group_used_count", most=n_groups) if n_groups > 1 else 1
     if n_experts % n_groups or n_experts < 2 * n_groups:
         raise keys.unsupported(f"{n_experts} experts in {n_groups} groups")
+    n_used = keys.count("expert_used_count", most=n_experts // n_groups * n_groups_used)
+    for count, most, what in (
+        (n_experts, MAX_EXPERTS, "experts"),
+        (n_used, MAX_USED_EXPERTS, "experts for each token"),
+        (n_groups, MAX_EXPERT_GROUPS, "groups of experts"),
+    ):
+        if count > most:
+            raise keys.unsupported(f"{count} {what} (up to {most} work)")
     scoring = keys.count("expert_gating_func", 0, least=0)
     if scoring not in SCORINGS:
         raise keys.unsupported(f"expert gating function {scoring} (softmax and sigmoid work)")
@@ -187,7 +198,7 @@ def _moe(checkpoint: Checkpoint, keys: Hyperparameters, architecture: Architectu
         scoring = 2  # the score bias came with sigmoid routers, and some of their files omit the function
     return MoeConfig(
         n_experts=n_experts,
-        n_used=keys.count("expert_used_count", most=n_experts // n_groups * n_groups_used),
+        n_used=n_used,
         scoring=SCORINGS[scoring],
         normalize=keys.boolean("expert_weights_norm", not architecture.latent),
         scale=keys.amount("expert_weights_scale", 1.0, zero=True) or 1.0,

@@ -12,7 +12,7 @@ def aligned(n_bytes: int) -> int:
 
 
 def kv_row_values(config: ModelConfig) -> int:
-    """A row is one token of one KV head: the key and then the value, or DeepSeek's latent and its rotated key."""
+    """A row is one token of one KV head: the key and then the value, or DeepSeek's rotated key and its latent."""
     return config.latent.kv_rank + config.latent.rope_dim if config.latent else 2 * config.attention.head_dim
 
 

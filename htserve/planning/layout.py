@@ -45,8 +45,8 @@ class _Buffer:
         return self.parts[key]
 
     def vector(self, source: Source, units: Span) -> Vector:
-        rows, shape = spans(source.rows, units), source.tensor.shape
-        shape = shape[1:] if shape[:-1] == (1,) else (sum(map(len, rows)), *shape[1:])
+        rows = spans(source.rows, units)
+        shape = (sum(map(len, rows)), *source.tensor.shape[1:])
         return Vector(source.tensor.name, rows, shape, self.take(4 * math.prod(shape)))
 
     def take(self, n_bytes: int) -> int:

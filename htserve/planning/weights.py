@@ -160,12 +160,12 @@ class _Reader:
 
     def experts(self, moe: MoeConfig) -> Iterator[Group]:
         n_experts, width, shared = moe.n_experts, self.ffn_width("ffn_down_exps"), self.architecture.shared_expert
-        vectors = {}
+        router, vectors = [self.whole("ffn_gate_inp", n_experts, self.n_embd)], {}
         if self.architecture.latent and self.has("exp_probs_b.bias"):
             vectors["exp_probs_b.bias"] = self.vector("exp_probs_b.bias", n_experts)
         if shared == "gated":
-            vectors["ffn_gate_inp_shexp.weight"] = self.vector("ffn_gate_inp_shexp.weight", self.n_embd)
-        yield self.group("copy", 1, 1, {"ffn_gate_inp": [self.whole("ffn_gate_inp", n_experts, self.n_embd)]}, vectors)
+            router.append(self.one_row("ffn_gate_inp_shexp.weight"))
+        yield self.group("copy", 1, 1, {"ffn_gate_inp": router}, vectors)
 
         if self.has("ffn_gate_up_exps.weight"):
             fused = self.tensor("ffn_gate_up_exps.weight", n_experts, 2 * width, self.n_embd)
@@ -228,9 +228,11 @@ class _Reader:
     def stack(self, name: str, n_units: int, n_rows: int, n_columns: int) -> Source:
         return Source(self.tensor(f"{name}.weight", n_units, n_rows, n_columns), _all(n_rows), _all(n_columns), True)
 
+    def one_row(self, name: str) -> Source:
+        shape = (1, self.n_embd)[-len(self.find(name).shape) :]  # llama-quantize drops the 1
+        return Source(self.tensor(name, *shape), _all(1), _all(self.n_embd))
+
     def vector(self, name: str, size: int) -> Source:
-        if self.find(name).shape == (1, size):  # the shared expert's gate, until llama-quantize drops the 1
-            return Source(self.find(name), _all(1), _all(size))
         return Source(self.tensor(name, size), _all(size), ())
 
     def tensor(self, name: str, *shape: int) -> TensorInfo:

@@ -1,0 +1,134 @@
+"""A rank's experts: its whole routed ones, and its columns of the shared one.
+
+*Choices* are int32 [tokens, n_used + 1, 2]: an expert, then the bits of its fp32 weight. A token's last choice is the
+shared expert, as number 0. Padding chooses expert -1, for which nothing is read, with weight 0.
+
+Each class here is called with activations and choices, and returns fp32 [tokens, n_embd]: the weighted sum of
+down(silu(gate x) * up x) over those chosen experts that the rank holds.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from htserve.checkpoint.tiles import TILE_COLUMNS, TILE_ROWS, row_tiles
+from htserve.cuda import Gpu
+from htserve.layers.quantization.gguf.activations import Activations
+from htserve.layers.quantization.gguf.stack import Stack, StackKernel
+from htserve.layers.quantization.gguf.weights import Weights
+from htserve.planning.plan import Span
+
+HERE = Path(__file__).parent
+
+
+class Ffns(NamedTuple):
+    gate: Stack
+    up: Stack
+    down: Stack
+
+
+def find_ffns(weights: Weights, prefix: str, suffix: str, count: int) -> Ffns | None:
+    gate_up, down = f"{prefix}ffn_gate_up_{suffix}", f"{prefix}ffn_down_{suffix}"
+    if down not in weights:
+        return None
+    return Ffns(*Stack.parts(weights, gate_up, count), *Stack.parts(weights, down, count))
+
+
+class PlainExperts:
+    def __init__(self, weights: Weights, prefix: str, owned: Span) -> None:
+        self._kinds = [
+            (find_ffns(weights, prefix, "exps", len(owned)), slice(-1), owned.start),
+            (find_ffns(weights, prefix, "shexp", 1), slice(-1, None), 0),
+        ]
+
+    def __call__(self, x: Activations, choices: Tensor) -> Tensor:
+        experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
+        outputs = torch.zeros(*experts.shape, x.n_columns)
+        for ffns, slots, first in self._kinds:
+            places = experts[:, slots] - first
+            for place in places.unique().tolist():
+                if ffns and 0 <= place < len(ffns.gate.data):
+                    chosen = (places == place).nonzero(as_tuple=True)
+                    rows, (gate, up, down) = x.data[chosen[0]], (stack.data[place] for stack in ffns)
+                    outputs[:, slots][chosen] = linear(silu(linear(rows, gate)) * linear(rows, up), down)
+        return (outputs * weights[..., None]).sum(1)
+
+
+class DirectExperts:
+    """For decoding: two launches, and a token's bits never depend on its batch. See experts_direct.cu."""
+
+    SLICES = 4
+
+    def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, n_used: int) -> None:
+        self._gpu, self._owned = gpu, (owned.start, len(owned))
+        gate, up, down = find_ffns(weights, prefix, "exps", len(owned)) or [None] * 3
+        shared_gate, shared_up, shared_down = find_ffns(weights, prefix, "shexp", 1) or [None] * 3
+        self._width, self._shared_width = (stack.n_rows if stack else 0 for stack in (gate, shared_gate))
+        source, macros = HERE / "experts_direct.cu", {"USED": n_used, "SLICES": self.SLICES}
+        self._gate_up = StackKernel(gpu, source, "gate_up", [gate, up, shared_gate, shared_up], **macros)
+        self._down = StackKernel(gpu, source, "down", [down, shared_down], **macros)
+
+    def __call__(self, x: Activations, choices: Tensor) -> Tensor:
+        assert x.tiled
+        n_tokens, n_slots, _ = choices.shape
+        hidden = (
+            Activations.empty(self._gpu, n_tokens * (n_slots - 1), self._width, tiled=True).data,
+            Activations.empty(self._gpu, n_tokens, self._shared_width, tiled=True).data,
+        )
+        y = torch.empty(n_tokens, x.n_columns, device=self._gpu.device)
+        height = row_tiles(max(self._width, self._shared_width))
+        self._gate_up((n_tokens * n_slots, height), 64 * self.SLICES, choices, *self._owned, x.data, *hidden)
+        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_slots, choices, *self._owned, *hidden, y)
+        return y
+
+
+class GroupedExperts:
+    """For prefill: sorts the tokens by expert on the device. See experts_jobs.cu and experts_grouped.cu."""
+
+    JOB_PAIRS, WARPS, ROWS, REGISTERS = 48, 8, 2, 128
+
+    def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, n_used: int) -> None:
+        self._gpu, self._owned, self._n_used = gpu, (owned.start, len(owned)), n_used
+        self._shared = None
+        if prefix + "ffn_down_shexp" in weights:
+            self._shared = weights.linear(prefix + "ffn_gate_up_shexp"), weights.linear(prefix + "ffn_down_shexp")
+        macros = {"USED": n_used, "JOB_PAIRS": self.JOB_PAIRS}
+        self._deal = gpu.kernel(HERE / "experts_jobs.cu", "deal", **macros)
+        self._combine = gpu.kernel(HERE / "experts_jobs.cu", "combine", **macros)
+        self._routed = find_ffns(weights, prefix, "exps", len(owned))
+        if self._routed:
+            (gate, up, down), source = self._routed, HERE / "experts_grouped.cu"
+            macros |= {"WARPS": self.WARPS, "ROWS": self.ROWS, "REGISTERS": self.REGISTERS}
+            self._gate_up = StackKernel(gpu, source, "grouped", [gate, up], GATED=1, **macros)
+            self._down = StackKernel(gpu, source, "grouped", [down, None], GATED=0, **macros)
+
+    def __call__(self, x: Activations, choices: Tensor) -> Tensor:
+        shared = self._shared and self._shared[1].product(self._shared[0].gated(x))
+        outputs = self._routed and self._outputs(x, choices, self._routed.gate.n_rows)
+        y = torch.empty(x.n_tokens, x.n_columns, device=self._gpu.device)
+        grid = x.n_tokens, -(-x.n_columns // 1024)
+        self._combine(grid, 128, choices, *self._owned, outputs, shared, x.n_columns // 8, y)
+        return y
+
+    def _outputs(self, x: Activations, choices: Tensor, width: int) -> Tensor:
+        """fp16 [pairs, n_embd], set where this rank holds the pair's expert."""
+        device, n_pairs = self._gpu.device, x.n_tokens * self._n_used
+        n_jobs = n_pairs // self.JOB_PAIRS + min(n_pairs, self._owned[1])  # each expert may leave one job part full
+        order = torch.empty(n_pairs, dtype=torch.int32, device=device)
+        jobs = torch.empty(n_jobs, 4, dtype=torch.int32, device=device)
+        self._deal((1,), 1024, choices, x.n_tokens, *self._owned, order, jobs, n_jobs)
+
+        hidden = Activations.empty(self._gpu, n_pairs, width, tiled=False)
+        outputs = torch.empty(n_pairs, x.n_columns, dtype=torch.float16, device=device)
+        n_rows = TILE_ROWS * self.ROWS * self.WARPS
+        shared_bytes = self.JOB_PAIRS * max(2 * 2 * TILE_COLUMNS, 4 * (n_rows + 4))
+        for kernel, source, target, per_job in (
+            (self._gate_up, x, hidden.data, -(-2 * width // n_rows)),
+            (self._down, hidden, outputs, -(-x.n_columns // n_rows)),
+        ):
+            arguments = jobs, order, *source.arguments, target, target.shape[1]
+            kernel((n_jobs * per_job,), 32 * self.WARPS, *arguments, shared_bytes=shared_bytes)
+        return outputs

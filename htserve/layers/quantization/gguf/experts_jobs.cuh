@@ -1,0 +1,11 @@
+// What the kernels of the experts' prefill share. A *pair* is a token and one of its routed choices, numbered
+// token * USED + slot. `order` lists the pairs of this rank's experts, expert by expert.
+#pragma once
+#include "layers/quantization/gguf/choices.cuh"
+
+// At most JOB_PAIRS neighbours in `order`, all of one expert. The jobs after the last have no pairs.
+struct __align__(16) Job {
+  int matrix, first, count;
+};
+
+constexpr float HEADROOM = 16;  // an expert's output waits in fp16, divided by this: some reach the thousands

@@ -1,0 +1,77 @@
+"""Chooses each token's experts, and weighs them."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from htserve.cuda import Gpu
+from htserve.layers.batch import Batch
+from htserve.layers.quantization.gguf import Activations
+from htserve.layers.shard import Shard
+from htserve.planning.config import MoeConfig
+
+SOURCE = Path(__file__).with_suffix(".cu")
+WARPS = 4
+
+
+class Router:
+    """Cards round differently, and a near tie must not send a token two ways. So rank 0 chooses for all."""
+
+    def __init__(self, shard: Shard, index: int, config: MoeConfig) -> None:
+        self._shard, self._n_slots = shard, config.n_used + 1
+        self._logits = shard.weights.linear(f"blk.{index}.ffn_gate_inp")
+        self._choose = Chooser(shard.gpu, config, shard.optional_vector(f"blk.{index}.exp_probs_b.bias"))
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        """Choices, as quantization/gguf/experts.py describes them."""
+        choices = self._shard.empty(batch.n_rows, self._n_slots, 2, dtype=torch.int32)
+        if self._shard.group.rank == 0:
+            self._choose(choices, batch, *self._logits(x))
+        return self._shard.group.broadcast(choices, 0)
+
+
+class Chooser:
+    """Takes the experts with the highest scores plus `bias`, and of equals the first. The bias is no part of a weight.
+
+    Only the best groups count. DeepSeek V2, whose scores are a softmax, judges a group by its best expert; V3, whose
+    scores are sigmoids, by its best two.
+    """
+
+    def __init__(self, gpu: Gpu | None, config: MoeConfig, bias: Tensor | None) -> None:
+        self._config, self._bias, self._sigmoid = config, bias, config.scoring == "sigmoid"
+        self._kernel = gpu and gpu.kernel(
+            SOURCE, "choose", EXPERTS=config.n_experts, USED=config.n_used, GROUPS=config.n_groups,
+            GROUPS_USED=config.n_groups_used, SIGMOID=self._sigmoid, NORMALIZE=config.normalize,
+        )  # fmt: skip
+
+    def __call__(self, choices: Tensor, batch: Batch, logits: Tensor, shared_logits: Tensor | None = None) -> None:
+        """fp32 [rows, experts] and [rows, 1], with one stride. Without a logit, the shared expert weighs 1."""
+        if self._kernel:
+            self._kernel(
+                (-(-batch.width // WARPS), batch.n_runs), 32 * WARPS, batch.runs, logits, shared_logits,
+                logits.stride(0), self._bias, self._config.scale, choices,
+            )  # fmt: skip
+            return
+        experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
+        experts[:, :-1], weights[:, :-1] = self._plain(logits)
+        experts[:, -1:], weights[:, -1:] = 0, 1 if shared_logits is None else shared_logits.sigmoid()
+        for run in batch.host_runs:
+            padding = slice(run.live_rows.stop, run.first_row + run.n_rows)
+            experts[padding], weights[padding] = -1, 0
+
+    def _plain(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        config = self._config
+        scores = logits.sigmoid() if self._sigmoid else logits.softmax(1)
+        groups = (scores if self._bias is None else scores + self._bias).unflatten(1, (config.n_groups, -1))
+        merits = groups.topk(1 + self._sigmoid).values.sum(2)
+        kept = torch.zeros_like(merits, dtype=torch.bool).scatter_(1, _best(merits, config.n_groups_used), True)
+        experts = _best(groups.where(kept[..., None], -torch.inf).flatten(1), config.n_used)
+        weights = scores.gather(1, experts)
+        if config.normalize:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        return experts, weights * config.scale
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    return values.argsort(dim=1, descending=True, stable=True)[:, :count]
