@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gguf
 import msgspec
@@ -27,20 +27,22 @@ VERSION = 1  # part of a cached file's key: raise it when the output changes
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # by model_type
 SOURCE_TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
 
+Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 32)]
+
 
 class _Config(msgspec.Struct):
     model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    max_position_embeddings: int
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    max_position_embeddings: Count
     rms_norm_eps: float
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
     hidden_act: str = "silu"
-    sliding_window: int | None = None
+    sliding_window: Count | None = None
     use_sliding_window: bool | None = None
     rope_theta: float = 10_000.0
     rope_scaling: dict[str, Any] | None = None

@@ -77,7 +77,7 @@ def _splits(problem: Problem, cards: Cards, fixed: bool) -> Iterator[Split]:
 def _tensor_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
     """Percentages that follow bandwidth as far as each card's memory lets them."""
     demand = file_bytes(problem.groups) + problem.cache_bytes(n_tokens, figures.SHARE_STATES)
-    caps = [room / demand for room in _rooms(cards)]
+    caps = [room / demand for room in _rooms(problem, cards)]
     speeds = [card.bandwidth / cards.count(card) for card in cards]
     shares, left = [0.0] * len(cards), min(1.0, sum(caps))
     ranks = sorted(range(len(cards)), key=lambda rank: caps[rank] / speeds[rank])  # those that fill first
@@ -96,7 +96,7 @@ def _layer_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
     trunk = [group for group in problem.groups if group.block is not None and group.block < n_layers]
     embedding = file_bytes(problem.groups[:1])
     ending = file_bytes(problem.groups[1 + len(trunk) :]) + (embedding if problem.drafting.drafter == "mtp" else 0)
-    rooms = _rooms(cards)
+    rooms = _rooms(problem, cards)
     rooms[0] -= embedding
     rooms[-1] -= ending
     demand = file_bytes(trunk) + problem.cache_bytes(n_tokens, figures.SHARE_STATES)
@@ -112,10 +112,12 @@ def _layer_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
     return tuple(apportion(n_layers, shares, least=1))
 
 
-def _rooms(cards: Cards) -> list[float]:
+def _rooms(problem: Problem, cards: Cards) -> list[float]:
     """Each rank's bytes for weights and caches, roughly."""
+    reserve_mib = problem.options.rank_auto_reserve_mib
+    reserve = figures.CUDA_CONTEXT_BYTES + figures.NCCL_BYTES if reserve_mib is None else reserve_mib * figures.MIB
     frees = [card.free_bytes / cards.count(card) for card in cards]
-    return [max(free - figures.SHARE_OVERHEAD_BYTES, free / 10, 1) for free in frees]
+    return [max(free - reserve - figures.SHARE_OVERHEAD_BYTES, free / 10, 1) for free in frees]
 
 
 def _free_bytes(split: Split) -> int:

@@ -58,7 +58,7 @@ LADDERS: dict[Device, tuple[Rung, ...]] = {
 USEFUL_CONTEXT = 32_768  # a slower split is preferred to one that holds less
 SHARE_CONTEXT = 65_536  # a card's share is capped so that its part of this much KV fits
 SHARE_STATES = 16  # and of this many recurrent states
-SHARE_OVERHEAD_BYTES = 2 * GIB + 256 * MIB  # beside all that does not follow the share
+SHARE_OVERHEAD_BYTES = 1408 * MIB  # beside the reserve, the workspace and passes, which do not follow the share
 TURN_PROMPT_TOKENS, TURN_REPLY_TOKENS = 2000, 500  # splits are compared by the time of such a turn
 GAIN_PER_CARD = 1.05  # what one more card must bring
 

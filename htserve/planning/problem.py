@@ -41,7 +41,9 @@ class Problem(Struct, frozen=True):
 
     @property
     def most_tokens(self) -> int:
-        n_contexts = max(figures.MAX_CONTEXTS[self.device], self.options.max_running_requests or 0)
+        n_contexts = figures.MAX_CONTEXTS[self.device]
+        if self.device == "cuda":
+            n_contexts = max(n_contexts, self.options.max_running_requests or 0)
         return self.options.max_total_tokens or n_contexts * self.wanted_context
 
     def cache_bytes(self, n_tokens: int, n_states: int) -> int:
