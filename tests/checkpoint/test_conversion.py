@@ -1,0 +1,132 @@
+import json
+import os
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from htserve.checkpoint import open_checkpoint, resolve
+from htserve.errors import UserError
+from htserve.planning.architectures import read_config
+from htserve.text.tokenizer import load_tokenizer
+from tests.builders.models import build
+
+TEXT = "It's 2048 o'clock, naïve   Wörld!\n\n\tdef twice(x): return x * 2  # 日本 🙂"
+CORPUS = [TEXT.replace("🙂", ""), "the quick brown fox returns twice to the world, at 12 or 20 o'clock"] * 3
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
+    r"\s+(?!\S)|\s+"
+)
+
+
+def train(kind):
+    special, alphabet = ["<s>", "</s>"], pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = Tokenizer(models.BPE(byte_fallback=kind == "sentencepiece", ignore_merges=kind == "llama3"))
+    if kind == "sentencepiece":
+        special, alphabet = special + [f"<0x{byte:02X}>" for byte in range(256)], []
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        pattern = {"llama3": LLAMA3, "qwen2": LLAMA3.replace("{1,3}", ""), "strange": r"\w+"}.get(kind)
+        first = pre_tokenizers.Split(Regex(pattern), "isolated") if pattern else pre_tokenizers.Digits(True)
+        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([first, spelling])
+    trainer = trainers.BpeTrainer(
+        vocab_size=350, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    if kind in ("sentencepiece", "llama3"):
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    fields = json.loads(tokenizer.to_str())
+    return json.dumps(fields | {"added_tokens": fields["added_tokens"][:2]})
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "htserve" / "converted"
+
+
+def save(tmp_path, architecture="llama", kind="smollm", dtype=torch.bfloat16, **variant):
+    folder = tmp_path / "Model"
+    model = build(architecture, tmp_path / "reference.gguf", config={"num_hidden_layers": 2}, **variant)
+    model.to(dtype).save_pretrained(folder, max_shard_size="1MB")
+    (folder / "tokenizer.json").write_text(train(kind))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": "{{ messages }}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def floats(checkpoint, name):
+    return gguf.dequantize(checkpoint.data(name), gguf.GGMLQuantizationType[checkpoint.tensors[name].type])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "variant"),
+    [
+        ("llama", "smollm", {"tied": True}),
+        ("llama", "llama3", {"rope": "llama3"}),
+        ("llama", "sentencepiece", {"rope": "linear", "dtype": torch.float16}),
+        ("qwen2", "qwen2", {"rope": "yarn"}),
+        ("qwen3", "qwen2", {}),
+    ],
+)
+def test_a_converted_model_has_the_weights_settings_and_tokens_of_its_source(tmp_path, architecture, kind, variant):
+    folder = save(tmp_path, architecture, kind, **variant)
+    ours, reference = open_checkpoint(resolve(str(folder))), open_checkpoint(tmp_path / "reference.gguf")
+    assert ours.tensors.keys() == reference.tensors.keys()
+    for name, tensor in ours.tensors.items():
+        expected = floats(reference, name)
+        assert tensor.type == ("Q8_0" if expected.ndim == 2 else "F32")
+        assert np.abs(floats(ours, name) - expected).max() < 0.01 * np.abs(expected).max()
+
+    config, expected = read_config(ours), read_config(reference)
+    assert config.attention.rope.frequencies == pytest.approx(expected.attention.rope.frequencies, rel=1e-5)
+    assert config.attention.rope.magnitude == expected.attention.rope.magnitude
+    assert (config.n_layers, config.eps, config.context_length) == (2, expected.eps, expected.context_length)
+
+    tokenizer = load_tokenizer(ours)
+    assert tokenizer.encode(TEXT) == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    assert (tokenizer.eos, ours.metadata.string("tokenizer.chat_template")) == (1, "{{ messages }}")
+
+
+def test_conversion_happens_once_and_again_when_the_source_changes(tmp_path):
+    folder = save(tmp_path)
+    first = resolve(str(folder))
+    inode = first.stat().st_ino
+    assert resolve(f"{folder}:q8_0").stat().st_ino == inode
+    os.utime(next(folder.glob("*.safetensors")), (0, 0))
+    assert resolve(str(folder)) != first
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"model_type": "gemma"}, "'gemma' model"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"quantization_config": {"bits": 4}}, "already quantized"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"vocab_size": 100}, "its embedding 100"),
+        ({"num_hidden_layers": -1}, "num_hidden_layers"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused(tmp_path, changes, complaint):
+    config = save(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(UserError, match=complaint):
+        resolve(str(config.parent))
+
+
+def test_an_unknown_word_rule_is_refused(tmp_path):
+    with pytest.raises(UserError, match="cuts words"):
+        resolve(str(save(tmp_path, kind="strange")))
+
+
+def test_a_failed_conversion_leaves_nothing_in_the_cache(tmp_path, cache):
+    shard = max(save(tmp_path).glob("*.safetensors"))
+    os.truncate(shard, shard.stat().st_size - 100)
+    with pytest.raises(UserError, match="Cannot convert Model"):
+        resolve(str(shard.parent))
+    assert list(cache.iterdir()) == []

@@ -1,0 +1,32 @@
+import functools
+
+import pytest
+
+from htserve.checkpoint import open_checkpoint
+from tests.builders.synthetic import build_header
+
+
+@pytest.fixture(scope="session")
+def header(tmp_path_factory):
+    """Opens a sparse file of the 27B, or of another `shape`."""
+
+    @functools.cache
+    def opened(**arguments):
+        return open_checkpoint(build_header(tmp_path_factory.mktemp("header") / "model.gguf", **arguments))
+
+    return opened
+
+
+@pytest.fixture(scope="session")
+def case(tmp_path_factory):
+    """The checkpoint and the transformers model of one of the builders' cases."""
+
+    @functools.cache
+    def opened(name):
+        from tests.builders.models import CASES, build
+
+        path = tmp_path_factory.mktemp(name) / "model.gguf"
+        model = build(path=path, **CASES[name])
+        return open_checkpoint(path), model
+
+    return opened
