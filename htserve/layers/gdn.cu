@@ -5,189 +5,152 @@
 #include "layers/quantization/gguf/activations.cuh"
 
 constexpr int THREADS = 2 * DIM;
-constexpr int TILE = 16;               // holds any replay together with its window
-constexpr int STAGED = 8;              // tokens whose inputs load at once; any replay is among the first
-constexpr int CHANNELS = 3 * DIM;      // q, k, v; then come beta and alpha
-constexpr int RING_ROW = CHANNELS + 8;
-constexpr int HEAD_FLOATS = DIM * DIM + RING * RING_ROW / 2;
-constexpr int ROW_LANES = DIM / 8;     // share a token when it is normed, with eight dims each
+constexpr int TILE = 8;         // holds any replay, and any window
+constexpr int LANES = DIM / 4;  // share a token outside the recurrence, with four dims each
+constexpr int RECENT = 16;      // a tile and the conv's reach before it
 
-struct __align__(16) Token {
-  float q[DIM], k[DIM], v[DIM];  // the recurrence overwrites v with its output
-  float beta, decay, unused[2];
+struct Inputs {  // a ring's row, in fp16
+  uint2 qkv[3][LANES];
+  u32 beta_alpha, unused[3];
+};
+
+struct Token {
+  float4 q[LANES], k[LANES], v[LANES], gate[LANES];  // the recurrence overwrites v with its output
+  float beta, decay, overlap;                        // overlap is k . q
 };
 
 // A thread holds four columns, for keys 32 j + 4 part + (0..3). Eight neighbouring lanes make whole columns.
 struct Matrix {
-  float s[DIM / 8][4] = {};
-  const int part = threadIdx.x % 8, column = threadIdx.x / 8 * 4;
+  float4 rows[DIM / 8];
+  const int part = threadIdx.x % 8, column = threadIdx.x / 8;
 
-  DEV int key(int i) const { return i / 4 * 32 + 4 * part + i % 4; }
+  DEV int index(int i) const { return (i / 4 * 32 + 4 * part + i % 4) * LANES + column; }
 
-  DEV void load(const float* p) {
-    UNROLL for (int i = 0; i < DIM / 8; i++) {
-      const float4 row = *reinterpret_cast<const float4*>(p + key(i) * DIM + column);
-      s[i][0] = row.x, s[i][1] = row.y, s[i][2] = row.z, s[i][3] = row.w;
-    }
+  DEV float4 transposed_times(const float4* x) const {
+    float4 y = {};
+    UNROLL for (int i = 0; i < DIM / 8; i++) y = multiply_add(element(x[i / 4 * 8 + part], i % 4), rows[i], y);
+    return make_float4(lanes_sum<8>(y.x), lanes_sum<8>(y.y), lanes_sum<8>(y.z), lanes_sum<8>(y.w));
   }
 
-  DEV void save(float* p) const {
+  // The output is the new matrix times q, but is worked out from the old one, so that both products run at once.
+  DEV void update(Token& token) {
+    const float decay = token.decay;
+    const float4 v = token.v[column], known = transposed_times(token.k), answer = transposed_times(token.q);
+    const float4 delta = times(token.beta, multiply_add(-decay, known, v));
     UNROLL for (int i = 0; i < DIM / 8; i++)
-      *reinterpret_cast<float4*>(p + key(i) * DIM + column) = make_float4(s[i][0], s[i][1], s[i][2], s[i][3]);
-  }
-
-  DEV void gather(float (&x)[DIM / 8], const float* p) const {
-    UNROLL for (int i = 0; i < DIM / 8; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(p + key(i));
-      x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
-    }
-  }
-
-  DEV void apply(float (&y)[4], const float (&x)[DIM / 8]) const {  // y = Sᵀx
-    UNROLL for (int c = 0; c < 4; c++) y[c] = 0;
-    UNROLL for (int i = 0; i < DIM / 8; i++) UNROLL for (int c = 0; c < 4; c++) y[c] = fmaf(s[i][c], x[i], y[c]);
-    UNROLL for (int c = 0; c < 4; c++) y[c] = lanes_sum<8>(y[c]);
-  }
-
-  DEV void update(Token& token, bool answers) {
-    const float4 own = *reinterpret_cast<const float4*>(token.v + column);
-    const float v[4] = {own.x, own.y, own.z, own.w}, beta = token.beta, decay = token.decay;
-    float x[DIM / 8], y[4];
-    gather(x, token.k);
-    apply(y, x);
-    UNROLL for (int c = 0; c < 4; c++) y[c] = beta * fmaf(-decay, y[c], v[c]);
-    UNROLL for (int i = 0; i < DIM / 8; i++) UNROLL for (int c = 0; c < 4; c++) s[i][c] = fmaf(x[i], y[c], decay * s[i][c]);
-    if (!answers) return;
-    gather(x, token.q);
-    apply(y, x);
-    if (part == 0) *reinterpret_cast<float4*>(token.v + column) = make_float4(y[0], y[1], y[2], y[3]);
+      rows[i] = multiply_add(element(token.k[i / 4 * 8 + part], i % 4), delta, times(decay, rows[i]));
+    if (part == 0) token.v[column] = multiply_add(token.overlap, delta, times(decay, answer));
   }
 };
 
-// A thread's two neighbouring channels of a token's inputs. No other thread touches them in the ring.
-struct Channels {
-  const float *first, *second;  // in the run's first row
-  int row_stride;
-  u32* ring;
-  float taps[2][TAPS];
-  u32 tail[TAPS - 1];
-
-  DEV u32& recent(int position) const { return ring[position % RING * (RING_ROW / 2)]; }
-
-  // Brings the next inputs from [start, stop) into the tile, through the conv unless they are beta and alpha.
-  DEV void stage(Token* tile, const Run& run, int start, int stop) {
-    const int channel = 2 * threadIdx.x, end = run.position + run.n_live;
-    u32 x[TAPS - 1 + STAGED];
-    float2 fresh[STAGED];
-    UNROLL for (int i = 0; i < TAPS - 1; i++) x[i] = tail[i];
-    UNROLL for (int t = 0; t < STAGED; t++) {
-      const i64 at = (i64)(start + t - run.position) * row_stride;
-      if (start + t < run.position) x[TAPS - 1 + t] = recent(start + t);
-      else if (start + t < stop) fresh[t] = make_float2(first[at], second[at]);
-      if (start + t + TILE < end && threadIdx.x % 4 == 0) prefetch_l2(first + at + (i64)TILE * row_stride);
-    }
-    UNROLL for (int t = 0; t < STAGED; t++) {
-      if (start + t >= stop) break;
-      if (start + t >= run.position) {
-        x[TAPS - 1 + t] = pack(fresh[t].x, fresh[t].y);
-        if (start + t >= end - RING) recent(start + t) = x[TAPS - 1 + t];
-      }
-      float2 y = unpack(x[TAPS - 1 + t]);
-      if (channel < CHANNELS) {
-        y = make_float2(0, 0);
-        UNROLL for (int i = 0; i < TAPS; i++) {
-          const float2 input = unpack(x[t + i]);
-          y = make_float2(fmaf(taps[0][i], input.x, y.x), fmaf(taps[1][i], input.y, y.y));
-        }
-        y = make_float2(y.x * sigmoid(y.x), y.y * sigmoid(y.y));
-      }
-      reinterpret_cast<float2*>(tile + t)[threadIdx.x] = y;
-    }
-    UNROLL for (int i = 0; i < TAPS - 1; i++) tail[i] = x[STAGED + i];
-  }
-};
-
-DEV void normalize(float* dims, float eps, float scale) {
-  float x[8];
-  load8(x, dims);
-  scale *= rsqrtf(lanes_sum<ROW_LANES>(sum_of_squares(x)) + eps);
-  UNROLL for (int i = 0; i < 8; i++) x[i] *= scale;
-  save8(dims, x);
-}
-
+DEV float4 silu(float4 x) { return make_float4(x.x * sigmoid(x.x), x.y * sigmoid(x.y), x.z * sigmoid(x.z), x.w * sigmoid(x.w)); }
 DEV float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+DEV uint2 pack4(float4 x) { return make_uint2(pack(x.x, x.y), pack(x.z, x.w)); }
+
+DEV float4 convolve(const Inputs* recent, const float4 (&taps)[TAPS][LANES], int kind, int position, int lane) {
+  float4 y = {};
+  UNROLL for (int i = 0; i < TAPS; i++) {
+    const uint2 halves = recent[(u32)(position - (TAPS - 1) + i) % RECENT].qkv[kind][lane];
+    const float2 low = unpack(halves.x), high = unpack(halves.y);
+    const float4 tap = taps[i][lane];
+    y = make_float4(fmaf(tap.x, low.x, y.x), fmaf(tap.y, low.y, y.y), fmaf(tap.z, high.x, y.z), fmaf(tap.w, high.y, y.w));
+  }
+  return silu(y);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 recurrence(const Run* runs, int decoding, const float* qkv, const float* z, const float* beta, const float* alpha,
-           int row_stride, int n_key_heads, const float* taps, const float* a, const float* dt, const float* norm,
-           float eps, const int* n_stored, float* matrices, i64 slot_stride, u16* y, int y_columns, int y_tiled) {
+           int row_stride, int n_key_heads, const float* conv, const float* a, const float* dt, const float4* norm,
+           float eps, const int* n_stored, float* slots, i64 slot_stride, u16* y, int y_columns, int y_tiled) {
+  __shared__ Inputs recent[RECENT];
+  __shared__ float4 taps[3][TAPS][LANES];
   __shared__ Token tile[TILE];
-  const int head = blockIdx.x, channel = 2 * threadIdx.x;
-  const int own_token = threadIdx.x / ROW_LANES, own_dim = threadIdx.x % ROW_LANES * 8;
+  const int head = blockIdx.x, own = threadIdx.x / LANES, lane = threadIdx.x % LANES;
+  const auto first_column = [&](int kind) { return (kind * n_key_heads + (kind < 2 ? head % n_key_heads : head)) * DIM; };
+  const auto output = [&](int row) {
+    return reinterpret_cast<uint2*>(y + activation_index(y_columns, y_tiled, row, head * DIM + 4 * lane));
+  };
   let_next_kernel_start();
 
-  // The runs and the slot are from before this pass, so they load while the projection still runs.
+  // The runs and the slot are from before this pass, so loading and replay happen while the projection still runs.
   const Run run = runs[blockIdx.y];
-  const int end = run.position + run.n_live, stored = run.n_live ? n_stored[run.slot * slot_stride] : end;
-  const int certain = decoding ? run.position + 1 : end;
-  float* saved = matrices + run.slot * slot_stride + head * HEAD_FLOATS;
-  Matrix matrix;
-  if (stored && run.n_live) matrix.load(saved);
-
-  Channels channels;
-  channels.row_stride = row_stride;
-  channels.ring = reinterpret_cast<u32*>(saved + DIM * DIM) + threadIdx.x;
-  const i64 first_row = (i64)run.first_row * row_stride;
-  if (channel < CHANNELS) {
-    const int kind = channel / DIM;
-    const int column = (kind * n_key_heads + (kind < 2 ? head % n_key_heads : head)) * DIM + channel % DIM;
-    channels.first = qkv + first_row + column, channels.second = channels.first + 1;
-    UNROLL for (int i = 0; i < 2 * TAPS; i++) channels.taps[i / TAPS][i % TAPS] = taps[column * TAPS + i];
-    UNROLL for (int i = 0; i < TAPS - 1; i++) {
-      const int position = stored - (TAPS - 1) + i;
-      channels.tail[i] = position >= 0 ? channels.recent(position) : 0;
+  if (run.n_live) {
+    float4* saved = reinterpret_cast<float4*>(slots + run.slot * slot_stride + head * (DIM * DIM + RING * sizeof(Inputs) / 4));
+    Inputs* ring = reinterpret_cast<Inputs*>(saved + DIM * LANES);
+    const int stored = n_stored[run.slot * slot_stride], end = run.position + run.n_live;
+    const int certain = decoding ? run.position + 1 : end;
+    Matrix matrix;
+    UNROLL for (int i = 0; i < DIM / 8; i++) matrix.rows[i] = saved[matrix.index(i)];
+    UNROLL for (int kind = 0; kind < 3; kind++) UNROLL for (int first = 0; first < DIM * TAPS; first += THREADS) {
+      const int i = min(first + (int)threadIdx.x, DIM * TAPS - 1);
+      reinterpret_cast<float*>(taps[kind][i % TAPS])[i / TAPS] = conv[first_column(kind) * TAPS + i];
     }
-  } else {
-    channels.first = beta + first_row + head, channels.second = alpha + first_row + head;
+    const float head_a = a[head], head_dt = dt[head];
+    UNROLL for (int back = 0; back < RING; back += TILE) {
+      const int position = run.position - 1 - min(back + own, RING - 1);
+      Inputs& inputs = recent[(u32)position % RECENT];
+      const Inputs& kept = ring[max(position, 0) % RING];
+      UNROLL for (int kind = 0; kind < 3; kind++) inputs.qkv[kind][lane] = position < 0 ? uint2{} : kept.qkv[kind][lane];
+      if (lane == 0) inputs.beta_alpha = kept.beta_alpha;
+    }
+    if (!stored) UNROLL for (int i = 0; i < DIM / 8; i++) matrix.rows[i] = float4{};
+
+    NO_UNROLL for (int start = stored, stop; start < end; start = stop) {
+      const bool replays = start < run.position;
+      stop = replays ? run.position : min(start + TILE, end);
+      const int position = start + own, row = run.first_row + position - run.position;
+      Token& token = tile[own];
+      Inputs& inputs = recent[position % RECENT];
+      if (!replays) wait_for_previous_kernel();
+      if (start == run.position) __syncthreads();  // the ring is read before it is written
+      if (!replays && position < stop) {
+        const i64 at = (i64)row * row_stride;
+        const float* sources[4] = {qkv + first_column(0), qkv + first_column(1), qkv + first_column(2), z + head * DIM};
+        float4 x[4];
+        UNROLL for (int i = 0; i < 4; i++) x[i] = reinterpret_cast<const float4*>(sources[i] + at)[lane];
+        const float4 weight = norm[lane];
+        const u32 beta_alpha = pack(beta[at + head], alpha[at + head]);
+        UNROLL for (int kind = 0; kind < 3; kind++) inputs.qkv[kind][lane] = pack4(x[kind]);
+        inputs.beta_alpha = beta_alpha;
+        const float4 gate = silu(x[3]);
+        token.gate[lane] = make_float4(gate.x * weight.x, gate.y * weight.y, gate.z * weight.z, gate.w * weight.w);
+        if (position >= end - RING) {
+          UNROLL for (int kind = 0; kind < 3; kind++) ring[position % RING].qkv[kind][lane] = pack4(x[kind]);
+          ring[position % RING].beta_alpha = beta_alpha;
+        }
+        if (position + TILE < end) {
+          const i64 next = at + (i64)TILE * row_stride;
+          UNROLL for (int i = 0; i < 4; i++) prefetch_l2(sources[i] + next + 4 * lane);
+          prefetch_l2((lane % 2 ? alpha : beta) + next + head);
+        }
+      }
+      __syncthreads();
+
+      if (__ballot_sync(~0u, position < stop)) {
+        const float4 q = convolve(recent, taps[0], 0, position, lane), k = convolve(recent, taps[1], 1, position, lane);
+        const float q_scale = rsqrtf(lanes_sum<LANES>(dot(q, q)) + eps) * rsqrtf(DIM);
+        const float k_scale = rsqrtf(lanes_sum<LANES>(dot(k, k)) + eps), overlap = lanes_sum<LANES>(dot(q, k));
+        token.q[lane] = times(q_scale, q), token.k[lane] = times(k_scale, k);
+        token.v[lane] = convolve(recent, taps[2], 2, position, lane);
+        const float2 raw = unpack(inputs.beta_alpha);
+        token.beta = sigmoid(raw.x), token.decay = expf(head_a * softplus(raw.y + head_dt));
+        token.overlap = overlap * q_scale * k_scale;
+      }
+      __syncthreads();
+
+      NO_UNROLL for (int i = 0; i < stop - start; i++) {
+        matrix.update(tile[i]);
+        if (start + i + 1 == certain) UNROLL for (int j = 0; j < DIM / 8; j++) saved[matrix.index(j)] = matrix.rows[j];
+      }
+      __syncthreads();
+
+      const float4 out = token.v[lane], gate = token.gate[lane];
+      const float scale = rsqrtf(lanes_sum<LANES>(dot(out, out)) / DIM + eps);
+      if (!replays && position < stop)
+        *output(row) = pack4(times(scale, make_float4(out.x * gate.x, out.y * gate.y, out.z * gate.z, out.w * gate.w)));
+    }
   }
-  const float head_a = a[head], head_dt = dt[head];
+
   wait_for_previous_kernel();
-
-  NO_UNROLL for (int start = stored; start < end; start += TILE) {
-    const int stop = min(start + TILE, end), row = run.first_row + start + own_token - run.position;
-    const bool answered = start + own_token >= run.position && start + own_token < stop;
-    const float* own_z = z + (i64)row * row_stride + head * DIM + own_dim;
-    if (answered) prefetch_l2(own_z);
-    if (channel <= CHANNELS)
-      NO_UNROLL for (int t = 0; start + t < stop; t += STAGED) channels.stage(tile + t, run, start + t, stop);
-    __syncthreads();
-
-    Token& token = tile[own_token];
-    normalize(token.q + own_dim, eps, rsqrtf(DIM));
-    normalize(token.k + own_dim, eps, 1.f);
-    if (own_dim == 0) token.beta = sigmoid(token.beta), token.decay = expf(head_a * softplus(token.decay + head_dt));
-    __syncthreads();
-
-    NO_UNROLL for (int position = start; position < stop; position++) {
-      matrix.update(tile[position - start], position >= run.position);
-      if (position + 1 == certain) matrix.save(saved);
-    }
-    float gate[8], weight[8];
-    if (answered) load8(gate, own_z);
-    load8(weight, norm + own_dim);
-    __syncthreads();
-
-    float out[8];
-    load8(out, token.v + own_dim);
-    const float scale = rsqrtf(lanes_sum<ROW_LANES>(sum_of_squares(out)) / DIM + eps);
-    if (answered) {
-      UNROLL for (int i = 0; i < 8; i++) out[i] *= scale * weight[i] * gate[i] * sigmoid(gate[i]);
-      store8(y, y_columns, y_tiled, row, head * DIM + own_dim, out);
-    }
-    __syncthreads();
-  }
-
-  const float zeros[8] = {};
-  if (run.n_live + own_token < run.n_rows)
-    store8(y, y_columns, y_tiled, run.first_row + run.n_live + own_token, head * DIM + own_dim, zeros);
+  if (run.n_live + own < run.n_rows) *output(run.first_row + run.n_live + own) = uint2{};
 }

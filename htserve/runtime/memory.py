@@ -28,7 +28,7 @@ class Memory:
     def shard(self, group: Group) -> Shard:
         """Views of it. They hold addresses only, so the weights may arrive later."""
         plan, rank, gpu = self._plan, self._rank, self._gpu
-        weights = Weights(rank.layout, self.weights.tensor, self.workspace.tensor, gpu, plan.kernels)
+        weights = Weights(rank.layout, self.weights.tensor, self.workspace.tensor, gpu)
         caches = Caches(plan, self.page_rows, self.slot_rows)
         return Shard(plan, rank, weights, caches, Seats(plan, rank.vocab, caches, gpu), group, gpu)
 
@@ -47,6 +47,7 @@ class Memory:
         for region in self.weights, self.workspace, self.slots, self.pages:
             region.release()
         if self.device.type == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()  # they are cut from the activations' block, and would hold it
             torch.cuda.empty_cache()
 
     def acquire(self) -> None:

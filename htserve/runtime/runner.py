@@ -39,8 +39,10 @@ class Runner:
     def capture(self) -> None:
         """The largest step goes first, so that the others fit into its memory."""
         pool = torch.cuda.graph_pool_handle()
-        for step in reversed(self._decode_steps.values()):
-            step.capture(pool)
+        with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+            for step in reversed(self._decode_steps.values()):
+                step.capture(pool)
+        torch.cuda.synchronize()
 
     def rehearse(self) -> None:
         """Runs what the graphs do not hold, on padding, so that nothing is loaded once requests arrive."""

@@ -23,12 +23,12 @@ class Worker:
     ) -> None:
         torch.set_grad_enabled(False)
         model_files = ModelFiles(plan.files)
-        checkpoint = Checkpoint.from_files(plan.files)
+        grammars = MaskFactory(Checkpoint.from_files(plan.files))
         gpu = Gpu() if plan.device == "cuda" else None
         self._world = connect(plan, rank, folder, gpu)
         memory = Memory(plan, plan.ranks[rank], gpu)
         shard = memory.shard(Group.solo() if plan.staged else self._world)
-        self._runner = Runner(shard, self._world if plan.staged else Group.solo(), MaskFactory(checkpoint))
+        self._runner = Runner(shard, self._world if plan.staged else Group.solo(), grammars)
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
             shard.weights.calibrate()
@@ -37,6 +37,7 @@ class Worker:
             memory.reserve_activations()
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
+        grammars.wait()
         self.residency = Residency(plan, model_files, memory, self._world, gpu, hibernate_dir, report)
 
     def launch(self, step: Step) -> None:

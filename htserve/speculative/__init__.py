@@ -1,4 +1,4 @@
-"""Drafters guess a request's next tokens. A guess counts only if the model picks the same, so none changes the output."""
+"""Drafters guess the next tokens. A guess counts only if the model picks the same, so none changes the output."""
 
 from htserve.layers.shard import Shard
 from htserve.speculative.drafter import Drafter

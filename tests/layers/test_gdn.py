@@ -1,0 +1,64 @@
+"""The Gated DeltaNet kernel against its twin, and replay against plain decoding."""
+
+import random
+
+import pytest
+import torch
+
+from htserve.layers.gdn import Recurrence
+from tests.layers.shards import batch_of, relative_error, shard_pair
+
+
+class Layer:
+    def __init__(self, shard):
+        gdn = shard.config.gdn
+        self.shard, self.recurrence = shard, Recurrence(shard, shard.rank.layers[0])
+        values = gdn.n_value_heads * gdn.head_dim
+        self.sizes = [2 * gdn.n_key_heads * gdn.head_dim + values, values, gdn.n_value_heads, gdn.n_value_heads]
+        shard.caches.slots.fill_(255)  # NaN, wherever nothing was written
+        shard.caches.n_stored.zero_()
+
+    def inputs(self, n_rows):
+        return torch.randn(n_rows, sum(self.sizes))
+
+    def __call__(self, inputs, spans, width=None):
+        parts = inputs.to(self.shard.seats.device).split(self.sizes, 1)
+        y = self.recurrence(*parts, batch_of(self.shard, spans, width)).to_float().cpu()
+        for slot, position, n_live in spans:
+            if n_live:
+                self.shard.caches.n_stored[slot] = position + (1 if width else n_live)
+        return y
+
+
+def layers(folder, gpu, dim):
+    torch.manual_seed(0)
+    return map(Layer, shard_pair(folder, gpu, {"n_key_heads": 2, "n_value_heads": 4, "gdn_dim": dim}))
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128])
+def test_kernel_matches_twin(tmp_path, gpu, dim):
+    twin, kernel = layers(tmp_path, gpu, dim)
+    passes = [
+        ([(0, 0, 37), (1, 0, 1)], None),
+        ([(0, 37, 8), (1, 1, 3), (0, 0, 0)], 8),
+        ([(1, 2, 4), (0, 45, 8)], 8),  # no draft of the one was accepted, and all of the other
+        ([(0, 53, 20), (1, 5, 1)], None),  # a prefill replays too
+        ([(0, 73, 1), (1, 6, 1)], 1),
+    ]
+    for spans, width in passes:
+        inputs = twin.inputs(batch_of(twin.shard, spans, width).n_rows)
+        assert relative_error(kernel(inputs, spans, width), twin(inputs, spans, width)) < 2e-3
+
+
+def test_replay_gives_the_bits_of_plain_decoding(tmp_path, gpu):
+    _, kernel = layers(tmp_path, gpu, 128)
+    inputs, rng = kernel.inputs(40), random.Random(0)
+    plain = torch.cat([kernel(inputs[row : row + 1], [(0, row, 1)], 1) for row in range(32)])
+    position = 0
+    while position < 24:
+        width = rng.choice([2, 4, 8])
+        n_accepted = rng.choice([1, width, rng.randint(1, width)])
+        window = torch.cat([inputs[position : position + n_accepted], kernel.inputs(width - n_accepted)])
+        got = kernel(window, [(1, position, width)], width)
+        assert torch.equal(got[:n_accepted], plain[position : position + n_accepted])
+        position += n_accepted

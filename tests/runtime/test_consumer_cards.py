@@ -1,0 +1,38 @@
+"""Every kernel of the flagship models compiles for the cards that users have, and launches within their limits."""
+
+import pytest
+
+from htserve.checkpoint import open_checkpoint
+from htserve.distributed import Group
+from htserve.messages import Admit, Chunk, Decode, Prefill, Sampling, Step
+from htserve.runtime.memory import Memory
+from htserve.runtime.runner import Runner
+from htserve.text.masks import MaskFactory
+from tests.builders.synthetic import QWEN_27B, build_header
+from tests.driving import plan_for
+from tests.emulator import CompilingGpu
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])
+@pytest.mark.parametrize(("shape", "kv_dtype", "drafter"), [(QWEN_27B, "f16", "mtp"), (QWEN_27B, "q8_0", "ngram")])
+def test_a_step_compiles_and_launches(tmp_path, arch, shape, kv_dtype, drafter):
+    path, gpu = build_header(tmp_path / "model.gguf", shape, n_layers=4, n_vocab=1024), CompilingGpu(arch)
+    plan = plan_for(path, gpu, kv_cache_dtype=kv_dtype, speculative_algorithm=drafter, speculative_num_steps=7)
+    shard = Memory(plan, plan.ranks[0], gpu).shard(Group.solo())
+    shard.seats.window = zeroed(shard.seats.window)
+    runner = Runner(shard, Group.solo(), MaskFactory(open_checkpoint(path)))
+    gpu.finish()
+    runner.launch(Step([Admit(0, 0, [1] * 40, 40, 0, 99, Sampling(), [], None)], Prefill([Chunk(0, 0, 40, True)])))
+    for seats in [0], [0] * plan.n_seats:
+        runner.launch(Step([], Decode(seats, 7)))
+
+
+def zeroed(window):
+    """No kernel really runs, and torch indexes by the runs."""
+
+    def with_zero_runs(*arguments):
+        batch = window(*arguments)
+        batch.runs.zero_()
+        return batch
+
+    return with_zero_runs

@@ -1,0 +1,76 @@
+"""Ends, pauses, prefix hits and grammars with drafts on, against plain decoding with none of them."""
+
+import json
+
+import pytest
+
+from htserve.checkpoint import open_checkpoint
+from htserve.messages import Constraint
+from htserve.text.lark import Rules
+from htserve.text.tokenizer import load_tokenizer
+from tests.builders.synthetic import build_quick
+from tests.driving import Driver
+
+PROMPT = [256 + 7 * index % 300 for index in range(100)]
+SAMPLED = {"temperature": 0.9, "seed": 3, "frequency_penalty": 0.3}
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    return build_quick(tmp_path_factory.mktemp("quick") / "model.gguf")
+
+
+@pytest.fixture(scope="module")
+def plain(quick):
+    return Driver(quick).generate(PROMPT, 150, top_logprobs=2, **SAMPLED)
+
+
+def test_a_run_is_cut_at_an_end_token_or_the_limit(quick, plain):
+    """The next turn then finds the state at that very token."""
+    driver = Driver(quick, speculative_algorithm="mtp", speculative_num_steps=5)
+    for n in range(1, 9):
+        ends = [plain.tokens[n - 1]] if n % 2 else []
+        reply = driver.generate(PROMPT, 50 if ends else n, end_tokens=ends, top_logprobs=2, **SAMPLED)
+        assert (reply.tokens, reply.finish) == (plain.tokens[:n], "stop" if ends else "length")
+        assert [step.chosen for step in reply.logprobs] == pytest.approx(
+            [s.chosen for s in plain.logprobs[:n]], abs=0.01
+        )
+
+        next_turn = [*PROMPT, *reply.tokens, 300, 301]
+        hit, cold = (each.generate(next_turn, 3, top_logprobs=0) for each in (driver, Driver(quick)))
+        assert hit.n_cached == len(PROMPT) + n - 1
+        assert [step.chosen for step in hit.logprobs] == pytest.approx([s.chosen for s in cold.logprobs], abs=0.01)
+
+
+def test_kernels_cut_a_run_at_an_end_token_or_the_context(quick, gpu):
+    driver = Driver(quick, gpu, context_length=16, speculative_algorithm="mtp")
+    whole = driver.generate(PROMPT[:5], 11).tokens
+    assert len(whole) == 11 and driver.scheduler.load.accepted > 3
+    for n in 3, 4:
+        assert driver.generate(PROMPT[:5], 11, end_tokens=[whole[n - 1]]).tokens == whole[:n]
+
+
+def test_paused_requests_resume_with_the_same_tokens(quick, plain):
+    driver = Driver(quick, context_length=256, max_total_tokens=448, speculative_algorithm="mtp")
+    for _ in range(4):
+        driver.submit(PROMPT, 150, **SAMPLED)
+    assert [reply.tokens for reply in driver.finish().values()] == [plain.tokens] * 4
+    assert driver.scheduler.load.paused > 0
+
+
+@pytest.mark.parametrize("on_kernels", [False, True])
+def test_a_grammar_holds_for_drafts_and_spares_its_neighbour(quick, gpu, on_kernels):
+    tokenizer, device = load_tokenizer(open_checkpoint(quick)), gpu if on_kernels else None
+    schema = {"type": "string", "minLength": 12, "maxLength": 20, "pattern": "^[a-z ]*$"}
+    rules = Rules({})
+    constraint = Constraint(rules.compile(rules.json(schema)))
+    results = []
+    for algorithm in "none", "mtp":
+        driver = Driver(quick, device, speculative_algorithm=algorithm)
+        driver.submit(PROMPT[:4], 30, end_tokens=tokenizer.end_tokens, constraint=constraint)
+        driver.submit(PROMPT[:3], 6)
+        results.append([reply for _, reply in sorted(driver.finish().items())])
+    assert results[0] == results[1]
+    bound, free = results[1]
+    assert bound.finish == "stop" and 12 <= len(json.loads(tokenizer.decode(bound.tokens[:-1]))) <= 20
+    assert '"' not in tokenizer.decode(free.tokens)

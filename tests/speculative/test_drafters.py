@@ -1,0 +1,98 @@
+"""Drafts are what an independent implementation proposes, and they never change the output."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from htserve.messages import Admit, Sampling
+from htserve.speculative.ngram import LONGEST, SHORTEST, Ngram
+from tests.builders import models
+from tests.builders.synthetic import build_quick
+from tests.driving import Driver
+from tests.layers.shards import shard_pair
+
+SAMPLINGS = [
+    {},
+    {"temperature": 0.8, "seed": 1, "top_k": 20, "top_p": 0.9},
+    {"temperature": 0.3, "seed": 2, "frequency_penalty": 0.4, "repetition_penalty": 1.1, "top_logprobs": 3},
+    {"presence_penalty": 0.5},
+]
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    return build_quick(tmp_path_factory.mktemp("quick") / "model.gguf", n_vocab=320, noise=0.15)
+
+
+def replies(driver, n_tokens, together):
+    prompts = [[random.Random(index).randrange(256, 300) for index in range(length)] for length in (60, 5, 17, 1)]
+    got = {}
+    for prompt, sampling in zip(prompts, SAMPLINGS, strict=True):
+        driver.submit(prompt, n_tokens, **sampling)
+        got |= {} if together else driver.finish()
+    return [reply.tokens for _, reply in sorted((got | driver.finish()).items())]
+
+
+@pytest.mark.parametrize(("algorithm", "depth"), [("mtp", 3), ("mtp", 7), ("ngram", 4), ("auto", None)])
+def test_twins_give_the_same_tokens_with_drafts(quick, algorithm, depth):
+    plain = replies(Driver(quick), 80, together=False)
+    for together in False, True:
+        driver = Driver(quick, speculative_algorithm=algorithm, speculative_num_steps=depth)
+        assert replies(driver, 80, together) == plain
+        assert 0 < driver.scheduler.load.accepted < driver.scheduler.load.drafted
+
+
+def test_kernels_give_the_same_tokens_with_drafts(quick, gpu):
+    n_tokens = 200 if gpu.device.type == "cuda" else 12
+    plain = replies(Driver(quick, gpu), n_tokens, together=False)
+    for algorithm in "mtp", "ngram":
+        driver = Driver(quick, gpu, speculative_algorithm=algorithm)
+        assert replies(driver, n_tokens, together=True) == plain
+        assert driver.scheduler.load.accepted > 0
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35-fused", "qwen35-sidecar"])
+def test_mtp_drafts_what_transformers_layers_would(tmp_path, name):
+    """After chunks, after a prefix hit and after verified windows, each of which must leave it the right state."""
+    model = models.build(path=tmp_path / "model.gguf", **models.CASES[name])
+    driver = Driver(tmp_path / "model.gguf", changes={"chunk_tokens": 70}, speculative_algorithm="mtp")
+    prompt = np.random.default_rng(0).integers(0, 600, 150).tolist()
+    driver.generate(prompt, 1, branch_points=[149])
+    seats, drafted = driver.shard.seats, []
+    window = seats.window
+
+    def spy(seat_ids, drafts, start, stop):
+        if stop - start > 1:
+            seat = seat_ids[0]
+            drafted.append(
+                (seats.history[seat, : seats.host_records[seat]["length"] + 1].tolist(), drafts[0, 0].item())
+            )
+        return window(seat_ids, drafts, start, stop)
+
+    seats.window = spy
+    assert driver.generate(prompt, 8).n_cached > 100
+    assert len(drafted) > 4
+    for tokens, draft in drafted:
+        assert draft == models.draft_logits(model, tokens)[-1].argmax()
+
+
+def copied(tokens, depth):
+    for length in range(min(LONGEST, len(tokens)), SHORTEST - 1, -1):
+        for stop in range(len(tokens) - 1, length - 1, -1):
+            if tokens[stop - length : stop] == tokens[-length:]:
+                return (tokens[stop:] * depth)[:depth]
+    return [-1] * depth
+
+
+def test_ngram_copies_the_longest_and_latest_match(tmp_path, gpu):
+    rng = random.Random(0)
+    for shard in shard_pair(tmp_path, gpu, {}, context_length=2048):
+        for length in 1, 3, 4, 9, 40, 300, 1500:
+            histories = [[rng.randrange(n_kinds) for _ in range(length)] for n_kinds in (1, 2, 5, 100)]
+            for seat, tokens in enumerate(histories):
+                shard.seats.admit(Admit(seat, seat, tokens, length, 0, 2048, Sampling(), [], None))
+            drafts = shard.empty(4, 7, dtype=torch.int32)
+            Ngram(shard).propose(shard.seats.upload([0, 1, 2, 3]), drafts, 5)
+            assert drafts[:, :5].tolist() == [copied(tokens, 5) for tokens in histories]
