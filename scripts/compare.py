@@ -1,0 +1,134 @@
+#!/usr/bin/env python3
+"""Run htserve and llama.cpp's server one after the other on the same card and file, and print the table.
+
+    compare.py MODEL --llama-server PATH [--rows plain,drafts] [--json results.json]
+
+Every row is the best of the settings tried for that server. The share of the card's measured read bandwidth is the
+weights that one token needs, times tokens a second. Drafts and batches read them once for several tokens, and so can
+pass 100%.
+"""
+
+import argparse
+import json
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from htserve.checkpoint import open_checkpoint
+from htserve.cli.bench import CASES, WARM_UP, measure
+from htserve.cli.client import Client
+
+ROWS = {  # name: its case, and its label in the table
+    "plain": ("decode", "`decode`, plain"),
+    "drafts": ("decode", "`decode`, MTP"),
+    "sampled": ("decode-sampled", "`decode-sampled`, MTP"),
+    "at-30k": ("decode-at-30k", "`decode-at-30k`, MTP"),
+    "batch": ("decode-8", "`decode-8`"),
+    "prefill": ("prefill-4k", "`prefill-4k`"),
+}
+LLAMA_FLAGS = "-ngl 999 -fa on -c 49152 -b 2048 -ub 2048 --cache-ram 0 -bs"
+SETTINGS = {  # flags: the rows to measure with them
+    "htserve": {
+        "--speculative-algorithm none": ["plain"],
+        "": ["drafts", "sampled", "at-30k", "batch", "prefill"],
+    },
+    "llama.cpp": {
+        "-np 1": ["plain"],
+        "-np 1 --spec-type draft-mtp --spec-draft-n-max 3": ["drafts", "sampled", "at-30k"],
+        "-np 1 --spec-type draft-mtp --spec-draft-n-max 5": ["drafts", "sampled", "at-30k"],
+        "-np 8 -kvu": ["batch", "prefill"],
+    },
+}
+READ_CEILING = """
+import torch
+x = torch.rand(1 << 30, device="cuda")
+start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+x.sum(), start.record(), [x.sum() for _ in range(10)], end.record(), end.synchronize()
+print(10 * x.nbytes / start.elapsed_time(end) * 1e3, torch.cuda.get_device_name())
+"""
+
+
+@contextmanager
+def running(command: list[str]) -> Iterator[Client]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(
+        [*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
+        try:
+            while not is_healthy(url):
+                if server.poll() is not None:
+                    sys.exit(f"This did not start: {' '.join(command)}")
+                time.sleep(0.1)
+            yield Client(url, None)
+        finally:
+            server.terminate()
+
+
+def is_healthy(url: str) -> bool:
+    try:
+        return httpx.get(f"{url}/health").is_success
+    except httpx.TransportError:
+        return False
+
+
+def best_speeds(name: str, command: list[str], rows: list[str]) -> dict[str, float]:
+    best = dict.fromkeys(rows, 0.0)
+    for flags, offered in SETTINGS[name].items():
+        if wanted := [row for row in offered if row in rows]:
+            with running([*command, *flags.split()]) as client:
+                measure(client, WARM_UP)
+                for row in wanted:
+                    speed = measure(client, CASES[ROWS[row][0]], random.Random(row))  # both get the same prompts
+                    best[row] = max(best[row], speed.decode or speed.prefill)
+                    print(f"{name} {flags}: {row} {speed.decode or speed.prefill:.1f}", file=sys.stderr)
+    return best
+
+
+def bytes_per_token(model: Path) -> float:
+    """The trunk and the head, and of the experts only a token's share."""
+    checkpoint = open_checkpoint(model)
+    architecture = checkpoint.metadata.string("general.architecture")
+
+    def count(key: str, default: int) -> int:
+        return checkpoint.metadata.integer(f"{architecture}.{key}", default)
+
+    unread = [f"blk.{count('block_count', 0) - count('nextn_predict_layers', 0)}."]
+    unread += ["token_embd."] * ("output.weight" in checkpoint.tensors)
+    share = count("expert_used_count", 1) / count("expert_count", 1)
+    read = (info for name, info in checkpoint.tensors.items() if not name.startswith(tuple(unread)))
+    return sum(info.n_bytes * (share if "_exps." in info.name else 1) for info in read)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--llama-server", required=True)
+    parser.add_argument("--rows", type=lambda text: text.split(","), default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    args = parser.parse_args()
+
+    ceiling, card = subprocess.check_output([sys.executable, "-c", READ_CEILING], text=True).strip().split(" ", 1)
+    token_share = bytes_per_token(args.model) / float(ceiling)
+    ours = best_speeds("htserve", [sys.executable, "-m", "htserve", "serve", str(args.model)], args.rows)
+    theirs = best_speeds("llama.cpp", [args.llama_server, "-m", str(args.model), *LLAMA_FLAGS.split()], args.rows)
+
+    print(f"{args.model.name} on an {card}, which reads {float(ceiling) / 1e9:,.0f} GB/s\n")
+    print("| Case | llama.cpp, tok/s | htserve, tok/s | Ratio |\n|---|---|---|---|")
+    for row in args.rows:
+        cells = [f"{s[row]:,.0f}" + f" ({s[row] * token_share:.0%})" * (row != "prefill") for s in (theirs, ours)]
+        print(f"| {ROWS[row][1]} | {cells[0]} | {cells[1]} | {ours[row] / theirs[row]:.2f} |")
+    if args.json:
+        args.json.write_text(json.dumps({ROWS[row][1]: [theirs[row], ours[row]] for row in args.rows}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Time one rank's steps on the card, without the server, and say which kernels take the time.
+
+    profile_step.py MODEL decode:1x0 decode:8x3@30000 prefill:4096 [--rank-tp-ratio 2,1,1]
+
+decode:BxD is a step of B requests with D drafts each, and prefill:N a pass of N tokens; @C puts C tokens before it.
+With a ratio it times rank 0 alone, with its exchanges left out. Kernels overlap on newer cards, so each is charged the
+time from the end of the one before it to its own end.
+"""
+
+import argparse
+import itertools
+import re
+import statistics
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from htserve.checkpoint import open_checkpoint
+from htserve.cuda import Gpu
+from htserve.distributed import Group
+from htserve.layers.quantization.gguf import load_weights
+from htserve.messages import Admit, Chunk, Decode, MapPages, Prefill, Sampling, Step
+from htserve.planning import Options, find_cards, make_plan
+from htserve.runtime.memory import Memory
+from htserve.runtime.runner import Runner
+from htserve.text.masks import MaskFactory
+
+N_STEPS = 12
+
+
+def start(model: Path, options: Options):
+    checkpoint, gpu = open_checkpoint(model), Gpu()
+    plan = make_plan(checkpoint, find_cards(), options)
+    memory, grammars = Memory(plan, plan.ranks[0], gpu), MaskFactory(checkpoint)
+    shard = memory.shard(Group.solo())
+    runner = Runner(shard, Group.solo(), grammars)
+    load_weights(checkpoint, shard.rank.layout, memory.weights.tensor, gpu, lambda fraction: None)
+    shard.weights.calibrate()
+    gpu.finish()
+    runner.capture()
+    grammars.wait()
+    return plan, runner
+
+
+def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
+    """What sets the case up, and the step to repeat."""
+    kind, size, depth, context = re.fullmatch(r"(decode|prefill):(\d+)(?:x(\d))?(?:@(\d+))?", case).groups()
+    n_seats, n_new = (int(size), 128) if kind == "decode" else (1, int(size))
+    length = int(context or 0) + n_new
+    limit = length + 3 * N_STEPS * plan.max_window
+    n_pages = -(-limit // plan.page_tokens)
+    prefills = []
+    for seat in range(n_seats):
+        tokens = np.random.default_rng(seat).integers(256, 4000, length).tolist()
+        pages = MapPages(seat, 0, list(range(seat * n_pages, (seat + 1) * n_pages)))
+        setup = [Admit(seat, seat, tokens, length, 0, limit, sampling, [], None), pages]
+        borders = [*range(0, length - n_new, plan.chunk_tokens), length - n_new, length]
+        for first, stop in itertools.pairwise(borders):
+            prefills.append(Step([] if first else setup, Prefill([Chunk(seat, first, stop, stop == length)])))
+    if kind == "prefill":
+        return prefills[:-1], prefills[-1]
+    return prefills, Step([], Decode(list(range(n_seats)), int(depth)))
+
+
+def run(runner: Runner, work: list[Step]) -> list[float]:
+    for step in work:
+        runner.launch(step)
+    return [runner.collect().seconds for _ in work]
+
+
+def kernel_times(runner: Runner, step: Step) -> list[tuple[str, int, float]]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run(runner, [step])
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.end)
+    microseconds, calls, previous = Counter(), Counter(), events[0].time_range.start
+    for event in events:
+        microseconds[event.name] += event.time_range.end - max(previous, event.time_range.start)
+        microseconds["(idle)"] += max(event.time_range.start - previous, 0)
+        calls[event.name] += 1
+        previous = event.time_range.end
+    return [(name, calls[name], total) for name, total in microseconds.most_common()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("cases", nargs="+")
+    parser.add_argument("--rank-tp-ratio", type=lambda text: tuple(map(float, text.split(","))))
+    parser.add_argument("--kv-cache-dtype", default="f16")
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--kernels", type=int, default=12, help="how many to list for each case")
+    args = parser.parse_args()
+    options = Options(
+        rank_tp_ratio=args.rank_tp_ratio,
+        rank_gpu_id=("0",) * len(args.rank_tp_ratio or [1]),
+        kv_cache_dtype=args.kv_cache_dtype,
+        context_length=32768,
+        max_total_tokens=49152,
+    )
+    plan, runner = start(args.model, options)
+    print(torch.cuda.get_device_name())
+    for case in args.cases:
+        setup, step = steps(plan, case, Sampling(args.temperature, top_k=20, top_p=0.95))
+        is_decode = isinstance(step.work, Decode)
+        run(runner, setup)
+        seconds = run(runner, [step] * N_STEPS if is_decode else [step, *setup, step])
+        print(f"{case}: {1e3 * (statistics.median(seconds) if is_decode else seconds[-1]):.3f} ms", flush=True)
+        if args.kernels:
+            run(runner, [] if is_decode else setup)
+            for name, calls, total in kernel_times(runner, step)[: args.kernels]:
+                print(f"    {total / 1e3:8.3f} ms {calls:5} x {total / max(calls, 1):7.1f} us  {name[:70]}")
+
+
+if __name__ == "__main__":
+    main()
