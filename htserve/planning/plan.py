@@ -55,6 +55,7 @@ class Layout(Struct, frozen=True):
     matrices: dict[str, tuple[Part, ...]]
     vectors: dict[str, Vector]
     n_bytes: int
+    repacked: bool = True  # on a GPU: parts lie in tiles, and not as GGUF's own rows of blocks
 
 
 class LayerShare(Struct, frozen=True):

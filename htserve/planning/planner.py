@@ -19,6 +19,7 @@ from htserve.planning.options import MAX_RANKS, Options
 from htserve.planning.plan import Card, Device, Plan
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
+from htserve.planning.sgl import for_sgl
 from htserve.planning.speed import estimate
 from htserve.planning.splits import Split
 from htserve.planning.weights import read_groups
@@ -63,7 +64,7 @@ def make_plan(checkpoint: Checkpoint, cards: Sequence[Card], options: Options, h
         files=tuple(map(str, checkpoint.files)),
         config=config,
         device=device,
-        ranks=chosen.ranks,
+        ranks=tuple(map(for_sgl, chosen.ranks)) if options.gguf_kernels == "sgl" else chosen.ranks,
         staged=chosen.split.staged,
         kv_spread=chosen.split.kv_ratio is not None,
         kv_dtype=options.kv_cache_dtype,

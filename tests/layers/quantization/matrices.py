@@ -43,16 +43,14 @@ def part_bytes(gpu, type, n_rows, n_columns):
     return 4 * n_rows * n_columns if gpu is None else tiled_bytes(type, n_rows, n_columns)
 
 
-def load(checkpoint, layout, gpu, workspace_bytes=1 << 22, **options):
+def load(checkpoint, layout, gpu, workspace_bytes=1 << 22):
     device = gpu.device if gpu else "cpu"
     buffer = torch.randint(0, 256, (layout.n_bytes,), dtype=torch.uint8, device=device)
-    load_weights(checkpoint, layout, buffer, gpu, lambda share: None, **options)
-    return Weights(
-        layout, buffer, torch.full((workspace_bytes,), 255, dtype=torch.uint8, device=device), gpu, **options
-    )
+    load_weights(checkpoint, layout, buffer, gpu, lambda share: None)
+    return Weights(layout, buffer, torch.full((workspace_bytes,), 255, dtype=torch.uint8, device=device), gpu)
 
 
-def random_weights(folder, gpu, parts, n_columns, **options):
+def random_weights(folder, gpu, parts, n_columns, repacked=True, **options):
     """Weights with one matrix, "w", of these (type, n_rows) parts; and each part's values."""
     tensors = {str(i): (type, (max(1, n_rows), n_columns)) for i, (type, n_rows) in enumerate(parts)}
     checkpoint, values = write_tensors(folder / "matrix.gguf", tensors)
@@ -61,7 +59,7 @@ def random_weights(folder, gpu, parts, n_columns, **options):
         n_bytes = part_bytes(gpu, type, n_rows, n_columns)
         placed.append(Part(name, type, (Span(0, n_rows),), (Span(0, n_columns),), offset, n_bytes))
         offset += n_bytes + -n_bytes % 256
-    weights = load(checkpoint, Layout({"w": tuple(placed)}, {}, offset), gpu, **options)
+    weights = load(checkpoint, Layout({"w": tuple(placed)}, {}, offset, repacked), gpu, **options)
     return weights, [values[part.tensor][: part.n_rows] for part in placed]
 
 

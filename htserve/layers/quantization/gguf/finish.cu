@@ -38,3 +38,17 @@ extern "C" __global__ void __launch_bounds__(128) gate(const uint4* product, int
   }
   store8(x, x_columns, x_tiled, token, column, v);
 }
+
+// cuBLAS's fp16, times `factor` -> fp32. A thread takes one word of 8 values.
+extern "C" __global__ void __launch_bounds__(256) widen(const uint4* halves, int n_words, float factor, float4* floats) {
+  const int i = blockIdx.x * 256 + threadIdx.x;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (i >= n_words) return;
+  const uint4 word = halves[i];
+  const auto four = [&](u32 first, u32 second) {
+    const float2 a = unpack(first), b = unpack(second);
+    return make_float4(factor * a.x, factor * a.y, factor * b.x, factor * b.y);
+  };
+  floats[2 * i] = four(word.x, word.y), floats[2 * i + 1] = four(word.z, word.w);
+}

@@ -9,6 +9,7 @@ from htserve.cuda import Gpu, Kernel
 
 HERE = Path(__file__).parent
 STAGE_BYTES = 4096  # of one group of tokens
+BUCKETS = (8, 16, 32, 64, 128)  # tokens; a batch takes the launch of the first that holds it, or else of the last
 
 
 class Narrow(Struct, frozen=True, tag=True):
@@ -44,7 +45,7 @@ class Wide(Struct, frozen=True, tag=True):
 
 
 Launch = Narrow | Wide
-BUCKETS = (8, 16, 32, 512)
+UNSPLIT = Wide(4, 1, 4, 96, split=False, ahead=1)  # serves any batch, since it needs no workspace
 
 
 def count_slices(n_rows: int, n_columns: int) -> int:
@@ -52,7 +53,13 @@ def count_slices(n_rows: int, n_columns: int) -> int:
     return 8 if n_rows < 8192 and column_tiles(n_columns) >= 8 else 4
 
 
-def default_launch(bucket: int, strips: int) -> Launch:
-    if bucket <= 16:
-        return Narrow(bucket // 8, 1, strips, 80)
-    return Wide(4, 2, 4, 168, False)
+def candidates(bucket: int, gated: bool) -> list[Launch]:
+    """The launches worth timing. The first is the default."""
+    strips = 2 if gated else 1
+    if bucket == 8:
+        return [Narrow(1, 1, strips, 80, 1), Narrow(1, 1, strips, 64, 1)]
+    if bucket == 16:
+        return [Narrow(2, 1, strips, 80), Narrow(2, 2, strips, 128)]
+    if bucket == 32:
+        return [Wide(4, 1, 4, 96, True, 1), UNSPLIT]
+    return [Wide(8, 2, 4, 168, True, 1), Wide(8, 1, 4, 128, True, 1), Wide(8, 1, 8, 128, False, 1), UNSPLIT]

@@ -12,7 +12,7 @@ from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS, column_tiles, row_tiles, tiled_bytes
 from htserve.cuda import Gpu
-from htserve.cuda.staging import SLOT_BYTES, StagingRing, Transfer
+from htserve.cuda.staging import SLOT_BYTES, StagingRing, Transfer, sender
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.linear import floats
 from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector, to_floats
@@ -35,6 +35,11 @@ def load_weights(
     if gpu is None:
         for piece in _reporting(work, progress):
             _dequantize(piece, buffer)
+    elif not layout.repacked:
+        StagingRing(gpu.device, piece_bytes).upload(
+            Transfer(piece.n_bytes, piece.gather, sender(_place_of_blocks(piece, buffer)))
+            for piece in _reporting(work, progress)
+        )
     elif work:
         repacker = Repacker(gpu, buffer, work)
         StagingRing(gpu.device, len(repacker.scratch)).upload(
@@ -67,8 +72,11 @@ def _dequantize(piece: Piece, buffer: Tensor) -> None:
     part, blocks = piece.part, np.empty(piece.shape, np.uint8)
     piece.gather(blocks)
     values = torch.from_numpy(to_floats(blocks, part.type))
-    first_row = piece.matrices.start * part.n_rows + piece.rows.start
-    floats(buffer, part.offset + 4 * first_row * part.n_columns, values.shape).copy_(values)
+    floats(buffer, part.offset + 4 * piece.first_row * part.n_columns, values.shape).copy_(values)
+
+
+def _place_of_blocks(piece: Piece, buffer: Tensor) -> Tensor:
+    return buffer[piece.part.offset + piece.first_row * piece.shape[2] :][: piece.n_bytes]
 
 
 def _reporting(work: list[Piece], progress: Callable[[float], None]) -> Iterator[Piece]:

@@ -14,7 +14,9 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   const Part parts[] = PARTS;
   const int lane = threadIdx.x % 32, warp = warp_index(), slice = warp % SLICES, own = warp / SLICES;
   const int first_group = blockIdx.x * GROUPS;
+#if !LATE
   let_next_kernel_start();
+#endif
   prepare_formats<TYPES>();
 
   Strip<ROWS> strip(parts, blockIdx.y * STRIPS + own, gated);
@@ -34,7 +36,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
         next[r] = strip.template row<Format>(r, width) + slice * Format::TILE_BYTES;
         tiles[r].load(next[r], lane);
       }
-      if (lane == 0 && blockIdx.y < sustain >> 1)
+      if (lane == 0 && blockIdx.y < sustain)
         NO_UNROLL for (int i = 1; i <= ahead && slice + i * SLICES < width; i++)
           UNROLL for (int r = 0; r < ROWS; r++) prefetch_l2_bulk(next[r] + i * STEP, Format::TILE_BYTES);
       const uint4* tokens[GROUPS];  // lanes beyond the last token read that one again, which costs no traffic
@@ -43,8 +45,15 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
         tokens[m] = x + activation_index(256 * width, 1, token, 256 * slice + lane % 4 * 64) / 8;
       }
       wait_for_previous_kernel();
+#if XFIRST
+      uint4 b[GROUPS][8];
+      UNROLL for (int j = 0; j < 8; j++) UNROLL for (int m = 0; m < GROUPS; m++) b[m][j] = tokens[m][32 * j];
+#endif
 
-      NO_UNROLL for (int left = width - slice;;) {
+      NO_UNROLL for (int left = width - slice; left > 0; left -= SLICES) {
+#if LATE
+        if (left <= LATE * SLICES) let_next_kernel_start();
+#endif
 #if SUSTAIN
         if (lane == 0 && left > (ahead + 1) * SLICES)
           UNROLL for (int r = 0; r < ROWS; r++) prefetch_l2_bulk(next[r] + (ahead + 1) * STEP, Format::TILE_BYTES);
@@ -54,20 +63,19 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
         if (left > SLICES) UNROLL for (int r = 0; r < ROWS; r++) coming[r].load(next[r] += STEP, lane);
 #endif
 #if XFIRST
-        uint4 b[GROUPS][8];
-        UNROLL for (int j = 0; j < 8; j++) UNROLL for (int m = 0; m < GROUPS; m++) b[m][j] = tokens[m][32 * j];
-        __syncwarp();
         multiply_tiles(tiles, [&](int m, int j) { return b[m][j]; }, sums);
 #else
         multiply_tiles(tiles, [&](int m, int j) { return tokens[m][32 * j]; }, sums);
 #endif
-        if ((left -= SLICES) <= 0) break;
 #if DOUBLE
         UNROLL for (int r = 0; r < ROWS; r++) tiles[r] = coming[r];
 #else
-        UNROLL for (int r = 0; r < ROWS; r++) tiles[r].load(next[r] += STEP, lane);
+        if (left > SLICES) UNROLL for (int r = 0; r < ROWS; r++) tiles[r].load(next[r] += STEP, lane);
 #endif
         UNROLL for (int m = 0; m < GROUPS; m++) tokens[m] += SLICES * 256;
+#if XFIRST
+        if (left > SLICES) UNROLL for (int j = 0; j < 8; j++) UNROLL for (int m = 0; m < GROUPS; m++) b[m][j] = tokens[m][32 * j];
+#endif
       }
     });
   else wait_for_previous_kernel();

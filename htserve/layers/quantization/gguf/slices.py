@@ -30,6 +30,11 @@ class Piece:
     def n_bytes(self) -> int:
         return len(self.matrices) * len(self.rows) * self.shape[2]
 
+    @property
+    def first_row(self) -> int:
+        """Counting through the part's stack."""
+        return self.matrices.start * self.part.n_rows + self.rows.start
+
     def gather(self, flat: Bytes) -> None:
         """Joins the runs of rows and of columns, still as GGUF blocks."""
         part, target = self.part, flat.reshape(self.shape)

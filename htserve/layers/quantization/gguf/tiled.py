@@ -1,6 +1,7 @@
 """A matrix on a GPU: fixed-order kernels for tiled input, and dequantizing for cuBLAS otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -14,10 +15,12 @@ from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.launches import (
     BUCKETS,
     STAGE_BYTES,
+    UNSPLIT,
     Launch,
     Narrow,
+    Wide,
+    candidates,
     count_slices,
-    default_launch,
 )
 from htserve.layers.quantization.gguf.linear import Linear
 from htserve.planning.plan import Part
@@ -28,69 +31,73 @@ HEADROOM = 16.0  # weights are divided by this when cuBLAS returns fp16, which k
 
 
 class TiledLinear(Linear):
+    """Calibration sets `launches`, by bucket of tokens, and `half_sums`, which lets cuBLAS accumulate in fp16."""
+
     def __init__(self, parts: Sequence[Part], buffer: Tensor, workspace: Tensor, gpu: Gpu) -> None:
         super().__init__(parts)
-        self._gpu, self._workspace = gpu, workspace
+        self._gpu, self._buffer, self._workspace = gpu, buffer, workspace
         held = [part for part in parts if part.n_rows]
         assert len(held) <= MAX_PARTS and all(part.stack is None for part in parts)
-        types = sorted({part.type for part in held})
+        types = sorted({part.type for part in held or parts})
+        self._macros = type_macros(types)
         self._heights = [row_tiles(part.n_rows) for part in held]
         self._tiles_wide = column_tiles(self.n_columns)
         self._matrix: list[Argument] = []  # PARTS_PARAMETERS, then the width
         for part, height in zip(held, self._heights, strict=True):
-            self._matrix += [Long(buffer.data_ptr() + part.offset), height, types.index(part.type)]
+            self._matrix += Long(buffer.data_ptr() + part.offset), height, types.index(part.type)
         self._matrix += [Long(0), 0, 0] * (MAX_PARTS - len(held)) + [self._tiles_wide]
-        self._buffer = buffer  # keeps those addresses valid
 
-        self._macros = type_macros(types or ["F16"])
+        self.can_gate = len(parts) == 2 and parts[0].n_rows == parts[1].n_rows
         self.n_slices = count_slices(self.n_rows, self.n_columns)
+        self.launches = {bucket: candidates(bucket, self.can_gate)[0] for bucket in BUCKETS}
+        self.half_sums = False
+        self._kernels: dict[Launch, Kernel] = {}
         self._dequantize = gpu.kernel(HERE / "decode.cu", "dequantize", **self._macros)
         self._lookup = gpu.kernel(HERE / "decode.cu", "lookup", **self._macros)
         self._add_slices = gpu.kernel(HERE / "finish.cu", "add_slices")
         self._gate = gpu.kernel(HERE / "finish.cu", "gate")
-        self.can_gate = len(parts) == 2 and parts[0].n_rows == parts[1].n_rows
-        self._launches: dict[int, tuple[Launch, Kernel]] = {}
-        for bucket in BUCKETS:
-            self.use(bucket, default_launch(bucket, 1 + self.can_gate))
+        self._widen = gpu.kernel(HERE / "finish.cu", "widen")
 
-    def use(self, bucket: int, launch: Launch) -> None:
-        self._launches[bucket] = launch, launch.kernel(self._gpu, self._macros, self.n_slices)
+    def kernel(self, launch: Launch) -> Kernel:
+        if launch not in self._kernels:
+            self._kernels[launch] = launch.kernel(self._gpu, self._macros, self.n_slices)
+        return self._kernels[launch]
 
     def product(self, x: Activations) -> Tensor:
         product = self._empty(x.n_tokens, self.width)
         if x.tiled:
             self._multiply(x, product, gated=False)
+        elif self.half_sums:
+            n_words = product.numel() // 8
+            self._widen((-(-n_words // 256),), 256, self._half_product(x), n_words, HEADROOM, product)
         else:
             self._multiply_dequantized(x, product, 1.0)
         return product
 
     def gated(self, x: Activations) -> Activations:
-        assert self.can_gate
+        assert self.can_gate and x.n_columns == self.n_columns
         result = Activations.empty(self._gpu, x.n_tokens, self.parts[0].n_rows, x.tiled)
         if x.tiled:
             self._multiply(x, result.data, gated=True)
         else:
-            product, half = self._empty(x.n_tokens, self.width, torch.float16), self.width // 2
-            self._multiply_dequantized(x, product, 1 / HEADROOM)
-            self._gate((x.n_tokens, -(-half // 1024)), 128, product, half, HEADROOM, *result.arguments)
+            half = self.width // 2
+            self._gate((x.n_tokens, -(-half // 1024)), 128, self._half_product(x), half, HEADROOM, *result.arguments)
         return result
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
-        assert x.tiled and len(self.parts) == 1 and tiles.dtype == torch.int32
+        assert x.tiled and len(self.parts) == 1 and tiles.dtype == torch.int32 and tiles.is_contiguous()
         product = self._empty(x.n_tokens, TILE_ROWS * len(tiles))
-        launch, kernel = self._launches[TOKEN_GROUP]
+        launch = self.launches[TOKEN_GROUP]
         assert isinstance(launch, Narrow) and launch.rows == 1
         grid = -(-x.n_tokens // TOKEN_GROUP), -(-len(tiles) // launch.strips)
-        output = product, product.shape[1], x.n_tokens, 0
-        kernel(grid, 32 * launch.strips * self.n_slices, *self._matrix, x.data, *output, tiles, len(tiles), 0, 0)
+        arguments = *self._matrix, x.data, product, product.shape[1], x.n_tokens, 0, tiles, len(tiles), 0, 0
+        self.kernel(launch)(grid, 32 * launch.strips * self.n_slices, *arguments)
         return product
 
     def lookup(self, ids: Tensor, first_row: int) -> Tensor:
         assert len(self.parts) == 1 and ids.dtype == torch.int32 and ids.is_contiguous()
-        rows = self._empty(len(ids), self.n_columns)
-        self._lookup(
-            (len(ids), self._tiles_wide), 32, self._matrix[0], self.n_rows, self.n_columns, ids, first_row, rows
-        )
+        rows, tiles = self._empty(len(ids), self.n_columns), self._matrix[0]
+        self._lookup((len(ids), self._tiles_wide), 32, tiles, self.n_rows, self.n_columns, ids, first_row, rows)
         return rows
 
     def dequantize(self) -> Tensor:
@@ -99,25 +106,34 @@ class TiledLinear(Linear):
         return torch.cat([rows[span, : self.n_columns] for span in self.spans]).float()
 
     def _multiply(self, x: Activations, y: Tensor, gated: bool) -> None:
-        launch, kernel = next(chosen for bucket, chosen in self._launches.items() if x.n_tokens <= bucket)
-        n_groups = -(-x.n_tokens // TOKEN_GROUP)
+        n_groups, height = -(-x.n_tokens // TOKEN_GROUP), self.width // TILE_ROWS
+        n_slices = min(self.n_slices, self._tiles_wide)
+        launch = self.launches[next((bucket for bucket in BUCKETS if x.n_tokens <= bucket), BUCKETS[-1])]
+        if isinstance(launch, Wide) and launch.split and n_slices * height * n_groups * 512 > len(self._workspace):
+            launch = UNSPLIT
         n_strips = sum(-(-height // launch.rows) for height in self._heights)
         grid = -(-n_groups // launch.groups), -(-n_strips // launch.strips)
-        output = y, y.shape[1], x.n_tokens, int(gated)
+        kernel, output = self.kernel(launch), (y, y.shape[1], x.n_tokens, int(gated))
         if isinstance(launch, Narrow):
             threads = 32 * launch.strips * self.n_slices
             kernel(grid, threads, *self._matrix, x.data, *output, None, 0, launch.ahead, launch.sustain)
             return
-        height, n_slices = sum(self._heights), min(self.n_slices, self._tiles_wide)
-        slices = self._workspace if launch.split else None
         kernel(
             (*grid, n_slices if launch.split else 1),
             32 * launch.strips,
-            *(*self._matrix, x.data, *output, n_slices, slices, height, launch.ahead),
+            *(*self._matrix, x.data, *output, n_slices, self._workspace, height, launch.ahead),
             shared_bytes=2 * launch.groups * STAGE_BYTES,
         )
         if launch.split:
-            self._add_slices((-(-height * n_groups // (16 if gated else 8)),), 256, slices, n_slices, height, *output)
+            n_fragments = height * n_groups // (2 if gated else 1)
+            self._add_slices((-(-n_fragments // 8),), 256, self._workspace, n_slices, height, *output)
+
+    def _half_product(self, x: Activations) -> Tensor:
+        """fp16, and divided by HEADROOM."""
+        product = self._empty(x.n_tokens, self.width, torch.float16)
+        with accumulating_in_half(self.half_sums):
+            self._multiply_dequantized(x, product, 1 / HEADROOM)
+        return product
 
     def _multiply_dequantized(self, x: Activations, product: Tensor, factor: float) -> None:
         """Goes through the workspace in as few, and as equal, runs of rows as fit there."""
@@ -135,3 +151,12 @@ class TiledLinear(Linear):
 
     def _empty(self, n_rows: int, n_columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(n_rows, n_columns, dtype=dtype, device=self._gpu.device)
+
+
+@contextmanager
+def accumulating_in_half(allowed: bool) -> Iterator[None]:
+    torch.backends.cuda.matmul.allow_fp16_accumulation = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False

@@ -1,28 +1,26 @@
 """Named views of a rank's flat buffer."""
 
-from typing import Literal
-
+import torch
 from torch import Tensor
 
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf.activations import arrange_kernel
+from htserve.layers.quantization.gguf.calibration import Calibration, GraphStopwatch, Prefill
 from htserve.layers.quantization.gguf.linear import Linear, PlainLinear, floats
+from htserve.layers.quantization.gguf.sgl import SglLinear
 from htserve.layers.quantization.gguf.tiled import TiledLinear
 from htserve.planning.plan import Layout
 
+SGL_TILED_TOKENS = 8  # its matrix-vector kernel reads the weights once for every token
+
 
 class Weights:
-    """Holds addresses only, so it may be built before the buffer is filled."""
+    """Holds addresses only, so it may be built and calibrated before the buffer is filled."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        buffer: Tensor,
-        workspace: Tensor,
-        gpu: Gpu | None,
-        kernels: Literal["htserve", "sgl"] = "htserve",
-    ) -> None:
+    def __init__(self, layout: Layout, buffer: Tensor, workspace: Tensor, gpu: Gpu | None) -> None:
         self.layout, self.buffer, self.workspace, self.gpu = layout, buffer, workspace, gpu
+        self.prefill = Prefill() if layout.repacked else Prefill(SGL_TILED_TOKENS)
+        self._linears: dict[str, Linear] = {}
         if gpu is not None:
             arrange_kernel(gpu)
 
@@ -34,13 +32,29 @@ class Weights:
         return floats(self.buffer, vector.offset, vector.shape)
 
     def linear(self, name: str) -> Linear:
-        parts = self.layout.matrices[name]
-        if self.gpu is None:
-            return PlainLinear(parts, self.buffer)
-        return TiledLinear(parts, self.buffer, self.workspace, self.gpu)
+        if name not in self._linears:
+            parts = self.layout.matrices[name]
+            if self.gpu is None:
+                self._linears[name] = PlainLinear(parts, self.buffer)
+            elif self.layout.repacked:
+                self._linears[name] = TiledLinear(parts, self.buffer, self.workspace, self.gpu)
+            else:
+                self._linears[name] = SglLinear(parts, self.buffer, self.gpu)
+        return self._linears[name]
 
     def prefers_tiled(self, n_tokens: int) -> bool:
-        return n_tokens <= 128
+        """Whether a prefill pass of so many tokens is faster with tiled activations than through cuBLAS."""
+        return n_tokens <= self.prefill.max_tiled_tokens
 
     def calibrate(self) -> None:
-        pass
+        """Tunes the linears made so far, and asks for their kernels: call it before `Gpu.finish`."""
+        linears = {name: linear for name, linear in self._linears.items() if isinstance(linear, TiledLinear)}
+        if self.gpu is None or not linears:
+            return
+        calibration = Calibration(self.gpu, torch.cuda.get_device_name(self.gpu.device), GraphStopwatch())
+        calibration.tune(list(linears.values()))
+        # The paths round differently. This matrix is the same with any drafter, so the tokens are too.
+        if blocks := [linear for name, linear in linears.items() if name.startswith("blk.")]:
+            self.prefill = calibration.prefill(max(blocks, key=lambda linear: linear.n_rows * linear.n_columns))
+        for linear in linears.values():
+            linear.half_sums = self.prefill.half_sums

@@ -21,6 +21,9 @@ template <int ROW_BYTES, int BITS, int BIAS, bool AFFINE = false> struct Integer
 
   DEV u32 codes(int pair) const {
     const int i = pair % 16, first = pair / 16 * BITS;
+#if FAST
+    if (i < WHOLE * BITS) { int at = i % WHOLE * BITS; u32 v = word[first + i / WHOLE]; if (at + BITS > 10) v >>= 6, at -= 6; return v & twice(ones(BITS) << at); }
+#endif
     if (i < WHOLE * BITS) return integers(word[first + i / WHOLE], i % WHOLE * BITS, BITS, BIAS);
     constexpr int UNIT = 10 - BITS;
     const int start = (i - WHOLE * BITS) * BITS;

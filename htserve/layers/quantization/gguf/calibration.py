@@ -1,0 +1,161 @@
+"""Measures, once for a card and a shape of matrix, which launches and which prefill path are fastest there."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import msgspec
+import torch
+import xxhash
+from msgspec import Struct
+
+from htserve import __version__
+from htserve.cuda import Gpu
+from htserve.cuda.compiler import cached_file
+from htserve.layers.quantization.gguf.activations import MAX_TILED_TOKENS, Activations
+from htserve.layers.quantization.gguf.launches import BUCKETS, UNSPLIT, Launch, candidates
+from htserve.layers.quantization.gguf.tiled import TiledLinear, accumulating_in_half
+
+MIN_TUNED_BYTES = 4 << 20  # a smaller matrix's time goes to starting and ending, whatever the launch
+ROTATION_BYTES = 300 << 20  # of distinct weights in one timing, if the model has them: more than any L2 holds
+MAX_ROTATION = 8
+CROSSOVERS = (64, 128, 192, 256, 384, MAX_TILED_TOKENS)
+HALF_SUMS_MIN_SPEEDUP, HALF_SUMS_MAX_ERROR = 1.2, 1e-2
+
+Stopwatch = Callable[[Callable[[], object]], float]
+Result = TypeVar("Result")
+
+
+class Prefill(Struct, frozen=True):
+    """How a card runs prompts. GeForce cards multiply twice as fast when they accumulate in fp16."""
+
+    max_tiled_tokens: int = 128
+    half_sums_speedup: float = 1.0
+    half_sums_error: float = 0.0  # of one product on random data, relative to accumulating in fp32
+
+    @property
+    def half_sums(self) -> bool:
+        return self.half_sums_speedup >= HALF_SUMS_MIN_SPEEDUP and self.half_sums_error <= HALF_SUMS_MAX_ERROR
+
+    def __str__(self) -> str:
+        sums = "fp16" if self.half_sums else "fp32"
+        return (
+            f"Prefill uses cuBLAS above {self.max_tiled_tokens} tokens, with {sums} sums "
+            f"(fp16 sums: {self.half_sums_speedup:.2f} times as fast, error {self.half_sums_error:.1e})."
+        )
+
+
+class GraphStopwatch:
+    """Gives the least seconds of a few replays of some work as a CUDA graph."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()  # just one, since cuBLAS keeps a workspace for each
+
+    def __call__(self, work: Callable[[], object]) -> float:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # the last graph's memory, which could not be freed during a capture
+        with torch.cuda.stream(self._stream):
+            work()  # loads its kernels
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin()
+            work()
+            graph.capture_end()
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
+            for event in events:
+                graph.replay()
+                event.record()
+            events[-1].synchronize()
+        return min(start.elapsed_time(stop) for start, stop in itertools.pairwise(events)) / 1e3
+
+
+class Calibration:
+    """Times the model's own matrices, whatever their bytes are yet, and keeps each answer in the cache of kernels."""
+
+    def __init__(self, gpu: Gpu, card: str, stopwatch: Stopwatch) -> None:
+        self._gpu, self._card, self._stopwatch = gpu, card, stopwatch
+
+    def tune(self, linears: Sequence[TiledLinear]) -> None:
+        """Sets each one's launches, and asks for their kernels."""
+        shapes: dict[object, list[TiledLinear]] = {}
+        for linear in linears:
+            if _n_bytes(linear) >= MIN_TUNED_BYTES:
+                shapes.setdefault(_shape(linear), []).append(linear)
+
+        def measure(alike: list[TiledLinear]) -> dict[int, Launch]:
+            for (linear, *_), bucket in itertools.product(shapes.values(), BUCKETS):  # so that all compile at once
+                for launch in candidates(bucket, linear.can_gate):
+                    linear.kernel(launch)
+            return {bucket: self._fastest(alike, bucket) for bucket in BUCKETS}
+
+        for alike in shapes.values():
+            launches = self._cached(alike[0], dict[int, Launch], functools.partial(measure, alike))
+            for linear in alike:
+                linear.launches = dict(launches)
+        for linear in linears:
+            for launch in *linear.launches.values(), UNSPLIT:
+                linear.kernel(launch)
+
+    def prefill(self, linear: TiledLinear) -> Prefill:
+        """Judges by one large matrix."""
+        if _n_bytes(linear) < MIN_TUNED_BYTES:
+            return Prefill()
+        return self._cached(linear, Prefill, lambda: self._measure_prefill(linear))
+
+    def _fastest(self, alike: list[TiledLinear], bucket: int) -> Launch:
+        rotation = alike[: min(MAX_ROTATION, -(-ROTATION_BYTES // _n_bytes(alike[0])))]
+
+        def seconds(launch: Launch) -> float:
+            for linear in rotation:
+                linear.launches[bucket] = launch
+            return self._seconds(rotation * -(-MAX_ROTATION // len(rotation)), bucket, tiled=True)
+
+        return min(candidates(bucket, alike[0].can_gate), key=seconds)
+
+    def _measure_prefill(self, linear: TiledLinear) -> Prefill:
+        def dequantized_seconds(n_tokens: int, half_sums: bool) -> float:
+            linear.half_sums = half_sums
+            return self._seconds([linear], n_tokens, tiled=False)
+
+        speedup = dequantized_seconds(1024, False) / dequantized_seconds(1024, True)
+        prefill = Prefill(BUCKETS[0], speedup, self._half_sums_error(linear))
+        for n_tokens in CROSSOVERS:
+            if self._seconds([linear], n_tokens, tiled=True) > dequantized_seconds(n_tokens, prefill.half_sums):
+                break
+            prefill = msgspec.structs.replace(prefill, max_tiled_tokens=n_tokens)
+        return prefill
+
+    def _half_sums_error(self, linear: TiledLinear) -> float:
+        """The error grows with the length of a sum, and the longest is the down projection's: about the gate's rows."""
+        length = max(linear.n_columns, linear.parts[0].n_rows)
+        generator = torch.Generator(self._gpu.device).manual_seed(0)
+        rows = torch.randn(1024, length, generator=generator, dtype=torch.float16, device=self._gpu.device)
+        left, right = rows[:512], rows[512:].T
+        with accumulating_in_half(True):
+            rough = left @ right
+        exact = torch.mm(left, right, out_dtype=torch.float32, out=torch.empty_like(rough, dtype=torch.float32))
+        return float((rough - exact).norm() / exact.norm())
+
+    def _seconds(self, linears: list[TiledLinear], n_tokens: int, tiled: bool) -> float:
+        """Each product follows a small kernel that writes its input, as in a model."""
+        rows = torch.randn(n_tokens, linears[0].n_columns, device=self._gpu.device)
+
+        def work() -> None:
+            for linear in linears:
+                (linear.gated if linear.can_gate else linear.product)(Activations.of(self._gpu, rows, tiled))
+
+        return self._stopwatch(work)
+
+    def _cached(self, linear: TiledLinear, kind: type[Result], measure: Callable[[], Result]) -> Result:
+        choices = [candidates(bucket, linear.can_gate) for bucket in BUCKETS]
+        key = xxhash.xxh3_128_hexdigest(repr((__version__, self._card, _shape(linear), choices, kind)).encode())
+        path = cached_file(f"calibration-{key}.json", lambda: msgspec.json.encode(measure()))
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+
+
+def _shape(linear: TiledLinear) -> object:
+    return linear.n_columns, tuple((part.type, part.n_rows) for part in linear.parts)
+
+
+def _n_bytes(linear: TiledLinear) -> int:
+    return sum(part.n_bytes for part in linear.parts)

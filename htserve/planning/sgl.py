@@ -1,0 +1,21 @@
+"""What `--gguf-kernels sgl` changes in a plan: sgl-kernel reads GGUF's blocks as they are, and not every model's."""
+
+from importlib.util import find_spec
+
+from msgspec.structs import replace
+
+from htserve.errors import UserError
+from htserve.planning.plan import RankPlan
+
+UNREADABLE = {"IQ4_NL", "MXFP4", "NVFP4", "TQ1_0", "TQ2_0"}
+
+
+def for_sgl(rank: RankPlan) -> RankPlan:
+    if find_spec("sgl_kernel") is None:
+        raise UserError("--gguf-kernels sgl needs sgl-kernel. Get it with: pip install 'htserve[sgl]'")
+    for parts in rank.layout.matrices.values():
+        for part in parts:
+            if part.stack is not None or part.type in UNREADABLE:
+                kind = part.type if part.stack is None else "a stack of matrices"
+                raise UserError(f"--gguf-kernels sgl cannot run {part.tensor}, which is {kind}. Leave the flag out.")
+    return replace(rank, layout=replace(rank.layout, repacked=False))

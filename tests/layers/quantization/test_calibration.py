@@ -1,0 +1,66 @@
+import functools
+
+import pytest
+import torch
+
+from htserve.layers.quantization.gguf import Activations, calibration
+from htserve.layers.quantization.gguf.calibration import Calibration, Prefill
+from htserve.layers.quantization.gguf.launches import BUCKETS, candidates
+from tests.layers.quantization.matrices import error, random_rows, random_weights
+
+
+@pytest.mark.parametrize(("gated", "n_columns"), [(True, 768), (False, 2304)])
+def test_no_launch_or_batch_changes_a_bit(gpu, tmp_path, gated, n_columns):
+    weights, _ = random_weights(tmp_path, gpu, [("Q4_K", 40), ("Q6_K", 40 if gated else 6)], n_columns)
+    linear, rows = weights.linear("w"), random_rows(gpu, 5, n_columns)
+
+    def result(tokens):
+        x = Activations.of(gpu, rows[tokens], tiled=True)
+        return linear.gated(x).to_float() if gated else linear.product(x)
+
+    alone = torch.cat([result([token]) for token in range(5)])
+    for launch in {launch for bucket in BUCKETS for launch in candidates(bucket, gated)}:
+        linear.launches = dict.fromkeys(BUCKETS, launch)
+        tokens = [3 * i % 5 for i in range(8 * launch.groups + 3)]
+        assert torch.equal(result(tokens), alone[tokens]), launch
+
+
+def test_sums_in_half_precision(gpu, tmp_path):
+    weights, (matrix,) = random_weights(tmp_path, gpu, [("Q4_K", 40)], 768)
+    linear, x = weights.linear("w"), 4096 * random_rows(gpu, 9, 768)
+    linear.half_sums = True
+    expected = x.cpu().double() @ matrix.double().T
+    assert expected.abs().max() > 65504
+    assert error(linear(Activations.of(gpu, x, tiled=False))[0], expected) < 5e-3
+
+
+def test_the_fastest_choices_are_measured_once(gpu, tmp_path, monkeypatch):
+    """A made-up card, on which the last candidate wins, and tiled products take 1 s a token and cuBLAS 500 or 250 s."""
+    monkeypatch.setattr(calibration, "MIN_TUNED_BYTES", 0)
+    monkeypatch.setattr(calibration, "cached_file", functools.partial(cached_in, tmp_path))
+    weights, _ = random_weights(tmp_path, gpu, [("Q4_K", 16)], 256)
+    linear, calls = weights.linear("w"), []
+    monkeypatch.setattr(linear, "product", calls.append)
+    monkeypatch.setattr(linear, "kernel", lambda launch: None)
+
+    def stopwatch(work):
+        work()
+        x = calls[-1]
+        if not x.tiled:
+            return 250 if linear.half_sums else 500
+        bucket = min(x.n_tokens, BUCKETS[-1])
+        return x.n_tokens + (linear.launches[bucket] != candidates(bucket, False)[-1])
+
+    for calibrating in Calibration(gpu, "card", stopwatch), Calibration(gpu, "card", None):
+        linear.launches = dict.fromkeys(BUCKETS)
+        calibrating.tune([linear])
+        assert linear.launches == {bucket: candidates(bucket, False)[-1] for bucket in BUCKETS}
+        prefill = calibrating.prefill(linear)
+        assert prefill.half_sums and prefill.half_sums_error > 0 and prefill.max_tiled_tokens == 192
+    assert not Prefill(128, half_sums_speedup=2, half_sums_error=0.1).half_sums
+
+
+def cached_in(folder, name, build):
+    if not (folder / name).exists():
+        (folder / name).write_bytes(build())
+    return folder / name
