@@ -42,6 +42,7 @@ def make_parser() -> Parser:
     bench.add_argument("--cases", type=_names, metavar="NAMES", help="such as decode,prefill-4k (default: all five)")
     status = command("status", "status:status", _add_client_flags, "Show a server's state, load and snapshots.")
     status.add_argument("--json", action="store_true", help="print the server's /status as it is")
+    status.add_argument("--hibernate-dir", type=_path, metavar="DIR", help="list what is parked here; ask no server")
     command("sleep", "client:control", _add_client_flags, "Free the cards' memory until the next request.")
     command("wake", "client:control", _add_client_flags, "Take the cards back now.")
     command("hibernate", "client:control", _add_client_flags, "Park the weights and conversations on disk, and sleep.")

@@ -14,6 +14,7 @@ from htserve.checkpoint import Checkpoint, open_checkpoint, resolve
 from htserve.checkpoint.files import SPLIT_NAME
 from htserve.cli.plan_view import plan_json, print_plan
 from htserve.errors import UserError
+from htserve.hibernate.store import Store
 from htserve.planning import Options, find_cards, make_plan, parse_cards
 from htserve.planning.plan import Plan
 
@@ -36,6 +37,8 @@ def serve(flags: Namespace) -> None:
     listener = _listen(flags.host, flags.port)
     template = _read_template(flags.chat_template) if flags.chat_template else None
     checkpoint, planned = _planned(flags)
+    if flags.hibernate_dir:
+        Store(flags.hibernate_dir).prepare()
 
     import asyncio
 

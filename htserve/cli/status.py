@@ -3,22 +3,28 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
+from msgspec import convert, to_builtins
+
 from htserve.cli.client import Client
+from htserve.errors import UserError
+from htserve.hibernate.store import Parked, Store
 
 
 def status(flags: Namespace) -> None:
-    report = Client(flags.url, flags.api_key).call("GET", "/status")
-    if flags.json:
-        print(json.dumps(report, indent=2))
+    if not flags.hibernate_dir:
+        report = Client(flags.url, flags.api_key).call("GET", "/status")
+        lines = [*_server_lines(report), *_parked_lines(convert(report["parked"], list[Parked]))]
+    elif flags.hibernate_dir.is_dir():
+        parked = Store(flags.hibernate_dir).parked()
+        report, lines = {"parked": to_builtins(parked)}, list(_parked_lines(parked))
     else:
-        for label, text in _lines(report):
-            print(f"{label:13}{text}")
+        raise UserError(f"There is no folder {flags.hibernate_dir}. Name the server's --hibernate-dir.")
+    print(json.dumps(report, indent=2) if flags.json else "\n".join(f"{label:13}{text}" for label, text in lines))
 
 
-def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _server_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     load, kv, tokens, drafts = (report[key] for key in ("load", "kv", "tokens", "speculation"))
     loading = report["loading"]
     detail = f"{loading['stage']} {loading['fraction']:.0%}" if loading else f"{report['boot']} start"
@@ -31,10 +37,15 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "KV cache", f"{kv['used_tokens']:,} tokens in use and {kv['cached_tokens']:,} kept, of {kv['total_tokens']:,}"
     yield "Tokens", f"{tokens['prompt']:,} read ({tokens['cached']:,} from the cache), {tokens['generated']:,} written"
     yield "Speculation", f"{drafts['algorithm']}: {drafts['accepted']:,} of {drafts['drafted']:,} drafts accepted"
-    for parked in report["parked"]:
-        when = datetime.fromisoformat(parked["parked_at"]).astimezone()
-        contents = f"{_size(parked['n_bytes'])} with {parked['cached_tokens']:,} cached tokens"
-        yield "Parked", f"{parked['model']}: {contents}, since {when:%Y-%m-%d %H:%M}"
+
+
+def _parked_lines(snapshots: list[Parked]) -> Iterator[tuple[str, str]]:
+    for parked in snapshots:
+        contents = f"{_size(parked.n_bytes)} with {parked.cached_tokens:,} cached tokens"
+        origin = f"from {', '.join(parked.cards)} at {parked.parked_at.astimezone():%Y-%m-%d %H:%M}"
+        yield "Parked", f"{parked.model}: {contents}, {origin}"
+    if not snapshots:
+        yield "Parked", "nothing"
 
 
 def _size(n_bytes: int) -> str:

@@ -1,0 +1,67 @@
+"""The commands that call a running server."""
+
+import io
+import json
+import socket
+
+import pytest
+
+from htserve.cli import main
+from htserve.cli.bench import CASES, Case, Speed, measure
+from htserve.cli.client import Client
+
+
+@pytest.fixture
+def run(front, capsys):
+    def run(*arguments, status=0):
+        assert main([*arguments, "--url", f"{front.url}/v1/"]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return run
+
+
+def test_a_pipe_gets_the_answer_alone_and_no_terminal_commands(front, run, monkeypatch):
+    front.ranks.script = "<think>\nHmm.\n</think>\n\nOne\x1b[2J\u2028two."
+    assert run("chat", "Count.") == "One[2J\u2028two.\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("Two\nlines"))
+    run("chat")
+    assert "user\nTwo\nlines" in front.prompt
+
+
+def test_a_conversation_remembers_its_turns_and_outlives_a_refusal(front, run, monkeypatch):
+    typed = io.StringIO(f"First\n{'7' * 9999}\nSecond\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+    assert run("chat").count("Hello there.") == 2
+    assert "First<|im_end|>\n<|im_start|>assistant\nHello there.<|im_end|>\n<|im_start|>user\nSecond" in front.prompt
+
+
+def test_sleep_status_wake_and_a_refusal(front, run):
+    assert run("sleep") == "The server is asleep.\n"
+    assert "asleep (cold start)" in run("status")
+    assert run("wake") == "The server is ready.\n"
+    assert json.loads(run("status", "--json"))["state"] == "ready"
+    assert "--hibernate-dir" in run("hibernate", status=1)
+
+
+def test_bench_reports_each_case_or_why_not(front, run):
+    lines = dict(line.split(maxsplit=1) for line in run("bench", "--cases", "decode-8,prefill-4k").splitlines())
+    assert all(float(figure) > 0 for figure in lines["decode-8"].split())
+    assert "maximum context length" in lines["prefill-4k"]
+    assert len({tuple(submit.prompt) for submit in front.ranks.submits}) == 1 + 8 * CASES["decode-8"].n_repeats
+    assert "decode-at-30k" in run("bench", "--cases", "nothing", status=1)
+
+
+def test_speeds_follow_from_the_times(front, monkeypatch):
+    monkeypatch.setattr("htserve.cli.bench._times", lambda *_: (10.0, 10.5, 12.5))
+    assert measure(Client(front.url), Case(100, 21)) == Speed(prefill=200, decode=10)
+    assert measure(Client(front.url), Case(100, 20, n_clients=4)) == Speed(prefill=800, decode=32)
+
+
+def test_no_server_is_one_line(capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert main(["status", "--url", f"127.0.0.1:{closed.getsockname()[1]}"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "check --url" in line

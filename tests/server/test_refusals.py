@@ -1,0 +1,145 @@
+"""Bad requests, and callers that are not welcome."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import Struct
+
+from htserve.server.intake import MAX_BODY_BYTES, MAX_NESTING, parse_body
+from tests.server.scripted import CONTEXT, N_VOCAB, scripted_front
+
+CHAT = "/v1/chat/completions"
+HI = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi", "prompt": "Hi"}
+GENERATING = [CHAT, "/v1/completions", "/v1/responses", "/v1/messages"]
+
+
+def nested(depth):
+    return b'{"prompt": "Hi", "extra": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "words"),
+    [
+        (CHAT, b'{"messages": [', 400, "not valid JSON"),
+        (CHAT, b'{"a": "caf\xe9"}', 400, "not valid JSON"),
+        (CHAT, b"[]", 400, "JSON object"),
+        (CHAT, b'{"temperature": 1e999}', 400, "infinite"),
+        (CHAT, {"top_p": 1.5}, 400, "top_p"),
+        (CHAT, {"temperature": 10**400}, 400, "temperature"),
+        (CHAT, {"max_tokens": 0}, 400, "at least 1"),
+        (CHAT, {"logit_bias": {str(N_VOCAB): 1}}, 400, f"0 to {N_VOCAB - 1}"),
+        (CHAT, {"functions": [{"name": "add"}]}, 400, "as tools"),
+        (CHAT, {"regex": "a", "grammar": "b"}, 400, "only one"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, 400, "needs a schema"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "images"),
+        ("/v1/completions", {"prompt": ""}, 400, "empty"),
+        ("/v1/completions", {"prompt": [1, N_VOCAB]}, 400, "unknown token"),
+        ("/v1/completions", {"prompt": [1, "a"]}, 400, "mixture"),
+        ("/v1/completions", {"prompt": ["a", "b"], "n": 100}, 400, "at most 128"),
+        ("/v1/completions", {"echo": True, "logprobs": 1}, 400, "echo"),
+        ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "input_schema"),
+        ("/v1/responses", {"input": [{"type": "computer_call"}]}, 400, "computer_call"),
+        ("/v1/responses", {"tools": [{"type": "function"}]}, 400, "needs a name"),
+        ("/detokenize", {"tokens": [-1]}, 400, "-1"),
+        ("/hibernate", {}, 400, "--hibernate-dir"),
+        ("/v1/v1/models", {}, 404, "/openapi.json"),
+        ("/health", {}, 405, "POST /health"),
+        pytest.param("/tokenize", nested(MAX_NESTING + 1), 400, "nested", id="deep"),
+        pytest.param("/tokenize", nested(100_000), 400, "nested", id="deeper than Python goes"),
+        pytest.param("/v1/messages", b" " * (MAX_BODY_BYTES + 1), 413, "16 MiB", id="large"),
+    ],
+)
+def test_a_refusal_names_its_cause(front, path, body, status, words):
+    reply = front.http.post(path, content=body if isinstance(body, bytes) else json.dumps(HI | body))
+    assert reply.status_code == status and words in reply.json()["error"]["message"]
+    assert (reply.json().get("type") == "error") == (path == "/v1/messages"), "each protocol has its own envelope"
+    assert not front.ranks.submits
+
+
+def test_what_is_within_the_limits_is_served(front):
+    assert front.http.post("/tokenize", content=nested(MAX_NESTING)).is_success
+    assert front.http.post("/v1/completions", json={"prompt": [1] * (CONTEXT - 1), "seed": None}).is_success
+    assert not front.http.post("/v1/completions", json={"prompt": [1] * CONTEXT}).is_success
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    list(
+        zip(
+            GENERATING,
+            [*["maximum context length"] * 2, "exceeds the context window", "prompt is too long"],
+            strict=True,
+        )
+    ),
+)
+def test_overflow_is_in_each_protocols_words(front, path, words):
+    text = "7" * CONTEXT
+    body = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text, "stream": True}
+    reply = front.http.post(path, json=body)
+    assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+    assert path == "/v1/messages" or reply.json()["error"]["code"] == "context_length_exceeded"
+
+
+class Text(Struct):
+    text: str
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.text(), st.text(), st.sampled_from(["\ud83d", "\udc00"]))
+def test_half_an_emoji_is_replaced_and_the_rest_is_kept(before, after, half):
+    assert parse_body(json.dumps({"text": before + half + after}).encode(), Text).text == f"{before}\ufffd{after}"
+
+
+@pytest.fixture(scope="module")
+def guarded(model):
+    with scripted_front(model, api_key="secret", allowed_hosts=["Chat.Example"]) as front:
+        yield front
+
+
+def test_the_key_guards_every_route_but_health(guarded):
+    paths = guarded.http.get("/openapi.json", headers={"x-api-key": "secret"}).json()["paths"]
+    assert set(GENERATING) < set(paths)
+    for path in [*paths, "/", "/page/chat.js", "/openapi.json", "/health/"]:
+        method = next(iter(paths.get(path, ["get"])))
+        for wrong in ({}, {"Authorization": "Bearer secre"}, {"Authorization": "Basic ="}, {"x-api-key": b"s\xe9cret"}):
+            status = guarded.http.request(method, path, json=HI, headers=wrong).status_code
+            assert status == (200 if path == "/health" else 401), path
+
+
+def test_each_kind_of_client_can_give_the_key(guarded):
+    assert guarded.openai.models.list().data[0].id == "scripted"
+    assert guarded.anthropic.messages.count_tokens(model="any", messages=HI["messages"]).input_tokens
+    assert guarded.http.get("/").headers["WWW-Authenticate"].startswith("Basic")
+    assert guarded.http.get("/", auth=("anyone", "secret")).is_success
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:8000"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "192.168.1.5"}, 200),
+        ({"Host": "chat.example"}, 200),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:8000"}, 200),
+        ({"Origin": "https://chat.example:3000"}, 200),
+        ({"Host": "other.example", "Origin": "http://other.example"}, 403),
+        ({"Host": "localhost.other.example"}, 403),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 403),
+        ({"Origin": "https://other.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://["}, 403),
+    ],
+)
+def test_host_and_origin(guarded, headers, status):
+    """The headers only name these hosts: every request goes to the test's own server."""
+    reply = guarded.http.get("/health", headers=headers)
+    assert reply.status_code == status
+    assert reply.headers.get("Access-Control-Allow-Origin") == (headers.get("Origin") if status == 200 else None)
+
+
+def test_an_allowed_page_passes_its_preflight_without_the_key(guarded):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    assert guarded.http.options(CHAT, headers=asking | {"Origin": "https://chat.example"}).status_code == 200
+    assert guarded.http.options(CHAT, headers=asking | {"Origin": "https://other.example"}).status_code == 403

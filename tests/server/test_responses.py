@@ -1,0 +1,87 @@
+"""OpenAI's Responses, through the official client, which validates every object and event."""
+
+import json
+
+import openai
+import pytest
+
+from tests.server.scripted import N_CACHED, call_text
+
+ADD = {"type": "function", "name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+
+
+def whole(front, input="Hi", **fields):
+    return front.openai.responses.create(model="any", input=input, **fields)
+
+
+def streamed(front, input="Hi", **fields):
+    """Holds the deltas and the finished items to the final response."""
+    events = list(whole(front, input, stream=True, **fields))
+    response = events[-1].response
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert [event.item for event in events if event.type == "response.output_item.done"] == response.output
+    for item in response.output:
+        deltas = "".join(event.delta for event in events if event.type.endswith(".delta") and event.item_id == item.id)
+        fields = item.model_dump()
+        assert deltas == (item.content[0].text if "content" in fields else fields.get("arguments", fields.get("input")))
+    return response
+
+
+both = pytest.mark.parametrize("ask", [whole, streamed])
+
+
+@both
+def test_thought_text_and_call(front, ask):
+    front.ranks.script = "<think>\nSums.\n</think>\n\nAdding.\n" + call_text("add", '{"a": 1}')
+    reply = ask(front, tools=[ADD, {"type": "web_search"}])
+    thought, _, call = reply.output
+    assert (thought.content[0].text, reply.output_text, reply.status) == ("Sums.", "Adding.", "completed")
+    assert (call.name, json.loads(call.arguments)) == ("add", {"a": 1})
+    assert reply.usage.input_tokens_details.cached_tokens == N_CACHED
+    assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens / 2
+    assert "web_search" not in front.prompt
+
+
+@both
+def test_a_cut_reply_is_incomplete(front, ask):
+    reply = ask(front, max_output_tokens=3)
+    assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert reply.output[0].status == "incomplete"
+
+
+@both
+def test_namespaced_and_custom_tools_round_trip(front, ask):
+    front.ranks.script = call_text("home__add", '{"a": 1}') + call_text("patch", '{"input": "a\\nb"}')
+    tools = [
+        {"type": "namespace", "name": "home", "description": "", "tools": [ADD]},
+        {"type": "custom", "name": "patch"},
+    ]
+    add, patch = ask(front, tools=tools).output
+    assert (add.namespace, add.name, patch.type, patch.input) == ("home", "add", "custom_tool_call", "a\nb")
+
+    history = [
+        {"role": "user", "content": "Hi"},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hmm."}]},
+        *(item.model_dump() for item in (add, patch)),
+        {"type": "function_call_output", "call_id": add.call_id, "output": "One."},
+        {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "Done."},
+    ]
+    said = front.ranks.script
+    ask(front, history, tools=tools)
+    assert f"assistant\n<think>\nHmm.\n</think>\n\n{said}<|im_end|>" in front.prompt, "one turn, as the model wrote it"
+    assert "tool\nOne." in front.prompt and "tool\nDone." in front.prompt
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"previous_response_id": "resp_1"}, {"conversation": "c"}, {"input": [{"type": "item_reference", "id": "m"}]}],
+)
+def test_nothing_stored_is_silently_forgotten(front, fields):
+    with pytest.raises(openai.BadRequestError, match="stores no responses"):
+        whole(front, **fields)
+
+
+def test_a_failure_in_the_stream_is_a_failed_response(front):
+    front.ranks.ending = "error"
+    last = list(whole(front, stream=True))[-1]
+    assert (last.type, last.response.error.message) == ("response.failed", "The grammar is too complex.")
