@@ -15,8 +15,8 @@ struct Inputs {  // a ring's row, in fp16
 };
 
 struct Token {
-  float4 q[LANES], k[LANES], v[LANES], gate[LANES];  // the recurrence overwrites v with its output
-  float beta, decay, overlap;                        // overlap is k . q
+  float4 q[LANES], k[LANES], v[LANES];  // the recurrence overwrites v with its output
+  float beta, decay, overlap;           // overlap is k . q
 };
 
 // A thread holds four columns, for keys 32 j + 4 part + (0..3). Eight neighbouring lanes make whole columns.
@@ -43,7 +43,7 @@ struct Matrix {
   }
 };
 
-DEV float4 silu(float4 x) { return make_float4(x.x * sigmoid(x.x), x.y * sigmoid(x.y), x.z * sigmoid(x.z), x.w * sigmoid(x.w)); }
+DEV float4 silu(float4 x) { return times(x, make_float4(sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w))); }
 DEV float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 DEV uint2 pack4(float4 x) { return make_uint2(pack(x.x, x.y), pack(x.z, x.w)); }
 
@@ -101,6 +101,7 @@ recurrence(const Run* runs, int decoding, const float* qkv, const float* z, cons
       const int position = start + own, row = run.first_row + position - run.position;
       Token& token = tile[own];
       Inputs& inputs = recent[position % RECENT];
+      float4 gate = {};
       if (!replays) wait_for_previous_kernel();
       if (start == run.position) __syncthreads();  // the ring is read before it is written
       if (!replays && position < stop) {
@@ -112,8 +113,7 @@ recurrence(const Run* runs, int decoding, const float* qkv, const float* z, cons
         const u32 beta_alpha = pack(beta[at + head], alpha[at + head]);
         UNROLL for (int kind = 0; kind < 3; kind++) inputs.qkv[kind][lane] = pack4(x[kind]);
         inputs.beta_alpha = beta_alpha;
-        const float4 gate = silu(x[3]);
-        token.gate[lane] = make_float4(gate.x * weight.x, gate.y * weight.y, gate.z * weight.z, gate.w * weight.w);
+        gate = times(silu(x[3]), weight);
         if (position >= end - RING) {
           UNROLL for (int kind = 0; kind < 3; kind++) ring[position % RING].qkv[kind][lane] = pack4(x[kind]);
           ring[position % RING].beta_alpha = beta_alpha;
@@ -144,10 +144,9 @@ recurrence(const Run* runs, int decoding, const float* qkv, const float* z, cons
       }
       __syncthreads();
 
-      const float4 out = token.v[lane], gate = token.gate[lane];
+      const float4 out = token.v[lane];
       const float scale = rsqrtf(lanes_sum<LANES>(dot(out, out)) / DIM + eps);
-      if (!replays && position < stop)
-        *output(row) = pack4(times(scale, make_float4(out.x * gate.x, out.y * gate.y, out.z * gate.z, out.w * gate.w)));
+      if (!replays && position < stop) *output(row) = pack4(times(scale, times(out, gate)));
     }
   }
 
