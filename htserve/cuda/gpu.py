@@ -13,12 +13,12 @@ from cuda.bindings import driver
 from htserve.cuda.calls import checked
 from htserve.cuda.compiler import Unit, cubin
 from htserve.cuda.kernel import Function, Grid, Kernel
+from htserve.errors import UserError
 
 # Kernels overlap best when they agree on how an SM's memory is split between L1 and shared memory. One split for all
 # that use no dynamic shared memory took 4-7% off the 27B's decode step on an H100.
 COMMON_SHARED_BYTES = 64 * 1024
 DEFAULT_CARVEOUT = -1
-from htserve.errors import UserError
 
 
 class Gpu:

@@ -15,11 +15,11 @@ from htserve.layers.batch import Batch
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.shard import Shard
+from htserve.planning.figures import MAX_ATTENTION_SPLITS
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MERGE_SOURCE = Path(__file__).with_name("attention_merge.cu")
 TILE = 32  # tokens that a block takes at once
-MAX_SPLITS = 32
 DECODE_WARPS, PREFILL_WARPS = 4, 8  # a warp takes 16 pairs of row and query head
 WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a longer one
 
@@ -53,7 +53,7 @@ class PagedAttention:
         n_groups = -(-batch.width * n_heads // (n_kv_heads * (8 if self._halved else 16) * warps))
         # Splits fill the card. They fix the order of summation, so in decoding they may not depend on the batch.
         n_blocks = n_kv_heads if batch.decoding else n_kv_heads * n_groups * batch.n_runs
-        n_splits = max(1, min(MAX_SPLITS, gpu.n_sms // n_blocks))
+        n_splits = max(1, min(MAX_ATTENTION_SPLITS, gpu.n_sms // n_blocks))
         partial = self._shard.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
         self._kernels[warps](
             (n_groups * n_splits, n_kv_heads, batch.n_runs), 32 * warps, batch.runs, queries, n_heads,

@@ -27,19 +27,19 @@ class RankNeeds:
         self.n_blocks = len({group.block for group, _ in holding} - {None})
         self.vocab = next((units for group, units in holding if group.kind in ("embedding", "head")), Span())
         self.workspace_bytes = self._workspace_bytes() if problem.device == "cuda" else 0
+        self.partial_bytes = self._partial_bytes()
         self.token_bytes = self._token_bytes()
 
     def budget(self, chunk_tokens: int, n_seats: int, states_bytes: int) -> Budget:
         """With no KV pool yet."""
         problem, on_gpu = self.problem, self.problem.device == "cuda"
         n_decoded = n_seats * problem.max_window
-        activations = (
-            max(chunk_tokens, n_decoded) * self.token_bytes
-            + n_decoded * figures.LOGITS_COPIES * 4 * problem.config.n_vocab
-            + figures.ATTENTION_SPLITS_BYTES
-        )
-        n_graphs = len(buckets(n_seats)) * len(problem.drafting.depths) if on_gpu else 0
-        graphs = n_graphs * self.n_blocks * figures.GRAPH_BYTES_PER_LAYER
+        logits = n_decoded * 4 * problem.config.n_vocab
+        decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
+        prefill = chunk_tokens * self.token_bytes + figures.PREFILL_SPARE_BYTES
+        activations = max(prefill, decode_step + figures.LOGPROBS_COPIES * logits)
+        n_graphs = len(buckets(n_seats)) * len(problem.drafting.depths)
+        graphs = n_graphs * self.n_blocks * figures.GRAPH_BYTES_PER_LAYER + decode_step if on_gpu else 0
         return Budget(
             weights=self.layout.n_bytes,
             workspace=self.workspace_bytes,
@@ -65,14 +65,15 @@ class RankNeeds:
         return 4 * n_words + figures.SEAT_BYTES_PER_VOCAB_ROW * len(self.vocab) + figures.SEAT_SPARE_BYTES
 
     def _workspace_bytes(self) -> int:
-        parts = (part for parts in self.layout.matrices.values() for part in parts)
-        sizes = (tiled_bytes("F16", part.n_rows, part.n_columns) * _n_matrices(part) for part in parts)
+        """Stacks of experts or heads are multiplied straight from their tiles."""
+        parts = (part for parts in self.layout.matrices.values() for part in parts if not part.stack)
+        sizes = (tiled_bytes("F16", part.n_rows, part.n_columns) for part in parts)
         return min(max(sizes, default=0), figures.MAX_WORKSPACE_BYTES)
 
     def _token_bytes(self) -> int:
         """What one token of a prefill pass has alive at its peak. Matmuls read fp16 and write fp32."""
         config, matrices = self.problem.config, self.layout.matrices
-        widest = n_heads = 0
+        widest = 0
         for group, units in self.holding:
             if not units or group.kind in ("embedding", "head"):
                 continue
@@ -84,12 +85,17 @@ class RankNeeds:
                 inputs.append(n_uses * parts[0].n_columns)
             # A token's experts all finish before they are summed, so there both outputs are alive together.
             widest = max(widest, 4 * (sum if group.kind == "experts" else max)(outputs) + 2 * max(inputs))
-            if group.kind == "attention":
-                n_heads = max(n_heads, config.attention.n_heads * len(units) // group.n_units)
-        if self.split.kv_ratio:  # every rank attends with all heads, and gathers every rank's partial result
-            n_heads = config.attention.n_heads * len(self.split.cards)
-        value_dim = config.latent.kv_rank if config.latent else config.attention.head_dim
-        return widest + 4 * (figures.RESIDUAL_COPIES * config.n_embd + n_heads * value_dim)
+        n_partials = len(self.split.cards) if self.split.kv_ratio else 1  # then every rank's is gathered
+        if config.latent:  # the queries are as large, and so is the merged result
+            n_partials += 2
+        return widest + 4 * figures.RESIDUAL_COPIES * config.n_embd + n_partials * self.partial_bytes
+
+    def _partial_bytes(self) -> int:
+        """One token's attention result over one split of the KV. When that is spread, a rank attends with all heads."""
+        config = self.problem.config
+        shares = [len(units) / group.n_units for group, units in self.holding if group.kind == "attention"]
+        n_heads = round(config.attention.n_heads * (1 if self.split.kv_ratio else max(shares, default=0)))
+        return 4 * n_heads * (config.latent.kv_rank if config.latent else config.attention.head_dim)
 
 
 def _n_matrices(part: Part) -> int:

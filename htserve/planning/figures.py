@@ -8,15 +8,16 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # Memory beside the weights and the caches
 
-CUDA_CONTEXT_BYTES = 640 * MIB  # with cuBLAS and the compiled kernels
+CUDA_CONTEXT_BYTES = 640 * MIB  # with cuBLAS, the kernels and torch's small blocks; 620 measured on an H100
 NCCL_BYTES = 192 * MIB
 CPU_PROCESS_BYTES = 384 * MIB
 ALLOCATOR_SLACK = 0.1  # of the activations and graphs
 MAX_WORKSPACE_BYTES = 192 * MIB
 GRAPH_BYTES_PER_LAYER = 96 * KIB  # for each bucket and draft depth
 RESIDUAL_COPIES = 6  # fp32 rows of n_embd that a prefill token has alive at once
-LOGITS_COPIES = 3  # fp32 rows of the whole vocabulary for each decoded position
-ATTENTION_SPLITS_BYTES = 64 * MIB
+LOGPROBS_COPIES = 3  # of the logits, while logprobs are worked out
+MAX_ATTENTION_SPLITS = 32  # each leaves a partial result for every decoded position
+PREFILL_SPARE_BYTES = 96 * MIB  # cuBLAS's workspace, and the attention splits of a short chunk
 SEAT_SPARE_TOKENS = 8
 SEAT_BYTES_PER_VOCAB_ROW = 8  # a penalty count and a bias
 SEAT_SPARE_BYTES = 4 * KIB

@@ -1,0 +1,64 @@
+#!/usr/bin/env python3
+"""A model's perplexity on a text through each of the card's matmul paths, against fp32 arithmetic on the CPU.
+
+perplexity.py MODEL TEXT_FILE [--windows 8]
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from htserve.checkpoint import Checkpoint, open_checkpoint
+from htserve.cuda import Gpu
+from htserve.distributed import Group
+from htserve.layers.quantization.gguf import load_weights
+from htserve.messages import Admit, Chunk, MapPages, Sampling
+from htserve.planning import Options, find_cards, make_plan
+from htserve.runtime.memory import Memory
+from htserve.runtime.model import Commit, Model
+from htserve.text.tokenizer import load_tokenizer
+
+WINDOW = 512
+
+
+def perplexity(checkpoint: Checkpoint, windows: list[list[int]], gpu: Gpu | None, tiled: bool, kv_dtype: str) -> float:
+    options = Options(
+        device="cuda" if gpu else "cpu",
+        context_length=2 * WINDOW,
+        speculative_algorithm="none",
+        kv_cache_dtype=kv_dtype,
+    )
+    plan = make_plan(checkpoint, find_cards()[:1], options)
+    memory = Memory(plan, plan.ranks[0], gpu)
+    shard = memory.shard(Group.solo())
+    model, seats, logprobs = Model(shard, Group.solo()), shard.seats, []
+    load_weights(checkpoint, shard.rank.layout, memory.weights.tensor, gpu, lambda fraction: None)
+    shard.weights.calibrate()
+    seats.map_pages(MapPages(0, 0, list(range(WINDOW // plan.page_tokens))))
+    for tokens in windows:
+        seats.admit(Admit(0, 0, tokens, len(tokens), 0, len(tokens) + 1, Sampling(), [], None))
+        batch, _, _ = seats.prefill([Chunk(0, 0, WINDOW, False)], tiled)
+        logprobs.append(model.logprobs(Commit(model.forward(batch), seats.upload(tokens[1:]), None))[:, 0, 1])
+    return torch.cat(logprobs).mean().neg().exp().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
+    args = parser.parse_args()
+    checkpoint, gpu = open_checkpoint(args.model), Gpu()
+    tokens = load_tokenizer(checkpoint).encode(args.text.read_text(encoding="utf-8"))
+    windows = [tokens[start : start + WINDOW + 1] for start in range(0, len(tokens) - WINDOW, WINDOW)][: args.windows]
+    reference = perplexity(checkpoint, windows, None, False, "f16")
+    print(f"{'CPU, fp32':28}{reference:9.4f}")
+    paths = {"decode kernels": (True, "f16"), "prefill path": (False, "f16"), "decode kernels, q8_0 KV": (True, "q8_0")}
+    for name, path in paths.items():
+        got = perplexity(checkpoint, windows, gpu, *path)
+        print(f"{name:28}{got:9.4f}{got / reference - 1:+9.3%}")
+
+
+if __name__ == "__main__":
+    main()
