@@ -19,7 +19,7 @@ def chat(flags: Namespace) -> None:
     model = client.model()
     if flags.message is None and sys.stdin.isatty():
         _converse(client, model)
-    elif (message := flags.message or sys.stdin.read()).strip():
+    elif (message := flags.message or sys.stdin.buffer.read().decode(errors="replace")).strip():
         _reply(client, model, [{"role": "user", "content": message}])
     else:
         raise UserError("The message is empty. Give one as an argument or on standard input.")

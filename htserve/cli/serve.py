@@ -1,6 +1,7 @@
 """`htserve serve` and `htserve plan`."""
 
 import errno
+import ipaddress
 import json
 import logging
 import signal
@@ -66,6 +67,8 @@ def serve(flags: Namespace) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
     log.info("Listening on %s", url)
+    if not flags.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("Anyone who can reach this port can use the server. --api-key prevents that.")
     asyncio.run(run(app, engine, listener, lambda: log.info("%s is ready at %s (%s start)", name, url, engine.boot)))
 
 
@@ -73,7 +76,8 @@ def _planned(flags: Namespace, cards: str | None = None) -> tuple[Checkpoint, Pl
     given = {name: getattr(flags, name) for name in Options.__struct_fields__}
     options = Options(**{name: value for name, value in given.items() if value is not None})
     checkpoint = open_checkpoint(resolve(flags.model))
-    return checkpoint, make_plan(checkpoint, parse_cards(cards) if cards else find_cards(), options)
+    found = [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
+    return checkpoint, make_plan(checkpoint, found, options)
 
 
 def _listen(host: str, port: int) -> socket.socket:

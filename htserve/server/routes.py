@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from htserve.errors import UserError
+from htserve.hibernate.store import Store
 from htserve.server.intake import read_body
 from htserve.server.schema import takes
 from htserve.server.service import MAX_COUNTED_TOKENS, Served, Service
@@ -46,7 +47,8 @@ async def health(service: Served) -> Response:
 
 @router.get("/status")
 async def status(service: Served) -> Response:
-    return Json(status_of(service))
+    folder = service.engine.hibernate_dir
+    return Json(status_of(service, await asyncio.to_thread(Store(folder).parked) if folder else []))
 
 
 @router.get("/metrics")

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from htserve import __version__
 from htserve.engine import Engine, State
-from htserve.hibernate.store import Parked, Store
+from htserve.hibernate.store import Parked
 from htserve.planning.plan import Budget, DrafterKind, RankPlan
 from htserve.server.meter import Tokens
 from htserve.server.service import Service
@@ -74,7 +74,7 @@ def loading_status(engine: Engine) -> LoadingStatus | None:
     return LoadingStatus(last.stage, last.fraction)
 
 
-def status_of(service: Service) -> Status:
+def status_of(service: Service, parked: list[Parked]) -> Status:
     engine, plan, load = service.engine, service.engine.plan, service.engine.load
     return Status(
         version=__version__,
@@ -89,7 +89,7 @@ def status_of(service: Service) -> Status:
         load=LoadStatus(load.running, load.waiting, load.paused, load.busy_seconds, load.stalled_seconds),
         kv=KvStatus(*(n * plan.page_tokens for n in (plan.n_pages, load.used_pages, load.cached_pages))),
         tokens=service.meter.tokens,
-        parked=Store(engine.hibernate_dir).parked() if engine.hibernate_dir else [],
+        parked=parked,
     )
 
 

@@ -32,7 +32,7 @@ async def answer(reply: Reply, writer: Writer, *, stream: bool) -> Response:
     with closing(reply):
         async for _ in reply.deltas():
             pass
-    return Json(writer.whole())
+    return await asyncio.to_thread(lambda: Json(writer.whole()))  # a long reply with logprobs is many megabytes
 
 
 def event(payload: object, name: str | None = None) -> bytes:

@@ -24,9 +24,9 @@ def run(front, capsys):
 def test_a_pipe_gets_the_answer_alone_and_no_terminal_commands(front, run, monkeypatch):
     front.ranks.script = "<think>\nHmm.\n</think>\n\nOne\x1b[2J\u2028two."
     assert run("chat", "Count.") == "One[2J\u2028two.\n"
-    monkeypatch.setattr("sys.stdin", io.StringIO("Two\nlines"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Two\nlines\xff")))
     run("chat")
-    assert "user\nTwo\nlines" in front.prompt
+    assert "user\nTwo\nlines\ufffd" in front.prompt
 
 
 def test_a_conversation_remembers_its_turns_and_outlives_a_refusal(front, run, monkeypatch):

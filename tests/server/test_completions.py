@@ -110,6 +110,16 @@ def test_each_kind_of_format_becomes_a_constraint(front):
     assert [submit.constraint is not None for submit in front.ranks.submits] == [True, True, True, False]
 
 
+@pytest.mark.parametrize("strict", [True, False, None])
+def test_a_strict_tool_is_bound_by_a_grammar_in_every_protocol(front, strict):
+    function = ADD | {"strict": strict}
+    chat(front, tools=[{"type": "function", "function": function}])
+    front.openai.responses.create(model="any", input="Hi", tools=[function | {"type": "function"}])
+    tool = {"name": "add", "input_schema": ADD["parameters"], "strict": strict}
+    front.anthropic.messages.create(model="any", messages=HI, max_tokens=9, tools=[tool])
+    assert [submit.constraint is not None for submit in front.ranks.submits] == [bool(strict)] * 3
+
+
 def test_text_completion_of_token_ids(front):
     front.ranks.script = "12"
     ids = [*front.tokenizer.encode("12"), N_VOCAB - 1]

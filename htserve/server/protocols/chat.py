@@ -66,6 +66,10 @@ class Function(Struct):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def parsed(self) -> Tool:
+        return Tool(self.name, self.description or "", self.parameters or {}, bool(self.strict))
 
 
 class ChatTool(Struct):
@@ -93,10 +97,9 @@ class ChatRequest(CompletionFields, kw_only=True):
             choice = ToolChoice("required", self.tool_choice.function.name, parallel=False)
         else:
             choice = ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
-        functions = [tool.function for tool in self.tools]
         return Conversation(
             messages=tuple(message.parsed() for message in self.messages),
-            tools=tuple(Tool(f.name, f.description or "", f.parameters or {}) for f in functions),
+            tools=tuple(tool.function.parsed() for tool in self.tools),
             tool_choice=choice,
             output_format=self.output_format(),
             thinking=self.reasoning_effort != "none" if self.reasoning_effort else None,

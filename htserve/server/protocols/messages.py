@@ -60,11 +60,12 @@ class AnthropicTool(Struct):
     name: Name
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
     def parsed(self) -> Tool:
         if self.input_schema is None:
             raise UserError(f"The tool {self.name!r} has no input_schema. Anthropic's built-in tools are not here.")
-        return Tool(self.name, self.description or "", self.input_schema)
+        return Tool(self.name, self.description or "", self.input_schema, bool(self.strict))
 
 
 class AnthropicChoice(Struct, frozen=True):
@@ -145,7 +146,7 @@ class MessageWriter:
     def step(self, delta: Delta) -> bytes:
         events = b""
         if delta.first:  # not sooner, since its usage says how much of the prompt was cached
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(0)}
+            empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(0)}
             events += _event("message_start", message=self._head | empty)
         for block, text in delta.pieces:
             if block is not self._open:

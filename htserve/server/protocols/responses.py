@@ -64,12 +64,13 @@ class LeafTool(Struct):
     name: Name | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
     format: GrammarSpec | None = None
 
     def parsed(self, flat_name: str) -> Tool:
         """A custom tool takes free text. To the model, it is a function of one string."""
         if self.type == "function":
-            return Tool(flat_name, self.description or "", self.parameters or {})
+            return Tool(flat_name, self.description or "", self.parameters or {}, bool(self.strict))
         grammar = self.format.definition if self.format else None
         syntax = f"\n\nThe input follows this grammar:\n{grammar}" if grammar else ""
         return Tool(flat_name, (self.description or "") + syntax, FREE_TEXT)
