@@ -98,7 +98,8 @@ class Projections:
     def __call__(self, x: Activations, batch: Batch, with_queries: bool) -> tuple[Tensor, Tensor, Tensor]:
         config, (q, kv) = self._config, self._input(x)
         if not with_queries:
-            return *(self._shard.empty(batch.n_rows, 0, size) for size in (config.kv_rank, config.rope_dim)), kv
+            no_heads = kv[:, None][:, :0]
+            return no_heads[..., : config.kv_rank], no_heads[..., config.kv_rank :], kv
         if config.q_rank:
             (q,) = self._q_b(self._q_norm(Residual(q), batch))
         sizes = [config.nope_dim, config.rope_dim]

@@ -1,0 +1,78 @@
+"""Sparse models as users get them: through llama.cpp's converter and quantizer, which must both be on PATH."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import gguf
+import pytest
+import torch
+
+from tests.builders import conversion, models
+from tests.builders.writer import TEMPLATE, tokenizer_keys
+from tests.driving import Driver
+from tests.models.sparse import KERNELS, TWINS, assert_reply_matches, assert_server_matches, prompt_of, serving_split
+
+CONVERTER, QUANTIZER = shutil.which("convert_hf_to_gguf.py"), shutil.which("llama-quantize")
+pytestmark = pytest.mark.skipif(not (CONVERTER and QUANTIZER), reason="needs convert_hf_to_gguf.py and llama-quantize")
+
+# The converter knows only published tokenizers, so it is handed the tests' own. All else is its work.
+CONVERT = """
+import json, pathlib, runpy, sys
+script, model_class = sys.argv.pop(1), sys.argv.pop(1)
+source = pathlib.Path(script).resolve().parent
+sys.path[:0] = str(source), str(source / "gguf-py")
+import conversion, gguf
+
+def set_vocab(self):
+    for key, value in json.load(sys.stdin).items():
+        type = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
+        self.gguf_writer.add_key_value(key, value, type)
+
+conversion.get_model_class(model_class).set_vocab = set_vocab
+runpy.run_path(script, run_name="__main__")
+"""
+WIDE = {"hidden_size": 256, "moe_intermediate_size": 256}  # enough for the types with blocks of 256
+CASES = {
+    "qwen3moe": {"architecture": "qwen3moe"},
+    "qwen35moe": {"architecture": "qwen35moe"},
+    "deepseek-v3": {"architecture": "deepseek2", "rope": "yarn", "mtp": False},
+    "deepseek-v2-lite": {"architecture": "deepseek2", "rope": "yarn", "mtp": False, "lite": True},
+}
+
+
+def convert(folder, case):
+    """A Q4_K_M file, and the transformers model with its weights rounded to the file's."""
+    model = models.build(path=folder / "unused.gguf", **case, config=WIDE)
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor.data = tensor.data.clone()  # safetensors refuses views
+    model.config.mtp_num_hidden_layers = 1
+    model.save_pretrained(folder / "hf")
+    exact, path = folder / "f32.gguf", folder / "q4_k_m.gguf"
+    vocabulary = json.dumps(tokenizer_keys(model.config.vocab_size) | {"tokenizer.chat_template": TEMPLATE})
+    arguments = CONVERTER, type(model).__name__, folder / "hf", "--outtype", "f32", "--outfile", exact
+    subprocess.run([sys.executable, "-B", "-c", CONVERT, *arguments], input=vocabulary, text=True, check=True)
+    # llama.cpp knows the models with direct queries only by their number of layers.
+    lite = ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"] if case.get("lite") else []
+    subprocess.run([QUANTIZER, *lite, exact, path, "Q4_K_M", "1"], check=True)
+
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    weights, places = conversion._flatten(model)
+    for name, place in conversion._rearrange(places, model.config, case["architecture"], False, False).items():
+        if tensors[name].tensor_type.name != "F32":
+            rounded = torch.tensor(gguf.dequantize(tensors[name].data, tensors[name].tensor_type)).float()
+            assert (rounded - weights[place]).norm() < 0.1 * rounded.norm(), name
+            weights[place] = rounded
+    assert {"Q4_K", "Q6_K"} <= {tensor.tensor_type.name for name, tensor in tensors.items() if "_exps" in name}
+    return path, model
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_quantized_file_gives_the_models_logprobs(tmp_path, gpu, name):
+    path, model = convert(tmp_path, CASES[name])
+    for device, prompt, n_tokens in (None, prompt_of(140), 12), (gpu, prompt_of(12), 6):
+        reply = Driver(path, device).generate(prompt, n_tokens, temperature=1.0, top_logprobs=5)
+        assert_reply_matches(model, prompt, reply, KERNELS if device else TWINS)
+    with serving_split(path, "--rank-tp-ratio", "2,1,1") as server:
+        assert_server_matches(server, model, prompt_of(140))
