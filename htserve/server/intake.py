@@ -78,7 +78,7 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
 
 
 def parse_body(data: bytes, kind: type[Body]) -> Body:
-    """A null field counts as left out, and an unknown one is ignored."""
+    """A null field counts as left out, an unknown one is ignored, and 20.0 or "20" will do for 20."""
     try:
         fields = _cleaned(json.loads(data), MAX_NESTING)
     except RecursionError:
@@ -88,7 +88,7 @@ def parse_body(data: bytes, kind: type[Body]) -> Body:
     if not isinstance(fields, dict):
         raise UserError("The request's body must be a JSON object.")
     try:
-        return msgspec.convert({key: value for key, value in fields.items() if value is not None}, kind, str_keys=True)
+        return msgspec.convert({key: value for key, value in fields.items() if value is not None}, kind, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"Invalid request: {error}.") from None
 

@@ -26,6 +26,8 @@ def nested(depth):
         (CHAT, b'{"a": "caf\xe9"}', 400, "not valid JSON"),
         (CHAT, b"[]", 400, "JSON object"),
         (CHAT, b'{"temperature": 1e999}', 400, "infinite"),
+        (CHAT, {"temperature": "nan"}, 400, "temperature"),
+        (CHAT, {"max_tokens": 1.5}, 400, "max_tokens"),
         (CHAT, {"top_p": 1.5}, 400, "top_p"),
         (CHAT, {"temperature": 10**400}, 400, "temperature"),
         (CHAT, {"max_tokens": 0}, 400, "at least 1"),
@@ -56,6 +58,14 @@ def test_a_refusal_names_its_cause(front, path, body, status, words):
     assert reply.status_code == status and words in reply.json()["error"]["message"]
     assert (reply.json().get("type") == "error") == (path == "/v1/messages"), "each protocol has its own envelope"
     assert not front.ranks.submits
+
+
+def test_numbers_may_be_spelled_loosely_but_text_stays_text(front):
+    front.http.post("/v1/completions", json={"prompt": ["12"], "max_tokens": 3.0, "temperature": "0.25"})
+    (submit,) = front.ranks.submits
+    assert (front.prompt, submit.max_tokens, submit.sampling.temperature) == ("12", 3, 0.25)
+    front.http.post(CHAT, json={"messages": [{"role": "user", "content": "null"}]})
+    assert "user\nnull" in front.prompt
 
 
 def test_what_is_within_the_limits_is_served(front):
