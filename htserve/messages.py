@@ -179,6 +179,15 @@ class CopySlot(Message, frozen=True):
     target: int
 
 
+class ListTiles(Message, frozen=True):
+    """Replaces the shortlist: the `Plan.n_shortlist_tiles` tiles of the head that drafts may be drawn from."""
+
+    tiles: list[int]
+
+
+Change = Admit | MapPages | CopyPage | CopySlot | ListTiles
+
+
 class Chunk(Struct, frozen=True):
     seat: int
     start: int
@@ -199,12 +208,13 @@ class Decode(Message, frozen=True):
 
     seats: list[int]
     n_drafts: int
+    shortlisted: bool = False
 
 
 class Step(Message, frozen=True):
     """Ranks run steps in order, and within one: `setup` in order, the pass, then `saves`."""
 
-    setup: list[Admit | MapPages | CopyPage | CopySlot]
+    setup: list[Change]
     work: Prefill | Decode
     saves: list[CopySlot] = []
 

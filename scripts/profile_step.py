@@ -4,7 +4,7 @@
     profile_step.py MODEL decode:1x0 decode:8x3@30000 prefill:4096 [--rank-tp-ratio 2,1,1]
 
 decode:BxD is a step of B requests with D drafts each, and prefill:N a pass of N tokens; @C puts C tokens before it.
-With a ratio it times rank 0 alone, with its exchanges left out. Kernels overlap on newer cards, so each is charged the
+decode:BxDs drafts from the shortlist. With a ratio it times rank 0 alone, with its exchanges left out. Kernels overlap on newer cards, so each is charged the
 time from the end of the one before it to its own end.
 """
 
@@ -22,7 +22,7 @@ from htserve.checkpoint import open_checkpoint
 from htserve.cuda import Gpu
 from htserve.distributed import Group
 from htserve.layers.quantization.gguf import load_weights
-from htserve.messages import Admit, Chunk, Decode, MapPages, Prefill, Sampling, Step
+from htserve.messages import Admit, Chunk, Decode, ListTiles, MapPages, Prefill, Sampling, Step
 from htserve.planning import Options, find_cards, make_plan
 from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
@@ -47,7 +47,7 @@ def start(model: Path, options: Options):
 
 def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
     """What sets the case up, and the step to repeat."""
-    kind, size, depth, context = re.fullmatch(r"(decode|prefill):(\d+)(?:x(\d))?(?:@(\d+))?", case).groups()
+    kind, size, depth, short, context = re.fullmatch(r"(decode|prefill):(\d+)(?:x(\d)(s)?)?(?:@(\d+))?", case).groups()
     n_seats, n_new = (int(size), 128) if kind == "decode" else (1, int(size))
     length = int(context or 0) + n_new
     limit = length + 3 * N_STEPS * plan.max_window
@@ -62,7 +62,8 @@ def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
             prefills.append(Step([] if first else setup, Prefill([Chunk(seat, first, stop, stop == length)])))
     if kind == "prefill":
         return prefills[:-1], prefills[-1]
-    return prefills, Step([], Decode(list(range(n_seats)), int(depth)))
+    prefills[-1].setup.append(ListTiles(list(range(plan.n_shortlist_tiles))))
+    return prefills, Step([], Decode(list(range(n_seats)), int(depth), bool(short)))
 
 
 def run(runner: Runner, work: list[Step]) -> list[float]:

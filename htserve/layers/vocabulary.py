@@ -1,11 +1,15 @@
 """The embedding and the head, whose rows are dealt out among the ranks."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.shard import Shard
 from htserve.messages import MAX_TOP_LOGPROBS
+from htserve.planning.plan import Span
 
 
 class Embedding:
@@ -22,16 +26,29 @@ class Embedding:
         return shard.group.all_reduce(x)
 
 
+def own_tiles(tiles: list[int], vocab: Span) -> NDArray[np.int32]:
+    """Numbers tiles of the whole head as this rank does. Another rank's become the one just past its last."""
+    own, n_own = np.array(tiles, np.int32) - vocab.start // TILE_ROWS, row_tiles(len(vocab))
+    own[(own < 0) | (own >= n_own)] = n_own
+    return own
+
+
 class Head:
     def __init__(self, shard: Shard, name: str = "output") -> None:
         self._shard = shard
         self._rows = shard.weights.linear(name) if shard.rank.vocab else None
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        """The logits of this rank's tokens, fp32 [rows, len(vocab)]."""
+    def __call__(self, hidden: Tensor, shortlist: Tensor | None = None) -> Tensor:
+        """The logits of this rank's tokens, fp32 [rows, len(vocab)]: -inf outside a shortlist from `own_tiles`."""
+        n_rows, n_tokens = hidden.shape[0], len(self._shard.rank.vocab)
         if not self._rows:
-            return self._shard.empty(hidden.shape[0], 0)
-        return self._rows(Activations.of(self._shard.gpu, hidden, tiled=True))[0]
+            return self._shard.empty(n_rows, 0)
+        x = Activations.of(self._shard.gpu, hidden, tiled=True)
+        if shortlist is None:
+            return self._rows(x)[0]
+        logits = self._shard.empty(n_rows, row_tiles(n_tokens) + 1, TILE_ROWS).fill_(-torch.inf)
+        logits[:, shortlist] = self._rows.select(shortlist, x).view(n_rows, -1, TILE_ROWS)
+        return logits.flatten(1)[:, :n_tokens]
 
     def logprobs(self, hidden: Tensor, picks: Tensor) -> Tensor:
         """fp64 [rows, 1 + MAX_TOP_LOGPROBS, 2]: (token, logprob) of each row's pick, then of its likeliest tokens."""

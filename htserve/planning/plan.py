@@ -5,11 +5,14 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from htserve.checkpoint.tiles import row_tiles
 from htserve.planning.config import ModelConfig
 
 Device = Literal["cuda", "cpu"]
 KvDtype = Literal["f16", "q8_0"]
 DrafterKind = Literal["none", "mtp", "ngram"]
+
+SHORTLIST_TILES = 4096
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -136,6 +139,11 @@ class Plan(Struct, frozen=True):
     kernels: Literal["htserve", "sgl"] = "htserve"
     reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
     estimate: Speed | None = None  # None on the CPU
+
+    @property
+    def n_shortlist_tiles(self) -> int:
+        """Of the head, for MTP to draft from; none unless that is under half of it."""
+        return SHORTLIST_TILES if self.drafter == "mtp" and row_tiles(self.config.n_vocab) > 2 * SHORTLIST_TILES else 0
 
     @property
     def max_window(self) -> int:

@@ -1,6 +1,8 @@
 """The decode step of one shape, as three CUDA graphs."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from cuda.bindings import driver
@@ -9,6 +11,18 @@ from torch import Tensor
 from htserve.cuda.calls import checked
 from htserve.layers.seats import Seats
 from htserve.runtime.model import Commit, Model
+
+Phase = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the host tells the graphs, at addresses that never change."""
+
+    seats: Tensor  # int32 [n_seats]; -1 is padding
+    drafts: Tensor  # int32 [n_seats, MAX_DRAFTS]
+    masks: Tensor  # int32 [rows, n_vocab / 32]
+    shortlist: Tensor  # int32 [n_shortlist_tiles]
 
 
 class DecodeStep:
@@ -19,21 +33,25 @@ class DecodeStep:
 
     result: Commit
 
-    def __init__(self, model: Model, seats: Seats, seat_ids: Tensor, drafts: Tensor, masks: Tensor, depth: int) -> None:
-        self._model, self._seats, self._depth = model, seats, depth
-        self._seat_ids, self._drafts, self._masks = seat_ids, drafts, masks
-        self.draft: Callable[[], None] = self._draft if depth else lambda: None
-        self.verify: Callable[[], None] = self._verify
-        self.commit: Callable[[], None] = self._commit
+    def __init__(self, model: Model, seats: Seats, inputs: Inputs, bucket: int, depth: int) -> None:
+        self._model, self._seats, self._masks, self._depth = model, seats, inputs.masks, depth
+        self._seat_ids, self._drafts = inputs.seats[:bucket], inputs.drafts[:bucket]
+        self._drafting: dict[bool, Phase] = {}  # by whether it keeps to the shortlist
+        if depth:
+            self._drafting[False] = functools.partial(model.draft, self._seat_ids, self._drafts, depth, None)
+        if depth and len(inputs.shortlist):
+            self._drafting[True] = functools.partial(model.draft, self._seat_ids, self._drafts, depth, inputs.shortlist)
+        self.verify: Phase = self._verify
+        self.commit: Phase = self._commit
 
     def capture(self, pool: "torch.cuda._POOL_HANDLE") -> None:
-        if self._depth:
-            self.draft = _captured(self._draft, pool)
+        self._drafting = {shortlisted: _captured(phase, pool) for shortlisted, phase in self._drafting.items()}
         self.verify = _captured(self._verify, pool)
         self.commit = _captured(self._commit, pool)
 
-    def _draft(self) -> None:
-        self._model.draft(self._seat_ids, self._drafts, self._depth)
+    def draft(self, shortlisted: bool) -> None:
+        if self._depth:
+            self._drafting[shortlisted]()
 
     def _verify(self) -> None:
         self._batch = self._seats.window(self._seat_ids, self._drafts, 0, self._depth + 1)
@@ -43,7 +61,7 @@ class DecodeStep:
         self.result = self._model.commit(self._batch, self._hidden, self._masks)
 
 
-def _captured(phase: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> Callable[[], None]:
+def _captured(phase: Phase, pool: "torch.cuda._POOL_HANDLE") -> Phase:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's threads may call CUDA meanwhile
     phase()

@@ -37,9 +37,9 @@ class Model:
         self._drafter = make_drafter(shard) if is_last else None
         self._sample = Sampler(shard)
 
-    def draft(self, seats: Tensor, drafts: Tensor, depth: int) -> None:
+    def draft(self, seats: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         if self._drafter:
-            self._drafter.propose(seats, drafts, depth)
+            self._drafter.propose(seats, drafts, depth, shortlist)
         self._stages.broadcast(drafts, self._last_stage)
 
     def forward(self, batch: Batch) -> Tensor | None:

@@ -11,9 +11,10 @@ from htserve.distributed import Group
 from htserve.errors import UserError
 from htserve.layers.batch import Batch, Run
 from htserve.layers.shard import Shard
-from htserve.messages import Admit, CopyPage, CopySlot, Decode, MapPages, Prefill, Step, StepResult
+from htserve.layers.vocabulary import own_tiles
+from htserve.messages import Admit, Change, CopyPage, CopySlot, Decode, ListTiles, MapPages, Prefill, Step, StepResult
 from htserve.planning.options import MAX_DRAFTS
-from htserve.runtime.decoding import DecodeStep
+from htserve.runtime.decoding import DecodeStep, Inputs
 from htserve.runtime.model import Commit, Model
 from htserve.runtime.results import Flight, Guest, Mark, download
 from htserve.text.masks import MaskFactory
@@ -24,12 +25,15 @@ class Runner:
         plan = shard.plan
         self._shard, self._seats, self._grammars = shard, shard.seats, grammars
         self._model = Model(shard, stages)
-        self._seat_ids = shard.empty(plan.n_seats, dtype=torch.int32).fill_(-1)
-        self._drafts = shard.empty(plan.n_seats, MAX_DRAFTS, dtype=torch.int32).fill_(-1)
-        self._masks = shard.empty(plan.n_seats * plan.max_window, -(-plan.config.n_vocab // 32), dtype=torch.int32)
+        self._inputs = Inputs(
+            seats=shard.empty(plan.n_seats, dtype=torch.int32).fill_(-1),
+            drafts=shard.empty(plan.n_seats, MAX_DRAFTS, dtype=torch.int32).fill_(-1),
+            masks=shard.empty(plan.n_seats * plan.max_window, -(-plan.config.n_vocab // 32), dtype=torch.int32),
+            shortlist=shard.empty(plan.n_shortlist_tiles, dtype=torch.int32).zero_(),
+        )
         self._decode_steps = {
-            (n, depth): DecodeStep(self._model, self._seats, self._seat_ids[:n], self._drafts[:n], self._masks, depth)
-            for n in plan.buckets
+            (bucket, depth): DecodeStep(self._model, self._seats, self._inputs, bucket, depth)
+            for bucket in plan.buckets
             for depth in plan.draft_depths
         }
         self._guests: dict[int, Guest] = {}
@@ -53,7 +57,7 @@ class Runner:
             batch = Batch(self._seats.upload([0] * n_rows), runs, n_rows, decoding=False, tiled=tiled)
             hidden = self._model.rehearse(batch)
             n_rows //= 2
-        self._model.logprobs(self._model.commit(batch, hidden, self._masks))
+        self._model.logprobs(self._model.commit(batch, hidden, self._inputs.masks))
 
     def launch(self, step: Step) -> None:
         start = Mark(self._seats.device)
@@ -72,7 +76,7 @@ class Runner:
         yields, self._last_end = flight.yields, flight.end
         return StepResult(yields, flight.end.seconds_since(flight.start), flight.start.seconds_since(previous_end))
 
-    def _apply(self, change: Admit | MapPages | CopyPage | CopySlot) -> None:
+    def _apply(self, change: Change) -> None:
         caches = self._shard.caches
         match change:
             case Admit():
@@ -83,6 +87,8 @@ class Runner:
                 caches.pages[target] = caches.pages[source]
             case CopySlot(source, target):
                 caches.slots[target] = caches.slots[source]
+            case ListTiles(tiles):
+                self._inputs.shortlist.copy_(self._seats.upload(own_tiles(tiles, self._shard.rank.vocab)))
 
     def _admit(self, request: Admit) -> None:
         self._seats.admit(request)
@@ -102,17 +108,17 @@ class Runner:
         if any(guest and guest.matcher for guest in guests):
             self._fill_masks(guests, [[]] * len(guests))
         hidden = None if hidden is None else hidden.index_select(0, end_rows)
-        return guests, self._model.commit(ends, hidden, self._masks, samples=any(guests))
+        return guests, self._model.commit(ends, hidden, self._inputs.masks, samples=any(guests))
 
     def _decode(self, work: Decode) -> tuple[list[Guest | None], Commit]:
         guests: list[Guest | None] = [self._guests[seat] for seat in work.seats]
         buckets = self._shard.plan.buckets
         bucket = buckets[bisect.bisect_left(buckets, len(guests))]
-        self._seat_ids[:bucket] = self._seats.upload(work.seats + [-1] * (bucket - len(guests)))
+        self._inputs.seats[:bucket] = self._seats.upload(work.seats + [-1] * (bucket - len(guests)))
         step = self._decode_steps[bucket, work.n_drafts]
-        step.draft()
+        step.draft(work.shortlisted)
         if any(guest and guest.matcher for guest in guests):
-            drafts, drafted = download(self._drafts), Mark(self._seats.device)
+            drafts, drafted = download(self._inputs.drafts), Mark(self._seats.device)
             step.verify()
             drafted.wait()
             for flight in self._flights:
@@ -124,7 +130,7 @@ class Runner:
         return guests, step.result
 
     def _fill_masks(self, guests: Sequence[Guest | None], drafts: list[list[int]]) -> None:
-        masks = np.full((len(guests), len(drafts[0]) + 1, self._masks.shape[1]), -1, np.int32)
+        masks = np.full((len(guests), len(drafts[0]) + 1, self._inputs.masks.shape[1]), -1, np.int32)
         for guest, its_drafts, its_masks in zip(guests, drafts, masks, strict=True):
             if guest and guest.matcher:
                 try:
@@ -132,4 +138,4 @@ class Runner:
                 except UserError as error:
                     guest.fail(error)
         rows = self._seats.upload(masks).flatten(0, 1)
-        self._masks[: len(rows)] = rows
+        self._inputs.masks[: len(rows)] = rows

@@ -21,6 +21,7 @@ from htserve.scheduling.depth import DepthChooser
 from htserve.scheduling.image import CacheImage
 from htserve.scheduling.request import Request, Seated
 from htserve.scheduling.seating import Seating, Setup
+from htserve.scheduling.shortlist import Shortlist
 from htserve.scheduling.tree import Node
 
 PREFILL_TOKENS_PER_DECODE = 256  # leaves decoding about a fifth of a GPU's time beside a long prompt
@@ -45,6 +46,7 @@ class Scheduler:
         self._plan = plan
         self.seating = Seating(plan)
         self._depth = DepthChooser(plan)
+        self._shortlist = Shortlist(plan.n_shortlist_tiles)
         self._launched: deque[Launched] = deque()
         self._finished: dict[int, tuple[Node, int]] = {}  # id: its last page and its prompt's length
         self._n_decodes_owed = 0
@@ -130,6 +132,7 @@ class Scheduler:
             if n_tokens + chunk.stop - chunk.start <= self._plan.chunk_tokens:  # whole or not at all
                 n_tokens += chunk.stop - chunk.start
                 chunks.append(chunk)
+                self._shortlist.follow_prompt(seated.request.tokens[chunk.start : chunk.stop])
                 saves += self.seating.advance(seated)
                 if chunk.samples:
                     yielding[seated.seat] = seated
@@ -165,7 +168,9 @@ class Scheduler:
         self._launched.append(Launched({seated.seat: seated for seated in batch}, n_drafts))
         self._n_decodes_owed = max(self._n_decodes_owed - 1, 0)
         self._n_prefills_in_a_row = 0
-        return Step(setup, Decode([seated.seat for seated in batch], n_drafts))
+        if shortlisted := bool(n_drafts) and self._shortlist.pays:
+            setup += self._shortlist.news()
+        return Step(setup, Decode([seated.seat for seated in batch], n_drafts, shortlisted))
 
     def _pause(self, seated: Seated) -> None:
         self.seating.unseat(seated)
@@ -200,6 +205,7 @@ class Scheduler:
             return Output(id, [], n_cached=n_cached, error=got.error)
 
         request.tokens += got.tokens
+        self._shortlist.follow_output(got.tokens)
         seated.n_steps_ahead -= 1
         seated.n_tokens_ahead -= (n_drafts or 0) + 1
         stopped = got.tokens[-1] in request.submit.end_tokens

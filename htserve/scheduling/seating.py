@@ -3,14 +3,14 @@
 from collections import deque
 from itertools import islice
 
-from htserve.messages import Admit, CopyPage, CopySlot, MapPages
+from htserve.messages import Admit, Change, CopyPage, CopySlot, MapPages
 from htserve.planning.plan import Plan
 from htserve.scheduling.cache import PrefixCache, Weight
 from htserve.scheduling.chunks import MIN_GAIN, Border, cut, cut_for_states
 from htserve.scheduling.request import Request, Seated
 from htserve.scheduling.tree import Match, common_length
 
-Setup = list[Admit | MapPages | CopyPage | CopySlot]
+Setup = list[Change]
 
 
 class Seating:

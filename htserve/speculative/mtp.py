@@ -16,6 +16,9 @@ from htserve.layers.sampler import Sampler
 from htserve.layers.shard import Shard
 from htserve.layers.vocabulary import Embedding, Head
 from htserve.models import make_block
+from htserve.speculative.ngram import Ngram
+
+SURE_MATCH = 16  # once the output has repeated this many tokens of the context, it is copying, and copies draft better
 
 
 class CachingMixer(Protocol):
@@ -40,6 +43,7 @@ class Mtp:
         self._head_norm = Norm(shard, own_or_shared("shared_head_norm", "output_norm"))
         self._head = Head(shard, own_or_shared("shared_head_head", "output"))
         self._sample = Sampler(shard)
+        self._copier = Ngram(shard, SURE_MATCH)
 
     def observe(self, batch: Batch, states: Sequence[Tensor]) -> None:
         """Caches the rows' KV from the model's true hidden states. With one layer, nothing else of them is needed."""
@@ -48,14 +52,15 @@ class Mtp:
         x = self._block.attn_norm(self._join(previous, batch), batch)
         cast(CachingMixer, self._block.mixer).remember(x, batch)
 
-    def propose(self, seats: Tensor, drafts: Tensor, depth: int) -> None:
+    def propose(self, seats: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         hidden = None
         for index in range(depth):
             batch = self._shard.seats.window(seats, drafts, index, index + 1)
             x = self._join(self._last_hidden(batch) if hidden is None else hidden, batch)
             self._block(x, batch)
             hidden = self._head_norm.floats(x)
-            self._sample(self._head(hidden), batch, drafts[:, index])
+            self._sample(self._head(hidden, shortlist), batch, drafts[:, index])
+        self._copier.overrule(seats, drafts, depth)
 
     def _last_hidden(self, batch: Batch) -> Tensor:
         return self._shard.caches.last_hidden.index_select(0, batch.column("slot"))

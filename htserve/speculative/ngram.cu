@@ -1,6 +1,8 @@
 // See ngram.py. One block a seat. Macros: SHORTEST, LONGEST.
 #include "layers/batch.cuh"
 
+constexpr int AT_ONCE = 16;
+
 extern "C" __global__ void __launch_bounds__(1024)
 propose(const Seat* seats, const int* history, int history_stride, const int* batch_seats, int* drafts, int depth) {
   __shared__ u64 of_warps[32];
@@ -11,10 +13,16 @@ propose(const Seat* seats, const int* history, int history_stride, const int* ba
   const int last = seats[seat].length;
 
   u64 best = 0;  // a match's length, then where it ends
-  for (int end = threadIdx.x; end < last; end += 1024) {
-    int length = 0;
-    while (length < LONGEST && length <= end && tokens[end - length] == tokens[last - length]) length++;
-    best = max(best, (u64)length << 32 | end);
+  for (int first = threadIdx.x; first < last; first += 1024 * AT_ONCE) {
+    u32 hits = 0;  // most places fail at their last token
+    UNROLL for (int i = 0; i < AT_ONCE; i++) hits |= (tokens[min(first + 1024 * i, last)] == tokens[last]) << i;
+    for (; hits; hits &= hits - 1) {
+      const int end = first + 1024 * (__ffs(hits) - 1);
+      if (end >= last) break;
+      int length = 1;
+      while (length < LONGEST && length <= end && tokens[end - length] == tokens[last - length]) length++;
+      best = max(best, (u64)length << 32 | end);
+    }
   }
   best = warp_max(best);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = best;
@@ -22,6 +30,6 @@ propose(const Seat* seats, const int* history, int history_stride, const int* ba
   best = warp_max(of_warps[threadIdx.x % 32]);
 
   const int end = (u32)best, index = threadIdx.x;
-  if (index < depth)
-    drafts[blockIdx.x * MAX_DRAFTS + index] = best >> 32 >= SHORTEST ? tokens[end + 1 + index % (last - end)] : -1;
+  if (index < depth && best >> 32 >= SHORTEST)
+    drafts[blockIdx.x * MAX_DRAFTS + index] = tokens[end + 1 + index % (last - end)];
 }

@@ -78,6 +78,29 @@ def test_mtp_drafts_what_transformers_layers_would(tmp_path, name):
         assert draft == models.draft_logits(model, tokens)[-1].argmax()
 
 
+@pytest.mark.parametrize("on_kernels", [False, True])
+def test_a_shortlist_limits_the_drafts_and_follows_the_conversation(tmp_path, monkeypatch, gpu, on_kernels):
+    """Only its moving quarter holds words, and those are too few for a new reply, though enough to say it again."""
+    monkeypatch.setattr("htserve.planning.plan.SHORTLIST_TILES", 20)
+    monkeypatch.setattr("htserve.scheduling.shortlist.MAX_MISS_RATE", 1.0)
+    path, device = build_quick(tmp_path / "model.gguf", n_vocab=2000, noise=0.02), gpu if on_kernels else None
+    plain = Driver(path, device).generate([300], 5).tokens
+    driver, accepted = Driver(path, device, speculative_algorithm="mtp"), []
+    for _ in range(2):
+        assert driver.generate([300], 5).tokens == plain
+        accepted.append(driver.scheduler.load.accepted)
+    assert accepted == [0, 3]
+
+
+def test_a_long_copy_overrules_mtp(quick):
+    """The MTP layer alone misses some of the loop."""
+    loop = Driver(quick).generate([300], 120).tokens
+    assert loop[-1] in loop[60:-1], "this model soon loops"
+    driver = Driver(quick, speculative_algorithm="mtp")
+    driver.generate([300, *loop], 41)
+    assert driver.scheduler.load.accepted == driver.scheduler.load.drafted == 30
+
+
 def copied(tokens, depth):
     for length in range(min(LONGEST, len(tokens)), SHORTEST - 1, -1):
         for stop in range(len(tokens) - 1, length - 1, -1):
@@ -94,5 +117,5 @@ def test_ngram_copies_the_longest_and_latest_match(tmp_path, gpu):
             for seat, tokens in enumerate(histories):
                 shard.seats.admit(Admit(seat, seat, tokens, length, 0, 2048, Sampling(), [], None))
             drafts = shard.empty(4, 7, dtype=torch.int32)
-            Ngram(shard).propose(shard.seats.upload([0, 1, 2, 3]), drafts, 5)
+            Ngram(shard).propose(shard.seats.upload([0, 1, 2, 3]), drafts, 5, None)
             assert drafts[:, :5].tolist() == [copied(tokens, 5) for tokens in histories]
