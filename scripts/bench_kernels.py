@@ -8,6 +8,7 @@ layer at more sizes. Each product follows a small kernel that writes its input, 
 """
 
 import argparse
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from htserve.checkpoint.blocks import BLOCKS
 from htserve.checkpoint.tiles import tiled_bytes
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf import Activations, Weights, load_weights
-from htserve.layers.quantization.gguf.calibration import ROTATION_BYTES, GraphStopwatch
+from htserve.layers.quantization.gguf.calibration import GraphStopwatch
+from htserve.layers.quantization.gguf.formats import type_macros
+from htserve.layers.quantization.gguf.launches import BUCKETS, candidates, count_slices
 from htserve.planning.figures import MAX_WORKSPACE_BYTES
 from htserve.planning.plan import Layout, Part, Span
 from htserve.planning.sgl import UNREADABLE
@@ -32,6 +35,7 @@ SHAPES = {  # each part's rows, and the columns
     "ssm_out": ((5120,), 6144),
 }
 N_CALLS = 8
+ROTATION_BYTES = 300 << 20  # several times any L2
 
 
 def random_rows(type: str, n_columns: int) -> np.ndarray:
@@ -103,6 +107,13 @@ def read_ceiling(gpu: Gpu) -> float:
     return words.nbytes / GraphStopwatch()(lambda: read((len(words) // 4096,), 256, words))
 
 
+def start_compiling(gpu: Gpu, types: list[str]) -> None:
+    heights, n_columns = SHAPES["ffn_gate_up"]
+    for type, bucket in itertools.product(types, BUCKETS):
+        for launch in candidates(bucket, gated=True):
+            launch.kernel(gpu, type_macros([type]), count_slices(sum(heights), n_columns))
+
+
 def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
@@ -121,6 +132,7 @@ def main() -> None:
     if unknown := set(args.types) - set(BLOCKS):
         parser.error(f"{unknown.pop()} is not one of {', '.join(BLOCKS)}")
     gpu = Gpu()
+    start_compiling(gpu, args.types)
     ceiling = read_ceiling(gpu)
     print(f"{torch.cuda.get_device_name()}: read ceiling {ceiling / 1e9:,.0f} GB/s")
 

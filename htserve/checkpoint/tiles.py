@@ -2,7 +2,7 @@
 
 from htserve.checkpoint.blocks import row_bytes
 
-REPACK_VERSION = 1  # snapshots hold tiles, so raise this whenever a type's tile changes
+REPACK_VERSION = 2  # snapshots hold tiles, so raise this whenever a type's tile changes
 TILE_ROWS = 16
 TILE_COLUMNS = 256
 

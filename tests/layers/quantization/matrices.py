@@ -25,11 +25,11 @@ def random_blocks(type, shape, rng):
     return kept[:wanted].reshape(*shape[:-1], -1)
 
 
-def write_tensors(path, tensors, seed=0):
+def write_tensors(path, tensors, seed=0, make_blocks=random_blocks):
     """`tensors` maps names to (type, shape). Returns the checkpoint, and the gguf package's values by name."""
     rng, writer, values = np.random.default_rng(seed), gguf.GGUFWriter(path, "test"), {}
     for name, (type, shape) in tensors.items():
-        blocks, kind = random_blocks(type, shape, rng), gguf.GGMLQuantizationType[type]
+        blocks, kind = make_blocks(type, shape, rng), gguf.GGMLQuantizationType[type]
         writer.add_tensor(name, blocks, raw_dtype=kind)
         values[name] = torch.from_numpy(gguf.dequantize(blocks, kind).astype(np.float32))
     writer.write_header_to_file()

@@ -5,7 +5,7 @@ import torch
 
 from htserve.layers.quantization.gguf import Activations, calibration
 from htserve.layers.quantization.gguf.calibration import Calibration, Prefill
-from htserve.layers.quantization.gguf.launches import BUCKETS, candidates
+from htserve.layers.quantization.gguf.launches import BUCKETS, Prefetch, candidates
 from tests.layers.quantization.matrices import error, random_rows, random_weights
 
 
@@ -19,7 +19,8 @@ def test_no_launch_or_batch_changes_a_bit(gpu, tmp_path, gated, n_columns):
         return linear.gated(x).to_float() if gated else linear.product(x)
 
     alone = torch.cat([result([token]) for token in range(5)])
-    for launch in {launch for bucket in BUCKETS for launch in candidates(bucket, gated)}:
+    kinds = {launch for bucket in BUCKETS for launch in candidates(bucket, gated)}
+    for launch in [launch for launch in kinds if launch.prefetch == Prefetch.ALWAYS]:
         linear.launches = dict.fromkeys(BUCKETS, launch)
         tokens = [3 * i % 5 for i in range(8 * launch.groups + 3)]
         assert torch.equal(result(tokens), alone[tokens]), launch

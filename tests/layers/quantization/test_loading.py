@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
+from htserve.errors import UserError
 from htserve.layers.quantization.gguf import Weights, load_weights, loading
 from htserve.planning.plan import Layout, Part, Span, Vector
 from tests.layers.quantization.matrices import error, load, part_bytes, write_tensors
@@ -39,3 +41,20 @@ def test_a_rank_gets_its_slices(gpu, tmp_path, monkeypatch, on_gpu, piece_bytes)
     load_weights(checkpoint, layout, again, device, shares.append)
     assert torch.equal(again, weights.buffer)
     assert shares == sorted(shares) and shares[-1] == 1
+
+
+def test_the_largest_q4_k_weights(gpu, tmp_path):
+    def load_steps_of(step):
+        blocks = np.full((16, 144), 255, np.uint8)  # every scale is 63 and every code 15
+        blocks[:, :4] = np.array([1e-3, 0], np.float16).view(np.uint8)
+        blocks[9, :2] = np.array([step / 63], np.float16).view(np.uint8)
+        checkpoint, values = write_tensors(
+            tmp_path / f"{step}.gguf", {"w": ("Q4_K", ())}, make_blocks=lambda *_: blocks
+        )
+        part = Part("w", "Q4_K", (Span(0, 16),), (Span(0, 256),), 0, blocks.size)
+        return load(checkpoint, Layout({"w": (part,)}, {}, blocks.size), gpu).linear("w"), values["w"]
+
+    linear, expected = load_steps_of(3.99)
+    assert error(linear.dequantize(), expected) < 1e-3
+    with pytest.raises(UserError, match="w has neighbouring weights that differ by 60"):
+        load_steps_of(4.01)

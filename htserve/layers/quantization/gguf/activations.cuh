@@ -1,7 +1,7 @@
 // Where a kernel stores a matmul's fp16 input. It takes `*x.arguments` as (u16* x, int x_columns, int x_tiled).
 //
-// Tiled order is [token / 8][column / 256][j][token % 8][t][8], for column % 256 = 64 t + 8 j + 0..7, which makes a warp's
-// load of the tensor cores' B operand one run of 512 bytes. Otherwise the order is row-major.
+// Tiled order is [token / 8][column / 256][j][token % 8][t][8], for column % 256 = 64 t + 8 j + 0..7, which makes a
+// warp's load of the tensor cores' B operand one run of 512 bytes. Otherwise the order is row-major.
 #pragma once
 #include "cuda/prelude.cuh"
 

@@ -18,8 +18,8 @@ from htserve.layers.quantization.gguf.launches import BUCKETS, UNSPLIT, Launch, 
 from htserve.layers.quantization.gguf.tiled import TiledLinear, accumulating_in_half
 
 MIN_TUNED_BYTES = 4 << 20  # a smaller matrix's time goes to starting and ending, whatever the launch
-ROTATION_BYTES = 300 << 20  # of distinct weights in one timing, if the model has them: more than any L2 holds
-MAX_ROTATION = 8
+MAX_NEIGHBOUR_BYTES = 256 << 20  # a larger one, such as the head, would drown the matrix that is being timed
+N_TURNS = 6  # products of one shape in a timing, each of another layer's matrix if there are enough
 CROSSOVERS = (64, 128, 192, 256, 384, MAX_TILED_TOKENS)
 HALF_SUMS_MIN_SPEEDUP, HALF_SUMS_MAX_ERROR = 1.2, 1e-2
 
@@ -76,7 +76,7 @@ class Calibration:
         self._gpu, self._card, self._stopwatch = gpu, card, stopwatch
 
     def tune(self, linears: Sequence[TiledLinear]) -> None:
-        """Sets each one's launches, and asks for their kernels."""
+        """Sets their launches, and asks for their kernels. They come in the order in which the model runs them."""
         shapes: dict[object, list[TiledLinear]] = {}
         for linear in linears:
             if _n_bytes(linear) >= MIN_TUNED_BYTES:
@@ -86,7 +86,7 @@ class Calibration:
             for (linear, *_), bucket in itertools.product(shapes.values(), BUCKETS):  # so that all compile at once
                 for launch in candidates(bucket, linear.can_gate):
                     linear.kernel(launch)
-            return {bucket: self._fastest(alike, bucket) for bucket in BUCKETS}
+            return {bucket: self._fastest(alike, bucket, linears) for bucket in BUCKETS}
 
         for alike in shapes.values():
             launches = self._cached(alike[0], dict[int, Launch], functools.partial(measure, alike))
@@ -102,13 +102,18 @@ class Calibration:
             return Prefill()
         return self._cached(linear, Prefill, lambda: self._measure_prefill(linear))
 
-    def _fastest(self, alike: list[TiledLinear], bucket: int) -> Launch:
-        rotation = alike[: min(MAX_ROTATION, -(-ROTATION_BYTES // _n_bytes(alike[0])))]
+    def _fastest(self, alike: list[TiledLinear], bucket: int, linears: Sequence[TiledLinear]) -> Launch:
+        """Kernels overlap, and one that is quick alone may hold up the next. So each is timed with its neighbours."""
+        turns = []
+        for linear in (alike * N_TURNS)[:N_TURNS]:
+            place = linears.index(linear)
+            around = linears[max(0, place - 1) : place + 2]
+            turns += [each for each in around if each is linear or _n_bytes(each) <= MAX_NEIGHBOUR_BYTES]
 
         def seconds(launch: Launch) -> float:
-            for linear in rotation:
+            for linear in alike:
                 linear.launches[bucket] = launch
-            return self._seconds(rotation * -(-MAX_ROTATION // len(rotation)), bucket, tiled=True)
+            return self._seconds(turns, bucket, tiled=True)
 
         return min(candidates(bucket, alike[0].can_gate), key=seconds)
 
@@ -138,11 +143,12 @@ class Calibration:
 
     def _seconds(self, linears: list[TiledLinear], n_tokens: int, tiled: bool) -> float:
         """Each product follows a small kernel that writes its input, as in a model."""
-        rows = torch.randn(n_tokens, linears[0].n_columns, device=self._gpu.device)
+        rows = torch.randn(n_tokens, max(linear.n_columns for linear in linears), device=self._gpu.device)
 
         def work() -> None:
             for linear in linears:
-                (linear.gated if linear.can_gate else linear.product)(Activations.of(self._gpu, rows, tiled))
+                x = Activations.of(self._gpu, rows[:, : linear.n_columns], tiled)
+                (linear.gated if linear.can_gate else linear.product)(x)
 
         return self._stopwatch(work)
 

@@ -3,7 +3,8 @@
 
 // `n_tiles` tiles of the parts, from row of tiles `first` on -> row-major fp16, times `factor`.
 // One warp a tile, and four in a block.
-extern "C" __global__ void __launch_bounds__(128) dequantize(PARTS_PARAMETERS, int width, int first, int n_tiles, float factor, uint4* out) {
+extern "C" __global__ void __launch_bounds__(128)
+    dequantize(PARTS_PARAMETERS, int width, int first, int n_tiles, float factor, uint4* out) {
   __shared__ uint4 turned[4][8][36];  // padded against bank conflicts
   const Part parts[] = PARTS;
   const int lane = threadIdx.x % 32, warp = warp_index(), tile = blockIdx.x * 4 + warp;
@@ -38,7 +39,8 @@ template <class Format, class...> struct First { using Type = Format; };
 
 // The rows `ids - first_row` of a matrix of one part -> fp32 [ids, n_columns], with zeros for rows that it lacks.
 // One warp a tile; grid (ids, columns of tiles).
-extern "C" __global__ void __launch_bounds__(32) lookup(const u8* tiles, int n_rows, int n_columns, const int* ids, int first_row, float* out) {
+extern "C" __global__ void __launch_bounds__(32)
+    lookup(const u8* tiles, int n_rows, int n_columns, const int* ids, int first_row, float* out) {
   using Format = First<TYPES>::Type;
   __shared__ u32 pairs[128];
   const int lane = threadIdx.x;

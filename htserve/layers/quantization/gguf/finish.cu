@@ -2,8 +2,10 @@
 #include "layers/quantization/gguf/product.cuh"
 
 // Adds what `wide` left: [n_slices, height, groups] fragments. A warp takes one fragment of the product.
-extern "C" __global__ void __launch_bounds__(256) add_slices(const float4* slices, int n_slices, int height, PRODUCT_PARAMETERS) {
-  const int n_groups = (n_tokens + 7) / 8, per_slice = height * n_groups * 32, n_sums = gated ? per_slice / 2 : per_slice;
+extern "C" __global__ void __launch_bounds__(256)
+    add_slices(const float4* slices, int n_slices, int height, PRODUCT_PARAMETERS) {
+  const int n_groups = (n_tokens + 7) / 8, per_slice = height * n_groups * 32;
+  const int n_sums = gated ? per_slice / 2 : per_slice;
   const int i = blockIdx.x * 256 + threadIdx.x, place = i / 32 / n_groups, group = i / 32 % n_groups;
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -23,7 +25,8 @@ extern "C" __global__ void __launch_bounds__(256) add_slices(const float4* slice
 
 // cuBLAS's fp16 [tokens, 2, n_columns], still to be multiplied by `factor` -> row-major silu(first half) * second half.
 // A thread takes 8 columns; grid (tokens, columns / 1024).
-extern "C" __global__ void __launch_bounds__(128) gate(const uint4* product, int n_columns, float factor, u16* x, int x_columns, int x_tiled) {
+extern "C" __global__ void __launch_bounds__(128)
+    gate(const uint4* product, int n_columns, float factor, u16* x, int x_columns, int x_tiled) {
   const int token = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * 8;
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -40,7 +43,8 @@ extern "C" __global__ void __launch_bounds__(128) gate(const uint4* product, int
 }
 
 // cuBLAS's fp16, times `factor` -> fp32. A thread takes one word of 8 values.
-extern "C" __global__ void __launch_bounds__(256) widen(const uint4* halves, int n_words, float factor, float4* floats) {
+extern "C" __global__ void __launch_bounds__(256)
+    widen(const uint4* halves, int n_words, float factor, float4* floats) {
   const int i = blockIdx.x * 256 + threadIdx.x;
   let_next_kernel_start();
   wait_for_previous_kernel();

@@ -1,8 +1,10 @@
 """The ways to run a tiled product. For one matrix they all give the same bits, so the choice is only one of speed."""
 
+from enum import IntEnum
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from htserve.checkpoint.tiles import column_tiles
 from htserve.cuda import Gpu, Kernel
@@ -12,54 +14,59 @@ STAGE_BYTES = 4096  # of one group of tokens
 BUCKETS = (8, 16, 32, 64, 128)  # tokens; a batch takes the launch of the first that holds it, or else of the last
 
 
-class Narrow(Struct, frozen=True, tag=True):
+class Prefetch(IntEnum):
+    """When a warp asks L2 for tiles ahead of those it holds. It pays for some shapes, and costs for others."""
+
+    NEVER = 0
+    ONCE = 1  # while it waits for the previous kernel
+    ALWAYS = 2
+
+
+class Blocking(Struct, frozen=True, tag=True):
+    groups: int
+    rows: int
+    strips: int
+    registers: int
+    prefetch: Prefetch = Prefetch.NEVER
+
+    @property
+    def macros(self) -> dict[str, int]:
+        return {"GROUPS": self.groups, "ROWS": self.rows, "STRIPS": self.strips, "REGISTERS": self.registers}
+
+
+class Narrow(Blocking, frozen=True):
     """See narrow.cu."""
 
-    groups: int
-    rows: int
-    strips: int
-    registers: int
-    ahead: int = 0
-    sustain: int = 1 << 20
-    extra: tuple[tuple[str, int], ...] = ()
-
     def kernel(self, gpu: Gpu, types: dict[str, str], n_slices: int) -> Kernel:
-        shape = {"GROUPS": self.groups, "ROWS": self.rows, "STRIPS": self.strips, "REGISTERS": self.registers}
-        return gpu.kernel(HERE / "narrow.cu", "narrow", SLICES=n_slices, **shape, **types, **dict(self.extra))
+        return gpu.kernel(HERE / "narrow.cu", "narrow", SLICES=n_slices, **self.macros, **types)
 
 
-class Wide(Struct, frozen=True, tag=True):
+class Wide(Blocking, frozen=True):
     """See wide.cu."""
 
-    groups: int
-    rows: int
-    strips: int
-    registers: int
-    split: bool
-    ahead: int = 0
-    extra: tuple[tuple[str, int], ...] = ()
+    split: bool = True
 
     def kernel(self, gpu: Gpu, types: dict[str, str], n_slices: int) -> Kernel:
-        shape = {"GROUPS": self.groups, "ROWS": self.rows, "STRIPS": self.strips, "REGISTERS": self.registers}
-        return gpu.kernel(HERE / "wide.cu", "wide", SPLIT=self.split, **shape, **types, **dict(self.extra))
+        return gpu.kernel(HERE / "wide.cu", "wide", SPLIT=self.split, **self.macros, **types)
 
 
 Launch = Narrow | Wide
-UNSPLIT = Wide(4, 1, 4, 96, split=False, ahead=1)  # serves any batch, since it needs no workspace
+UNSPLIT = Wide(4, 1, 4, 96, Prefetch.ALWAYS, split=False)  # serves any batch, since it needs no workspace
 
 
 def count_slices(n_rows: int, n_columns: int) -> int:
-    """Fixes the order of a matrix's sums: see product.cuh."""
+    """Fixes the order of a matrix's sums: see product.cuh. A short matrix needs more of them to fill a card."""
     return 8 if n_rows < 8192 and column_tiles(n_columns) >= 8 else 4
 
 
 def candidates(bucket: int, gated: bool) -> list[Launch]:
     """The launches worth timing. The first is the default."""
-    strips = 2 if gated else 1
-    if bucket == 8:
-        return [Narrow(1, 1, strips, 80, 1), Narrow(1, 1, strips, 64, 1)]
-    if bucket == 16:
-        return [Narrow(2, 1, strips, 80), Narrow(2, 2, strips, 128)]
+    if bucket <= 16:
+        strips = 2 if gated else 1
+        shapes = [(1, 80), (1, 64)] if bucket == 8 else [(1, 80), (2, 128)]
+        return [Narrow(bucket // 8, rows, strips, registers, when) for rows, registers in shapes for when in Prefetch]
     if bucket == 32:
-        return [Wide(4, 1, 4, 96, True, 1), UNSPLIT]
-    return [Wide(8, 2, 4, 168, True, 1), Wide(8, 1, 4, 128, True, 1), Wide(8, 1, 8, 128, False, 1), UNSPLIT]
+        wide = [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT]
+    else:
+        wide = [Wide(8, 2, 4, 168), Wide(8, 1, 4, 128), Wide(8, 2, 8, 255, split=False), UNSPLIT]
+    return [replace(launch, prefetch=when) for launch in wide for when in (Prefetch.NEVER, Prefetch.ALWAYS)]

@@ -13,6 +13,7 @@ from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS, column_tiles, row_tiles, tiled_bytes
 from htserve.cuda import Gpu
 from htserve.cuda.staging import SLOT_BYTES, StagingRing, Transfer, sender
+from htserve.errors import UserError
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.linear import floats
 from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector, to_floats
@@ -46,6 +47,7 @@ def load_weights(
             Transfer(piece.n_bytes, piece.gather, functools.partial(repacker.repack, piece))
             for piece in _reporting(work, progress)
         )
+        repacker.check()
     progress(1.0)
 
 
@@ -58,6 +60,9 @@ class Repacker:
         self.kernels = {
             type: gpu.kernel(REPACK, "repack", **type_macros([type])) for type in {piece.part.type for piece in work}
         }
+        names = sorted({piece.part.tensor for piece in work})
+        self.flags = torch.zeros(len(names), dtype=torch.int32, device=gpu.device)
+        self.flag_of = dict(zip(names, self.flags, strict=True))
 
     def repack(self, piece: Piece, staged: Tensor) -> None:
         part, (n_matrices, n_rows, n_bytes) = piece.part, piece.shape
@@ -65,7 +70,15 @@ class Repacker:
         start = part.offset + piece.matrices.start * tiled_bytes(part.type, part.n_rows, part.n_columns)
         tiles = self.buffer[start + tiled_bytes(part.type, piece.rows.start, part.n_columns) :]
         grid = n_matrices * row_tiles(n_rows), column_tiles(part.n_columns)
-        self.kernels[part.type](grid, 32, blocks, n_rows, n_bytes, tiles)
+        self.kernels[part.type](grid, 32, blocks, n_rows, n_bytes, tiles, self.flag_of[part.tensor])
+
+    def check(self) -> None:
+        for name, overflows in zip(self.flag_of, self.flags.tolist(), strict=True):
+            if overflows:
+                raise UserError(
+                    f"{name} has neighbouring weights that differ by 60 or more: too much for the Q4_K kernels. "
+                    "Download the file again in case it is damaged, or use another quantization, such as Q5_K_M."
+                )
 
 
 def _dequantize(piece: Piece, buffer: Tensor) -> None:

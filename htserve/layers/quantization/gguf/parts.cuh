@@ -16,14 +16,15 @@ struct Part {
 #define PART(i) Part{tiles##i, height##i, type##i}
 #define PARTS {PART(0), PART(1), PART(2), PART(3), PART(4), PART(5)}
 
-// N_ROWS neighbouring rows of tiles of one part: what a warp works on. Strips count through the parts in order, but in a
-// gated product they alternate between the gate and the part that it gates.
+// N_ROWS neighbouring rows of tiles of one part: what a warp works on. Strips count through the parts in order, but in
+// a gated product they alternate between the gate and the part that it gates.
 template <int N_ROWS> struct Strip {
   Part part;
   int first;  // its first row of tiles, in the part
   int place;  // and in the product
 
-  DEV Strip(const Part (&parts)[MAX_PARTS], int strip, bool gated) : part(parts[0]), first(strip * N_ROWS), place(first) {
+  DEV Strip(const Part (&parts)[MAX_PARTS], int strip, bool gated)
+      : part(parts[0]), first(strip * N_ROWS), place(first) {
     if (gated) {
       if (strip % 2) part = parts[1];
       place = first = strip / 2 * N_ROWS;

@@ -1,10 +1,12 @@
 // Where a product goes, and the order of its sums.
 //
-// A matrix's columns of tiles are dealt out in turn to its slices, whose number depends only on its shape. A slice is one
-// chain of tensor-core steps from zero, and the slices are then added from first to last. Every kernel keeps to that
-// order, so neither the batch nor the choice of kernel changes a bit of a token's result.
+// A matrix's columns of tiles are dealt out in turn to its slices, whose number depends only on its shape. A slice is
+// one chain of tensor-core steps from zero, and the slices are then added from first to last. Every kernel keeps to
+// that order, so neither the batch nor the choice of kernel changes a bit of a token's result.
 #pragma once
 #include "layers/quantization/gguf/activations.cuh"
+
+enum { PREFETCH_NEVER, PREFETCH_ONCE, PREFETCH_ALWAYS };  // as in launches.py
 
 DEV float silu(float x) { return __fdividef(x, 1.f + __expf(-x)); }
 DEV float4 fragment(const float (&sums)[4]) { return make_float4(sums[0], sums[1], sums[2], sums[3]); }
@@ -13,8 +15,8 @@ DEV float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b
 #define PRODUCT_PARAMETERS void *y, int y_columns, int n_tokens, int gated
 #define PRODUCT Product{y, y_columns, n_tokens}
 
-// fp32 [n_tokens, columns], or tiled activations if the product is gated. A warp stores one C fragment at a time: a row of
-// tiles times a group of 8 tokens.
+// fp32 [n_tokens, columns], or tiled activations if the product is gated. A warp stores one C fragment at a time: a row
+// of tiles times a group of 8 tokens.
 struct Product {
   void* y;
   int columns, n_tokens;

@@ -90,8 +90,8 @@ class TiledLinear(Linear):
         launch = self.launches[TOKEN_GROUP]
         assert isinstance(launch, Narrow) and launch.rows == 1
         grid = -(-x.n_tokens // TOKEN_GROUP), -(-len(tiles) // launch.strips)
-        arguments = *self._matrix, x.data, product, product.shape[1], x.n_tokens, 0, tiles, len(tiles), 0, 0
-        self.kernel(launch)(grid, 32 * launch.strips * self.n_slices, *arguments)
+        arguments = *self._matrix, x.data, product, product.shape[1], x.n_tokens, 0, launch.prefetch
+        self.kernel(launch)(grid, 32 * launch.strips * self.n_slices, *arguments, tiles, len(tiles))
         return product
 
     def lookup(self, ids: Tensor, first_row: int) -> Tensor:
@@ -109,19 +109,20 @@ class TiledLinear(Linear):
         n_groups, height = -(-x.n_tokens // TOKEN_GROUP), self.width // TILE_ROWS
         n_slices = min(self.n_slices, self._tiles_wide)
         launch = self.launches[next((bucket for bucket in BUCKETS if x.n_tokens <= bucket), BUCKETS[-1])]
-        if isinstance(launch, Wide) and launch.split and n_slices * height * n_groups * 512 > len(self._workspace):
+        slices_bytes = 4 * n_slices * self.width * n_groups * TOKEN_GROUP
+        if isinstance(launch, Wide) and launch.split and slices_bytes > len(self._workspace):
             launch = UNSPLIT
         n_strips = sum(-(-height // launch.rows) for height in self._heights)
         grid = -(-n_groups // launch.groups), -(-n_strips // launch.strips)
         kernel, output = self.kernel(launch), (y, y.shape[1], x.n_tokens, int(gated))
+        arguments = *self._matrix, x.data, *output, launch.prefetch
         if isinstance(launch, Narrow):
-            threads = 32 * launch.strips * self.n_slices
-            kernel(grid, threads, *self._matrix, x.data, *output, None, 0, launch.ahead, launch.sustain)
+            kernel(grid, 32 * launch.strips * self.n_slices, *arguments, None, 0)
             return
         kernel(
             (*grid, n_slices if launch.split else 1),
             32 * launch.strips,
-            *(*self._matrix, x.data, *output, n_slices, self._workspace, height, launch.ahead),
+            *(*arguments, n_slices, height, self._workspace),
             shared_bytes=2 * launch.groups * STAGE_BYTES,
         )
         if launch.split:

@@ -18,9 +18,17 @@ template <class Format, class... Others, class Body> DEV void with_format(int i,
 // The warp's number in its block, in a way that tells the compiler that its lanes agree.
 DEV int warp_index() { return shfl(threadIdx.x / 32, 0); }
 
-// Adds the products of N_ROWS tiles of one column of tiles with N_GROUPS groups of 8 tokens. `x(m, j)` gives the lane's token
-// of group m at its columns 8 j .. 8 j + 7. A sum is the tensor cores' C fragment: see mma().
-template <class Format, int N_ROWS, int N_GROUPS, class X>
+// SHRUNK sums are quicker to make for some formats, and must go through unshrink() when they are complete.
+enum class Sums { PLAIN, SHRUNK };
+
+template <class Format, int N_ROWS, int N_GROUPS> DEV void unshrink(float (&sums)[N_ROWS][N_GROUPS][4]) {
+  UNROLL for (int r = 0; r < N_ROWS; r++)
+    UNROLL for (int i = 0; i < 4 * N_GROUPS; i++) sums[r][i / 4][i % 4] *= Format::SHRINK;
+}
+
+// Adds the products of N_ROWS tiles of one column of tiles with N_GROUPS groups of 8 tokens. `x(m, j)` gives the lane's
+// token of group m at its columns 8 j .. 8 j + 7. A sum is the tensor cores' C fragment: see mma().
+template <Sums SUMS = Sums::PLAIN, class Format, int N_ROWS, int N_GROUPS, class X>
 DEV void multiply_tiles(const Format (&tiles)[N_ROWS], X x, float (&sums)[N_ROWS][N_GROUPS][4]) {
   Scales scales[N_ROWS];
   UNROLL for (int r = 0; r < N_ROWS; r++) scales[r] = tiles[r].scales();
@@ -28,11 +36,12 @@ DEV void multiply_tiles(const Format (&tiles)[N_ROWS], X x, float (&sums)[N_ROWS
     uint4 b[N_GROUPS];
     UNROLL for (int m = 0; m < N_GROUPS; m++) b[m] = x(m, j);
     UNROLL for (int r = 0; r < N_ROWS; r++) {
-      u32 upper[4], lower[4];
-      tiles[r].decode(scales[r], 0, j, upper);
-      tiles[r].decode(scales[r], 1, j, lower);
-      UNROLL for (int m = 0; m < N_GROUPS; m++) mma(sums[r][m], upper[0], lower[0], upper[1], lower[1], b[m].x, b[m].y);
-      UNROLL for (int m = 0; m < N_GROUPS; m++) mma(sums[r][m], upper[2], lower[2], upper[3], lower[3], b[m].z, b[m].w);
+      u32 w[2][4];
+      UNROLL for (int h = 0; h < 2; h++)
+        if constexpr (SUMS == Sums::SHRUNK && Format::SHRINK > 1) tiles[r].decode_shrunk(scales[r], h, j, w[h]);
+        else tiles[r].decode(scales[r], h, j, w[h]);
+      UNROLL for (int m = 0; m < N_GROUPS; m++) mma(sums[r][m], w[0][0], w[1][0], w[0][1], w[1][1], b[m].x, b[m].y);
+      UNROLL for (int m = 0; m < N_GROUPS; m++) mma(sums[r][m], w[0][2], w[1][2], w[0][3], w[1][3], b[m].z, b[m].w);
     }
   }
 }

@@ -66,10 +66,9 @@ struct NVFP4 : Codebook<144, false, MXFP4_MAGNITUDES> {
   }
 
   DEV Scales scales() const {  // an E4M3 number's bits, put in a half, give 1/256 of its value
-    constexpr u32 TIMES_128 = 0x58005800;
     Scales s;
     UNROLL for (int i = 0; i < 4; i++)
-      s.scale[i] = hmul(prmt(word[META / 32 + i / 2], 0, i % 2 ? 0x4342 : 0x4140) << 7, TIMES_128);
+      s.scale[i] = hmul(prmt(word[META / 32 + i / 2], 0, i % 2 ? 0x4342 : 0x4140) << 7, power_of_2(7));
     return s;
   }
 };

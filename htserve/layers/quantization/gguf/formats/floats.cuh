@@ -2,10 +2,10 @@
 #pragma once
 #include "layers/quantization/gguf/formats/record.cuh"
 
-// A record would take 64 or 128 registers, and a kernel that mixes types has the registers of its largest. So a lane only
-// notes where its record lies, has it brought to L2, and reads it piece by piece.
+// A record would take 64 or 128 registers, and a kernel that mixes types has the registers of its largest. So a lane
+// only notes where its record lies, has it brought to L2, and reads it piece by piece.
 template <int WIDTH> struct Floats {
-  static constexpr int ROW_BYTES = 256 * WIDTH, TILE_BYTES = 16 * ROW_BYTES;
+  static constexpr int ROW_BYTES = 256 * WIDTH, TILE_BYTES = 16 * ROW_BYTES, SHRINK = 1;
   const u8* source[2];  // when packing, the lane's share of each row; when decoding, its first piece
 
   static DEV void prepare() {}
@@ -13,8 +13,8 @@ template <int WIDTH> struct Floats {
 
   DEV void store(u8* tile, int lane) const {
     for (int i = 0; i < 8 * WIDTH; i++) {
-      const int group = i / (WIDTH / 2), h = group % 2, j = group / 2;
-      reinterpret_cast<uint4*>(tile)[32 * i + lane] = reinterpret_cast<const uint4*>(source[h])[j * WIDTH / 2 + i % (WIDTH / 2)];
+      const int group = i / (WIDTH / 2), h = group % 2, from = group / 2 * (WIDTH / 2) + i % (WIDTH / 2);
+      reinterpret_cast<uint4*>(tile)[32 * i + lane] = reinterpret_cast<const uint4*>(source[h])[from];
     }
   }
 

@@ -1,5 +1,5 @@
-// The types in which an index picks 4 or 8 weights from a table, scaled by d * (2 s + 1). type_macros() defines the *_GRIDs.
-// Below, a group is 8 columns of a row, and `group` counts them from the start of the 256.
+// The types in which an index picks 4 or 8 weights from a table, scaled by d * (2 s + 1). type_macros() defines the
+// *_GRIDs. Below, a group is 8 columns of a row, and `group` counts them from the start of the 256.
 #pragma once
 #include "layers/quantization/gguf/formats/record.cuh"
 
@@ -19,29 +19,32 @@ template <const u32* GRID, int WORDS> struct SharedGrid {
 
 // The scales of a record from bit AT on: one of WIDTH bits for each SPAN columns.
 template <int AT, int WIDTH, int SPAN, class Format> DEV Scales odd_scales(const Format& record) {
-  constexpr u32 ONE = 0x3c003c00, TWO = 0x40004000;
   const u32 d = record.shared();
   Scales s;
-  UNROLL for (int i = 0; i < 4; i++) s.scale[i] = hmul(hfma(record.integer_fields(AT, WIDTH, 16 * i / SPAN, 0), TWO, ONE), d);
+  UNROLL for (int i = 0; i < 4; i++)
+    s.scale[i] = hmul(hfma(record.integer_fields(AT, WIDTH, 16 * i / SPAN, 0), power_of_2(1), power_of_2(0)), d);
   return s;
 }
 
-// An entry is ENTRY magnitudes, a byte each, in units of 2^-UNIT. A group has SIGNS signs: of 7, the eighth is their parity.
-// The record starts with a 16-bit plane for each sign, so one shift brings a pair's signs into place.
-// `Blocks` reads a GGUF row: index(row, entry), signs(row, group) and scale(row, span).
+// An entry is ENTRY magnitudes, a byte each, in units of 2^-UNIT. A group has SIGNS signs: of 7, the eighth is their
+// parity. The record starts with a 16-bit plane for each sign, so one shift brings a pair's signs into place. `Blocks`
+// reads a GGUF row: index(row, entry), signs(row, group) and scale(row, span).
 template <class Blocks, const u32* GRID, int ENTRY, int INDEX_BITS, int SIGNS, int SPAN, int UNIT>
 struct SignedGrid : Record<32 * INDEX_BITS / ENTRY + 4 * SIGNS + 128 / SPAN + 2> {
   using Table = SharedGrid<GRID, (ENTRY / 4) << INDEX_BITS>;
   static constexpr int PER_GROUP = 8 / ENTRY, INDICES = 16 * SIGNS, SCALES = INDICES + 16 * PER_GROUP * INDEX_BITS;
 
   static DEV void prepare() { Table::fill(); }
-  static DEV constexpr int index_bit(int h, int j, int e) { return INDICES + ((2 * j + h) * PER_GROUP + e) * INDEX_BITS; }
+  static DEV constexpr int index_bit(int h, int j, int e) {
+    return INDICES + ((2 * j + h) * PER_GROUP + e) * INDEX_BITS;
+  }
 
   DEV void pack(const u8* row, int h, int t) {
     NO_UNROLL for (int j = 0; j < 8; j++) {
       const int group = 8 * t + j;
       for (int i = 0; i < SIGNS; i++) this->put(16 * i + 2 * j + h, 1, Blocks::signs(row, group) >> i & 1);
-      for (int e = 0; e < PER_GROUP; e++) this->put(index_bit(h, j, e), INDEX_BITS, Blocks::index(row, group * PER_GROUP + e));
+      for (int e = 0; e < PER_GROUP; e++)
+        this->put(index_bit(h, j, e), INDEX_BITS, Blocks::index(row, group * PER_GROUP + e));
     }
     for (int i = 0; i < 64 / SPAN; i++) this->put_field(SCALES, 4, i, h, Blocks::scale(row, 64 / SPAN * t + i));
     this->put_shared(h, t, half_at(row));
@@ -58,9 +61,10 @@ struct SignedGrid : Record<32 * INDEX_BITS / ENTRY + 4 * SIGNS + 128 / SPAN + 2>
   }
 
   DEV void decode(const Scales& s, int h, int j, u32 (&w)[4]) const {
+    const auto index = [&](int e) { return this->get(index_bit(h, j, e), INDEX_BITS); };
     uint2 bytes;
-    if constexpr (ENTRY == 8) bytes = reinterpret_cast<const uint2*>(Table::words())[this->get(index_bit(h, j, 0), INDEX_BITS)];
-    else bytes = make_uint2(Table::words()[this->get(index_bit(h, j, 0), INDEX_BITS)], Table::words()[this->get(index_bit(h, j, 1), INDEX_BITS)]);
+    if constexpr (ENTRY == 8) bytes = reinterpret_cast<const uint2*>(Table::words())[index(0)];
+    else bytes = make_uint2(Table::words()[index(0)], Table::words()[index(1)]);
     UNROLL for (int p = 0; p < 4; p++) {
       const u32 magnitudes = hmul(byte_integers(p < 2 ? bytes.x : bytes.y, p % 2, 0, UNIT), both(s.scale[j / 2], h));
       w[p] = magnitudes ^ (s.offset[p] << (15 - 2 * j - h) & 0x80008000);
@@ -136,15 +140,16 @@ template <class Blocks, int SPAN, int SHIFT_SPAN> struct TernaryGrid : Record<46
   DEV Scales scales() const { return odd_scales<SCALES, 3, SPAN>(*this); }
 
   DEV void decode(const Scales& s, int h, int j, u32 (&w)[4]) const {
-    constexpr u32 EIGHTH = 0x30003000;
     const u32 entry = Table::words()[this->get((2 * j + h) * 11, 11)], scale = s.scale[j / 2];
-    const u32 offset = hmul(scale, this->fields(SHIFTS, 1, 8 * j / SHIFT_SPAN) << 15 | EIGHTH);
+    const u32 offset = hmul(scale, this->fields(SHIFTS, 1, 8 * j / SHIFT_SPAN) << 15 | power_of_2(-3));
     UNROLL for (int p = 0; p < 4; p++) w[p] = hfma(integers(entry, 4 * p, 2, 1), both(scale, h), both(offset, h));
   }
 };
 
 struct IQ1_S : TernaryGrid<IQ1_S, 32, 32> {
-  static DEV u32 index(const u8* row, int group) { return row[2 + group] | bits_at(row + 34, group / 4 * 16 + group % 4 * 3, 3) << 8; }
+  static DEV u32 index(const u8* row, int group) {
+    return row[2 + group] | bits_at(row + 34, group / 4 * 16 + group % 4 * 3, 3) << 8;
+  }
   static DEV u32 shifts_down(const u8* row, int group) { return row[35 + group / 4 * 2] >> 7; }
   static DEV u32 scale(const u8* row, int span) { return row[35 + 2 * span] >> 4 & 7; }
   static DEV u32 d(const u8* row) { return half_at(row); }

@@ -6,7 +6,8 @@
 // fit whole in each word, and the others strung through the SPARE bits at the words' tops.
 template <int ROW_BYTES, int BITS, int BIAS, bool AFFINE = false> struct Integers : Record<ROW_BYTES> {
   using Record<ROW_BYTES>::word;
-  static constexpr int WHOLE = 16 / BITS, SPARE = 16 % BITS, META = 128 * BITS;  // META is the first bit after the codes
+  static constexpr int WHOLE = 16 / BITS, SPARE = 16 % BITS;
+  static constexpr int META = 128 * BITS;  // the first bit after the codes
 
   template <class Code> DEV void put_codes(int h, int t, Code code_of_column) {
     NO_UNROLL for (int c = 0; c < 64; c++) {
@@ -21,9 +22,6 @@ template <int ROW_BYTES, int BITS, int BIAS, bool AFFINE = false> struct Integer
 
   DEV u32 codes(int pair) const {
     const int i = pair % 16, first = pair / 16 * BITS;
-#if FAST
-    if (i < WHOLE * BITS) { int at = i % WHOLE * BITS; u32 v = word[first + i / WHOLE]; if (at + BITS > 10) v >>= 6, at -= 6; return v & twice(ones(BITS) << at); }
-#endif
     if (i < WHOLE * BITS) return integers(word[first + i / WHOLE], i % WHOLE * BITS, BITS, BIAS);
     constexpr int UNIT = 10 - BITS;
     const int start = (i - WHOLE * BITS) * BITS;
@@ -46,7 +44,8 @@ template <int ROW_BYTES, int BITS, int BIAS, bool AFFINE = false> struct Integer
 
 // ---- Blocks of 32 that start with an fp16 scale, and an fp16 offset if AFFINE ----
 
-template <int BITS, bool AFFINE, class Base = Integers<32 * BITS + 16 + 16 * AFFINE, BITS, AFFINE ? 0 : 1 << (BITS - 1), AFFINE>>
+template <int BITS, bool AFFINE,
+          class Base = Integers<32 * BITS + 16 + 16 * AFFINE, BITS, AFFINE ? 0 : 1 << (BITS - 1), AFFINE>>
 struct Blocks32 : Base {
   static constexpr int BLOCK = Base::ROW_BYTES / 8, HEAD = 2 + 2 * AFFINE, META = 128 * BITS;
 
@@ -147,8 +146,44 @@ template <int BITS> struct WithMinimums : Integers<32 * BITS + 16, BITS, 0, true
   }
 };
 
-using Q4_K = WithMinimums<4>;
 using Q5_K = WithMinimums<5>;
+
+// The commonest type saves half of its fp16 arithmetic. A code at bit 3 or 7 of a half, with nothing else set, is a
+// subnormal number, so it needs no conversion if the scale makes up for its smallness. Such scales fit in fp16 only for
+// weights that are SHRINK times too small, and only while a block's 32 weights span less than 60.
+struct Q4_K : WithMinimums<4> {
+  static constexpr int SHRINK = 128;
+
+  DEV void pack(const u8* row, int h, int t) {
+    WithMinimums::pack(row, h, t);
+    if (h == 1)
+      for (int i = 0; i < FIRST; i++) word[i] = word[i] << 3 | word[i] >> 29;
+  }
+
+  DEV Scales scales() const {  // for each 32 columns, one for the codes at bit 3 and one for those at bit 7
+    Scales s = WithMinimums::scales();
+    UNROLL for (int i = 0; i < 4; i++)
+      s.scale[i] = hmul(s.scale[i], power_of_2(i % 2 ? 10 : 14)), s.offset[i] = hmul(s.offset[i], power_of_2(-7));
+    return s;
+  }
+
+  DEV bool overflows() const {
+    const Scales s = scales();
+    return (((s.scale[0] & 0x7c007c00) + 0x04000400 | (s.scale[2] & 0x7c007c00) + 0x04000400) & 0x80008000) != 0;
+  }
+
+  DEV void decode_shrunk(const Scales& s, int h, int j, u32 (&w)[4]) const {
+    UNROLL for (int p = 0; p < 4; p++) {
+      const u32 codes = p < 2 ? word[2 * j + h] : prmt(word[2 * j + h], 0, 0x0321);
+      w[p] = hfma(codes & twice(p % 2 ? 0x780 : 0x78), both(s.scale[j / 4 * 2 + p % 2], h), both(s.offset[j / 2], h));
+    }
+  }
+
+  DEV void decode(const Scales& s, int h, int j, u32 (&w)[4]) const {
+    decode_shrunk(s, h, j, w);
+    UNROLL for (int p = 0; p < 4; p++) w[p] = hmul(w[p], power_of_2(7));
+  }
+};
 
 struct Q6_K : Integers<210, 6, 32> {
   DEV void pack(const u8* row, int h, int t) {

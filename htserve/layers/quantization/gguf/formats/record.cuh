@@ -1,5 +1,6 @@
-// What every format shares. A tile is 16 rows x 256 columns, in exactly the bytes of its GGUF blocks. Lane (g = lane / 4,
-// t = lane % 4) owns columns 64 t .. 64 t + 63 of rows g and g + 8, called h = 0 and 1, and its bits of them are its record.
+// What every format shares. A tile is 16 rows x 256 columns, in exactly the bytes of its GGUF blocks. Lane (g = lane /
+// 4, t = lane % 4) owns columns 64 t .. 64 t + 63 of rows g and g + 8, called h = 0 and 1, and its bits of them are its
+// record.
 //
 // A format is a Record with three functions:
 //   pack(row, h, t)          adds the lane's share of row h, given that row's 256 columns as GGUF blocks
@@ -9,11 +10,13 @@
 #pragma once
 #include "cuda/prelude.cuh"
 
+DEV constexpr u32 twice(u32 half) { return half * 0x00010001u; }
+DEV constexpr u32 power_of_2(int exponent) { return twice((15 + exponent) << 10); }
+DEV constexpr u32 ones(int width) { return (1u << width) - 1; }
+
 // Bits masked into the mantissa of a power of two are an exact integer-to-half conversion, once that power is taken off
 // again. This is the pair of halves in which mantissa bit `unit` counts 1.
-DEV constexpr u32 magic(int unit) { return (25u - unit) * 0x04000400u; }
-DEV constexpr u32 twice(u32 half) { return half * 0x00010001u; }
-DEV constexpr u32 ones(int width) { return (1u << width) - 1; }
+DEV constexpr u32 magic(int unit) { return power_of_2(10 - unit); }
 
 // The `width`-bit integers at bit `at` of both halves of a word, less `bias`, as halves.
 DEV u32 integers(u32 word, int at, int width, int bias) {
@@ -52,6 +55,7 @@ struct Scales {  // for each 16 of the lane's columns, a pair of halves: row 0's
 template <int ROW_BYTES_> struct Record {
   static constexpr int ROW_BYTES = ROW_BYTES_, TILE_BYTES = 16 * ROW_BYTES, BYTES = ROW_BYTES / 2;
   static constexpr int LAST_BYTE = 8 * BYTES - 8;
+  static constexpr int SHRINK = 1;  // otherwise there is a faster decode_shrunk(), whose weights are divided by it
   u32 word[BYTES / 4 + BYTES % 4 / 2 + BYTES % 2];  // the 2-byte and the 1-byte piece get a word each
 
   static DEV void prepare() {}  // called by the whole block, before any decoding
