@@ -3,9 +3,9 @@
 
     profile_step.py MODEL decode:1x0 decode:8x3@30000 prefill:4096 [--rank-tp-ratio 2,1,1]
 
-decode:BxD is a step of B requests with D drafts each, and prefill:N a pass of N tokens; @C puts C tokens before it.
-decode:BxDs drafts from the shortlist. With a ratio it times rank 0 alone, with its exchanges left out. Kernels overlap on newer cards, so each is charged the
-time from the end of the one before it to its own end.
+decode:BxD is a step of B requests with D drafts each, and decode:BxDs drafts from the shortlist. prefill:N is a pass of
+N tokens. @C puts C tokens before either. With a ratio it times rank 0 alone, with its exchanges left out.
+Kernels overlap on newer cards, so each is charged the time from the end of the one before it to its own end.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The part of a large vocabulary that drafts are drawn from, since a pass over the whole head is most of a draft's cost.
+"""The part of a large vocabulary that drafts are drawn from: a pass over the whole head is most of their cost.
 
 It is a list of the head's tiles. Three quarters are the lowest ids, which in a BPE vocabulary are the commonest
 tokens, and the rest follow the conversations. A token outside it costs a draft, and never changes the output.
