@@ -21,6 +21,7 @@ import httpx
 
 MAX_GROWTH = 1.05  # of the last third's peak over the middle third's; the first third fills the pools
 QUESTIONS = ["Hello", "Tell me a story.", "What is the capital of France?", "Count from 1 to 20."]
+SYSTEM_PROMPTS = ["Be brief.", *(f"Keep rule {n} in mind. " * 12 for n in range(3))]  # long enough to be cached
 BAD_BODIES = [b"{", b"[]", b'{"messages": 7}', b'{"temperature": NaN}', b"[" * 5000]
 ENDINGS = {  # what only a finished reply holds, whole or streamed
     "/v1/chat/completions": '"completion_tokens"',
@@ -32,7 +33,9 @@ ENDINGS = {  # what only a finished reply holds, whole or streamed
 
 def valid_body(path: str, rng: random.Random) -> dict[str, Any]:
     question, limit = f"{rng.choice(['', rng.random()])} {rng.choice(QUESTIONS)}".strip(), rng.randint(1, 24)
-    body: dict[str, Any] = {"prompt": question, "input": question, "messages": [{"role": "user", "content": question}]}
+    rules = rng.choice(SYSTEM_PROMPTS)
+    messages = [{"role": "system", "content": rules}, {"role": "user", "content": question}]
+    body: dict[str, Any] = {"prompt": f"{rules} {question}", "input": messages, "messages": messages}
     body |= {"max_tokens": limit, "max_output_tokens": limit, "temperature": rng.choice([0, 0.8])}
     body |= {"stream": rng.random() < 0.5, "stream_options": {"include_usage": True}}
     extras: list[dict[str, Any]] = [{}, {"n": 2}, {"stop": "e"}, {"regex": f"[a-z]{{{limit}}}{rng.randrange(10**6)}"}]

@@ -77,7 +77,8 @@ def _planned(flags: Namespace, cards: str | None = None) -> tuple[Checkpoint, Pl
     options = Options(**{name: value for name, value in given.items() if value is not None})
     checkpoint = open_checkpoint(resolve(flags.model))
     found = [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
-    return checkpoint, make_plan(checkpoint, found, options)
+    parked = Store(flags.hibernate_dir).splits(checkpoint.files) if flags.hibernate_dir else []
+    return checkpoint, make_plan(checkpoint, found, options, parked)
 
 
 def _listen(host: str, port: int) -> socket.socket:

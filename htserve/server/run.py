@@ -29,7 +29,6 @@ class HttpServer(uvicorn.Server):
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-                timeout_graceful_shutdown=DRAIN_SECONDS,
             )
         )
 
@@ -37,6 +36,11 @@ class HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Left to `run`, since the ranks must be stopped too."""
         yield
+
+    def hang_up(self) -> None:
+        """On the clients that are stalled in sending or in reading. Their handlers see an ordinary disconnect."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 async def run(app: FastAPI, engine: Engine, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -58,4 +62,7 @@ async def run(app: FastAPI, engine: Engine, listener: socket.socket, on_ready: C
         server.should_exit = True
         with contextlib.suppress(asyncio.CancelledError):
             await engine.stop()
+            await asyncio.wait([serving], timeout=DRAIN_SECONDS)
+        server.hang_up()
+        with contextlib.suppress(asyncio.CancelledError):
             await serving

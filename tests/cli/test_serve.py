@@ -74,8 +74,10 @@ def test_a_request_made_while_loading_is_served_and_a_signal_ends_everything(mod
     assert model.name in htserve("status", "--hibernate-dir", tmp_path).stdout
 
 
-def test_a_signal_while_loading_leaves_no_rank(model):
-    with serving(model, *CPU, ready=False) as server:
+def test_a_signal_while_loading_leaves_no_rank_and_waits_for_no_stalled_client(model):
+    with serving(model, *CPU, ready=False) as server, socket.socket() as stalled:
+        stalled.connect(("127.0.0.1", httpx.URL(server.url).port))
+        stalled.send(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
         (rank,) = httpx.get(f"{server.url}/status", trust_env=False, timeout=300).json()["ranks"]
         assert server.stop() == 0 and "Traceback" not in server.log
     assert not is_alive(rank["pid"])

@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from htserve.engine import MAX_WAITING
+from htserve.messages import Loading
 from tests.server.scripted import N_CACHED, wait_until
 
 
@@ -67,6 +68,15 @@ def test_a_stalled_reader_holds_nobody_up_and_loses_nothing(front):
         lines = link.getresponse().read().splitlines()
     chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
     assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in chunks) == 8000
+
+
+def test_health_reports_progress_until_the_server_can_serve(front, monkeypatch):
+    assert front.http.get("/health").status_code == 200
+    monkeypatch.setattr(front.engine, "state", "loading")
+    assert front.http.get("/health").json()["loading"] == {"stage": "starting", "fraction": 0}
+    monkeypatch.setattr(front.engine, "loading", {0: Loading(0, "weights", 0.25)})
+    reply = front.http.get("/health")
+    assert (reply.status_code, reply.json()["loading"]) == (503, {"stage": "weights", "fraction": 0.25})
 
 
 def test_only_generation_wakes_and_a_failed_wake_is_a_503(front):
