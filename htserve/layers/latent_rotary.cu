@@ -5,10 +5,10 @@
 constexpr int RANK = ROW_VALUES - ROPE_DIM, WARPS = 4;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-latent_rotary(const Run* runs, const float* q_latent, int latent_row_stride, int latent_head_stride, const float* q_rope,
-              int rope_row_stride, int rope_head_stride, int n_heads, const float* kv, int kv_stride, const float* norm,
-              float eps, const float* frequencies, float magnitude, u8* pages, i64 page_bytes, const int* page_tables,
-              int table_stride, u16* queries) {
+latent_rotary(const Run* runs, const float* q_latent, int latent_row_stride, int latent_head_stride,
+              const float* q_rope, int rope_row_stride, int rope_head_stride, int n_heads, const float* kv,
+              int kv_stride, const float* norm, float eps, const float* frequencies, float magnitude, u8* pages,
+              i64 page_bytes, const int* page_tables, int table_stride, u16* queries) {
   const int lane = threadIdx.x % 32, head = blockIdx.z * WARPS + threadIdx.x / 32;
   const bool is_query = head < n_heads;
   let_next_kernel_start();
@@ -18,8 +18,9 @@ latent_rotary(const Run* runs, const float* q_latent, int latent_row_stride, int
   const int position = run.position + blockIdx.x;
   if ((int)blockIdx.x >= run.n_live || head > n_heads || !(is_query || is_cached(position))) return;
 
-  const float* latent = is_query ? q_latent + row * latent_row_stride + head * latent_head_stride : kv + row * kv_stride;
-  const float* rope = is_query ? q_rope + row * rope_row_stride + head * rope_head_stride : latent + RANK;
+  kv += row * kv_stride;
+  const float* latent = is_query ? q_latent + row * latent_row_stride + head * latent_head_stride : kv;
+  const float* rope = is_query ? q_rope + row * rope_row_stride + head * rope_head_stride : kv + RANK;
   float x[ROW_VALUES / 32], sum = 0;
   UNROLL for (int i = 0; i < RANK / 32; i++) {
     const float value = x[ROPE_DIM / 32 + i] = latent[32 * i + lane];
@@ -33,11 +34,13 @@ latent_rotary(const Run* runs, const float* q_latent, int latent_row_stride, int
   }
 
   if (is_query) {
-    UNROLL for (int i = 0; i < ROW_VALUES / 32; i++) queries[(row * n_heads + head) * ROW_VALUES + 32 * i + lane] = to_half(x[i]);
+    queries += (row * n_heads + head) * ROW_VALUES;
+    UNROLL for (int i = 0; i < ROW_VALUES / 32; i++) queries[32 * i + lane] = to_half(x[i]);
     return;
   }
   const float scale = rsqrtf(warp_sum(sum) / RANK + eps);
   UNROLL for (int i = 0; i < RANK / 32; i++) x[ROPE_DIM / 32 + i] *= scale * norm[32 * i + lane];
-  u8* cached = pages + row_offset(page_bytes, page_tables[run.seat * table_stride + position / PAGE_TOKENS], 0, n_cached(position));
+  const int page = page_tables[run.seat * table_stride + position / PAGE_TOKENS];
+  u8* cached = pages + row_offset(page_bytes, page, 0, n_cached(position));
   UNROLL for (int i = 0; i < ROW_VALUES / 32; i++) store_block(cached, 32 * i, x[i]);
 }

@@ -41,7 +41,8 @@ DEV void keep_best_groups(u32 (&keys)[PER_LANE]) {
     if (lane == group) merit[0] = key_of(value);
   }
   for (int n = 0; n < GROUPS_USED; n++) kept |= 1u << take_best(merit).index;
-  UNROLL for (int i = 0; i < PER_LANE; i++) if (keys[i] && !(kept >> (32 * i + lane) / GROUP_SIZE & 1)) keys[i] = 0;
+  UNROLL for (int i = 0; i < PER_LANE; i++)
+    if (keys[i] && !(kept >> (32 * i + lane) / GROUP_SIZE & 1)) keys[i] = 0;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
@@ -67,7 +68,8 @@ choose(const Run* runs, const float* logits, const float* shared_logits, int str
     peak = fmaxf(peak, scores[i]);
   }
   if (!SIGMOID) peak = value_of(__reduce_max_sync(~0u, key_of(peak)));
-  UNROLL for (int i = 0; i < PER_LANE; i++) total += scores[i] = SIGMOID ? sigmoid(scores[i]) : __expf(scores[i] - peak);
+  UNROLL for (int i = 0; i < PER_LANE; i++)
+    total += scores[i] = SIGMOID ? sigmoid(scores[i]) : __expf(scores[i] - peak);
   const float share = SIGMOID ? 1.f : 1 / warp_sum(total);
 
   u32 keys[PER_LANE];

@@ -7,7 +7,7 @@
 #include "layers/quantization/gguf/stack.cuh"
 
 // A warp multiplies one token by columns of tiles first, first + step, ... of one row of tiles, into 16 sums.
-DEV void multiply_row(const Stack& w, int matrix, int row, int first, int step, const u16* x, int token, float (&out)[16]) {
+DEV void multiply_row(const Stack& w, int matrix, int row, int first, int step, const u16* x, int token, float* out) {
   const int lane = threadIdx.x % 32;
   const uint4* words = reinterpret_cast<const uint4*>(x + activation_index(256 * w.width, 1, token, lane % 4 * 64));
   float sums[1][1][4] = {};
@@ -16,8 +16,9 @@ DEV void multiply_row(const Stack& w, int matrix, int row, int first, int step, 
     const int count = matrix < 0 ? 0 : (w.width - first + step - 1) / step;
     for_each_tile<Format>(w.tile<Format>(matrix, row, first), step, count, [&](const auto& tile, int i) {
       wait_for_previous_kernel();
-      multiply_tiles(tile, [&](int, int j) { return words[256 * (first + i * step) + 32 * j]; }, sums);
+      multiply_tiles<Sums::SHRUNK>(tile, [&](int, int j) { return words[256 * (first + i * step) + 32 * j]; }, sums);
     });
+    unshrink<Format>(sums);
   });
   if (lane % 4 == 0) out[lane / 4] = sums[0][0][0], out[lane / 4 + 8] = sums[0][0][2];
 }
@@ -48,10 +49,12 @@ gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_ga
   float gate = 0, up = 0;
   UNROLL for (int s = 0; s < SLICES; s++) gate += partial[0][s][threadIdx.x], up += partial[1][s][threadIdx.x];
   const int columns = (w.height + 15) / 16 * 256, place = routed ? token * USED + slot : token;
-  (routed ? hidden : shared_hidden)[activation_index(columns, 1, place, 16 * row + threadIdx.x)] = to_half(silu(gate) * up);
+  u16* target = routed ? hidden : shared_hidden;
+  target[activation_index(columns, 1, place, 16 * row + threadIdx.x)] = to_half(silu(gate) * up);
 }
 
-// The down projections, and their weighted sum in the order of the slots. A warp takes a slot. Grid (tokens, rows of tiles).
+// The down projections, and their weighted sum in the order of the slots. A warp takes a slot.
+// Grid (tokens, rows of tiles).
 extern "C" __global__ void __launch_bounds__(32 * SLOTS)
 down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choices, OWNED_PARAMETERS, const u16* hidden,
      const u16* shared_hidden, float* y) {
@@ -65,7 +68,8 @@ down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choice
   const Choice* choice = choices + token * SLOTS + slot;
   const int matrix = matrix_of(__ldcg(&choice->expert), slot, OWNED, w);
   if (threadIdx.x % 32 == 0) weights[slot] = __ldcg(&choice->weight);
-  multiply_row(w, matrix, row, 0, 1, routed ? hidden : shared_hidden, routed ? token * USED + slot : token, partial[slot]);
+  const int place = routed ? token * USED + slot : token;
+  multiply_row(w, matrix, row, 0, 1, routed ? hidden : shared_hidden, place, partial[slot]);
   wait_for_previous_kernel();
   __syncthreads();
   if (threadIdx.x >= 16) return;

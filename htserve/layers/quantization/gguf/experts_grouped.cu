@@ -31,10 +31,13 @@ struct Inputs {
 };
 
 // Leaves the sums of the first 8 GROUPS pairs in shared memory. Those beyond the job's count are junk.
-template <class Format, int GROUPS> DEV void multiply_strip(const Stack& w, int matrix, int first_row, const Inputs& inputs) {
+template <class Format, int GROUPS>
+DEV void multiply_strip(const Stack& w, int matrix, int first_row, const Inputs& inputs) {
   const int lane = threadIdx.x % 32;
   Format tiles[ROWS];
-  const auto address = [&](int r, int column) { return w.tile<Format>(matrix, min(first_row + r, w.height - 1), column); };
+  const auto address = [&](int r, int column) {
+    return w.tile<Format>(matrix, min(first_row + r, w.height - 1), column);
+  };
   float sums[ROWS][GROUPS][4] = {};
   inputs.request(0, w.width);
   NO_UNROLL for (int column = 0; column < w.width; column++) {
@@ -47,8 +50,10 @@ template <class Format, int GROUPS> DEV void multiply_strip(const Stack& w, int 
         for (int at = 128 * lane; at < Format::TILE_BYTES; at += 4096) prefetch_l2(address(r, column + 1) + at);
     }
     const uint4* stage = dynamic_shared<uint4>() + column % 2 * STAGE;
-    multiply_tiles(tiles, [&](int m, int j) { return stage[256 * m + swizzled(lane / 4, lane % 4, j)]; }, sums);
+    const auto x = [&](int m, int j) { return stage[256 * m + swizzled(lane / 4, lane % 4, j)]; };
+    multiply_tiles<Sums::SHRUNK>(tiles, x, sums);
   }
+  unshrink<Format>(sums);
 
   sync_from_any_path();
   float* own = dynamic_shared<float>() + lane % 4 * 2 * PITCH + threadIdx.x / 32 * 16 * ROWS + lane / 4;
@@ -59,8 +64,8 @@ template <class Format, int GROUPS> DEV void multiply_strip(const Stack& w, int 
 // GATED: tokens of x -> silu(first x) * second x. Otherwise: pairs of x -> first x / HEADROOM.
 // y is row-major fp16 [pairs, y_columns]. Grid (jobs * blocks of rows).
 extern "C" __global__ void __maxnreg__(REGISTERS)
-grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const Job* jobs, const int* order, const u16* x, int x_columns,
-        int x_tiled, u16* y, int y_columns) {
+grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const Job* jobs, const int* order, const u16* x,
+        int x_columns, int x_tiled, u16* y, int y_columns) {
   __shared__ int pairs[JOB_PAIRS], starts[JOB_PAIRS];
   const int warp = warp_index(), n_rows = 16 * first_height, per_job = (n_rows + PART_ROWS - 1) / PART_ROWS;
   const int block_row = blockIdx.x % per_job * PART_ROWS;

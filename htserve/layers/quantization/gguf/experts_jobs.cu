@@ -67,7 +67,10 @@ combine(const Choice* choices, OWNED_PARAMETERS, const uint4* outputs, const flo
   UNROLL for (int s = 0; s < USED; s++) {
     const u32 pairs[4] = {words[s].x, words[s].y, words[s].z, words[s].w};
     const float weight = HEADROOM * choices[s].weight;
-    UNROLL for (int p = 0; p < 4; p++) sum[2 * p] += weight * unpack(pairs[p]).x, sum[2 * p + 1] += weight * unpack(pairs[p]).y;
+    UNROLL for (int p = 0; p < 4; p++) {
+      const float2 pair = unpack(pairs[p]);
+      sum[2 * p] += weight * pair.x, sum[2 * p + 1] += weight * pair.y;
+    }
   }
   save8(y + at, sum);
 }

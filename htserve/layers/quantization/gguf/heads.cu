@@ -1,5 +1,5 @@
-// Each head's input times that head's matrix, or its transpose: see heads.py. A warp takes 8 tokens of one head, and sums
-// in one chain, so the batch cannot change a token's bits. Grid (tokens / 8, heads, strips / WARPS).
+// Each head's input times that head's matrix, or its transpose: see heads.py. A warp takes 8 tokens of one head,
+// and sums in one chain, so the batch cannot change a token's bits. Grid (tokens / 8, heads, strips / WARPS).
 #include "layers/floats.cuh"
 #include "layers/quantization/gguf/stack.cuh"
 
@@ -7,8 +7,9 @@ using Format = TYPES;
 constexpr int WARPS = 4, ROWS = 2;
 
 // x is fp32 [n_tokens, heads, n_inputs] with these strides, and y fp32 [n_tokens, heads, n_outputs].
-#define PARAMETERS \
-  STACK_PARAMETERS(w), const float *x, int token_stride, int head_stride, int n_tokens, int n_inputs, float *y, int n_outputs
+#define PARAMETERS                                                                                              \
+  STACK_PARAMETERS(w), const float *x, int token_stride, int head_stride, int n_tokens, int n_inputs, float *y, \
+      int n_outputs
 
 DEV const float* own_input(const float* x, int token_stride, int head_stride, int n_tokens) {
   return x + (i64)min(8 * blockIdx.x + threadIdx.x % 32 / 4, n_tokens - 1) * token_stride + blockIdx.y * head_stride;
@@ -46,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply(PARAMETERS) {
     store(y, n_tokens, n_outputs, 16 * (row + r) + lane / 4, 16 * (row + r) + lane / 4 + 8, sums[r][0]);
 }
 
-// A strip is a column of tiles. The tensor cores transpose it, exactly, as the B operand of a product with the identity.
+// A strip is a column of tiles. The tensor cores transpose it exactly, by multiplying the identity by it.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply_transposed(PARAMETERS) {
   const Stack w = STACK(w);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, column = blockIdx.z * WARPS + warp_index();
@@ -72,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply_transposed(PAR
           a[p][2 * h] = pack(turned[0], turned[1]), a[p][2 * h + 1] = pack(turned[2], turned[3]);
         }
       }
-      UNROLL for (int p = 0; p < 2; p++) mma(sums[j][p], a[p][0], a[p][1], a[p][2], a[p][3], pack(low.x, low.y), pack(high.x, high.y));
+      UNROLL for (int p = 0; p < 2; p++)
+        mma(sums[j][p], a[p][0], a[p][1], a[p][2], a[p][3], pack(low.x, low.y), pack(high.x, high.y));
     }
   });
   UNROLL for (int j = 0; j < 8; j++) UNROLL for (int p = 0; p < 2; p++) {
