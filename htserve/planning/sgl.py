@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from htserve.errors import UserError
 from htserve.planning.plan import RankPlan
 
-UNREADABLE = {"IQ4_NL", "MXFP4", "NVFP4", "TQ1_0", "TQ2_0"}
+UNREADABLE = {"IQ3_S", "IQ4_NL", "MXFP4", "NVFP4", "TQ1_0", "TQ2_0"}  # its IQ3_S weights are 2% off the format's
 
 
 def for_sgl(rank: RankPlan) -> RankPlan:

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from htserve.errors import UserError
-from htserve.layers.quantization.gguf import Weights, load_weights, loading
+from htserve.layers.quantization.gguf import Activations, Weights, load_weights, loading
 from htserve.planning.plan import Layout, Part, Span, Vector
-from tests.layers.quantization.matrices import error, load, part_bytes, write_tensors
+from tests.layers.quantization.matrices import error, load, part_bytes, random_rows, write_tensors
 
 ROWS, COLUMNS = (Span(50, 73), Span(3, 3), Span(1, 20)), (Span(512, 768), Span(0, 256))
 
@@ -44,17 +44,20 @@ def test_a_rank_gets_its_slices(gpu, tmp_path, monkeypatch, on_gpu, piece_bytes)
 
 
 def test_the_largest_q4_k_weights(gpu, tmp_path):
-    def load_steps_of(step):
+    def load_steps_of(step, *names):
         blocks = np.full((16, 144), 255, np.uint8)  # every scale is 63 and every code 15
         blocks[:, :4] = np.array([1e-3, 0], np.float16).view(np.uint8)
         blocks[9, :2] = np.array([step / 63], np.float16).view(np.uint8)
-        checkpoint, values = write_tensors(
-            tmp_path / f"{step}.gguf", {"w": ("Q4_K", ())}, make_blocks=lambda *_: blocks
-        )
+        path = tmp_path / f"{step}-{len(names)}.gguf"
+        checkpoint, values = write_tensors(path, {"w": ("Q4_K", ())}, make_blocks=lambda *_: blocks)
         part = Part("w", "Q4_K", (Span(0, 16),), (Span(0, 256),), 0, blocks.size)
-        return load(checkpoint, Layout({"w": (part,)}, {}, blocks.size), gpu).linear("w"), values["w"]
+        weights = load(checkpoint, Layout(dict.fromkeys(names, (part,)), {}, blocks.size), gpu)
+        return weights.linear(names[0]), values["w"]
 
-    linear, expected = load_steps_of(3.99)
-    assert error(linear.dequantize(), expected) < 1e-3
+    head, expected = load_steps_of(3.99, "output")
+    x = random_rows(gpu, 3, 256)
+    assert error(head(Activations.of(gpu, x, tiled=True))[0], x.cpu() @ expected.T) < 1e-3
     with pytest.raises(UserError, match="w has neighbouring weights that differ by 60"):
-        load_steps_of(4.01)
+        load_steps_of(4.01, "token_embd", "output")
+    embedding, expected = load_steps_of(4000, "token_embd")
+    assert error(embedding.lookup(torch.arange(16, dtype=torch.int32, device=gpu.device), 0), expected) < 1e-3

@@ -64,7 +64,8 @@ def candidates(bucket: int, gated: bool) -> list[Launch]:
     if bucket <= 16:
         strips = 2 if gated else 1
         shapes = [(1, 80), (1, 64)] if bucket == 8 else [(1, 80), (2, 128)]
-        return [Narrow(bucket // 8, rows, strips, registers, when) for rows, registers in shapes for when in Prefetch]
+        whens = Prefetch.ONCE, Prefetch.NEVER, Prefetch.ALWAYS
+        return [Narrow(bucket // 8, rows, strips, registers, when) for rows, registers in shapes for when in whens]
     if bucket == 32:
         wide = [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT]
     else:

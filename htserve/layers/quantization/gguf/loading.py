@@ -20,6 +20,7 @@ from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector, 
 from htserve.planning.plan import Layout
 
 REPACK = Path(__file__).with_name("repack.cu")
+EMBEDDINGS = ("token_embd", "nextn.embed_tokens")  # a head that shares their rows is a matrix of another name
 
 
 def load_weights(
@@ -47,7 +48,7 @@ def load_weights(
             Transfer(piece.n_bytes, piece.gather, functools.partial(repacker.repack, piece))
             for piece in _reporting(work, progress)
         )
-        repacker.check()
+        _check_range(layout, repacker.overflowing())
     progress(1.0)
 
 
@@ -72,11 +73,17 @@ class Repacker:
         grid = n_matrices * row_tiles(n_rows), column_tiles(part.n_columns)
         self.kernels[part.type](grid, 32, blocks, n_rows, n_bytes, tiles, self.flag_of[part.tensor])
 
-    def check(self) -> None:
-        for name, overflows in zip(self.flag_of, self.flags.tolist(), strict=True):
-            if overflows:
+    def overflowing(self) -> set[str]:
+        return {name for name, flag in zip(self.flag_of, self.flags.tolist(), strict=True) if flag}
+
+
+def _check_range(layout: Layout, overflowing: set[str]) -> None:
+    """Products with Q4_K are made in a way that has a limit: see integers.cuh. Looking rows up has none."""
+    for name, parts in layout.matrices.items():
+        for part in parts:
+            if part.tensor in overflowing and not name.endswith(EMBEDDINGS):
                 raise UserError(
-                    f"{name} has neighbouring weights that differ by 60 or more: too much for the Q4_K kernels. "
+                    f"{part.tensor} has neighbouring weights that differ by 60 or more: too much for the Q4_K kernels. "
                     "Download the file again in case it is damaged, or use another quantization, such as Q5_K_M."
                 )
 

@@ -41,7 +41,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       if (lane == 0 && left > SLICES)
         UNROLL for (int r = 0; r < ROWS; r++) prefetch_l2_bulk(at[r] + STEP, Format::TILE_BYTES);
     };
-    if (prefetch & 1) prefetch_next();
+    if (prefetch == PREFETCH_ONCE) prefetch_next();
 
     const uint4* tokens[GROUPS];  // lanes beyond the last token read that one again, which costs no traffic
     UNROLL for (int m = 0; m < GROUPS; m++) {
@@ -55,7 +55,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       multiply_tiles<Sums::SHRUNK>(tiles, [&](int m, int j) { return tokens[m][32 * j]; }, sums);
       left -= SLICES;
       if (left > 0) UNROLL for (int r = 0; r < ROWS; r++) tiles[r].load(at[r] += STEP, lane);
-      if (prefetch & 2) prefetch_next();
+      if (prefetch == PREFETCH_ALWAYS) prefetch_next();
       UNROLL for (int m = 0; m < GROUPS; m++) tokens[m] += SLICES * 256;
     }
     unshrink<Format>(sums);

@@ -8,7 +8,7 @@ template <class F> DEV bool overflows(const F& record) {
 }
 
 // Matrices of GGUF blocks [matrices, n_rows, row_bytes] -> their tiles, padded with zeros.
-// Sets `overflow` if they cannot be decoded.
+// Sets `overflow` if they cannot be shrunk.
 // One warp a tile; grid (matrices x rows of tiles, columns of tiles).
 extern "C" __global__ void __launch_bounds__(32)
     repack(const u8* blocks, int n_rows, int row_bytes, u8* tiles, int* overflow) {

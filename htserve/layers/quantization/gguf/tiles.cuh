@@ -30,15 +30,18 @@ template <class Format, int N_ROWS, int N_GROUPS> DEV void unshrink(float (&sums
 // token of group m at its columns 8 j .. 8 j + 7. A sum is the tensor cores' C fragment: see mma().
 template <Sums SUMS = Sums::PLAIN, class Format, int N_ROWS, int N_GROUPS, class X>
 DEV void multiply_tiles(const Format (&tiles)[N_ROWS], X x, float (&sums)[N_ROWS][N_GROUPS][4]) {
+  constexpr bool SHRUNK = SUMS == Sums::SHRUNK && Format::SHRINK > 1;
   Scales scales[N_ROWS];
-  UNROLL for (int r = 0; r < N_ROWS; r++) scales[r] = tiles[r].scales();
+  UNROLL for (int r = 0; r < N_ROWS; r++)
+    if constexpr (SHRUNK) scales[r] = tiles[r].shrunk_scales();
+    else scales[r] = tiles[r].scales();
   UNROLL for (int j = 0; j < 8; j++) {
     uint4 b[N_GROUPS];
     UNROLL for (int m = 0; m < N_GROUPS; m++) b[m] = x(m, j);
     UNROLL for (int r = 0; r < N_ROWS; r++) {
       u32 w[2][4];
       UNROLL for (int h = 0; h < 2; h++)
-        if constexpr (SUMS == Sums::SHRUNK && Format::SHRINK > 1) tiles[r].decode_shrunk(scales[r], h, j, w[h]);
+        if constexpr (SHRUNK) tiles[r].decode_shrunk(scales[r], h, j, w[h]);
         else tiles[r].decode(scales[r], h, j, w[h]);
       UNROLL for (int m = 0; m < N_GROUPS; m++) mma(sums[r][m], w[0][0], w[1][0], w[0][1], w[1][1], b[m].x, b[m].y);
       UNROLL for (int m = 0; m < N_GROUPS; m++) mma(sums[r][m], w[0][2], w[1][2], w[0][3], w[1][3], b[m].z, b[m].w);

@@ -148,9 +148,9 @@ template <int BITS> struct WithMinimums : Integers<32 * BITS + 16, BITS, 0, true
 
 using Q5_K = WithMinimums<5>;
 
-// The commonest type saves half of its fp16 arithmetic. A code at bit 3 or 7 of a half, with nothing else set, is a
-// subnormal number, so it needs no conversion if the scale makes up for its smallness. Such scales fit in fp16 only for
-// weights that are SHRINK times too small, and only while a block's 32 weights span less than 60.
+// The commonest type can save half of its fp16 arithmetic. A code at bit 3 or 7 of a half, with nothing else set, is
+// a subnormal number, so it needs no conversion if the scale makes up for its smallness. Such scales fit in fp16 only
+// for weights that are SHRINK times too small, and only while a block's 32 weights span less than 60.
 struct Q4_K : WithMinimums<4> {
   static constexpr int SHRINK = 128;
 
@@ -160,16 +160,23 @@ struct Q4_K : WithMinimums<4> {
       for (int i = 0; i < FIRST; i++) word[i] = word[i] << 3 | word[i] >> 29;
   }
 
-  DEV Scales scales() const {  // for each 32 columns, one for the codes at bit 3 and one for those at bit 7
-    Scales s = WithMinimums::scales();
+  DEV void decode(const Scales& s, int h, int j, u32 (&w)[4]) const {
+    const u32 codes = word[2 * j + h] >> 3 | word[2 * j + h] << 29;
+    UNROLL for (int p = 0; p < 4; p++)
+      w[p] = hfma(integers(codes, 4 * p, 4, 0), both(s.scale[j / 2], h), both(s.offset[j / 2], h));
+  }
+
+  DEV Scales shrunk_scales() const {  // for each 32 columns, one for the codes at bit 3 and one for those at bit 7
+    Scales s = scales();
     UNROLL for (int i = 0; i < 4; i++)
       s.scale[i] = hmul(s.scale[i], power_of_2(i % 2 ? 10 : 14)), s.offset[i] = hmul(s.offset[i], power_of_2(-7));
     return s;
   }
 
   DEV bool overflows() const {
-    const Scales s = scales();
-    return (((s.scale[0] & 0x7c007c00) + 0x04000400 | (s.scale[2] & 0x7c007c00) + 0x04000400) & 0x80008000) != 0;
+    const Scales s = shrunk_scales();
+    const auto infinite = [](u32 pair) { return ((pair & 0x7c007c00) + 0x04000400) & 0x80008000; };
+    return infinite(s.scale[0]) || infinite(s.scale[2]);
   }
 
   DEV void decode_shrunk(const Scales& s, int h, int j, u32 (&w)[4]) const {
@@ -177,11 +184,6 @@ struct Q4_K : WithMinimums<4> {
       const u32 codes = p < 2 ? word[2 * j + h] : prmt(word[2 * j + h], 0, 0x0321);
       w[p] = hfma(codes & twice(p % 2 ? 0x780 : 0x78), both(s.scale[j / 4 * 2 + p % 2], h), both(s.offset[j / 2], h));
     }
-  }
-
-  DEV void decode(const Scales& s, int h, int j, u32 (&w)[4]) const {
-    decode_shrunk(s, h, j, w);
-    UNROLL for (int p = 0; p < 4; p++) w[p] = hmul(w[p], power_of_2(7));
   }
 };
 

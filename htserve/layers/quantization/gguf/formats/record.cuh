@@ -55,7 +55,7 @@ struct Scales {  // for each 16 of the lane's columns, a pair of halves: row 0's
 template <int ROW_BYTES_> struct Record {
   static constexpr int ROW_BYTES = ROW_BYTES_, TILE_BYTES = 16 * ROW_BYTES, BYTES = ROW_BYTES / 2;
   static constexpr int LAST_BYTE = 8 * BYTES - 8;
-  static constexpr int SHRINK = 1;  // otherwise there is a faster decode_shrunk(), whose weights are divided by it
+  static constexpr int SHRINK = 1;  // or else shrunk_scales() and decode_shrunk() give weights / SHRINK, faster
   u32 word[BYTES / 4 + BYTES % 4 / 2 + BYTES % 2];  // the 2-byte and the 1-byte piece get a word each
 
   static DEV void prepare() {}  // called by the whole block, before any decoding
