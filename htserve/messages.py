@@ -84,6 +84,7 @@ class Heartbeat(Message, frozen=True):
     """Sent every second by a thread of each rank, however long its work takes."""
 
     rank: int
+    computed: bool  # its main thread has used the processor since the last one
 
 
 class Notice(Message, frozen=True):

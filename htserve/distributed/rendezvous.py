@@ -17,7 +17,7 @@ from htserve.distributed.group import Group
 from htserve.errors import UserError
 from htserve.planning.plan import Plan
 
-HOST_DEADLINE = timedelta(hours=2)  # a peer may be reading a slow disk; the front notices one that has died or frozen
+HOST_DEADLINE = timedelta(hours=2)  # a peer may be reading a slow disk; it is the front that notices a death or a stall
 NCCL_DEADLINE = timedelta(minutes=2)
 
 

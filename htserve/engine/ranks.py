@@ -24,7 +24,7 @@ RANK_COMMAND = (sys.executable, "-P", "-m", "htserve.runtime")  # -P: it imports
 TICK_SECONDS = 0.25
 SILENCE_SECONDS = 15.0
 LOADING_SILENCE_SECONDS = 180.0  # loading CUDA's libraries from a slow disk holds the GIL, and so the heartbeat
-GPU_STEP_SECONDS = 25.0  # a hung kernel leaves the heartbeat going; a CPU step has no honest upper bound
+STALL_SECONDS = 25.0  # a hung kernel or a deadlock leaves the heartbeats going
 EXIT_SECONDS = 10.0
 MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
 
@@ -91,6 +91,8 @@ class Ranks:
             match message:
                 case Heartbeat():
                     self._silences[message.rank] = 0.0
+                    if message.computed and self._plan.device == "cpu":  # a CPU step has no honest upper bound
+                        self._since_progress = 0.0
                 case Failed():
                     if message.traceback:
                         log.error("%s", message.traceback)
@@ -113,8 +115,10 @@ class Ranks:
                 if self._silences[rank] > self._max_silence:
                     return f"Rank {rank} stalled: it has not answered for {self._max_silence:.0f} s."
             self._since_progress = self._since_progress + TICK_SECONDS if has_work() else 0.0
-            if self._plan.device == "cuda" and self._since_progress > GPU_STEP_SECONDS:
-                return f"The GPU stalled: it has finished no step for {GPU_STEP_SECONDS:.0f} s."
+            if self._since_progress > STALL_SECONDS:
+                if self._plan.device == "cuda":
+                    return f"The GPU stalled: it has finished no step for {STALL_SECONDS:.0f} s."
+                return f"The ranks stalled: none has computed anything for {STALL_SECONDS:.0f} s."
 
     def _death(self) -> str | None:
         for rank, process in enumerate(self._processes):
@@ -129,7 +133,7 @@ class Ranks:
 def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
     if rank.card:
         return {"CUDA_VISIBLE_DEVICES": rank.card.uuid}
-    n_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    n_cores = len(os.sched_getaffinity(0))
     n_threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, n_cores // len(plan.ranks)))
     return {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": n_threads}
 

@@ -27,13 +27,13 @@ def main(front_pid: str, folder_name: str, rank_number: str, hibernate_dir: str 
     # A service manager signals every process at once, and the front still needs its ranks in order to park.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # so that even a stopped rank sees the front die
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # so that even a stopped rank sees the front die
 
     folder, rank = Path(folder_name), int(rank_number)
     context = zmq.Context()
     front = Outbox(context, folder, FRONT)
-    heart = threading.Thread(target=beat, args=(int(front_pid), folder, rank, front), daemon=True)
+    clock = time.pthread_getcpuclockid(threading.get_ident())
+    heart = threading.Thread(target=beat, args=(int(front_pid), folder, rank, front, clock), daemon=True)
     heart.start()
     try:
         serve(context, folder, rank, Path(hibernate_dir) if hibernate_dir else None, front)
@@ -44,9 +44,12 @@ def main(front_pid: str, folder_name: str, rank_number: str, hibernate_dir: str 
     heart.join()  # the front ends all ranks together; leaving first would make the others fail for the wrong reason
 
 
-def beat(front_pid: int, folder: Path, rank: int, front: Outbox) -> NoReturn:
+def beat(front_pid: int, folder: Path, rank: int, front: Outbox, clock: int) -> NoReturn:
+    """`clock` counts the main thread's time on a processor."""
+    used_ns = 0
     while os.getppid() == front_pid:
-        front.send(Heartbeat(rank))
+        earlier_ns, used_ns = used_ns, time.clock_gettime_ns(clock)
+        front.send(Heartbeat(rank, computed=used_ns > earlier_ns))
         time.sleep(HEARTBEAT_SECONDS)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

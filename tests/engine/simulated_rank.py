@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -59,6 +60,8 @@ class Worker(Device):
             raise KeyError("oops")
         while is_on("slow-step"):
             time.sleep(0.01)
+        if is_on("deadlock") and self.residency.rank == 0:
+            threading.Event().wait()
         time.sleep(0.001)
         super().launch(step)
 

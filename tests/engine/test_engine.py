@@ -209,16 +209,29 @@ async def test_a_lost_rank_fails_requests_and_is_replaced(switches, monkeypatch,
 
 @in_event_loop
 async def test_a_long_step_is_a_stall_on_a_gpu_only(switches, monkeypatch):
-    monkeypatch.setattr(ranks, "GPU_STEP_SECONDS", 0.5)
+    monkeypatch.setattr(ranks, "STALL_SECONDS", 3)
     cpu, gpu = await started(), await started(device="cuda")
     (switches / "slow-step").touch()
     patient = cpu.generate(SHORT)
     with pytest.raises(Unavailable, match="GPU stalled"):
         await read(gpu.generate(SHORT))
+    await asyncio.sleep(1)
     await until(lambda: gpu.state == "ready")
     (switches / "slow-step").unlink()
     assert await read(patient) == answer(SHORT)
     await asyncio.gather(cpu.stop(), gpu.stop())
+
+
+@in_event_loop
+async def test_cpu_ranks_that_deadlock_are_replaced(switches, monkeypatch):
+    monkeypatch.setattr(ranks, "STALL_SECONDS", 3)
+    engine = await started(n_ranks=2)
+    (switches / "deadlock").touch()
+    with pytest.raises(Unavailable, match="none has computed"):
+        await read(engine.generate(SHORT))
+    (switches / "deadlock").unlink()
+    assert await read(engine.generate(SHORT)) == answer(SHORT)
+    await engine.stop()
 
 
 @in_event_loop
