@@ -1,4 +1,7 @@
-"""What a snapshot says of itself. This is a format on disk, which docs/hibernation.md describes."""
+"""What a snapshot says of itself. This is a format on disk, which docs/hibernation.md describes.
+
+Every later release must open it: a field may be added with a default, and none may go or change its meaning.
+"""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -6,11 +9,10 @@ from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
 
-from htserve import __version__
 from htserve.checkpoint.tiles import REPACK_VERSION
 from htserve.errors import UserError
 from htserve.hibernate.hashing import value_hash
-from htserve.planning.plan import Plan
+from htserve.planning.plan import Layout, Plan, RankPlan, Sharing, Span
 
 BLOB_NAME = r"\A[\w-]+\.[0-9a-f]{16}\.(weights|pages|slots|tree|draft)\Z"  # owner, a random tag, kind
 
@@ -58,7 +60,7 @@ class Identity(Struct, frozen=True):
             model=tuple(file.hash for file in files),
             repack_version=REPACK_VERSION,
             cards=tuple(sorted(rank.key for rank in plan.ranks)),
-            layouts=tuple(value_hash(rank.layout) for rank in plan.ranks),
+            layouts=tuple(_layout_hash(rank.layout) for rank in plan.ranks),
         )
 
     def difference(self, parked: "Identity") -> str:
@@ -86,12 +88,14 @@ class Manifest(Struct, frozen=True):
     identity: Identity
     files: Annotated[tuple[ModelFile, ...], Meta(min_length=1)]
     shards: tuple[Shard, ...]  # in rank order
-    cache_format: str
+    split: Sharing
+    cache_version: int
+    cache_layout: str
     n_tokens: int  # in the prefix cache
     tree: Blob  # a CacheImage as msgpack
 
     def __post_init__(self) -> None:
-        if len(self.shards) != len(self.identity.layouts):
+        if not len(self.shards) == len(self.identity.cards) == len(self.identity.layouts):
             raise ValueError("it needs a shard for each rank")
 
     @property
@@ -100,8 +104,29 @@ class Manifest(Struct, frozen=True):
         return [self.tree, *owned]
 
 
-def cache_format(plan: Plan) -> str:
-    """The hash of all that gives a page or a slot its meaning, beside the weights. That includes our own code."""
-    ranks = [(rank.layers, rank.mtp, rank.page_share, rank.page_bytes, rank.slot_bytes) for rank in plan.ranks]
-    settings = plan.kv_dtype, plan.kv_spread, plan.staged, plan.page_tokens, plan.max_window
-    return value_hash((__version__, plan.config, settings, ranks))
+# The hashes spell their values out, so that a new or renamed field of the plan does not orphan what is parked.
+
+
+def cache_layout(plan: Plan) -> str:
+    """The hash of which heads and tokens lie where in each rank's pages and slots."""
+    return value_hash((plan.kv_dtype, plan.kv_spread, plan.page_tokens, [_cache_places(rank) for rank in plan.ranks]))
+
+
+def _cache_places(rank: RankPlan) -> tuple[object, ...]:
+    shares = filter(None, (*rank.layers, rank.mtp))
+    layers = [(share.index, *_borders(share.kv_heads, share.gdn_heads), share.cache_offset) for share in shares]
+    return rank.page_bytes, rank.slot_bytes, _borders(rank.page_share), layers
+
+
+def _layout_hash(layout: Layout) -> str:
+    parts = {
+        (part.offset, part.tensor, _borders(*part.rows), _borders(*part.columns), _borders(part.stack or Span()))
+        for parts in layout.matrices.values()
+        for part in parts
+    }
+    vectors = {(vector.offset, vector.tensor, _borders(*vector.rows)) for vector in layout.vectors.values()}
+    return value_hash((layout.n_bytes, layout.repacked, sorted(parts), sorted(vectors)))
+
+
+def _borders(*spans: Span) -> tuple[int, ...]:
+    return tuple(border for span in spans for border in (span.start, span.stop))

@@ -11,17 +11,18 @@ from torch import Tensor
 from htserve.distributed import Group
 from htserve.errors import UserError
 from htserve.hibernate.blobs import OpenBlob, Rows
-from htserve.hibernate.manifest import Blob, Damaged, Identity, Manifest, ModelFile, Shard, cache_format
+from htserve.hibernate.manifest import Blob, Damaged, Identity, Manifest, ModelFile, Shard, cache_layout
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.stash import Cache, Stash, n_tokens
-from htserve.hibernate.store import Store
+from htserve.hibernate.store import Snapshot, Store
 from htserve.hibernate.together import by_leader, together
+from htserve.planning.caches import CACHE_VERSION
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
 
 
 class Parking:
-    """Every rank calls the constructor, `find` and `park` together. The other methods are a rank's own business."""
+    """Every rank calls the constructor, `park` and both `find`s together. The rest is a rank's own business."""
 
     def __init__(self, plan: Plan, group: Group, model: ModelFiles, folder: Path) -> None:
         self._plan, self._group, self._store = plan, group, Store(folder)
@@ -31,9 +32,14 @@ class Parking:
         self._snapshot = self._store.snapshot(self._identity)
         self._bad_weights: Blob | None = None
 
-    def find(self) -> Manifest | str:
+    def find_weights(self) -> Manifest | str:
         """The snapshot for this plan, or why there is none. Rank 0 looks, since another server may be parking."""
         found: Manifest | str = by_leader(self._group, self._look, Manifest | str)
+        return found
+
+    def find_cache(self) -> Manifest | None:
+        """The snapshot to take conversations from. They outlast the weights' arrangement, so it may be another."""
+        found: Manifest | None = by_leader(self._group, self._look_for_cache, Manifest | None)
         return found
 
     def parked_weights(self) -> Blob | None:
@@ -55,13 +61,14 @@ class Parking:
 
     def open_cache(self, manifest: Manifest) -> Stash:
         """Raises `Damaged`."""
-        if manifest.cache_format != cache_format(self._plan):
-            raise Damaged("they were parked with other cache or speculation settings, or by another version")
+        if misfit := self._cache_misfit(manifest):
+            raise Damaged(misfit)
+        snapshot = self._store.snapshot(manifest.identity)
         try:
-            image = msgpack.decode(self._snapshot.read(manifest.tree), type=CacheImage)
+            image = msgpack.decode(snapshot.read(manifest.tree), type=CacheImage)
         except (OSError, DecodeError) as error:
             raise Damaged(f"{manifest.tree.name} cannot be read ({error})") from None
-        return self._open(image, manifest.shards[self._group.rank])
+        return _open(snapshot, image, manifest.shards[self._group.rank])
 
     def park(self, weights: Tensor | None, cache: Cache | Stash) -> Stash:
         """Publishes a snapshot and returns the cache as it lies there, or raises `UserError` and changes nothing."""
@@ -72,7 +79,7 @@ class Parking:
             if not parked and weights is not None:
                 parked = self._write("weights", Rows(weights[None], [0]))
             shard = Shard(self._card, parked, self._write("pages", cache.pages), self._write("slots", cache.slots))
-            opened.append(self._open(cache.image, shard))  # while the lock keeps other servers from pruning it
+            opened.append(_open(self._snapshot, cache.image, shard))  # while the lock keeps others from pruning it
             return shard
 
         try:
@@ -107,14 +114,19 @@ class Parking:
         )
         return self._identity.difference(nearest)
 
-    def _open(self, image: CacheImage, shard: Shard) -> Stash:
-        with ExitStack() as on_failure:
-            blobs = [
-                OpenBlob(blob, on_failure.enter_context(self._snapshot.open(blob)))
-                for blob in (shard.pages, shard.slots)
-            ]
-            on_failure.pop_all()
-        return Stash(image, *blobs)
+    def _look_for_cache(self) -> Manifest | None:
+        """The newest that fits, or else the newest that does not, so that the user hears why."""
+        ours = self._identity.model, self._identity.cards
+        related = [found for found in self._store.manifests() if (found.identity.model, found.identity.cards) == ours]
+        related.sort(key=lambda found: bool(self._cache_misfit(found)))
+        return next((found for found in related if found.n_tokens), None)
+
+    def _cache_misfit(self, manifest: Manifest) -> str | None:
+        if manifest.cache_version != CACHE_VERSION:
+            return "they were parked by a version of htserve whose cache holds other values"
+        if manifest.cache_layout != cache_layout(self._plan):
+            return "they were parked with another split, or other cache or speculation settings"
+        return None
 
     def _write(self, kind: str, source: Rows | OpenBlob) -> Blob:
         if isinstance(source, OpenBlob) and self._snapshot.holds(source.blob):
@@ -131,8 +143,17 @@ class Parking:
                 identity=self._identity,
                 files=self._files,
                 shards=tuple(shards),
-                cache_format=cache_format(self._plan),
+                split=self._plan.sharing,
+                cache_version=CACHE_VERSION,
+                cache_layout=cache_layout(self._plan),
                 n_tokens=n_tokens(image),
                 tree=self._snapshot.write("prefixes", "tree", msgpack.encode(image)),
             )
         )
+
+
+def _open(snapshot: Snapshot, image: CacheImage, shard: Shard) -> Stash:
+    with ExitStack() as on_failure:
+        blobs = [OpenBlob(blob, on_failure.enter_context(snapshot.open(blob))) for blob in (shard.pages, shard.slots)]
+        on_failure.pop_all()
+    return Stash(image, *blobs)

@@ -7,7 +7,7 @@ lock, and a writer that dies leaves only files that nothing refers to.
 import os
 import re
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +18,7 @@ import msgspec
 from htserve.errors import UserError
 from htserve.hibernate.hashing import bytes_hash, value_hash
 from htserve.hibernate.manifest import BLOB_NAME, Blob, Damaged, Identity, Manifest
+from htserve.planning.plan import Sharing
 
 SNAPSHOT_NAME = re.compile(r"snapshot-[0-9a-f]{32}")
 MANIFEST = "manifest.json"
@@ -131,6 +132,11 @@ class Store:
             )
             for manifest in self.manifests()
         ]
+
+    def splits(self, files: Sequence[Path]) -> list[Sharing]:
+        """Of the snapshots whose model has files of these sizes, newest first. The ranks compare the content."""
+        sizes = [file.stat().st_size for file in files]
+        return [found.split for found in self.manifests() if [file.stamp.n_bytes for file in found.files] == sizes]
 
     @contextmanager
     def writing(self, snapshot: Snapshot) -> Iterator[None]:

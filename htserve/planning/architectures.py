@@ -166,7 +166,7 @@ def _gdn(keys: Hyperparameters) -> GdnConfig:
         n_key_heads=keys.count("ssm.group_count", most=1024),
         n_value_heads=keys.count("ssm.time_step_rank", most=1024),
         head_dim=keys.count("ssm.state_size"),
-        n_taps=keys.count("ssm.conv_kernel", least=2, most=16),
+        n_taps=keys.count("ssm.conv_kernel", least=2, most=9),
     )
     if gdn.head_dim not in GDN_HEAD_DIMS:
         raise keys.unsupported(f"Gated DeltaNet heads of size {gdn.head_dim} (32, 64 and 128 work)")

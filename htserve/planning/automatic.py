@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from htserve.planning import figures
 from htserve.planning.groups import file_bytes
-from htserve.planning.options import MAX_RANKS, Ratio
-from htserve.planning.plan import Card
+from htserve.planning.options import MAX_RANKS
+from htserve.planning.plan import Card, Ratio
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
 from htserve.planning.speed import estimate, turn_seconds

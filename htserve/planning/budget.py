@@ -61,7 +61,7 @@ class RankNeeds:
 
     def _seat_bytes(self) -> int:
         context = self.problem.wanted_context
-        n_words = context + figures.SEAT_SPARE_TOKENS + math.ceil(context / page_tokens(self.split))
+        n_words = context + math.ceil(context / page_tokens(self.split))
         return 4 * n_words + figures.SEAT_BYTES_PER_VOCAB_ROW * len(self.vocab) + figures.SEAT_SPARE_BYTES
 
     def _workspace_bytes(self) -> int:
@@ -84,11 +84,14 @@ class RankNeeds:
                 outputs.append(n_uses * sum(part.n_rows for part in parts))
                 inputs.append(n_uses * parts[0].n_columns)
             # A token's experts all finish before they are summed, so there both outputs are alive together.
-            widest = max(widest, 4 * (sum if group.kind == "experts" else max)(outputs) + 2 * max(inputs))
+            n_outputs = sum(outputs) if group.kind == "experts" else max(outputs)
+            gates_in_half = group.kind == "ffn" and self.layout.repacked
+            widest = max(widest, (2 if gates_in_half else 4) * n_outputs + 2 * max(inputs))
         n_partials = len(self.split.cards) if self.split.kv_ratio else 1  # then every rank's is gathered
         if config.latent:  # the queries are as large, and so is the merged result
             n_partials += 2
-        return widest + 4 * figures.RESIDUAL_COPIES * config.n_embd + n_partials * self.partial_bytes
+        in_a_block = widest + 4 * figures.RESIDUAL_COPIES * config.n_embd + n_partials * self.partial_bytes
+        return max(in_a_block, 4 * figures.MTP_RESIDUAL_COPIES * config.n_embd)
 
     def _partial_bytes(self) -> int:
         """One token's attention result over one split of the KV. When that is spread, a rank attends with all heads."""

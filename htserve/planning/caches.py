@@ -3,6 +3,7 @@
 from htserve.planning.config import GdnConfig, ModelConfig
 from htserve.planning.plan import KvDtype
 
+CACHE_VERSION = 1  # snapshots hold pages and slots, so raise this whenever their bytes change meaning
 KV_BLOCK = 32  # q8_0 values that share one fp16 scale
 CACHE_ALIGNMENT = 16
 

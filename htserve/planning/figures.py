@@ -14,11 +14,11 @@ CPU_PROCESS_BYTES = 384 * MIB
 ALLOCATOR_SLACK = 0.1  # of the activations and graphs
 MAX_WORKSPACE_BYTES = 192 * MIB
 GRAPH_BYTES_PER_LAYER = 96 * KIB  # for each bucket and draft depth
-RESIDUAL_COPIES = 6  # fp32 rows of n_embd that a prefill token has alive at once
+RESIDUAL_COPIES = 4  # fp32 rows of n_embd that a prefill token has alive in a block
+MTP_RESIDUAL_COPIES = 9  # and while the MTP layer joins it with its embedding
 LOGPROBS_COPIES = 3  # of the logits, while logprobs are worked out
 MAX_ATTENTION_SPLITS = 32  # each leaves a partial result for every decoded position
 PREFILL_SPARE_BYTES = 96 * MIB  # cuBLAS's workspace, and the attention splits of a short chunk
-SEAT_SPARE_TOKENS = 8
 SEAT_BYTES_PER_VOCAB_ROW = 8  # a penalty count and a bias
 SEAT_SPARE_BYTES = 4 * KIB
 

@@ -6,9 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from htserve.errors import UserError
-from htserve.planning.plan import KvDtype
-
-Ratio = tuple[float, ...]
+from htserve.planning.plan import KvDtype, Ratio
 
 MAX_RANKS = 8
 MAX_SEATS = 64

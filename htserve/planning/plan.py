@@ -1,8 +1,8 @@
 """The frozen result of planning: every slice, offset and byte budget. Ranks load it and decide nothing."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from htserve.checkpoint.tiles import row_tiles
@@ -11,6 +11,7 @@ from htserve.planning.config import ModelConfig
 Device = Literal["cuda", "cpu"]
 KvDtype = Literal["f16", "q8_0"]
 DrafterKind = Literal["none", "mtp", "ngram"]
+Ratio = tuple[Annotated[float, Meta(gt=0)], ...]
 
 SHORTLIST_TILES = 4096
 
@@ -105,6 +106,19 @@ class Speed(Struct, frozen=True):
     prefill: float
 
 
+class Sharing(Struct, frozen=True):
+    """A split in terms that outlast the cards' numbering and their free memory. Snapshots store it."""
+
+    uuids: tuple[str, ...]  # of each rank's card; none on the CPU
+    ratio: Ratio
+    staged: bool
+    kv_ratio: Ratio | None  # the tokens of a page that each rank caches, if KV is spread
+
+    def __post_init__(self) -> None:
+        if len({len(entries) for entries in (self.uuids, self.kv_ratio) if entries} | {len(self.ratio)}) > 1:
+            raise ValueError("its split needs one entry for each rank")
+
+
 class RankPlan(Struct, frozen=True):
     index: int
     key: str  # names its snapshot shard: the card's UUID, with a suffix for a co-located rank; or "cpu-N"
@@ -139,6 +153,7 @@ class Plan(Struct, frozen=True):
     kernels: Literal["htserve", "sgl"] = "htserve"
     reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
     estimate: Speed | None = None  # None on the CPU
+    ratio: Ratio = (1,)  # of the tensors, or of the layers if `staged`
 
     @property
     def n_shortlist_tiles(self) -> int:
@@ -148,3 +163,8 @@ class Plan(Struct, frozen=True):
     @property
     def max_window(self) -> int:
         return self.draft_depths[-1] + 1
+
+    @property
+    def sharing(self) -> Sharing:
+        kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.kv_spread else None
+        return Sharing(tuple(rank.card.uuid for rank in self.ranks if rank.card), self.ratio, self.staged, kv_ratio)

@@ -15,8 +15,9 @@ from htserve.planning.config import ModelConfig
 from htserve.planning.drafting import AUTOMATIC, choose_drafting
 from htserve.planning.figures import GIB
 from htserve.planning.groups import file_bytes
+from htserve.planning.keeping import keep_parked
 from htserve.planning.options import MAX_RANKS, Options
-from htserve.planning.plan import Card, Device, Plan
+from htserve.planning.plan import Card, Device, Plan, Sharing
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
 from htserve.planning.sgl import for_sgl
@@ -31,8 +32,14 @@ class _Unplaceable(Exception):
     """Ranks that cannot be had as asked. The refusal goes on to name ones that can."""
 
 
-def make_plan(checkpoint: Checkpoint, cards: Sequence[Card], options: Options, host_bytes: int = HOST_BYTES) -> Plan:
-    """Touches no device. `host_bytes` is the memory that CPU ranks share."""
+def make_plan(
+    checkpoint: Checkpoint,
+    cards: Sequence[Card],
+    options: Options,
+    parked: Sequence[Sharing] = (),
+    host_bytes: int = HOST_BYTES,
+) -> Plan:
+    """Touches no device. `parked` are this model's snapshots, newest first. CPU ranks share `host_bytes`."""
     options.check()
     config = read_config(checkpoint)
     _check_context(config, options)
@@ -51,9 +58,13 @@ def make_plan(checkpoint: Checkpoint, cards: Sequence[Card], options: Options, h
         )
         lean_fit, lean_reasons = _place(lean, cards)
         if _fits(lean, lean_fit):
-            problem, chosen, reasons = lean, lean_fit, [*lean_reasons, "The MTP layer does not fit, and is left out."]
+            problem, chosen, reasons = lean, lean_fit, lean_reasons
     if not _fits(problem, chosen):
         raise UserError(f"{_shortage(problem, chosen)} {_remedy(problem, cards, chosen)}")
+    if kept := keep_parked(problem, chosen, parked):
+        chosen, reasons = kept, [f"Kept the snapshot's split, which is nearly the best: {kept.split.flags()}"]
+    if problem.drafting != drafting:
+        reasons.append("The MTP layer does not fit, and is left out.")
 
     context_length = min(problem.wanted_context, chosen.room_tokens)
     if context_length < problem.wanted_context:
@@ -80,6 +91,7 @@ def make_plan(checkpoint: Checkpoint, cards: Sequence[Card], options: Options, h
         kernels=options.gguf_kernels,
         reasons=(*checkpoint.notes, *reasons),
         estimate=estimate(problem, chosen.split) if device == "cuda" else None,
+        ratio=chosen.split.ratio,
     )
 
 

@@ -30,7 +30,7 @@ class Fit(Struct, frozen=True):
 
 def fit(problem: Problem, split: Split) -> Fit:
     """The most comfortable pools that leave enough room for KV, or else the leanest, which may not fit."""
-    needs = [RankNeeds(problem, split, holding) for holding in deal(problem.groups, split, problem.config.n_layers)]
+    needs = _needs(problem, split)
     *ladder, last = figures.LADDERS[problem.device]
     leanest = _fit_rung(problem, split, needs, last)
     if leanest.room_tokens >= problem.least_tokens:
@@ -40,6 +40,15 @@ def fit(problem: Problem, split: Split) -> Fit:
             if candidate.room_tokens >= max(enough, problem.least_tokens):
                 return candidate
     return leanest
+
+
+def most_room(problem: Problem, split: Split) -> int:
+    """The tokens that fit beside the leanest pools. Unlike a `Fit`'s, they never grow as memory shrinks."""
+    return _fit_rung(problem, split, _needs(problem, split), figures.LADDERS[problem.device][-1]).room_tokens
+
+
+def _needs(problem: Problem, split: Split) -> list[RankNeeds]:
+    return [RankNeeds(problem, split, holding) for holding in deal(problem.groups, split, problem.config.n_layers)]
 
 
 def _fit_rung(problem: Problem, split: Split, needs: Sequence[RankNeeds], rung: Rung) -> Fit:

@@ -9,8 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from htserve.planning.groups import Group, Kind, file_bytes
-from htserve.planning.options import Ratio
-from htserve.planning.plan import Card, Span
+from htserve.planning.plan import Card, Ratio, Span
 
 Holding = list[tuple[Group, Span]]  # the groups that a rank takes part in, and its units of each: perhaps none
 

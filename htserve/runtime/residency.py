@@ -50,7 +50,7 @@ class Residency:
     def boot(self) -> tuple[Literal["cold", "restored"], CacheImage]:
         """Fills the weights, from a snapshot where it can. The image says what the pools now hold."""
         start = time.monotonic()
-        found = self._parking.find() if self._parking else None
+        found = self._parking.find_weights() if self._parking else None
         reasons = together(self._group, lambda: self._boot_weights(found), str)
         n_bytes = sum(rank.layout.n_bytes for rank in self._plan.ranks)
         restored = isinstance(found, Manifest) and not any(reasons)
@@ -58,14 +58,7 @@ class Residency:
         self._say(f"{verb} {n_bytes / 2**30:.2f} GiB of weights in {time.monotonic() - start:.1f} s.")
         if reason := next(filter(None, reasons), None):
             self._say(f"Cold start: {reason}.")
-        if not (self._parking and isinstance(found, Manifest)):
-            return "cold", CacheImage()
-
-        start, parking = time.monotonic(), self._parking
-        image = self._restore_cache(lambda: parking.open_cache(found))
-        if image.nodes:
-            self._say(f"Restored {n_tokens(image):,} cached tokens in {time.monotonic() - start:.1f} s.")
-        return "restored" if restored else "cold", image
+        return "restored" if restored else "cold", self._boot_cache()
 
     def sleep(self, image: CacheImage | None) -> None:
         """Frees the device's memory. The cache waits in host memory, and the weights are not copied anywhere."""
@@ -170,6 +163,15 @@ class Residency:
 
     def _cache(self, image: CacheImage) -> Cache:
         return Cache(image, Rows(self._memory.page_rows, image.pages), Rows(self._memory.slot_rows, image.slots))
+
+    def _boot_cache(self) -> CacheImage:
+        start, parking = time.monotonic(), self._parking
+        if not (parking and (found := parking.find_cache())):
+            return CacheImage()
+        image = self._restore_cache(lambda: parking.open_cache(found))
+        if image.nodes:
+            self._say(f"Restored {n_tokens(image):,} cached tokens in {time.monotonic() - start:.1f} s.")
+        return image
 
     def _restore_cache(self, open_stash: Callable[[], Stash]) -> CacheImage:
         """A prefix is of use only if every rank has its share, so one rank's trouble empties the cache."""

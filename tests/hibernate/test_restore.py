@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from htserve.errors import UserError
-from htserve.hibernate import blobs, hashing, manifest, model_files
+from htserve.hibernate import blobs, hashing, manifest, model_files, parking
 from htserve.hibernate.store import Store
+from htserve.planning.plan import Sharing
 from htserve.runtime import residency
 from tests.hibernate.rig import Rig, files_in, flip_bit
 
@@ -74,10 +75,38 @@ def test_another_plan_loads_cold(model, folder, change, reason):
     assert rig.log.count(reason) == 1
 
 
-def test_another_repack_version_loads_cold(model, folder, monkeypatch):
-    parked(model, folder)
+def test_another_repack_version_loads_cold_and_keeps_the_conversations(model, folder, monkeypatch):
+    before = parked(model, folder, SPLIT)
     monkeypatch.setattr(manifest, "REPACK_VERSION", manifest.REPACK_VERSION + 1)
-    assert "arranges weights differently" in Rig(model, folder).log
+    rig = Rig(model, folder, SPLIT)
+    assert (rig.boot, (rig.weights, rig.cache())) == ("cold", before)
+    assert "arranges weights differently" in rig.log
+    later = rig.converse(seed=2)
+    rig.order("park")
+    rig = Rig(model, folder, SPLIT)
+    assert (rig.boot, rig.cache()) == ("restored", later)
+
+
+def test_another_cache_version_keeps_the_weights_only(model, folder, monkeypatch):
+    parked(model, folder)
+    monkeypatch.setattr(parking, "CACHE_VERSION", parking.CACHE_VERSION + 1)
+    rig = Rig(model, folder)
+    assert (rig.boot, rig.cache()) == ("restored", ([], []))
+    assert "dropped: they were parked by a version of htserve whose cache" in rig.log
+
+
+def test_a_new_vocabulary_ratio_keeps_the_conversations(model, folder):
+    _, cache = parked(model, folder, SPLIT)
+    parked(model, folder, (1, 1, 2))  # newer, but of no use
+    rig = Rig(model, folder, SPLIT, rank_vocab_ratio=(1, 1, 1))
+    assert (rig.boot, rig.cache()) == ("cold", cache)
+
+
+def test_the_planner_hears_of_this_models_splits_only(model, folder, tmp_path):
+    parked(model, folder, SPLIT, rank_kv_ratio=(1, 1, 2))
+    (other := tmp_path / "other.gguf").touch()
+    assert Store(folder).splits([model]) == [Sharing((), SPLIT, False, (64, 64, 128))]
+    assert Store(folder).splits([other]) == []
 
 
 def test_another_cache_type_keeps_the_weights_only(model, folder):
@@ -135,7 +164,15 @@ def test_no_damage_to_the_manifest_gives_wrong_bytes(model, folder):
         assert rig.cache() in (cache, ([], []))
 
 
-@pytest.mark.parametrize("field", [{"version": 2}, {"tree": {"name": "../../model.gguf", "n_bytes": 1, "hash": ""}}])
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"version": 2},
+        {"tree": {"name": "../../model.gguf", "n_bytes": 1, "hash": ""}},
+        {"split": {"uuids": [], "ratio": [0], "staged": False, "kv_ratio": None}},
+        {"split": {"uuids": ["GPU-a", "GPU-b"], "ratio": [1], "staged": False, "kv_ratio": None}},
+    ],
+)
 def test_a_foreign_manifest_is_not_followed(model, folder, field):
     parked(model, folder)
     (path,) = files_in(folder, "manifest.json")

@@ -3,18 +3,6 @@ import functools
 import pytest
 
 from htserve.checkpoint import open_checkpoint
-from tests.builders.synthetic import build_header
-
-
-@pytest.fixture(scope="session")
-def header(tmp_path_factory):
-    """Opens a sparse file of the 27B, or of another `shape`."""
-
-    @functools.cache
-    def opened(**arguments):
-        return open_checkpoint(build_header(tmp_path_factory.mktemp("header") / "model.gguf", **arguments))
-
-    return opened
 
 
 @pytest.fixture(scope="session")

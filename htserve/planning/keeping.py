@@ -1,0 +1,48 @@
+"""Keeps a snapshot's split, since shares that follow the cards' free memory would never quite match it again."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from htserve.planning.options import Options
+from htserve.planning.plan import Sharing
+from htserve.planning.pools import Fit, fit, most_room
+from htserve.planning.problem import Problem
+from htserve.planning.speed import estimate, turn_seconds
+from htserve.planning.splits import Split
+
+MAX_SLOWDOWN = 1.05
+LEAST_ROOM = 0.75
+
+
+def keep_parked(problem: Problem, fresh: Fit, parked: Iterable[Sharing]) -> Fit | None:
+    """The first of `parked` that is nearly as fast and as roomy as the fresh choice, if that is another split."""
+    for sharing in parked:
+        split = _in_place_of(fresh.split, sharing, problem.options)
+        if split is None:
+            continue
+        kept = fit(problem, split)
+        if kept.ranks == fresh.ranks:
+            return None
+        seconds, fresh_seconds = (turn_seconds(estimate(problem, each)) for each in (split, fresh.split))
+        least_room = max(problem.least_tokens, LEAST_ROOM * most_room(problem, fresh.split))
+        if seconds <= MAX_SLOWDOWN * fresh_seconds and most_room(problem, split) >= least_room:
+            return kept
+    return None
+
+
+def _in_place_of(fresh: Split, sharing: Sharing, options: Options) -> Split | None:
+    """None unless it is the same kind of split over the same cards, and differs only in what no flag has fixed."""
+    by_uuid = {card.uuid: card for card in fresh.cards if card}
+    cards = tuple(map(by_uuid.get, sharing.uuids))
+    if not by_uuid or Counter(cards) != Counter(fresh.cards):
+        return None
+    if (sharing.staged, bool(sharing.kv_ratio)) != (fresh.staged, bool(fresh.kv_ratio)):
+        return None
+    if options.n_ranks and cards != fresh.cards:
+        return None
+    if {"--rank-tp-ratio", "--rank-layer-ratio"} & options.ratios.keys() and sharing.ratio != fresh.ratio:
+        return None
+    kv_ratio = sharing.kv_ratio if fresh.kv_ratio == "auto" else fresh.kv_ratio
+    return replace(fresh, cards=cards, ratio=sharing.ratio, kv_ratio=kv_ratio)

@@ -1,0 +1,49 @@
+"""A snapshot's split outlasts small changes of free memory, and nothing else."""
+
+import pytest
+from msgspec.structs import replace
+
+from htserve.planning import Options, make_plan, parse_cards
+
+PAIR = parse_cards("RTX 5080,RTX 3060")
+TWINS = parse_cards("RTX 3060,RTX 3060")
+
+
+def less(cards, *mibs):
+    return [replace(card, free_bytes=card.free_bytes - (mib << 20)) for card, mib in zip(cards, mibs, strict=True)]
+
+
+def placement(plan):
+    return [(rank.key, rank.layout, rank.layers, rank.page_share) for rank in plan.ranks]
+
+
+@pytest.mark.parametrize(
+    ("cards", "options"),
+    [(PAIR, {}), (TWINS, {}), (PAIR, {"rank_tp_ratio": (3, 2), "rank_kv_ratio": "auto"})],
+)
+def test_a_browser_on_one_card_does_not_move_the_split(header, cards, options):
+    parked = make_plan(header(), cards, Options(**options))
+    now = less(cards, 400, 0)
+    assert placement(make_plan(header(), now, Options(**options))) != placement(parked)
+    plan = make_plan(header(), now, Options(**options), [parked.sharing])
+    assert placement(plan) == placement(parked) and plan.sharing == parked.sharing
+    assert all(rank.budget.total <= rank.card.free_bytes for rank in plan.ranks)
+    assert "Kept the snapshot's split" in plan.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("then", "cards", "options"),
+    [
+        ({}, PAIR, {}),  # it is the best anyway
+        ({}, less(PAIR, 2500, 0), {}),  # it has become cramped
+        ({}, parse_cards("RTX 5080,RTX 3060,RTX 5090"), {}),
+        ({}, PAIR, {"rank_tp_ratio": (3, 2)}),
+        ({}, PAIR, {"rank_kv_ratio": "auto"}),
+        ({"rank_tp_ratio": (1, 1)}, PAIR, {}),  # an experiment that was slower
+        ({"rank_layer_ratio": (3, 2)}, PAIR, {}),
+        ({"rank_kv_ratio": (1, 1)}, PAIR, {"rank_kv_ratio": (2, 3)}),
+    ],
+)
+def test_flags_cards_and_a_clearly_better_split_come_first(header, then, cards, options):
+    parked = make_plan(header(), PAIR, Options(**then)).sharing
+    assert make_plan(header(), cards, Options(**options), [parked]) == make_plan(header(), cards, Options(**options))
