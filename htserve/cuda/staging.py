@@ -93,7 +93,7 @@ class StagingRing:
         """Fills a flat uint8 tensor with the file's bytes from `offset` on."""
 
         def read(start: int, staged: Bytes) -> None:
-            if os.preadv(file.fileno(), [staged], start) < len(staged):
+            if os.preadv(file.fileno(), [staged.data], start) < len(staged):
                 raise EOFError(f"{file.name} ends before byte {offset + len(target):,}")
 
         self.upload(
@@ -107,7 +107,7 @@ class StagingRing:
         def write(start: int, staged: Bytes) -> None:
             written = 0
             while written < len(staged):
-                written += os.pwritev(file.fileno(), [staged[written:]], start + written)
+                written += os.pwritev(file.fileno(), [staged.data[written:]], start + written)
 
         self.download(
             Transfer(len(piece), functools.partial(write, offset + index * self.slot_bytes), fetcher(piece))

@@ -11,7 +11,6 @@ from htserve.checkpoint.tiles import TILE_COLUMNS, column_tiles
 from htserve.cuda import Gpu, Kernel
 
 TOKEN_GROUP = 8  # the tokens in one tensor-core operand
-MAX_TILED_TOKENS = 512
 
 
 def arrange_kernel(gpu: Gpu) -> Kernel:

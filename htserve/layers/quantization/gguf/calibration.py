@@ -13,14 +13,14 @@ from msgspec import Struct
 from htserve import __version__
 from htserve.cuda import Gpu
 from htserve.cuda.compiler import cached_file
-from htserve.layers.quantization.gguf.activations import MAX_TILED_TOKENS, Activations
+from htserve.layers.quantization.gguf.activations import Activations
 from htserve.layers.quantization.gguf.launches import BUCKETS, UNSPLIT, Launch, candidates
 from htserve.layers.quantization.gguf.tiled import TiledLinear, accumulating_in_half
 
 MIN_TUNED_BYTES = 4 << 20  # a smaller matrix's time goes to starting and ending, whatever the launch
 MAX_NEIGHBOUR_BYTES = 256 << 20  # a larger one, such as the head, would drown the matrix that is being timed
 N_TURNS = 6  # products of one shape in a timing, each of another layer's matrix if there are enough
-CROSSOVERS = (64, 128, 192, 256, 384, MAX_TILED_TOKENS)
+CROSSOVERS = (64, 128, 192, 256, 384, 512)
 HALF_SUMS_MIN_SPEEDUP, HALF_SUMS_MAX_ERROR = 1.2, 1e-2
 
 Stopwatch = Callable[[Callable[[], object]], float]
@@ -66,7 +66,7 @@ class GraphStopwatch:
                 graph.replay()
                 event.record()
             events[-1].synchronize()
-        return min(start.elapsed_time(stop) for start, stop in itertools.pairwise(events)) / 1e3
+        return float(min(start.elapsed_time(stop) for start, stop in itertools.pairwise(events))) / 1e3
 
 
 class Calibration:
