@@ -10,6 +10,8 @@ from torch import Tensor
 from htserve.distributed.group import Group
 
 MAX_SENDS_IN_FLIGHT = 2  # to one rank; each holds a copy of its tensor
+# Gathering into a list would make NCCL allocate a second copy. Newer torch has renamed the call.
+_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class BackendGroup(Group):
@@ -32,7 +34,7 @@ class BackendGroup(Group):
 
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self.size, *x.shape)
-        dist.all_gather(list(_bytes(gathered).view(self.size, x.nbytes)), _bytes(x), group=self._backend)
+        _gather_flat(_bytes(gathered), _bytes(x), group=self._backend)
         return gathered
 
     def broadcast(self, x: Tensor, source: int) -> Tensor:

@@ -46,3 +46,7 @@ class Batch:
     def host_runs(self) -> list[Run]:
         """For the plain twins only: on a GPU this would wait for the device."""
         return [Run(*fields) for fields in self.runs.tolist()]
+
+    @property
+    def live_runs(self) -> list[Run]:
+        return [run for run in self.host_runs if run.n_live]

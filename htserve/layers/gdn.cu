@@ -8,6 +8,7 @@ constexpr int THREADS = 2 * DIM;
 constexpr int TILE = 8;         // holds any replay, and any window
 constexpr int LANES = DIM / 4;  // share a token outside the recurrence, with four dims each
 constexpr int RECENT = 16;      // a tile and the conv's reach before it
+static_assert(TILE + TAPS - 1 <= RECENT && RING <= RECENT);
 
 struct Inputs {  // a ring's row, in fp16
   uint2 qkv[3][LANES];

@@ -67,9 +67,8 @@ class Recurrence:
     def _plain(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Tensor:
         inputs = torch.cat([self._by_head(qkv), beta[..., None], alpha[..., None]], -1).half()
         y = torch.zeros(batch.n_rows, self._n_heads, self._dim)
-        for run in batch.host_runs:
-            if run.n_live:
-                y[run.live_rows] = self._plain_run(inputs[run.live_rows], run, 1 if batch.decoding else run.n_live)
+        for run in batch.live_runs:
+            y[run.live_rows] = self._plain_run(inputs[run.live_rows], run, 1 if batch.decoding else run.n_live)
         return rms_norm(y, self._weights[3], self._shard.config.eps).flatten(1) * silu(z)
 
     def _by_head(self, channels: Tensor) -> Tensor:

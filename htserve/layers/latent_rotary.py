@@ -45,6 +45,6 @@ class LatentRotary:
         latent, key = kv[:, None].split([q_latent.shape[2], q_rope.shape[2]], 2)
         rotated = rotate(torch.cat([q_rope, key], 1), batch.host_runs, self._rope)
         rows = torch.cat([rotated, torch.cat([q_latent, rms_norm(latent, self._norm, self._shard.config.eps)], 1)], 2)
-        for run in batch.host_runs:
+        for run in batch.live_runs:
             self._cache.write(run, rows[run.live_rows, -1:])
         return rows[:, :-1]

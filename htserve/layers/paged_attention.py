@@ -64,9 +64,9 @@ class PagedAttention:
 
     def _plain(self, queries: Tensor, batch: Batch) -> Tensor:
         partial = torch.full((1, *queries.shape[:2], self._value_dim + 4), -torch.inf)
-        for run in batch.host_runs:
+        for run in batch.live_runs:
             positions, rows = self._cache.read(run)
-            if not run.n_live or not len(positions):
+            if not len(positions):
                 continue
             q = queries[run.live_rows].unflatten(1, (self._cache.n_kv_heads, -1)).permute(1, 2, 0, 3)
             scores = (q.flatten(1, 2) * self._scale @ rows[..., : self._key_dim].mT).unflatten(1, q.shape[1:3])

@@ -44,7 +44,7 @@ class Rotary:
             eps = self._shard.config.eps
             q, k = rms_norm(q, self._q_norm, eps), rms_norm(k, self._k_norm, eps)
         q, k = rotate(torch.cat([q, k], 1), batch.host_runs, self._rope).split([q.shape[1], k.shape[1]], 1)
-        for run in batch.host_runs:
+        for run in batch.live_runs:
             self._cache.write(run, torch.cat([k[run.live_rows], v[run.live_rows]], -1))
         return q
 

@@ -36,6 +36,7 @@ class Seats:
         self.counts = self._table(plan.n_seats, len(vocab))
         self.biases = self._table(plan.n_seats, len(vocab), dtype=torch.float32)
         self._vocab, self._caches, self._gpu = vocab, caches, gpu
+        self._recurrent = bool(plan.config.recurrent_layers)
         self._slots = [0] * plan.n_seats
         if gpu:
             self._window = gpu.kernel(SOURCE, "window")
@@ -65,7 +66,7 @@ class Seats:
         if adjusted:
             self._admit_adjustments(request)
         # Without recurrent state a slot is not cached, so whatever it holds is another request's.
-        if request.n_cached == 0 or self._caches.slots.shape[1] == self._caches.headers.shape[1]:
+        if request.n_cached == 0 or not self._recurrent:
             self._caches.headers[request.slot] = 0
 
     def _admit_adjustments(self, request: Admit) -> None:

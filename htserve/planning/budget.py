@@ -87,7 +87,7 @@ class RankNeeds:
             n_outputs = sum(outputs) if group.kind == "experts" else max(outputs)
             gates_in_half = group.kind == "ffn" and self.layout.repacked
             widest = max(widest, (2 if gates_in_half else 4) * n_outputs + 2 * max(inputs))
-        n_partials = len(self.split.cards) if self.split.kv_ratio else 1  # then every rank's is gathered
+        n_partials = 1 + (len(self.split.cards) if self.split.kv_ratio else 0)  # then every rank's is gathered
         if config.latent:  # the queries are as large, and so is the merged result
             n_partials += 2
         in_a_block = widest + 4 * figures.RESIDUAL_COPIES * config.n_embd + n_partials * self.partial_bytes

@@ -49,7 +49,7 @@ class Runner:
         torch.cuda.synchronize()
 
     def rehearse(self) -> None:
-        """Runs what the graphs do not hold, on padding, so that nothing is loaded once requests arrive."""
+        """Runs prefill passes of padding, so that cuBLAS and torch load their kernels now rather than mid-request."""
         n_rows = self._shard.plan.chunk_tokens
         while n_rows:
             tiled = self._shard.weights.prefers_tiled(n_rows)

@@ -11,7 +11,7 @@ from htserve.layers.batch import Batch
 class Drafter(Protocol):
     """Both methods run inside CUDA graphs, so they keep to fixed shapes and never wait for the device."""
 
-    taps: tuple[int, ...]  # the blocks whose output it reads, besides the final hidden state
+    taps: tuple[int, ...]  # the blocks whose output it reads, besides the final hidden state; all on its own stage
 
     def observe(self, batch: Batch, states: Sequence[Tensor]) -> None:
         """Follows every pass of the model, prefill and verification alike, before any row is accepted.

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from htserve.checkpoint import open_checkpoint
-from htserve.messages import Constraint
+from htserve.messages import Admit, Constraint, Sampling
 from htserve.text.lark import Rules
 from htserve.text.tokenizer import load_tokenizer
 from tests.builders.synthetic import build_quick
-from tests.driving import Driver
+from tests.driving import Driver, load_shard, plan_for
 
 PROMPT = [256 + 7 * index % 300 for index in range(100)]
 SAMPLED = {"temperature": 0.9, "seed": 3, "frequency_penalty": 0.3}
@@ -48,6 +48,19 @@ def test_kernels_cut_a_run_at_an_end_token_or_the_context(quick, gpu):
     assert len(whole) == 11 and driver.scheduler.load.accepted > 3
     for n in 3, 4:
         assert driver.generate(PROMPT[:5], 11, end_tokens=[whole[n - 1]]).tokens == whole[:n]
+
+
+def test_drafts_stop_at_the_end_of_a_context_of_whole_pages(quick):
+    driver = Driver(quick, context_length=64, speculative_algorithm="mtp", speculative_num_steps=7)
+    for n_prompt in range(54, 60):
+        assert len(driver.generate(PROMPT[-n_prompt:], 64 - n_prompt).tokens) == 64 - n_prompt
+
+
+def test_a_stage_without_recurrent_layers_keeps_the_last_hidden_row_of_a_hit(quick):
+    shard = load_shard(quick, plan_for(quick, speculative_algorithm="mtp", rank_layer_ratio=(3, 1)), rank=1)
+    shard.caches.last_hidden[2] = 1.0
+    shard.seats.admit(Admit(0, 2, PROMPT, 100, 60, 200, Sampling(), [], None))
+    assert shard.caches.last_hidden[2].all()
 
 
 def test_paused_requests_resume_with_the_same_tokens(quick, plain):

@@ -165,4 +165,4 @@ class ChatWriter(CompletionFrames):
 
     def _odds(self, token: int, logprob: float) -> dict[str, Any]:
         data = self._tokenizer.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
+        return {"token": data.decode(errors="replace"), "logprob": max(LOWEST_LOGPROB, logprob), "bytes": list(data)}

@@ -14,7 +14,7 @@ from htserve.server.settings import SamplingFields, Settings, Stop, Stops
 from htserve.server.wire import event
 from htserve.text.conversation import Grammar, JsonSchema, OutputFormat, Regex
 
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity or NaN; as the first argument of max, it replaces both
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 DONE = b"data: [DONE]\n\n"
 

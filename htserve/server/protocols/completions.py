@@ -77,9 +77,9 @@ class CompletionWriter(CompletionFrames):
             self._offsets[delta.choice.index] += len(self._tokenizer.token_bytes(token).decode(errors="replace"))
         return {
             "tokens": [self._key(token) for token in delta.tokens],
-            "token_logprobs": [max(step.chosen, LOWEST_LOGPROB) for step in delta.logprobs],
+            "token_logprobs": [max(LOWEST_LOGPROB, step.chosen) for step in delta.logprobs],
             "top_logprobs": [
-                {self._key(top): max(logprob, LOWEST_LOGPROB) for top, logprob in [*step.top, (token, step.chosen)]}
+                {self._key(top): max(LOWEST_LOGPROB, logprob) for top, logprob in [*step.top, (token, step.chosen)]}
                 for token, step in zip(delta.tokens, delta.logprobs, strict=True)
             ],
             "text_offset": offsets,
