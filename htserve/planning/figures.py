@@ -26,6 +26,7 @@ SEAT_SPARE_BYTES = 4 * KIB
 
 PAGE_TOKENS = 64
 SPREAD_PAGE_TOKENS = 256
+STAGE_CHUNK_TOKENS = 1024  # stages overlap sooner, and a chunk crosses several slow cards well within the deadlines
 MIN_CONTEXT = 1024  # a plan with room for less is refused, unless the user asked for so little
 CPU_CONTEXT = 8192
 MAX_CONTEXTS: dict[Device, int] = {"cuda": 8, "cpu": 2}  # the KV pool stops growing at this many whole contexts

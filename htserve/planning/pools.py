@@ -54,6 +54,7 @@ def _needs(problem: Problem, split: Split) -> list[RankNeeds]:
 def _fit_rung(problem: Problem, split: Split, needs: Sequence[RankNeeds], rung: Rung) -> Fit:
     config, n_tokens = problem.config, page_tokens(split)
     n_seats = problem.options.max_running_requests or rung.n_seats
+    chunk_tokens = min(rung.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.staged else rung.chunk_tokens
     n_slots = n_seats + (rung.n_saved_states if config.gdn else 0)
     shape = CacheShape(problem.options.kv_cache_dtype, bool(split.kv_ratio), problem.max_window)
 
@@ -62,7 +63,7 @@ def _fit_rung(problem: Problem, split: Split, needs: Sequence[RankNeeds], rung: 
     budgets = []
     for card, rank in zip(split.cards, needs, strict=True):
         slot_bytes = lay_out_caches(config, rank.holding, shape, n_tokens).slot_bytes
-        budgets.append(rank.budget(rung.chunk_tokens, n_seats, n_slots * slot_bytes))
+        budgets.append(rank.budget(chunk_tokens, n_seats, n_slots * slot_bytes))
         spare[card] -= budgets[-1].total
 
     shares = _page_shares(split, spare)
@@ -92,9 +93,7 @@ def _fit_rung(problem: Problem, split: Split, needs: Sequence[RankNeeds], rung: 
         )
         for index, cache in enumerate(caches)
     )
-    return Fit(
-        split, ranks, rung.chunk_tokens, n_seats, n_slots, n_pages, n_pages * n_tokens, tightest, spare[tightest]
-    )
+    return Fit(split, ranks, chunk_tokens, n_seats, n_slots, n_pages, n_pages * n_tokens, tightest, spare[tightest])
 
 
 def _page_shares(split: Split, spare: dict[Card | None, int]) -> list[Span]:

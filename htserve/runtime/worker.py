@@ -9,7 +9,7 @@ from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
 from htserve.distributed import Group, connect
 from htserve.hibernate.model_files import ModelFiles
-from htserve.messages import Loading, Message, Step, StepResult
+from htserve.messages import Loading, Message, Notice, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
@@ -32,6 +32,8 @@ class Worker:
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
             shard.weights.calibrate()
+            if shard.weights.prefill.half_sums:  # the one choice that costs precision
+                report(Notice(f"Rank {rank}: {shard.weights.prefill}"))
             gpu.finish()
             self._runner.capture()
             memory.reserve_activations()
