@@ -1,5 +1,6 @@
 """One rank in the test's own process: the real scheduler and runner, on the plain twins or on a `gpu`."""
 
+import gc
 from dataclasses import dataclass, field
 
 import msgspec
@@ -44,7 +45,9 @@ class Driver:
         self.shard = load_shard(path, self.plan, gpu)
         self.runner = Runner(self.shard, Group.solo(), MaskFactory(open_checkpoint(path)))
         if gpu and gpu.device.type == "cuda":
+            self.shard.weights.calibrate()
             gpu.finish()
+            gc.collect()  # an earlier driver's graphs may not be freed during a capture
             self.runner.capture()
         self.scheduler = Scheduler(self.plan)
         self._n_submitted = 0
