@@ -14,6 +14,7 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,18 +35,7 @@ ROWS = {  # name: its case, and its label in the table
     "prefill": ("prefill-4k", "`prefill-4k`"),
 }
 LLAMA_FLAGS = "-ngl 999 -fa on -c 49152 -b 2048 -ub 2048 --cache-ram 0 -bs"
-SETTINGS = {  # flags: the rows to measure with them
-    "htserve": {
-        "--speculative-algorithm none": ["plain"],
-        "": ["drafts", "sampled", "at-30k", "batch", "prefill"],
-    },
-    "llama.cpp": {
-        "-np 1": ["plain"],
-        "-np 1 --spec-type draft-mtp --spec-draft-n-max 3": ["drafts", "sampled", "at-30k"],
-        "-np 1 --spec-type draft-mtp --spec-draft-n-max 5": ["drafts", "sampled", "at-30k"],
-        "-np 8 -kvu": ["batch", "prefill"],
-    },
-}
+DRAFTED = ["drafts", "sampled", "at-30k"]
 READ_CEILING = """
 import torch
 x = torch.rand(1 << 30, device="cuda")
@@ -60,13 +50,14 @@ def running(command: list[str]) -> Iterator[Client]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen(
-        [*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as server:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as server,
+    ):
         try:
             while not is_healthy(url):
                 if server.poll() is not None:
-                    sys.exit(f"This did not start: {' '.join(command)}")
+                    sys.exit(f"This did not start: {' '.join(command)}\n{Path(log.name).read_text(errors='replace')}")
                 time.sleep(0.1)
             yield Client(url, None)
         finally:
@@ -80,16 +71,17 @@ def is_healthy(url: str) -> bool:
         return False
 
 
-def best_speeds(name: str, command: list[str], rows: list[str]) -> dict[str, float]:
+def best_speeds(command: list[str], settings: dict[str, list[str]], rows: list[str]) -> dict[str, float]:
+    """`settings` gives the rows to measure with each set of flags."""
     best = dict.fromkeys(rows, 0.0)
-    for flags, offered in SETTINGS[name].items():
+    for flags, offered in settings.items():
         if wanted := [row for row in offered if row in rows]:
             with running([*command, *flags.split()]) as client:
                 measure(client, WARM_UP)
                 for row in wanted:
                     speed = measure(client, CASES[ROWS[row][0]], random.Random(row))  # both get the same prompts
                     best[row] = max(best[row], speed.decode or speed.prefill)
-                    print(f"{name} {flags}: {row} {speed.decode or speed.prefill:.1f}", file=sys.stderr)
+                    print(f"{row} {speed.decode or speed.prefill:.1f} with {flags!r}", file=sys.stderr)
     return best
 
 
@@ -113,13 +105,17 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--rows", type=lambda text: text.split(","), default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("--llama-drafts", default="3,5,7", help="the draft lengths to try for llama.cpp")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
 
     ceiling, card = subprocess.check_output([sys.executable, "-c", READ_CEILING], text=True).strip().split(" ", 1)
     token_share = bytes_per_token(args.model) / float(ceiling)
-    ours = best_speeds("htserve", [sys.executable, "-m", "htserve", "serve", str(args.model)], args.rows)
-    theirs = best_speeds("llama.cpp", [args.llama_server, "-m", str(args.model), *LLAMA_FLAGS.split()], args.rows)
+    settings = {"--speculative-algorithm none": ["plain"], "": [*DRAFTED, "batch", "prefill"]}
+    ours = best_speeds([sys.executable, "-m", "htserve", "serve", str(args.model)], settings, args.rows)
+    settings = {"-np 1": ["plain"], "-np 8 -kvu": ["batch", "prefill"]}
+    settings |= {f"-np 1 --spec-type draft-mtp --spec-draft-n-max {n}": DRAFTED for n in args.llama_drafts.split(",")}
+    theirs = best_speeds([args.llama_server, "-m", str(args.model), *LLAMA_FLAGS.split()], settings, args.rows)
 
     print(f"{args.model.name} on an {card}, which reads {float(ceiling) / 1e9:,.0f} GB/s\n")
     print("| Case | llama.cpp, tok/s | htserve, tok/s | Ratio |\n|---|---|---|---|")

@@ -8,8 +8,8 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # Memory beside the weights and the caches
 
-CUDA_CONTEXT_BYTES = 640 * MIB  # with cuBLAS, the kernels and torch's small blocks; 620 measured on an H100
-NCCL_BYTES = 608 * MIB  # 440 to 580 measured, with two or three ranks on an H100
+CUDA_CONTEXT_BYTES = 896 * MIB  # with cuBLAS, the kernels and torch's small blocks: up to 780 on an H100
+NCCL_BYTES = 480 * MIB  # more, with two or three ranks there
 CPU_PROCESS_BYTES = 384 * MIB
 ALLOCATOR_SLACK = 0.1  # of the activations and graphs
 MAX_WORKSPACE_BYTES = 192 * MIB

@@ -36,22 +36,23 @@ class DecodeStep:
     def __init__(self, model: Model, seats: Seats, inputs: Inputs, bucket: int, depth: int) -> None:
         self._model, self._seats, self._masks, self._depth = model, seats, inputs.masks, depth
         self._seat_ids, self._drafts = inputs.seats[:bucket], inputs.drafts[:bucket]
-        self._drafting: dict[bool, Phase] = {}  # by whether it keeps to the shortlist
-        if depth:
-            self._drafting[False] = functools.partial(model.draft, self._seat_ids, self._drafts, depth, None)
-        if depth and len(inputs.shortlist):
-            self._drafting[True] = functools.partial(model.draft, self._seat_ids, self._drafts, depth, inputs.shortlist)
+        self._shortlist = inputs.shortlist
+        modes = [] if not depth else [False, True] if len(inputs.shortlist) else [False]
+        self._drafting: dict[bool, Phase] = {mode: functools.partial(self._draft, mode) for mode in modes}
         self.verify: Phase = self._verify
         self.commit: Phase = self._commit
 
     def capture(self, pool: "torch.cuda._POOL_HANDLE") -> None:
-        self._drafting = {shortlisted: _captured(phase, pool) for shortlisted, phase in self._drafting.items()}
+        self._drafting = {mode: _captured(functools.partial(self._draft, mode), pool) for mode in self._drafting}
         self.verify = _captured(self._verify, pool)
         self.commit = _captured(self._commit, pool)
 
     def draft(self, shortlisted: bool) -> None:
         if self._depth:
             self._drafting[shortlisted]()
+
+    def _draft(self, shortlisted: bool) -> None:
+        self._model.draft(self._seat_ids, self._drafts, self._depth, self._shortlist if shortlisted else None)
 
     def _verify(self) -> None:
         self._batch = self._seats.window(self._seat_ids, self._drafts, 0, self._depth + 1)

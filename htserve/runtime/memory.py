@@ -35,7 +35,7 @@ class Memory:
     def reserve_activations(self) -> None:
         """Leaves torch's allocator holding the planned bytes, which it then cuts every pass's tensors from."""
         if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+            _free_torchs_memory()
             sizes = [self._rank.budget.activations, *[SMALL_BLOCK_BYTES] * N_SMALL_BLOCKS]
             try:
                 _ = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in sizes]
@@ -47,11 +47,15 @@ class Memory:
         for region in self.weights, self.workspace, self.slots, self.pages:
             region.release()
         if self.device.type == "cuda":
-            torch._C._cuda_clearCublasWorkspaces()  # they are cut from the activations' block, and would hold it
-            torch.cuda.empty_cache()
+            _free_torchs_memory()
 
     def acquire(self) -> None:
         """Takes it all back, as zeros. After an `OutOfMemory`, `release` returns the part that was got."""
         for region in self.weights, self.workspace, self.slots, self.pages:
             region.acquire()
         self.reserve_activations()
+
+
+def _free_torchs_memory() -> None:
+    torch._C._cuda_clearCublasWorkspaces()  # each is cut from a larger block, and would hold all of it
+    torch.cuda.empty_cache()
