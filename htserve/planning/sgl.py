@@ -15,7 +15,8 @@ def for_sgl(rank: RankPlan) -> RankPlan:
         raise UserError("--gguf-kernels sgl needs sgl-kernel. Get it with: pip install 'htserve[sgl]'")
     for parts in rank.layout.matrices.values():
         for part in parts:
-            if part.stack is not None or part.type in UNREADABLE:
-                kind = part.type if part.stack is None else "a stack of matrices"
+            stacked = part.stack is not None or part.tensor.endswith("attn_kv_b.weight")  # that is cut by head
+            if stacked or part.type in UNREADABLE:
+                kind = "a stack of matrices" if stacked else part.type
                 raise UserError(f"--gguf-kernels sgl cannot run {part.tensor}, which is {kind}. Leave the flag out.")
     return replace(rank, layout=replace(rank.layout, repacked=False))

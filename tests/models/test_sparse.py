@@ -36,6 +36,23 @@ def test_kernels_match_transformers(tmp_path, gpu, name):
         assert_reply_matches(model, prompts[id], reply, KERNELS)
 
 
+def test_near_ties_excuse_no_other_difference(tmp_path):
+    """The file weighs its experts 2% more than the model does."""
+    path, metadata = tmp_path / "model.gguf", {"deepseek2.expert_weights_scale": 2.55}
+    model = models.build("deepseek2", path, mtp=False, config={"num_hidden_layers": 2}, metadata=metadata)
+    reply = Driver(path).generate(prompt_of(30), 12, top_logprobs=5)
+    with pytest.raises(AssertionError, match="a logprob is off"):
+        assert_reply_matches(model, prompt_of(30), reply, TWINS)
+
+
+def test_sgl_kernels_refuse_latent_attention_without_experts_too(tmp_path, gpu, monkeypatch):
+    monkeypatch.setattr("htserve.planning.sgl.find_spec", lambda name: True)
+    config = {"num_hidden_layers": 1, "first_k_dense_replace": 1}
+    models.build("deepseek2", tmp_path / "model.gguf", mtp=False, joined_kv=True, config=config)
+    with pytest.raises(UserError, match="attn_kv_b"):
+        plan_for(tmp_path / "model.gguf", gpu, gguf_kernels="sgl")
+
+
 def test_8_bit_latents_stay_close(tmp_path):
     model = models.build(path=tmp_path / "model.gguf", **models.CASES["deepseek-v3"], config=REAL_LATENT)
     reply = Driver(tmp_path / "model.gguf", kv_cache_dtype="q8_0").generate(prompt_of(100), 12, top_logprobs=5)

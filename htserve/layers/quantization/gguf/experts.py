@@ -60,7 +60,7 @@ class PlainExperts:
 class DirectExperts:
     """For decoding: two launches, and a token's bits never depend on its batch. See experts_direct.cu."""
 
-    SLICES = 4
+    SLICES = 4  # the quickest of 1, 2, 4 and 8 for up to 8 tokens of the 35B-A3B on an H100
 
     def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, n_used: int) -> None:
         self._gpu, self._owned = gpu, (owned.start, len(owned))
@@ -88,6 +88,7 @@ class DirectExperts:
 class GroupedExperts:
     """For prefill: sorts the tokens by expert on the device. See experts_jobs.cu and experts_grouped.cu."""
 
+    # The quickest of eleven blockings for the 35B-A3B on an H100, at 4,096 tokens.
     JOB_PAIRS, WARPS, ROWS, REGISTERS = 48, 8, 2, 128
 
     def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, n_used: int) -> None:

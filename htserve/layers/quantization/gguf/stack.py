@@ -27,6 +27,7 @@ class Stack:
     @classmethod
     def parts(cls, weights: Weights, name: str, n_matrices: int) -> list[Self]:
         """The parts of that matrix. One that the file holds in two dimensions is cut into equal runs of rows."""
+        assert weights.layout.repacked
         stacks = []
         for part in weights.layout.matrices[name]:
             n_rows = part.n_rows if part.stack else part.n_rows // n_matrices
