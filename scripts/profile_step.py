@@ -72,6 +72,17 @@ def run(runner: Runner, work: list[Step]) -> list[float]:
     return [runner.collect().seconds for _ in work]
 
 
+def drafting_ms(runner: Runner, work: Decode) -> float:
+    """Drafting commits nothing, so it can be repeated alone."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(N_STEPS):
+        runner.decode_steps[len(work.seats), work.n_drafts].draft(work.shortlisted)
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / N_STEPS
+
+
 def kernel_times(runner: Runner, step: Step) -> list[tuple[str, int, float]]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run(runner, [step])
@@ -109,7 +120,10 @@ def main() -> None:
         is_decode = isinstance(step.work, Decode)
         run(runner, setup)
         seconds = run(runner, [step] * N_STEPS if is_decode else [step, *setup, step])
-        print(f"{case}: {1e3 * (statistics.median(seconds) if is_decode else seconds[-1]):.3f} ms", flush=True)
+        drafting = f", of which drafting {drafting_ms(runner, step.work):.3f}" if is_decode else ""
+        print(
+            f"{case}: {1e3 * (statistics.median(seconds) if is_decode else seconds[-1]):.3f} ms{drafting}", flush=True
+        )
         if args.kernels:
             run(runner, [] if is_decode else setup)
             for name, calls, total in kernel_times(runner, step)[: args.kernels]:

@@ -47,8 +47,7 @@ class Region:
         if not self.resident:
             self._backing.map()
             self.resident = True
-            if self.tensor.is_cuda:
-                self.tensor.zero_()
+            self.tensor.zero_()  # on the host this takes the pages now, so that a rank does not grow later
 
     def release(self) -> None:
         """Waits for the device, then frees the memory. Its contents are lost."""

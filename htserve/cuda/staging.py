@@ -18,7 +18,7 @@ from torch import Tensor
 
 Bytes = NDArray[np.uint8]
 SLOT_BYTES = 8 << 20
-MAX_THREADS = 8
+MAX_THREADS = 16
 
 
 class Transfer(NamedTuple):

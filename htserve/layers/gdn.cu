@@ -59,7 +59,8 @@ DEV float4 convolve(const Inputs* recent, const float4 (&taps)[TAPS][LANES], int
   return silu(y);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+// Held to the registers that let two blocks share an SM, it made the 27B's decode step 3% slower on an H100.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 recurrence(const Run* runs, int decoding, const float* qkv, const float* z, const float* beta, const float* alpha,
            int row_stride, int n_key_heads, const float* conv, const float* a, const float* dt, const float4* norm,
            float eps, const int* n_stored, float* slots, i64 slot_stride, u16* y, int y_columns, int y_tiled) {

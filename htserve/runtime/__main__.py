@@ -1,6 +1,7 @@
 """A rank's process: python -m htserve.runtime FRONT_PID FOLDER RANK [HIBERNATE_DIR]. The engine starts and ends it."""
 
 import ctypes
+import gc
 import os
 import shutil
 import signal
@@ -55,14 +56,26 @@ def beat(front_pid: int, folder: Path, rank: int, front: Outbox, clock: int) -> 
     os._exit(1)
 
 
+def open_card() -> None:
+    """Makes the context that torch will use, while torch is being imported. If this fails, torch will say why."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuInit(0)
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+
 def serve(
     context: "zmq.Context[zmq.Socket[bytes]]", folder: Path, rank: int, hibernate_dir: Path | None, front: Outbox
 ) -> NoReturn:
+    plan = msgpack.decode((folder / PLAN_FILE).read_bytes(), type=Plan)
+    if plan.device == "cuda":
+        threading.Thread(target=open_card, daemon=True).start()
+    gc.disable()  # start-up makes many objects and little garbage
     from htserve.runtime.loop import Leader, follow  # these import torch, which takes seconds
     from htserve.runtime.worker import Worker
 
-    plan = msgpack.decode((folder / PLAN_FILE).read_bytes(), type=Plan)
     worker = Worker(plan, rank, folder, hibernate_dir, front.send)
+    gc.freeze()  # a full collection over torch's objects would hold up the GPU for many steps
+    gc.enable()
     if rank:
         follow(plan, worker, Inbox(context, folder, rank_name(rank), ToFollower))
     followers = [Outbox(context, folder, rank_name(other.index)) for other in plan.ranks[1:]]

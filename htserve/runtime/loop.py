@@ -1,6 +1,5 @@
 """What a rank does for ever: rank 0 schedules and tells the others, and all of them run the same steps."""
 
-import gc
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -32,7 +31,6 @@ class Leader:
         scheduler = self._scheduler
         boot, image = self._worker.residency.boot()
         scheduler.import_cache(image)
-        gc.freeze()  # a full collection over torch's objects would hold up the GPU for many steps
         self._report(Ready(boot))
         self._report(Progress([], scheduler.load))
         while True:
@@ -74,7 +72,6 @@ class Leader:
 def follow(plan: Plan, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
     """Collects a step only once rank 0 must have done so, which means that it never waits with work in its inbox."""
     worker.residency.boot()
-    gc.freeze()
     n_launched = 0
     while True:
         message = inbox.receive()

@@ -31,7 +31,7 @@ class Runner:
             masks=shard.empty(plan.n_seats * plan.max_window, -(-plan.config.n_vocab // 32), dtype=torch.int32),
             shortlist=shard.empty(plan.n_shortlist_tiles, dtype=torch.int32).zero_(),
         )
-        self._decode_steps = {
+        self.decode_steps = {
             (bucket, depth): DecodeStep(self._model, self._seats, self._inputs, bucket, depth)
             for bucket in plan.buckets
             for depth in plan.draft_depths
@@ -44,7 +44,7 @@ class Runner:
         """The largest step goes first, so that the others fit into its memory."""
         pool = torch.cuda.graph_pool_handle()
         with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-            for step in reversed(self._decode_steps.values()):
+            for step in reversed(self.decode_steps.values()):
                 step.capture(pool)
         torch.cuda.synchronize()
 
@@ -115,7 +115,7 @@ class Runner:
         buckets = self._shard.plan.buckets
         bucket = buckets[bisect.bisect_left(buckets, len(guests))]
         self._inputs.seats[:bucket] = self._seats.upload(work.seats + [-1] * (bucket - len(guests)))
-        step = self._decode_steps[bucket, work.n_drafts]
+        step = self.decode_steps[bucket, work.n_drafts]
         step.draft(work.shortlisted)
         if any(guest and guest.matcher for guest in guests):
             drafts, drafted = download(self._inputs.drafts), Mark(self._seats.device)

@@ -63,7 +63,7 @@ def candidates(bucket: int, gated: bool) -> list[Launch]:
     """The launches worth timing. The first is the default."""
     if bucket <= 16:
         strips = 2 if gated else 1
-        shapes = [(1, 80), (1, 64)] if bucket == 8 else [(1, 80), (2, 128)]
+        shapes = [(1, 80)] if bucket == 8 else [(1, 80), (2, 128)]  # 64 registers can win alone, but lose in a model
         whens = Prefetch.ONCE, Prefetch.NEVER, Prefetch.ALWAYS
         return [Narrow(bucket // 8, rows, strips, registers, when) for rows, registers in shapes for when in whens]
     if bucket == 32:
