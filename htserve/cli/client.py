@@ -25,6 +25,7 @@ class Client:
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            limits=httpx.Limits(max_keepalive_connections=0),  # llama.cpp hangs up after a stream, without saying so
             trust_env=False,  # a proxy is for the internet, and this server is at home
         )
 
