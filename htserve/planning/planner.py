@@ -45,22 +45,12 @@ def make_plan(
     _check_context(config, options)
     device = _device(cards, options)
     drafting = choose_drafting(config, options, device)
-    groups = read_groups(checkpoint, config, with_mtp=drafting.drafter == "mtp")
-    problem = Problem(config, groups, options, device, drafting, host_bytes)
-    try:
-        chosen, reasons = _place(problem, cards)
-    except _Unplaceable as fault:
-        raise UserError(f"{fault} {_remedy(problem, cards)}") from None
-
-    if not _fits(problem, chosen) and drafting == AUTOMATIC[device, True]:
-        lean = replace(
-            problem, groups=read_groups(checkpoint, config, with_mtp=False), drafting=AUTOMATIC[device, False]
-        )
-        lean_fit, lean_reasons = _place(lean, cards)
-        if _fits(lean, lean_fit):
-            problem, chosen, reasons = lean, lean_fit, lean_reasons
-    if not _fits(problem, chosen):
-        raise UserError(f"{_shortage(problem, chosen)} {_remedy(problem, cards, chosen)}")
+    fallbacks = [AUTOMATIC[device, False]] if drafting == AUTOMATIC[device, True] else []
+    problems = [
+        Problem(config, read_groups(checkpoint, config, each.drafter == "mtp"), options, device, each, host_bytes)
+        for each in (drafting, *fallbacks)
+    ]
+    problem, (chosen, reasons) = _first_that_fits(problems, cards)
     if kept := keep_parked(problem, chosen, parked):
         chosen, reasons = kept, [f"Kept the snapshot's split, which is nearly the best: {kept.split.flags()}"]
     if problem.drafting != drafting:
@@ -109,6 +99,20 @@ def _device(cards: Sequence[Card], options: Options) -> Device:
     if not cards and (options.device == "cuda" or options.rank_gpu_id or options.gguf_kernels == "sgl"):
         raise UserError("No NVIDIA GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu.")
     return "cuda" if cards else "cpu"
+
+
+def _first_that_fits(problems: Sequence[Problem], cards: Sequence[Card]) -> tuple[Problem, Choice]:
+    """A refusal speaks of the last, which needs the least."""
+    for problem in problems:
+        try:
+            choice = _place(problem, cards)
+        except _Unplaceable as fault:
+            remedy = _other_split(problems, cards) or "Change the ratios, or leave them out."
+            raise UserError(f"{fault} {remedy}") from None
+        if _fits(problem, choice.fit):
+            return problem, choice
+    remedy = _other_split(problems, cards) or _remedy(problem, choice.fit)
+    raise UserError(f"{_shortage(problem, choice.fit)} {remedy}")
 
 
 def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
@@ -169,16 +173,22 @@ def _shortage(problem: Problem, failed: Fit) -> str:
     )
 
 
-def _remedy(problem: Problem, cards: Sequence[Card], failed: Fit | None = None) -> str:
-    options = problem.options
-    if problem.device == "cuda" and (options.n_ranks or options.rank_kv_ratio):
-        unsplit = replace(options, rank_gpu_id=None, rank_tp_ratio=None, rank_layer_ratio=None)
-        free = replace(problem, options=replace(unsplit, rank_vocab_ratio=None, rank_kv_ratio=None))
-        other = choose(free, tuple(cards), fixed=False).fit
-        if _fits(free, other):
+def _other_split(problems: Sequence[Problem], cards: Sequence[Card]) -> str | None:
+    """What would have been chosen, had the user left the ranks alone."""
+    options = problems[0].options
+    if problems[0].device == "cpu" or not (options.n_ranks or options.rank_kv_ratio):
+        return None
+    options = replace(options, rank_gpu_id=None, rank_tp_ratio=None, rank_layer_ratio=None)
+    options = replace(options, rank_vocab_ratio=None, rank_kv_ratio=None)
+    for problem in problems:
+        other = choose(replace(problem, options=options), tuple(cards), fixed=False).fit
+        if _fits(problem, other):
             return f"This would fit: {other.split.flags()}"
-    if failed is None:
-        return "Change the ratios, or leave them out."
+    return None
+
+
+def _remedy(problem: Problem, failed: Fit) -> str:
+    options = problem.options
     if problem.asked_tokens and failed.room_tokens:
         flag = "--max-total-tokens" if options.max_total_tokens else "--context-length"
         return f"Lower {flag}{', or pass --kv-cache-dtype q8_0' * (options.kv_cache_dtype == 'f16')}."

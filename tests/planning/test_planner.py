@@ -130,16 +130,17 @@ def test_a_sparse_model_too_large_for_one_card_is_staged_with_the_fastest_card_l
 
 def test_the_mtp_layer_is_dropped_if_only_it_does_not_fit_and_was_not_asked_for(header):
     (card,) = parse_cards("RTX 4090")
-    roomy = make_plan(header(), [card], Options(speculative_algorithm="ngram"))
     with pytest.raises(UserError) as refusal:
-        make_plan(header(), [replace(card, free_bytes=roomy.ranks[0].budget.weights)], Options())
+        make_plan(header(), [replace(card, free_bytes=GIB)], Options())
     needed = float(re.search(r"needs ([\d.]+) GiB", str(refusal.value))[1])
-    tight = [replace(card, free_bytes=int((needed - 0.06) * GIB))]
+    tight = [replace(card, free_bytes=int((needed + 0.125) * GIB))]  # for the rounding, and the least context
     plan = make_plan(header(), tight, Options())
     assert (plan.drafter, plan.ranks[0].mtp) == ("ngram", None)
     assert any("left out" in reason for reason in plan.reasons)
-    with pytest.raises(UserError, match="does not fit"):
+    with pytest.raises(UserError, match=r"does not fit|room for"):
         make_plan(header(), tight, Options(speculative_algorithm="mtp"))
+    with pytest.raises(UserError, match=r"This would fit: --rank-gpu-id 0$"):
+        make_plan(header(), tight, Options(rank_gpu_id=("0", "0")))
 
 
 def test_the_reserve_flag_replaces_each_ranks_reserve(header):
