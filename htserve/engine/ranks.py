@@ -94,10 +94,12 @@ class Ranks:
                     if message.computed and self._plan.device == "cpu":  # a CPU step has no honest upper bound
                         self._since_progress = 0.0
                 case Failed():
+                    await asyncio.sleep(TICK_SECONDS)  # it may only have lost a peer, whose death is the real news
+                    if death := self._death():
+                        return death
                     if message.traceback:
                         log.error("%s", message.traceback)
-                    await asyncio.sleep(TICK_SECONDS)  # it may only have lost a peer, whose death is the real news
-                    return self._death() or message.reason
+                    return message.reason
                 case Ready():
                     self._silences = [0.0] * len(self._silences)
                     self._max_silence = SILENCE_SECONDS
@@ -133,9 +135,10 @@ class Ranks:
 def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
     if rank.card:
         return {"CUDA_VISIBLE_DEVICES": rank.card.uuid}
-    n_cores = len(os.sched_getaffinity(0))
-    n_threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, n_cores // len(plan.ranks)))
-    return {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": n_threads}
+    n_threads = max(1, len(os.sched_getaffinity(0)) // len(plan.ranks))
+    # Threads that spin while they wait are five times slower as soon as another program takes one core.
+    defaults = {"OMP_NUM_THREADS": str(n_threads), "OMP_WAIT_POLICY": "passive"}
+    return {name: os.environ.get(name) or value for name, value in defaults.items()} | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def _kill(processes: list[subprocess.Popen[bytes]], folder: Path) -> None:

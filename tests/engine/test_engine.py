@@ -90,6 +90,16 @@ async def test_requests_get_their_own_tokens_and_nothing_is_left_behind(switches
 
 
 @in_event_loop
+async def test_cpu_ranks_do_not_spin_and_the_users_openmp_settings_win(switches, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    engine = await started()
+    environment = Path(f"/proc/{engine.pids[0]}/environ").read_bytes().split(b"\0")
+    assert {b"OMP_WAIT_POLICY=passive", b"OMP_NUM_THREADS=5"} <= set(environment)
+    await engine.stop()
+
+
+@in_event_loop
 async def test_siblings_reach_the_scheduler_together(switches):
     engine = await started()
     siblings = [engine.generate(SHORT) for _ in range(3)]

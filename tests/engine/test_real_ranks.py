@@ -29,7 +29,7 @@ async def started(model, **options):
 
 
 @in_event_loop
-async def test_ranks_come_back_from_a_kill_and_a_stall_with_the_same_answers(model, monkeypatch):
+async def test_ranks_come_back_from_a_kill_and_a_stall_with_the_same_answers(model, monkeypatch, caplog):
     engine = await started(model, rank_tp_ratio=(2, 1))
     expected = await read(engine.generate(REQUEST))
     assert len(expected) == REQUEST.max_tokens
@@ -42,6 +42,7 @@ async def test_ranks_come_back_from_a_kill_and_a_stall_with_the_same_answers(mod
             await read(generation)
         assert await read(engine.generate(REQUEST)) == expected
         assert not any(map(is_alive, pids))
+    assert "Traceback" not in caplog.text, "a lost peer is no bug of the survivor's"
     pids = engine.pids
     await engine.stop()
     assert not any(map(is_alive, pids))
