@@ -56,7 +56,10 @@ class RankNeeds:
             return self.problem.options.rank_auto_reserve_mib * figures.MIB
         process_bytes = figures.CPU_PROCESS_BYTES
         if self.problem.device == "cuda":
-            process_bytes = figures.CUDA_CONTEXT_BYTES + (figures.NCCL_BYTES if len(self.split.cards) > 1 else 0)
+            process_bytes = figures.CUDA_CONTEXT_BYTES
+            if len(self.split.cards) > 1:
+                only_sums = not (self.split.staged or self.split.kv_ratio)
+                process_bytes += figures.NCCL_SUMS_BYTES + (0 if only_sums else figures.NCCL_OTHER_BYTES)
         return process_bytes + int(figures.ALLOCATOR_SLACK * transient_bytes)
 
     def _seat_bytes(self) -> int:
