@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run htserve and llama.cpp's server one after the other on the same card and file, and print the table.
 
-    compare.py MODEL --llama-server PATH [--rows plain,drafts] [--json results.json]
+    compare.py MODEL --llama-server PATH [--rows plain,drafts]
 
 Every row is the best of the settings tried for that server. The share of the card's measured read bandwidth is the
 weights that one token needs, times tokens a second. Drafts and batches read them once for several tokens, and so can
@@ -9,7 +9,6 @@ pass 100%.
 """
 
 import argparse
-import json
 import random
 import socket
 import subprocess
@@ -106,7 +105,6 @@ def main() -> None:
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--rows", type=lambda text: text.split(","), default=list(ROWS), help=", ".join(ROWS))
     parser.add_argument("--llama-drafts", default="3,5,7", help="the draft lengths to try for llama.cpp")
-    parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
 
     ceiling, card = subprocess.check_output([sys.executable, "-c", READ_CEILING], text=True).strip().split(" ", 1)
@@ -122,8 +120,6 @@ def main() -> None:
     for row in args.rows:
         cells = [f"{s[row]:,.0f}" + f" ({s[row] * token_share:.0%})" * (row != "prefill") for s in (theirs, ours)]
         print(f"| {ROWS[row][1]} | {cells[0]} | {cells[1]} | {ours[row] / theirs[row]:.2f} |")
-    if args.json:
-        args.json.write_text(json.dumps({ROWS[row][1]: [theirs[row], ours[row]] for row in args.rows}))
 
 
 if __name__ == "__main__":

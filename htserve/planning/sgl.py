@@ -12,7 +12,7 @@ UNREADABLE = {"IQ3_S", "IQ4_NL", "MXFP4", "NVFP4", "TQ1_0", "TQ2_0"}  # its IQ3_
 
 def for_sgl(rank: RankPlan) -> RankPlan:
     if find_spec("sgl_kernel") is None:
-        raise UserError("--gguf-kernels sgl needs sgl-kernel. Get it with: pip install 'htserve[sgl]'")
+        raise UserError("--gguf-kernels sgl needs sgl-kernel. In htserve's checkout, run: pip install '.[sgl]'")
     for parts in rank.layout.matrices.values():
         for part in parts:
             stacked = part.stack is not None or part.tensor.endswith("attn_kv_b.weight")  # that is cut by head

@@ -1,0 +1,35 @@
+"""Every type's kernels compile for the cards that users have, and launch within their limits."""
+
+import pytest
+import torch
+
+from htserve.checkpoint.blocks import BLOCKS
+from htserve.layers.quantization.gguf import Activations
+from htserve.layers.quantization.gguf.launches import BUCKETS, candidates
+from htserve.planning.plan import Span
+from tests.emulator import CompilingGpu
+from tests.layers.quantization.matrices import random_weights
+from tests.layers.quantization.test_stacks import Layer
+
+pytestmark = [pytest.mark.exhaustive, pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])]
+
+
+@pytest.mark.parametrize("type", BLOCKS)
+def test_every_type(tmp_path, arch, type):
+    gpu = CompilingGpu(arch)
+    linear = random_weights(tmp_path, gpu, [(type, 32)], 256)[0].linear("w")
+    layer = Layer(tmp_path, gpu, [type] * 6, 256, 256, 256, Span(0, 6))
+    for n_tokens in 1, 32:
+        linear(Activations.of(gpu, torch.zeros(n_tokens, 256), tiled=True))
+    layer.run(layer.direct, *layer.inputs(2), tiled=True)
+    layer.run(layer.grouped, *layer.inputs(2), tiled=False)
+    gpu.finish()
+
+
+def test_every_launch_that_tuning_tries(tmp_path, arch):
+    gpu = CompilingGpu(arch)
+    linear = random_weights(tmp_path, gpu, [("Q4_K", 32), ("Q6_K", 32)], 2048)[0].linear("w")
+    for bucket in BUCKETS:
+        for launch in candidates(bucket, gated=True):
+            linear.launches[bucket] = launch
+            linear.gated(Activations.of(gpu, torch.zeros(bucket, 2048), tiled=True))
