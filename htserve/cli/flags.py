@@ -61,7 +61,7 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--host", default=DEFAULT_HOST, help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)")
     _add_key(add, "require this key on every route but /health")
-    add("--allow-host", action="append", default=[], metavar="NAME", help="also accept this name in Host and Origin")
+    add("--allow-host", type=_host, action="append", default=[], metavar="NAME", help="accept it in Host and Origin")
     add("--served-model-name", metavar="NAME", help="the name that clients see (default: the file's)")
     add("--chat-template", type=_path, metavar="FILE", help="a Jinja template to use in place of the model's")
 
@@ -98,6 +98,12 @@ def _add_key(add: Callable[..., object], meaning: str) -> None:
 def _key(text: str) -> str:
     if not (text and text.isascii() and text.isprintable() and text == text.strip()):
         raise ArgumentTypeError("a key must be printable ASCII, neither empty nor with spaces around it")
+    return text
+
+
+def _host(text: str) -> str:
+    if "/" in text or text.count(":") == 1 or ("*" in text and text != "*"):
+        raise ArgumentTypeError(f"{text!r} would match nothing; give one whole name, with no scheme or port, or '*'")
     return text
 
 

@@ -61,7 +61,7 @@ def serve(flags: Namespace) -> None:
 
     name = flags.served_model_name or _model_name(checkpoint.files[0])
     service = Service(name, engine, tokenizer, chat, recommended_sampling(checkpoint.metadata))
-    app = make_app(service, flags.api_key, [flags.host, *flags.allow_host])
+    app = make_app(service, flags.host, flags.api_key, flags.allow_host)
     url = _url(listener)
     print_plan(planned, Console())
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")

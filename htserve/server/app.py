@@ -19,7 +19,7 @@ from htserve.server.protocols import chat, completions, messages, responses
 from htserve.server.service import Service
 
 
-def make_app(service: Service, api_key: str | None = None, allowed_hosts: Collection[str] = ()) -> FastAPI:
+def make_app(service: Service, host: str, api_key: str | None, allowed_hosts: Collection[str]) -> FastAPI:
     app = FastAPI(
         title="htserve",
         version=__version__,
@@ -27,7 +27,7 @@ def make_app(service: Service, api_key: str | None = None, allowed_hosts: Collec
         redoc_url=None,
         redirect_slashes=False,
         middleware=[
-            Middleware(SiteGuard, allowed_hosts),
+            Middleware(SiteGuard, allowed_hosts, host),
             # Only the origins that SiteGuard allows come this far.
             Middleware(CORSMiddleware, allow_origin_regex=".*", allow_methods=["GET", "POST"], allow_headers=["*"]),
             *([Middleware(KeyGuard, api_key)] if api_key else []),

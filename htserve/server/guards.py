@@ -18,10 +18,11 @@ LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 class SiteGuard:
     """Refuses a foreign name in Host, which is how DNS rebinding arrives, and a foreign page in Origin."""
 
-    def __init__(self, app: ASGIApp, allowed: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, allowed: Collection[str], own_name: str) -> None:
+        """`own_name` counts in Host alone: a page on another port of this machine is foreign too."""
         machine = socket.gethostname().lower()
         self._app = app
-        self._own = {*LOCAL_NAMES, machine, f"{machine}.local"}
+        self._own = {*LOCAL_NAMES, own_name.lower(), machine, f"{machine}.local"}
         self._allowed = {name.lower() for name in allowed}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -36,6 +36,7 @@ def is_alive(pid):
         (["--context-length", "999999"], "--context-length"),
         (["--speculative-algorithm", "mtp"], "ngram"),
         (["--api-key", ""], "empty"),
+        (["--allow-host", "chat.example:3000"], "no scheme or port"),
         (["--chat-template", "{folder}/missing"], "chat template"),
         (["--chat-template", "{folder}/broken"], "template"),
         (["--hibernate-dir", "{folder}/broken"], "--hibernate-dir"),
@@ -65,6 +66,7 @@ def test_a_request_made_while_loading_is_served_and_a_signal_ends_everything(mod
         body = {"prompt": "Hi", "ignore_eos": True}
         assert http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 16
         assert http.get("/health").status_code == 200
+        assert http.get("/health", headers={"Origin": "http://127.0.0.1:3000"}).status_code == 403, "not its own page"
         (rank,) = http.get("/status").json()["ranks"]
         with http.stream("POST", "/v1/completions", json=body | {"max_tokens": -1, "n": 64, "stream": True}) as reply:
             server.process.send_signal(signal.SIGINT)

@@ -150,7 +150,7 @@ def scripted_front(model, api_key=None, allowed_hosts=()):
     listener = socket.create_server(("127.0.0.1", 0), backlog=512)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     front = Front(model, f"http://127.0.0.1:{listener.getsockname()[1]}", api_key)
-    server = HttpServer(make_app(front.service, api_key, allowed_hosts))
+    server = HttpServer(make_app(front.service, "127.0.0.1", api_key, allowed_hosts))
 
     async def serve():
         await front.engine.start()
