@@ -1,11 +1,14 @@
 """From a socket to a typed request body, within stated limits."""
 
 import asyncio
+import functools
 import json
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,8 +19,13 @@ MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 100
 UPLOAD_SECONDS = 60
 TOO_DEEP = f"The request's JSON is nested more than {MAX_NESTING} levels deep."
+# Other servers' fields for a format. To ignore one like any unknown field would leave its schema unenforced.
+FOREIGN_FORMATS = (
+    "json_schema", "ebnf", "structured_outputs", "guided_json", "guided_regex", "guided_grammar", "guided_choice",
+)  # fmt: skip
 
 Body = TypeVar("Body")
+_type_info: Callable[[type], inspect.Type] = functools.cache(inspect.type_info)
 
 
 class Intake:
@@ -87,10 +95,27 @@ def parse_body(data: bytes, kind: type[Body]) -> Body:
         raise UserError(f"The request's body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise UserError("The request's body must be a JSON object.")
+    if foreign := [name for name in FOREIGN_FORMATS if fields.get(name)]:
+        raise UserError(f"{foreign[0]} is not supported. A completion takes response_format, regex or grammar.")
     try:
-        return msgspec.convert({key: value for key, value in fields.items() if value is not None}, kind, strict=False)
+        return msgspec.convert(_without_nulls(fields, _type_info(kind)), kind, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"Invalid request: {error}.") from None
+
+
+def _without_nulls(value: Any, kind: inspect.Type) -> Any:
+    """Goes by the type, since in a schema or in a call's arguments a null is a value."""
+    match kind, value:
+        case inspect.Metadata(type=inner), _:
+            return _without_nulls(value, inner)
+        case inspect.UnionType(types=options), list() | dict():
+            return functools.reduce(_without_nulls, options, value)
+        case inspect.ListType(item_type=inner), list():
+            return [_without_nulls(item, inner) if isinstance(item, dict) else item for item in value]
+        case inspect.StructType(fields=fields), dict():
+            given = (field for field in fields if value.get(field.name) is not None)
+            return {field.name: _without_nulls(value[field.name], field.type) for field in given}
+    return value
 
 
 def _cleaned(value: Any, levels: int) -> Any:

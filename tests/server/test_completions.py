@@ -110,6 +110,14 @@ def test_each_kind_of_format_becomes_a_constraint(front):
     assert [submit.constraint is not None for submit in front.ranks.submits] == [True, True, True, False]
 
 
+def test_a_schema_beside_the_formats_type_is_enforced_too(front):
+    schema = {"const": "this alone"}
+    chat(front, response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}})
+    chat(front, response_format={"type": "json_object", "schema": schema})
+    nested, beside = (submit.constraint for submit in front.ranks.submits)
+    assert beside == nested and "this alone" in beside.grammar
+
+
 @pytest.mark.parametrize("strict", [True, False, None])
 def test_a_strict_tool_is_bound_by_a_grammar_in_every_protocol(front, strict):
     function = ADD | {"strict": strict}

@@ -60,6 +60,9 @@ def test_thinking_is_off_unless_asked_for(front):
     assert front.prompt.endswith("</think>\n\n")
     whole(front, thinking={"type": "adaptive"})
     assert front.prompt.endswith("assistant\n")
+    for switch in ("thinking", "enable_thinking"):
+        whole(front, extra_body={"chat_template_kwargs": {switch: True}})
+        assert front.prompt.endswith("assistant\n")
 
 
 def test_a_last_assistant_message_is_continued(front):

@@ -35,6 +35,9 @@ def nested(depth):
         (CHAT, {"functions": [{"name": "add"}]}, 400, "as tools"),
         (CHAT, {"regex": "a", "grammar": "b"}, 400, "only one"),
         (CHAT, {"response_format": {"type": "json_schema"}}, 400, "needs a schema"),
+        (CHAT, {"response_format": {"json_schema": {"schema": {}}}}, 400, "needs the type"),
+        (CHAT, {"guided_json": {"type": "array"}}, 400, "takes response_format"),
+        ("/v1/completions", {"json_schema": {"type": "array"}}, 400, "takes response_format"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "images"),
         ("/v1/completions", {"prompt": ""}, 400, "empty"),
         ("/v1/completions", {"prompt": [1, N_VOCAB]}, 400, "unknown token"),
@@ -44,6 +47,7 @@ def nested(depth):
         ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "input_schema"),
         ("/v1/responses", {"input": [{"type": "computer_call"}]}, 400, "computer_call"),
         ("/v1/responses", {"tools": [{"type": "function"}]}, 400, "needs a name"),
+        ("/v1/responses", {"tools": [{"type": "local_shell"}]}, 400, "as a function"),
         ("/detokenize", {"tokens": [-1]}, 400, "-1"),
         ("/hibernate", {}, 400, "--hibernate-dir"),
         ("/v1/v1/models", {}, 404, "/openapi.json"),
@@ -66,6 +70,31 @@ def test_numbers_may_be_spelled_loosely_but_text_stays_text(front):
     assert (front.prompt, submit.max_tokens, submit.sampling.temperature) == ("12", 3, 0.25)
     front.http.post(CHAT, json={"messages": [{"role": "user", "content": "null"}]})
     assert "user\nnull" in front.prompt
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages"])
+def test_a_null_field_is_left_out_at_any_depth_but_a_null_value_stays(front, path):
+    function, arguments = {"name": "f", "parameters": {"default": None}}, {"a": None}
+    call = {"name": "f", "arguments": arguments}
+    turns = [*HI["messages"], {"role": "assistant", "content": None, "type": None}]
+    use = {"type": "tool_use", "id": None, "name": "f", "input": arguments, "thinking": None}
+    body = {
+        CHAT: {
+            "messages": [*turns, {"role": "assistant", "tool_calls": [{"function": call}]}],
+            "tools": [{"type": None, "function": function}],
+        },
+        "/v1/responses": {
+            "input": [*turns, {"type": "function_call"} | call],
+            "tools": [{"type": "function", "tools": None} | function],
+        },
+        "/v1/messages": {
+            "messages": [*turns, {"role": "assistant", "content": [use]}],
+            "tools": [{"name": "f", "input_schema": function["parameters"]}],
+            "tool_choice": {"type": "auto", "name": None, "disable_parallel_tool_use": None},
+        },
+    }[path]
+    front.http.post(path, json=body).raise_for_status()
+    assert '"parameters": {"default": null}' in front.prompt and '"arguments": {"a": null}' in front.prompt
 
 
 def test_what_is_within_the_limits_is_served(front):

@@ -43,6 +43,14 @@ def test_thought_text_and_call(front, ask):
 
 
 @both
+def test_the_response_lists_the_tools_that_the_model_was_offered(front, ask):
+    formats = [{"type": "grammar", "syntax": "lark", "definition": "start: /a/"}, {"type": "text"}]
+    custom = [{"type": "custom", "name": format["type"], "format": format} for format in formats]
+    reply = ask(front, tools=[*custom, {"type": "file_search", "vector_store_ids": ["notes"]}])
+    assert [tool.format.to_dict() for tool in reply.tools] == formats
+
+
+@both
 def test_a_cut_reply_is_incomplete(front, ask):
     reply = ask(front, max_output_tokens=3)
     assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct
 
 from htserve.errors import UserError
 from htserve.server.intake import read_body
@@ -15,6 +15,7 @@ from htserve.server.protocols.common import (
     Name,
     Part,
     TopLogprobs,
+    arguments_text,
     text_of,
 )
 from htserve.server.reply import Block, Delta, Reply
@@ -31,7 +32,7 @@ router = APIRouter()
 
 class CalledFunction(Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: Any = ""
 
 
 class ChatCall(Struct):
@@ -39,9 +40,7 @@ class ChatCall(Struct):
     id: str | None = None
 
     def parsed(self) -> ToolCall:
-        arguments = self.function.arguments
-        text = json.encode(arguments).decode() if isinstance(arguments, dict) else arguments or ""
-        return ToolCall(self.id or "", self.function.name, text)
+        return ToolCall(self.id or "", self.function.name, arguments_text(self.function.arguments))
 
 
 class ChatMessage(Struct):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from htserve.errors import UserError
 from htserve.messages import MAX_TOP_LOGPROBS
@@ -20,7 +20,6 @@ DONE = b"data: [DONE]\n\n"
 
 Name = Annotated[str, Meta(min_length=1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-FormatType = Literal["text", "json_object", "json_schema"]
 
 
 class Part(Struct):
@@ -44,10 +43,25 @@ def text_of(content: str | Iterable[Part] | None, *, from_tool: bool = False) ->
     return "\n".join(texts)
 
 
-def json_format(type: FormatType, schema: dict[str, Any] | None) -> JsonSchema | None:
-    if type == "json_schema" and schema is None:
-        raise UserError("A json_schema format needs a schema.")
-    return None if type == "text" else JsonSchema({"type": "object"} if schema is None else schema)
+def arguments_text(arguments: Any) -> str:
+    """A past call's arguments come as JSON text or as a value, whichever the protocol asks for."""
+    return arguments if isinstance(arguments, str) else json.encode(arguments).decode()
+
+
+class Format(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema: dict[str, Any] | None = None
+
+    def parsed(self) -> JsonSchema | None:
+        if self.type == "json_schema" and self.schema is None:
+            raise UserError("A json_schema format needs a schema.")
+        if self.type == "text" and self.schema is not None:
+            raise UserError('A format with a schema needs the type "json_schema".')
+        return None if self.type == "text" else JsonSchema({"type": "object"} if self.schema is None else self.schema)
+
+
+class FormatConfig(Struct):
+    format: Format | None = None
 
 
 # Chat and text completions
@@ -57,8 +71,7 @@ class SchemaSpec(Struct):
     schema: dict[str, Any] | None = None
 
 
-class ResponseFormat(Struct):
-    type: FormatType = "text"
+class ResponseFormat(Format):
     json_schema: SchemaSpec | None = None
 
 
@@ -82,7 +95,7 @@ class CompletionFields(SamplingFields, kw_only=True):
     def output_format(self) -> OutputFormat | None:
         asked = self.response_format or ResponseFormat()
         formats: list[OutputFormat | None] = [
-            json_format(asked.type, asked.json_schema.schema if asked.json_schema else None),
+            Format(asked.type, (asked.json_schema or asked).schema).parsed(),
             Regex(self.regex) if self.regex else None,
             Grammar(self.grammar) if self.grammar else None,
         ]

@@ -9,7 +9,7 @@ from msgspec import DecodeError, Meta, Struct, json
 from htserve.errors import UserError
 from htserve.server.errors import MESSAGES_PATH, ApiError
 from htserve.server.intake import read_body
-from htserve.server.protocols.common import FormatType, Name, Part, json_format, text_of
+from htserve.server.protocols.common import Format, FormatConfig, Name, Part, arguments_text, text_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Served
@@ -39,7 +39,7 @@ class ContentBlock(Part):
 
 class Turn(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[ContentBlock]
+    content: str | list[ContentBlock] = ""
 
     def parsed(self) -> Iterator[Message]:
         """Tool results, which this protocol puts inside the user's turn, become messages before it."""
@@ -52,7 +52,7 @@ class Turn(Struct):
         text = text_of(block for block in self.content if block.type not in NOT_TEXT)
         uses = [block for block in self.content if block.type == "tool_use"]
         if text or not results:
-            calls = tuple(ToolCall(use.id, use.name, json.encode(use.input).decode()) for use in uses)
+            calls = tuple(ToolCall(use.id, use.name, arguments_text(use.input)) for use in uses)
             yield Message(self.role, text, "".join(block.thinking for block in self.content), calls)
 
 
@@ -83,15 +83,6 @@ class Thinking(Struct):
     type: Annotated[str, Meta(description='"disabled" turns thinking off, any other on.')]
 
 
-class Format(Struct):
-    type: FormatType
-    schema: dict[str, Any] | None = None
-
-
-class OutputConfig(Struct):
-    format: Format | None = None
-
-
 class MessagesRequest(SamplingFields, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
     system: str | list[Part] = ""
@@ -101,7 +92,7 @@ class MessagesRequest(SamplingFields, kw_only=True):
     tools: list[AnthropicTool] = []
     tool_choice: AnthropicChoice = AnthropicChoice()
     thinking: Thinking | None = None
-    output_config: OutputConfig | None = None
+    output_config: FormatConfig | None = None
     output_format: Annotated[Format, Meta(description="The earlier place of output_config.format.")] | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -112,9 +103,9 @@ class MessagesRequest(SamplingFields, kw_only=True):
             messages=(*system, *(message for turn in self.messages for message in turn.parsed())),
             tools=tuple(tool.parsed() for tool in self.tools),
             tool_choice=self.tool_choice.parsed(),
-            output_format=json_format(asked.type, asked.schema) if asked else None,
+            output_format=asked.parsed() if asked else None,
             thinking=self.thinking.type != "disabled" if self.thinking else None,
-            template_kwargs={"enable_thinking": False} | self.chat_template_kwargs,  # here, off is the default
+            template_kwargs={"thinking": False} | self.chat_template_kwargs,  # off, unless any other switch says on
             continue_last=True,
         )
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct
 
 from htserve.errors import UserError
 from htserve.server.errors import RESPONSES_PATH, ApiError
 from htserve.server.intake import read_body
-from htserve.server.protocols.common import FormatType, Name, Part, json_format, text_of
+from htserve.server.protocols.common import FormatConfig, Name, Part, arguments_text, text_of
 from htserve.server.protocols.responses_writer import Callee, ResponseWriter
 from htserve.server.schema import takes
 from htserve.server.service import Served
@@ -19,6 +19,9 @@ from htserve.text.conversation import Conversation, Message, Tool, ToolCall, Too
 
 NOTHING_STORED = "This server stores no responses. Set store to false, and send the whole conversation as input."
 FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+CALLABLE_TOOLS = ("function", "custom")
+BUILT_IN_TOOLS = ("apply_patch", "shell", "local_shell", "computer", "computer_use_preview")  # run by the client
+ECHOED = ("instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "tool_choice", "top_p")
 
 router = APIRouter()
 
@@ -31,7 +34,7 @@ class Item(Struct):
     call_id: str | None = None  # of a call and of its output
     name: str | None = None
     namespace: str | None = None
-    arguments: str | None = None
+    arguments: Any = ""
     input: str | None = None  # a custom tool's
     output: str | list[Part] | None = None
 
@@ -42,8 +45,8 @@ class Item(Struct):
             case "reasoning":
                 return Message("assistant", reasoning=text_of(self.content or self.summary))
             case "function_call" | "custom_tool_call" if self.name:
-                arguments = self.arguments if self.input is None else json.encode({"input": self.input}).decode()
-                call = ToolCall(self.call_id or "", _flat_name(self.namespace, self.name), arguments or "")
+                arguments = arguments_text(self.arguments if self.input is None else {"input": self.input})
+                call = ToolCall(self.call_id or "", _flat_name(self.namespace, self.name), arguments)
                 return Message("assistant", tool_calls=(call,))
             case "function_call_output" | "custom_tool_call_output":
                 return Message("tool", text_of(self.output, from_tool=True), tool_call_id=self.call_id or "")
@@ -55,7 +58,9 @@ class Item(Struct):
         )
 
 
-class GrammarSpec(Struct):
+class InputFormat(Struct, omit_defaults=True):
+    type: str | None = None
+    syntax: str | None = None
     definition: str | None = None
 
 
@@ -65,7 +70,7 @@ class LeafTool(Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: GrammarSpec | None = None
+    format: InputFormat | None = None
 
     def parsed(self, flat_name: str) -> Tool:
         """A custom tool takes free text. To the model, it is a function of one string."""
@@ -90,15 +95,6 @@ class Reasoning(Struct):
     effort: Annotated[str, Meta(description='"none" turns thinking off, any other on.')] | None = None
 
 
-class TextFormat(Struct):
-    type: FormatType
-    schema: dict[str, Any] | None = None
-
-
-class TextConfig(Struct):
-    format: TextFormat | None = None
-
-
 class ResponseRequest(SamplingFields, kw_only=True):
     input: str | Annotated[list[Item], Meta(min_length=1)]
     instructions: str | None = None
@@ -108,7 +104,7 @@ class ResponseRequest(SamplingFields, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning | None = None
-    text: TextConfig | None = None
+    text: FormatConfig | None = None
     chat_template_kwargs: dict[str, Any] = {}
     previous_response_id: Annotated[str, Meta(description="Refused, as are the next two.")] | None = None
     conversation: str | dict[str, Any] | None = None
@@ -120,7 +116,9 @@ class ResponseRequest(SamplingFields, kw_only=True):
         for entry in self.tools:
             namespace = entry.name if entry.type == "namespace" else None
             for tool in entry.tools if entry.type == "namespace" else [entry]:
-                if tool.type not in ("function", "custom"):
+                if tool.type in BUILT_IN_TOOLS:
+                    raise UserError(f"Only OpenAI's models know the built-in {tool.type} tool. Offer it as a function.")
+                if tool.type not in CALLABLE_TOOLS:
                     continue
                 if not tool.name:
                     raise UserError(f"A {tool.type} tool needs a name beside its type.")
@@ -141,7 +139,7 @@ class ResponseRequest(SamplingFields, kw_only=True):
             messages=tuple(messages),
             tools=tuple(tools),
             tool_choice=choice,
-            output_format=json_format(asked.type, asked.schema) if asked else None,
+            output_format=asked.parsed() if asked else None,
             thinking=effort != "none" if effort else None,
             template_kwargs=self.chat_template_kwargs,
         )
@@ -155,16 +153,8 @@ async def responses(request: Request, service: Served) -> Response:
     tools = body.callable_tools()
     conversation = body.parsed([tool for tool, _ in tools])
     reply = await service.chat("responses", conversation, Settings(body, body.max_output_tokens))
-    echoed = (
-        "instructions",
-        "max_output_tokens",
-        "parallel_tool_calls",
-        "temperature",
-        "tool_choice",
-        "tools",
-        "top_p",
-    )
-    head = {"model": service.model} | {name: getattr(body, name) for name in echoed}
+    offered = [tool for tool in body.tools if tool.type in (*CALLABLE_TOOLS, "namespace")]
+    head = {"model": service.model, "tools": offered} | {name: getattr(body, name) for name in ECHOED}
     writer = ResponseWriter(reply, head, {tool.name: callee for tool, callee in tools})
     return await answer(reply, writer, stream=body.stream)
 
