@@ -78,8 +78,8 @@ class Chat:
         history, begun = _split_off_begun_reply(conversation)
         try:
             variables = _variables(replace(conversation, thinking=False) if begun else conversation)
-            turns = to_turns(history, self._traits)
             offered = () if choice.mode == "none" else conversation.tools
+            turns = to_turns(history, self._traits, with_tools=bool(offered))
             tools = [quote(_definition(tool)) for tool in offered]
         except RecursionError:
             raise UserError("the tools, arguments or template variables are nested too deeply") from None

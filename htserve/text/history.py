@@ -23,7 +23,7 @@ FILLER = "..."  # a turn that the template demands and nobody took; some refuse 
 _BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*;)+|[^\n]*)\s*")
 
 
-def to_turns(history: Sequence[Message], traits: Traits) -> list[Turn]:
+def to_turns(history: Sequence[Message], traits: Traits, *, with_tools: bool) -> list[Turn]:
     """The template's `messages`, quoted."""
     opening = list(takewhile(lambda message: message.role == "system", history))
     system = _join(*(_BILLING_HEADER.sub("", message.text) for message in opening))
@@ -39,6 +39,8 @@ def to_turns(history: Sequence[Message], traits: Traits) -> list[Turn]:
         messages = _fold_system(messages)
     if not traits.any_order:
         messages = list(_take_turns(_merge(messages, ("user", "assistant"))))
+    if with_tools and traits.tools_need_user and messages and messages[0].role != "user":
+        messages.insert(0, Message("user", FILLER))
     if not any(message.role == "user" for message in messages):
         messages.insert(0, Message("user"))
     if system and traits.system:

@@ -16,6 +16,7 @@ class Traits:
     system: bool  # it shows a system message that comes first
     late_system: bool  # it shows any other in its place
     any_order: bool  # users and assistants need not take turns
+    tools_need_user: bool  # it puts the tools in the first turn, and takes that for a user's whoever spoke
 
 
 def find_traits(template: Template, source: str) -> Traits:
@@ -44,6 +45,7 @@ def find_traits(template: Template, source: str) -> Traits:
         system=bool(shown(system, user) and (not dialect or shown(system, user, *_calls(1), tools=True))),
         late_system=bool(shown(system, user, answer, late, again) and shown(system, user, late)),
         any_order=bool(shown(answer, user, again)),
+        tools_need_user="probe_value0" not in shown(*_calls(1), user, tools=True),
     )
 
 

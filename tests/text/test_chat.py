@@ -99,6 +99,17 @@ def test_results_follow_the_order_of_their_calls(rendered):
         assert sorted(order.split(), key=prompt.index) == order.split()
 
 
+def test_a_trimmed_history_keeps_its_first_call_where_the_tools_take_the_first_turn(rendered):
+    template = (
+        "{% if tools %}[INST]{{ messages[0].content }}[/INST]{% set messages = messages[1:] %}{% endif %}"
+        + TEMPLATES["llama"]
+    )
+    history = Message("assistant", tool_calls=(ToolCall("a", "ping", '{"n": 7}'),)), Message("tool", "pong"), HI
+    prompt = rendered(template, *history, tools=(PING,))
+    assert prompt.startswith("[INST]...[/INST]") and '{"n": 7}' in prompt
+    assert "..." not in rendered(template, *history) + rendered("llama", *history, tools=(PING,))
+
+
 def test_a_thought_in_the_text_is_handed_over_as_a_thought(rendered):
     template = "{% for m in messages %}{{ m.reasoning_content }}</think>{{ m.content }};{% endfor %}"
     assert rendered(template, HI, Message("assistant", "<think>\nHm\n</think>\n\nYes")).endswith(";Hm</think>Yes;")
