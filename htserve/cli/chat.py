@@ -19,10 +19,11 @@ def chat(flags: Namespace) -> None:
     model = client.model()
     if flags.message is None and sys.stdin.isatty():
         _converse(client, model)
-    elif (message := flags.message or sys.stdin.buffer.read().decode(errors="replace")).strip():
-        _reply(client, model, [{"role": "user", "content": message}])
-    else:
+        return
+    message = sys.stdin.buffer.read().decode(errors="replace") if flags.message is None else flags.message
+    if not message.strip():
         raise UserError("The message is empty. Give one as an argument or on standard input.")
+    _reply(client, model, [{"role": "user", "content": message}])
 
 
 def _converse(client: Client, model: str) -> None:
@@ -45,7 +46,7 @@ def _converse(client: Client, model: str) -> None:
 
 def _reply(client: Client, model: str, messages: list[Turn]) -> Turn:
     """Prints the reply as it comes. Only a terminal is shown the thought, so a pipe gets the answer alone."""
-    answer, thinking = "", False
+    answer, thinking, finish = "", False, None
     for chunk in client.stream("/v1/chat/completions", {"model": model, "messages": messages}):
         for choice in chunk["choices"]:
             if (thought := choice["delta"].get("reasoning_content")) and sys.stdout.isatty():
@@ -54,5 +55,8 @@ def _reply(client: Client, model: str, messages: list[Turn]) -> Turn:
             if text := choice["delta"].get("content"):
                 print("\n\n" * thinking + CONTROL_CHARACTERS.sub("", text), end="", flush=True)
                 answer, thinking = answer + text, False
+            finish = choice.get("finish_reason")
     print()
+    if finish == "length":
+        print("The reply was cut short: the context is full.", file=sys.stderr)
     return {"role": "assistant", "content": answer}

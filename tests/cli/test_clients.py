@@ -9,6 +9,7 @@ import pytest
 from htserve.cli import main
 from htserve.cli.bench import CASES, Case, Speed, measure
 from htserve.cli.client import Client
+from tests.server.scripted import CONTEXT
 
 
 @pytest.fixture
@@ -27,6 +28,17 @@ def test_a_pipe_gets_the_answer_alone_and_no_terminal_commands(front, run, monke
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Two\nlines\xff")))
     run("chat")
     assert "user\nTwo\nlines\ufffd" in front.prompt
+
+
+def test_an_empty_message_is_refused_without_reading_the_input(run):
+    assert "is empty" in run("chat", "", status=1)
+
+
+@pytest.mark.parametrize(("n_tokens", "is_cut"), [(9, False), (CONTEXT, True)])
+def test_a_reply_that_fills_the_context_says_so(front, capsys, n_tokens, is_cut):
+    front.ranks.script = "7" * n_tokens
+    assert main(["chat", "Count.", "--url", front.url]) == 0
+    assert ("cut short" in capsys.readouterr().err) == is_cut
 
 
 def test_a_conversation_remembers_its_turns_and_outlives_a_refusal(front, run, monkeypatch):
