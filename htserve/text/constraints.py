@@ -16,6 +16,8 @@ from htserve.text.thoughts import Thought
 from htserve.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARS = 1 << 20
+MAX_WRITTEN_CHARS = 1 << 18  # of Lark or GBNF, where two characters make a level of nesting
+MAX_GBNF_RULES = 1024  # converting them takes quadratic time
 
 
 class Constrainer:
@@ -70,7 +72,7 @@ class Constrainer:
     def _checked(self, rules: Rules, start: str, subject: str = "the output format") -> str:
         """Does with the grammar what a rank will do: takes a step, and takes it back."""
         grammar = rules.compile(start)
-        _check_size(grammar)
+        _check_size(grammar, MAX_GRAMMAR_CHARS)
         matcher = start_matcher(self._index, grammar)
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         if not matcher.is_stopped() and matcher.consume_token(allowed.bit_length() - 1):
@@ -85,7 +87,9 @@ def _format_rule(rules: Rules, output_format: OutputFormat) -> str:
         return rules.json(output_format.schema)
     if isinstance(output_format, Regex):
         return rules.subgrammar(f"start: {regex(output_format.pattern)}")
-    _check_size(output_format.text)
+    _check_size(output_format.text, MAX_WRITTEN_CHARS)
+    if output_format.text.count("::=") > MAX_GBNF_RULES:
+        raise UserError(f"the GBNF grammar has over {MAX_GBNF_RULES} rules; use fewer, or write it in Lark")
     try:
         return rules.subgrammar(any_to_lark(output_format.text))
     except Exception as error:  # the converter raises no narrower kind
@@ -120,6 +124,6 @@ def _after_thought(rules: Rules, thought: Thought | None, answer: str) -> str:
     return rest if thought.is_open else f"{rules.text(thought.tags.opener)} {rest} | {answer}"
 
 
-def _check_size(grammar: str) -> None:
-    if len(grammar) > MAX_GRAMMAR_CHARS:
-        raise UserError(f"the schema or grammar is over {MAX_GRAMMAR_CHARS} characters long; use a smaller one")
+def _check_size(grammar: str, limit: int) -> None:
+    if len(grammar) > limit:
+        raise UserError(f"the schema or grammar is over {limit} characters long; use a smaller one")

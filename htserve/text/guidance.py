@@ -1,11 +1,16 @@
 """Sets llguidance up, the same way in the front and in the ranks."""
 
 import re
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from htserve.text.vocabulary import Vocabulary
+
+COMPILER_STACK_BYTES = 1 << 30  # address space, not memory; the limits on a grammar's size keep its depth within this
+_stack_size_lock = threading.Lock()  # Python has one such setting for the whole process
 
 
 class _Pieces:
@@ -33,7 +38,14 @@ def index_vocabulary(vocabulary: Vocabulary, end_tokens: Sequence[int], *, bytes
 
 
 def start_matcher(index: LLTokenizer, grammar: str) -> LLMatcher:
-    return LLMatcher(index, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    """Compiles in a thread of its own: llguidance recurses along references, and 1,000 overflow a usual stack."""
+    with ThreadPoolExecutor(1) as pool, _stack_size_lock:
+        usual = threading.stack_size(COMPILER_STACK_BYTES)
+        try:
+            compiled = pool.submit(LLMatcher, index, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        finally:
+            threading.stack_size(usual)
+    return compiled.result()
 
 
 def fault_of(matcher: LLMatcher) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from htserve.errors import UserError
+from htserve.text.constraints import MAX_GBNF_RULES, MAX_WRITTEN_CHARS
 from htserve.text.conversation import Conversation, Grammar, JsonSchema, Message, Regex, Tool, ToolChoice
 from htserve.text.masks import MaskFactory
 from tests.text.samples import PING, WEATHER, WITH_TOOLS, gather
@@ -181,6 +182,25 @@ def test_an_odd_schema_is_refused_only_where_it_was_promised(chat, allows, templ
 def test_bad_formats_are_refused(chat, output_format):
     with pytest.raises(UserError):
         chat("xml").constrain(output_format)
+
+
+def test_long_chains_of_references_compile_in_the_front_and_in_a_rank(chat, allows):
+    lists = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(4000)}
+    schema = JsonSchema({"$ref": "#/$defs/d0", "$defs": lists | {"d4000": {}}})
+    rules = "".join(f'r{n}: "[" r{n + 1}? "]"\n' for n in range(4000))
+    for output_format in (schema, Grammar(f'start: r0\n{rules}r4000: "a"')):
+        prompt = chat("xml").prepare(replace(ASK, output_format=output_format))
+        assert allows(prompt, "[[[]]]") and not allows(prompt, "[[a]]")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [('start: "a"' + " " * MAX_WRITTEN_CHARS, "characters"), ('root ::= "a"\n' * (MAX_GBNF_RULES + 1), "rules")],
+    ids=["long", "many rules"],
+)
+def test_a_grammar_beyond_the_limits_is_refused(chat, text, words):
+    with pytest.raises(UserError, match=f"over \\d+ {words}"):
+        chat("xml").constrain(Grammar(text))
 
 
 def test_rows_equal_the_masks_after_advancing(chat, tokenizer, matcher_for, masks):
