@@ -59,7 +59,9 @@ class Attention:
         dim = self._config.head_dim
         q, k, v = (part.unflatten(1, (part.shape[1] // dim, dim)) for part in parts)
         q, gates = (q[:, 0::2], q[:, 1::2]) if self._config.gated else (q, None)
-        return *(self._pool(q, k, v) if self._spread else (q, k, v)), gates
+        if self._spread:
+            q, k, v = self._pool(q, k, v)
+        return q, k, v, gates
 
     def _pool(self, *own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Every rank's heads. Each is zero on all ranks but one, so their sum is exact."""

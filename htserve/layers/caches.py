@@ -21,7 +21,8 @@ class Caches:
     def kv_rows(self, share: LayerShare, n_kv_heads: int, n_tokens: int) -> Tensor:
         """uint8 [n_pages, n_kv_heads, n_tokens, row bytes]."""
         row_bytes = sizes.kv_row_bytes(sizes.kv_row_values(self._plan.config), self._plan.kv_dtype)
-        return _carve(self.pages, share.cache_offset, n_kv_heads, n_tokens * row_bytes).unflatten(2, (-1, row_bytes))
+        heads = _carve(self.pages, share.cache_offset, n_kv_heads, n_tokens * row_bytes)
+        return torch.unflatten(heads, 2, (-1, row_bytes))
 
     def gdn_heads(self, share: LayerShare, n_value_heads: int) -> tuple[Tensor, Tensor]:
         """The matrices, fp32 [n_slots, heads, key, value], and the rings, fp16 [n_slots, heads, rows, inputs]."""
@@ -36,4 +37,4 @@ class Caches:
 
 
 def _carve(pool: Tensor, offset: int, n_heads: int, head_bytes: int) -> Tensor:
-    return pool[:, offset : offset + n_heads * head_bytes].unflatten(1, (n_heads, head_bytes))
+    return torch.unflatten(pool[:, offset : offset + n_heads * head_bytes], 1, (n_heads, head_bytes))

@@ -1,5 +1,7 @@
 """One attention layer's part of the KV pool."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from htserve.cuda import Long
 from htserve.layers.batch import Run
 from htserve.layers.shard import Shard
 from htserve.planning.caches import KV_BLOCK, kv_row_values
-from htserve.planning.plan import LayerShare
+from htserve.planning.plan import LayerShare, Span
 
 
 class KvCache:
@@ -34,7 +36,8 @@ class KvCache:
     def write(self, run: Run, values: Tensor) -> None:
         """The plain twin of the kernels' stores. values: fp32 [live rows, KV heads, n_values]."""
         positions, pages, offsets = self._locate(run.seat, run.position, run.position + run.n_live)
-        values = values[positions - run.position]
+        if len(positions) < run.n_live:
+            values = values[positions - run.position]
         if self.quantized:
             blocks = values.unflatten(-1, (-1, KV_BLOCK))
             scales = blocks.abs().amax(-1, keepdim=True) / 127
@@ -55,9 +58,13 @@ class KvCache:
         return positions, (quants * scales.float()).flatten(-2)
 
     def _locate(self, seat: int, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
-        positions = torch.arange(start, stop)
-        offsets = positions % self._page_tokens - self._share.start
-        if len(self._share) < self._page_tokens:
-            cached = (offsets >= 0) & (offsets < len(self._share))
-            positions, offsets = positions[cached], offsets[cached]
-        return positions, self._page_tables[seat, positions // self._page_tokens], offsets
+        positions, page_numbers, offsets = _cached_places(start, stop, self._page_tokens, self._share)
+        return positions, self._page_tables[seat].index_select(0, page_numbers), offsets
+
+
+@functools.lru_cache(16)  # every layer of a pass asks for the same
+def _cached_places(start: int, stop: int, page_tokens: int, share: Span) -> tuple[Tensor, Tensor, Tensor]:
+    positions = torch.arange(start, stop)
+    offsets = positions % page_tokens - share.start
+    cached = (offsets >= 0) & (offsets < len(share))
+    return positions[cached], positions[cached] // page_tokens, offsets[cached]

@@ -64,4 +64,4 @@ class Norm:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    return torch.rms_norm(x, weight.shape, weight, eps)

@@ -29,7 +29,7 @@ class PagedAttention:
         """A cached row starts with the key and ends with the value."""
         self._shard, self._cache = shard, cache
         self._key_dim, self._value_dim = key_dim, value_dim
-        self._scale = shard.config.attention.scale
+        self._scale = shard.config.attention.scale * math.log2(math.e)  # weights are powers of two
         self._halved = key_dim > WARP_DIM
         if shard.gpu:
             tile_bytes = TILE * (2 * cache.n_values + 16)
@@ -57,7 +57,7 @@ class PagedAttention:
         partial = self._shard.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
         self._kernels[warps](
             (n_groups * n_splits, n_kv_heads, batch.n_runs), 32 * warps, batch.runs, queries, n_heads,
-            self._scale * math.log2(math.e), *self._cache.arguments, n_splits, partial, Long(partial.stride(0)),
+            self._scale, *self._cache.arguments, n_splits, partial, Long(partial.stride(0)),
             shared_bytes=self._shared_bytes,
         )  # fmt: skip
         return partial
@@ -68,13 +68,17 @@ class PagedAttention:
             positions, rows = self._cache.read(run)
             if not len(positions):
                 continue
-            q = queries[run.live_rows].unflatten(1, (self._cache.n_kv_heads, -1)).permute(1, 2, 0, 3)
-            scores = (q.flatten(1, 2) * self._scale @ rows[..., : self._key_dim].mT).unflatten(1, q.shape[1:3])
-            scores.masked_fill_(positions > torch.arange(run.position, run.position + run.n_live)[:, None], -torch.inf)
-            values = (scores.softmax(-1).flatten(1, 2) @ rows[..., -self._value_dim :]).unflatten(1, q.shape[1:3])
-            result = partial[0, run.live_rows].transpose(0, 1)
-            result[..., : self._value_dim] = values.flatten(0, 1)
-            result[..., self._value_dim] = scores.logsumexp(-1).flatten(0, 1) * math.log2(math.e)
+            q = queries[run.live_rows].transpose(0, 1).reshape(self._cache.n_kv_heads, -1, self._key_dim)
+            scores = torch.bmm(q * self._scale, rows[..., : self._key_dim].mT).view(-1, run.n_live, len(positions))
+            if run.n_live > 1:
+                scores.masked_fill_(
+                    positions > torch.arange(run.position, run.position + run.n_live)[:, None], -torch.inf
+                )
+            peak = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0)
+            total = scores.sub_(peak).exp2_().sum(-1, keepdim=True)
+            values = torch.bmm(scores.view(*q.shape[:2], -1), rows[..., -self._value_dim :]).view(*total.shape[:2], -1)
+            result = torch.cat([values / total, peak + total.log2()], -1)
+            partial[0, run.live_rows, :, : self._value_dim + 1] = result.transpose(0, 1)
         return partial
 
 
@@ -95,13 +99,16 @@ class Merge:
         return y
 
     def to_one_split(self, partial: Tensor) -> Tensor:
-        merged = self._shard.empty(*partial.shape[1:])
         if self._kernel:
+            merged = self._shard.empty(*partial.shape[1:])
             self._launch(partial, merged, None, 0, 0, None, 0, 0)
-        else:
-            values, totals = partial[..., : self._value_dim], partial[..., self._value_dim, None] * math.log(2)
-            merged[..., : self._value_dim] = (values * totals.softmax(0)).where(totals > -torch.inf, 0).sum(0)
-            merged[..., self._value_dim :] = totals.logsumexp(0) / math.log(2)
+            return merged
+        totals = partial[..., self._value_dim, None]
+        seen = partial.where(totals > -torch.inf, 0)
+        if len(partial) == 1:
+            return torch.cat([seen[0, ..., : self._value_dim], partial[0, ..., self._value_dim :]], -1)
+        merged = (seen * (totals * math.log(2)).softmax(0).nan_to_num()).sum(0)
+        merged[..., self._value_dim :] = (totals * math.log(2)).logsumexp(0) / math.log(2)
         return merged
 
     def _launch(self, partial: Tensor, *outputs: Tensor | int | None) -> None:

@@ -1,5 +1,6 @@
 """From projections to attention's inputs: norms and rotates queries and keys, and caches keys and values."""
 
+import functools
 from pathlib import Path
 
 import torch
@@ -51,9 +52,13 @@ class Rotary:
 
 def rotate(x: Tensor, runs: list[Run], rope: Rope) -> Tensor:
     """Turns the leading dims of x, [rows, heads, dim], in place."""
-    positions = torch.cat([torch.arange(run.position, run.position + run.n_rows) for run in runs])
-    angles = (positions[:, None] * torch.tensor(rope.frequencies))[:, None]
-    cos, sin, n = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude, len(rope.frequencies)
-    a, b = (x[..., : 2 * n : 2], x[..., 1 : 2 * n : 2]) if rope.interleaved else (x[..., :n], x[..., n : 2 * n])
-    a[:], b[:] = a * cos - b * sin, a * sin + b * cos
+    turned = x[..., : 2 * len(rope.frequencies)]
+    pairs = turned.unflatten(-1, (-1, 2)) if rope.interleaved else turned.unflatten(-1, (2, -1)).mT
+    pairs.copy_(torch.view_as_real(torch.complex(*pairs.unbind(-1)) * _turns(tuple(runs), rope)))
     return x
+
+
+@functools.lru_cache(1)  # every layer of a pass asks for the same
+def _turns(runs: tuple[Run, ...], rope: Rope) -> Tensor:
+    positions = torch.cat([torch.arange(run.position, run.position + run.n_rows) for run in runs])
+    return torch.polar(torch.tensor(rope.magnitude), positions[:, None, None] * torch.tensor(rope.frequencies))

@@ -85,7 +85,9 @@ class Seats:
 
     def prefill(self, chunks: Sequence[Chunk], tiled: bool) -> tuple[Batch, Batch, Tensor]:
         """The chunks' rows; then each chunk's last row as a window of its own, and where those lie among the rows."""
-        runs, ends, n_rows = [], [], 0
+        runs: list[Run] = []
+        ends: list[Run] = []
+        n_rows = 0
         for chunk in chunks:
             length, place = chunk.stop - chunk.start, (chunk.seat, self._slots[chunk.seat])
             runs.append(Run(n_rows, length, length, chunk.start, *place))

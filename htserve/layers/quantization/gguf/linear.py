@@ -1,5 +1,6 @@
 """A matrix as layers see it, and its plain twin."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -58,11 +59,18 @@ class PlainLinear(Linear):
     def __init__(self, parts: Sequence[Part], buffer: Tensor) -> None:
         super().__init__(parts)
         self._matrices = [floats(buffer, part.offset, (part.n_rows, part.n_columns)) for part in parts]
+        self._bands = [_bands(matrix) for matrix in self._matrices]
+
+    def __call__(self, x: Activations) -> list[Tensor]:
+        """The twins need no common buffer."""
+        columns = x.data.T
+        products = (torch.bmm(bands, columns.expand(bands.shape[0], -1, -1)) for bands in self._bands)
+        return [product.view(-1, x.n_tokens).T.contiguous() for product in products]
 
     def product(self, x: Activations) -> Tensor:
         product = torch.zeros(x.n_tokens, self.width)
-        for span, matrix in zip(self.spans, self._matrices, strict=True):
-            product[:, span] = linear(x.data, matrix)
+        for span, part in zip(self.spans, self(x), strict=True):
+            product[:, span] = part
         return product
 
     def gated(self, x: Activations) -> Activations:
@@ -80,6 +88,12 @@ class PlainLinear(Linear):
 
     def dequantize(self) -> Tensor:
         return torch.cat(self._matrices)
+
+
+def _bands(matrix: Tensor) -> Tensor:
+    """BLAS leaves a product with a few tokens to one thread, so each thread gets a band of rows as a batch."""
+    n_bands = math.gcd(len(matrix), torch.get_num_threads())
+    return matrix.view(n_bands, len(matrix) // n_bands, matrix.shape[1])
 
 
 def floats(buffer: Tensor, offset: int, shape: tuple[int, ...]) -> Tensor:
