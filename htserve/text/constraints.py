@@ -1,5 +1,6 @@
 """The grammar that binds a reply, tried in the front so that it is enforced or refused before the request is queued."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from htserve.text.tokenizer import Tokenizer
 MAX_GRAMMAR_CHARS = 1 << 20
 MAX_WRITTEN_CHARS = 1 << 18  # of Lark or GBNF, where two characters make a level of nesting
 MAX_GBNF_RULES = 1024  # converting them takes quadratic time
+MAX_COMPILE_SECONDS = 10  # a rank would take as long, and every running request would wait for it
 
 
 class Constrainer:
@@ -73,12 +75,15 @@ class Constrainer:
         """Does with the grammar what a rank will do: takes a step, and takes it back."""
         grammar = rules.compile(start)
         _check_size(grammar, MAX_GRAMMAR_CHARS)
+        started = time.monotonic()
         matcher = start_matcher(self._index, grammar)
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         if not matcher.is_stopped() and matcher.consume_token(allowed.bit_length() - 1):
             matcher.rollback(1)
         if matcher.is_error():
             raise UserError(f"{subject} cannot be enforced: {fault_of(matcher)}")
+        if time.monotonic() - started > MAX_COMPILE_SECONDS:
+            raise UserError(f"{subject} takes over {MAX_COMPILE_SECONDS} seconds to compile; simplify it")
         return grammar
 
 

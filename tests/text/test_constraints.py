@@ -203,6 +203,12 @@ def test_a_grammar_beyond_the_limits_is_refused(chat, text, words):
         chat("xml").constrain(Grammar(text))
 
 
+def test_what_would_hold_a_rank_up_is_refused(chat, monkeypatch):
+    monkeypatch.setattr("htserve.text.constraints.MAX_COMPILE_SECONDS", -1)
+    with pytest.raises(UserError, match="seconds to compile"):
+        chat("xml").constrain(Regex("a"))
+
+
 def test_rows_equal_the_masks_after_advancing(chat, tokenizer, matcher_for, masks):
     prompt = chat("xml").prepare(replace(ASK, output_format=JsonSchema(SCHEMA), thinking=True))
     tokens = tokenizer.encode('a b</think>\n\n{"level": 12, "note": "hello", "code": "AB-123"}</s>')
