@@ -8,7 +8,7 @@ from tests.builders import models
 from tests.serving import serving
 
 TWINS, KERNELS = 0.02, 0.06  # how far a logprob may be off
-NUDGE, N_NUDGES, MAX_TIES = 0.005, 32, 12  # a nudge is a few times what rounding leaves in a router's input
+NUDGE, N_NUDGES, MAX_TIES = 0.005, 192, 12  # a nudge is a few times what rounding leaves in a router's input
 # DeepSeek's own head sizes, which take the attention kernel's halved path.
 REAL_LATENT = {
     "num_hidden_layers": 2,
@@ -48,11 +48,15 @@ class NearTies:
         return x
 
     def candidates(self):
-        """The nudges that change a choice of the last pass, closest ties first."""
+        """The nudges that change a choice of the last pass, closest ties first.
+
+        Each is the smallest that does, since it also disturbs the chosen experts' weights.
+        """
         found, generator = [], torch.Generator().manual_seed(0)
         for router in self.routers:
             x = self.inputs[router]
-            nudges = torch.randn(N_NUDGES, *x.shape, generator=generator) * NUDGE * x.std(1, keepdim=True)
+            sizes = torch.linspace(0, NUDGE, N_NUDGES)[:, None, None] * x.std(1, keepdim=True)
+            nudges = torch.randn(N_NUDGES, *x.shape, generator=generator) * sizes
             before, after = (router.forward(rows)[2].sort().values for rows in (x, (x + nudges).flatten(0, 1)))
             flips = (after.unflatten(0, (N_NUDGES, -1)) != before).any(2).int()
             for row in flips.any(0).nonzero()[:, 0]:
@@ -90,9 +94,10 @@ def assert_reply_matches(model, prompt, reply, tolerance):
 
 
 def serving_split(path, flag, ratio, *flags):
+    """A fixed depth keeps the windows, and so the CPU's rounding, the same from run to run."""
     n_ranks = ratio.count(",") + 1
     place = ("--rank-gpu-id", ",".join("0" * n_ranks)) if torch.cuda.is_available() else ("--device", "cpu")
-    return serving(path, flag, ratio, *flags, *place, "--max-running-requests", 4)
+    return serving(path, flag, ratio, *flags, *place, "--max-running-requests", 4, "--speculative-num-steps", 3)
 
 
 def complete(server, prompt):

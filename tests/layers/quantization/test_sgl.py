@@ -47,7 +47,7 @@ def test_a_plan_for_sgl_kernel(tmp_path, monkeypatch):
         return make_plan(open_checkpoint(path), parse_cards("RTX 3090"), Options(gguf_kernels="sgl"))
 
     monkeypatch.setattr(sgl, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"pip install 'htserve\[sgl\]'"):
+    with pytest.raises(UserError, match=r"pip install '\.\[sgl\]'"):
         plan()
     monkeypatch.setattr(sgl, "find_spec", lambda name: name)
     assert not plan().ranks[0].layout.repacked

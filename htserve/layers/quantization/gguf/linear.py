@@ -61,17 +61,13 @@ class PlainLinear(Linear):
         self._matrices = [floats(buffer, part.offset, (part.n_rows, part.n_columns)) for part in parts]
         self._bands = [_bands(matrix) for matrix in self._matrices]
 
-    def __call__(self, x: Activations) -> list[Tensor]:
-        """The twins need no common buffer."""
-        columns = x.data.T
-        products = (torch.bmm(bands, columns.expand(bands.shape[0], -1, -1)) for bands in self._bands)
-        return [product.view(-1, x.n_tokens).T.contiguous() for product in products]
-
     def product(self, x: Activations) -> Tensor:
-        product = torch.zeros(x.n_tokens, self.width)
-        for span, part in zip(self.spans, self(x), strict=True):
-            product[:, span] = part
-        return product
+        columns, pieces = x.data.T, []
+        for bands in self._bands:
+            pieces.append(torch.bmm(bands, columns.expand(bands.shape[0], -1, -1)).view(-1, x.n_tokens))
+            if n_spare := -pieces[-1].shape[0] % TILE_ROWS:
+                pieces.append(torch.zeros(n_spare, x.n_tokens))
+        return torch.cat(pieces).T.contiguous()
 
     def gated(self, x: Activations) -> Activations:
         gate, up = self(x)
