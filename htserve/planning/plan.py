@@ -160,6 +160,10 @@ class Plan(Struct, frozen=True):
         """Of the head, for MTP to draft from; none unless that is under half of it."""
         return SHORTLIST_TILES if self.drafter == "mtp" and row_tiles(self.config.n_vocab) > 2 * SHORTLIST_TILES else 0
 
+    def bucket(self, n_seats: int) -> int:
+        """The size that a decode batch of so many is padded to."""
+        return next(bucket for bucket in self.buckets if bucket >= n_seats)
+
     @property
     def max_window(self) -> int:
         return self.draft_depths[-1] + 1

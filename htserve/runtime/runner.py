@@ -1,6 +1,5 @@
 """Carries out the scheduler's steps on one rank, running ahead of their results."""
 
-import bisect
 from collections import deque
 from collections.abc import Sequence
 
@@ -112,8 +111,7 @@ class Runner:
 
     def _decode(self, work: Decode) -> tuple[list[Guest | None], Commit]:
         guests: list[Guest | None] = [self._guests[seat] for seat in work.seats]
-        buckets = self._shard.plan.buckets
-        bucket = buckets[bisect.bisect_left(buckets, len(guests))]
+        bucket = self._shard.plan.bucket(len(guests))
         self._inputs.seats[:bucket] = self._seats.upload(work.seats + [-1] * (bucket - len(guests)))
         step = self.decode_steps[bucket, work.n_drafts]
         step.draft(work.shortlisted)

@@ -48,7 +48,7 @@ def prior_cost(plan: Plan, bucket: int, depth: int) -> float:
 class DepthChooser:
     def __init__(self, plan: Plan) -> None:
         self._depths = plan.draft_depths
-        self._buckets = plan.buckets
+        self._bucket = plan.bucket
         self._seconds = {b: {depth: prior_cost(plan, b, depth) for depth in self._depths} for b in plan.buckets}
         self._tried: set[tuple[int, int]] = set()
         self._measured: set[tuple[int, int]] = set()
@@ -110,9 +110,6 @@ class DepthChooser:
     def record_break(self) -> None:
         """The next step serves other contexts, so its time cannot be compared with the last."""
         self._previous = None
-
-    def _bucket(self, n_seats: int) -> int:
-        return next(bucket for bucket in self._buckets if bucket >= n_seats)
 
 
 def _damped(surprise: float) -> float:
