@@ -10,6 +10,7 @@ from msgspec import Struct
 
 MAX_END_TOKENS = 16
 MAX_TOP_LOGPROBS = 20
+GREEDY_BELOW = 1e-5  # a lower temperature or top_p changes no choice, and would overflow fp32 on the way
 
 
 class Message(Struct, frozen=True, tag=True):

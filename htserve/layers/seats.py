@@ -11,13 +11,12 @@ from torch import Tensor
 from htserve.cuda import Gpu, Long
 from htserve.layers.batch import Batch, Run
 from htserve.layers.caches import Caches
-from htserve.messages import MAX_END_TOKENS, Admit, Chunk, MapPages
+from htserve.messages import GREEDY_BELOW, MAX_END_TOKENS, Admit, Chunk, MapPages
 from htserve.planning.options import MAX_DRAFTS
 from htserve.planning.plan import Plan, Span
 
 SOURCE = Path(__file__).with_suffix(".cu")
 ONE_GENERATED = 2  # see batch.cuh
-COLDEST = 1e-5  # a lower temperature is greedy
 SEAT = np.dtype(
     [(name, "i4") for name in ("length", "limit", "slot", "adjusted", "constrained", "top_k")]
     + [(name, "f4") for name in ("temperature", "top_p", "min_p")]
@@ -54,7 +53,7 @@ class Seats:
         seat, sampling = request.seat, request.sampling
         penalties = (sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty)
         adjusted = penalties != (0, 0, 1) or bool(sampling.logit_bias)
-        temperature = sampling.temperature if sampling.temperature >= COLDEST else 0.0
+        temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
         fields = (
             *(len(request.tokens) - 1, request.limit, request.slot, adjusted, request.constraint is not None),
             *(min(sampling.top_k, 2**31 - 1), temperature, sampling.top_p, sampling.min_p, *penalties, sampling.seed),

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from htserve.checkpoint import Metadata
 from htserve.errors import UserError
-from htserve.messages import Sampling
+from htserve.messages import GREEDY_BELOW, Sampling
 
 MAX_STOPS, MAX_STOP_CHARS = 64, 1024
-GREEDY_BELOW = 1e-5  # a lower temperature or top_p changes no choice, and would overflow fp32 on the way
 SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
 RECOMMENDED = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
