@@ -61,10 +61,10 @@ class Chat:
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         token_names = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}
         self._tokenizer = tokenizer
-        self._constrainer = Constrainer(tokenizer)
         self._has_template = bool(source)
         self._template = Template(source, token_names)
         self._traits = find_traits(self._template, source)
+        self._constrainer = Constrainer(tokenizer)
 
     def prepare(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         """Blocks, so call it off the event loop.

@@ -1,6 +1,5 @@
 """The grammar that binds a reply, tried in the front so that it is enforced or refused before the request is queued."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,21 +9,20 @@ from htserve.errors import UserError
 from htserve.messages import Constraint
 from htserve.text.conversation import JsonSchema, OutputFormat, Regex, Tool, ToolChoice
 from htserve.text.dialects import Dialect
-from htserve.text.guidance import fault_of, index_vocabulary, start_matcher
 from htserve.text.lark import ANY_TEXT, Rules, literal, regex
 from htserve.text.schemas import Schema, properties
 from htserve.text.thoughts import Thought
 from htserve.text.tokenizer import Tokenizer
+from htserve.text.trials import TooSlow, Trials
 
 MAX_GRAMMAR_CHARS = 1 << 20
 MAX_WRITTEN_CHARS = 1 << 18  # of Lark or GBNF, where two characters make a level of nesting
 MAX_GBNF_RULES = 1024  # converting them takes quadratic time
-MAX_COMPILE_SECONDS = 10  # a rank would take as long, and every running request would wait for it
 
 
 class Constrainer:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._index = index_vocabulary(tokenizer.vocabulary, tokenizer.end_tokens, bytes_only=True)
+        self._trials = Trials(tokenizer.vocabulary, tokenizer.end_tokens)
         self._markers = tokenizer.vocabulary.markers
 
     def for_format(self, output_format: OutputFormat, thought: Thought | None = None) -> Constraint:
@@ -55,6 +53,8 @@ class Constrainer:
         tools = [tool for tool in tools if choice.name in (None, tool.name)]
         try:
             return build(tools)
+        except TooSlow:  # each tool alone could take as long again
+            raise
         except UserError:  # only now is it worth trying each tool alone
             return build([self._enforceable(dialect, tool) for tool in tools])
 
@@ -63,8 +63,8 @@ class Constrainer:
         rules = Rules(self._markers)
         try:
             self._checked(rules, _call_rule(rules, dialect, tool), f"the schema of the tool {tool.name!r}")
-        except UserError:
-            if tool.strict:
+        except UserError as error:
+            if tool.strict or isinstance(error, TooSlow):
                 raise
             names, required = list(properties(tool.parameters)), tool.parameters.get("required")
             required = [name for name in names if isinstance(required, list) and name in required]
@@ -72,18 +72,10 @@ class Constrainer:
         return tool
 
     def _checked(self, rules: Rules, start: str, subject: str = "the output format") -> str:
-        """Does with the grammar what a rank will do: takes a step, and takes it back."""
         grammar = rules.compile(start)
         _check_size(grammar, MAX_GRAMMAR_CHARS)
-        started = time.monotonic()
-        matcher = start_matcher(self._index, grammar)
-        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
-        if not matcher.is_stopped() and matcher.consume_token(allowed.bit_length() - 1):
-            matcher.rollback(1)
-        if matcher.is_error():
-            raise UserError(f"{subject} cannot be enforced: {fault_of(matcher)}")
-        if time.monotonic() - started > MAX_COMPILE_SECONDS:
-            raise UserError(f"{subject} takes over {MAX_COMPILE_SECONDS} seconds to compile; simplify it")
+        if fault := self._trials.fault(grammar):
+            raise UserError(f"{subject} cannot be enforced: {fault}")
         return grammar
 
 

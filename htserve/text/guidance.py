@@ -1,4 +1,4 @@
-"""Sets llguidance up, the same way in the front and in the ranks."""
+"""Sets llguidance up, the same way in the front's trials and in the ranks."""
 
 import re
 import threading

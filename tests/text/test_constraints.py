@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jsonschema
@@ -184,7 +185,7 @@ def test_bad_formats_are_refused(chat, output_format):
         chat("xml").constrain(output_format)
 
 
-def test_long_chains_of_references_compile_in_the_front_and_in_a_rank(chat, allows):
+def test_long_chains_of_references_compile_in_the_trial_and_in_a_rank(chat, allows):
     lists = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(4000)}
     schema = JsonSchema({"$ref": "#/$defs/d0", "$defs": lists | {"d4000": {}}})
     rules = "".join(f'r{n}: "[" r{n + 1}? "]"\n' for n in range(4000))
@@ -203,10 +204,21 @@ def test_a_grammar_beyond_the_limits_is_refused(chat, text, words):
         chat("xml").constrain(Grammar(text))
 
 
-def test_what_would_hold_a_rank_up_is_refused(chat, monkeypatch):
-    monkeypatch.setattr("htserve.text.constraints.MAX_COMPILE_SECONDS", -1)
-    with pytest.raises(UserError, match="seconds to compile"):
-        chat("xml").constrain(Regex("a"))
+def test_what_would_hold_a_rank_up_is_stopped_and_the_next_grammar_is_tried(chat, allows):
+    slow = Tool("slow", "", {"properties": {f"p{n}": {"type": "integer"} for n in range(15_000)}})
+    for fields in ({"output_format": Regex("a?" * 45_000)}, {"tools": (slow,), "tool_choice": ToolChoice("required")}):
+        with pytest.raises(UserError, match="seconds to compile"):
+            chat("json").prepare(replace(ASK, **fields))
+        prompt = chat("json").prepare(replace(ASK, output_format=Regex("a")))
+        assert allows(prompt, "a") and not allows(prompt, "b")
+
+
+def test_threads_get_the_verdicts_on_their_own_grammars(chat):
+    constrain = chat("xml").constrain
+    with ThreadPoolExecutor(8) as pool:
+        trials = [pool.submit(constrain, Grammar(f"start: gone{n}" if n % 2 else 'start: "a"')) for n in range(32)]
+    for n, trial in enumerate(trials):
+        assert f"gone{n}" in str(trial.exception()) if n % 2 else trial.result()
 
 
 def test_rows_equal_the_masks_after_advancing(chat, tokenizer, matcher_for, masks):
