@@ -61,11 +61,14 @@ class Cancel(Message, frozen=True):
     n_kept: int | None = None  # after a stop string: how many output tokens the answer, and so the cache, keeps
 
 
+Action = Literal["sleep", "wake", "hibernate", "shutdown"]
+
+
 class Control(Message, frozen=True):
     """Carried out by every rank once running requests have finished. Rank 0 answers with `Done`."""
 
     id: int
-    action: Literal["sleep", "wake", "hibernate", "shutdown"]
+    action: Action
 
 
 # Ranks to the front

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from htserve.engine.generation import Generation, QueueFull, Unavailable
 from htserve.engine.ranks import Ranks
 from htserve.errors import UserError
-from htserve.messages import Arrivals, Cancel, Control, Done, Load, Loading, Notice, Progress, Ready, Submit
+from htserve.messages import Action, Arrivals, Cancel, Control, Done, Load, Loading, Notice, Progress, Ready, Submit
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import ToFront
 
@@ -22,7 +22,6 @@ MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
 
 State = Literal["loading", "ready", "asleep"]
-Action = Literal["sleep", "wake", "hibernate", "shutdown"]
 
 log = logging.getLogger("htserve")
 

@@ -16,7 +16,7 @@ class QueueFull(Exception):
 
 
 class Generation:
-    """Yields outputs up to one with `finish` or `error`, or raises `Unavailable`. Leaving `async with` cancels it.
+    """Yields outputs up to one with `finish` or `error`, or raises `Unavailable`.
 
     Outputs queue here until they are read, so a slow reader holds nobody up.
     """
@@ -49,9 +49,3 @@ class Generation:
             return item
         self.end()  # whoever reads on finds the end again
         raise item or StopAsyncIteration
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.cancel()

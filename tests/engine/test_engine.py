@@ -53,8 +53,7 @@ async def started(hibernate_dir=None, sleep_idle_seconds=None, device="cpu", n_r
 
 
 async def read(generation):
-    async with generation:
-        return [token async for output in generation for token in output.tokens]
+    return [token async for output in generation for token in output.tokens]
 
 
 async def until(condition):
@@ -108,10 +107,11 @@ async def test_siblings_reach_the_scheduler_together(switches):
 
 
 @in_event_loop
-async def test_leaving_cancels_and_a_late_stop_string_trims(switches):
+async def test_a_cancel_ends_the_work_and_a_late_stop_string_trims(switches):
     engine = await started()
-    async with engine.generate(ENDLESS) as generation:
-        await anext(generation)
+    generation = engine.generate(ENDLESS)
+    await anext(generation)
+    generation.cancel()
     await until(lambda: not engine.load.running)
     assert engine.load.cached_pages < 500
 

@@ -90,7 +90,7 @@ class CompletionFields(SamplingFields, kw_only=True):
 
     def settings(self, max_tokens: int | None, top_logprobs: int | None) -> Settings:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return Settings(self, max_tokens, tuple(filter(None, stops)), self.n, top_logprobs)
+        return Settings(self, max_tokens, tuple(stops), self.n, top_logprobs)
 
     def output_format(self) -> OutputFormat | None:
         asked = self.response_format or ResponseFormat()

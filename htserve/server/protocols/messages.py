@@ -113,7 +113,7 @@ class MessagesRequest(SamplingFields, kw_only=True):
 @router.post(MESSAGES_PATH, openapi_extra=takes(MessagesRequest))
 async def messages(request: Request, service: Served) -> Response:
     body = await read_body(request, MessagesRequest)
-    settings = Settings(body, body.max_tokens, tuple(filter(None, body.stop_sequences)))
+    settings = Settings(body, body.max_tokens, tuple(body.stop_sequences))
     reply = await service.chat("messages", body.conversation(), settings)
     return await answer(reply, MessageWriter(reply, service.model), stream=body.stream)
 

@@ -1,6 +1,5 @@
 """OpenAI's Responses: the request. Nothing is stored, so each one carries its whole conversation."""
 
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -39,6 +38,7 @@ class Item(Struct):
     output: str | list[Part] | None = None
 
     def parsed(self) -> Message:
+        """A turn's thought, text and calls come as an item each. The history joins an assistant's messages again."""
         match self.type:
             case "message" if self.role:
                 return Message("system" if self.role == "developer" else self.role, text_of(self.content))
@@ -128,8 +128,8 @@ class ResponseRequest(SamplingFields, kw_only=True):
 
     def parsed(self, tools: list[Tool]) -> Conversation:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            _append(messages, item.parsed())
+        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        messages += (item.parsed() for item in items)
         if isinstance(named := self.tool_choice, NamedChoice):
             choice = ToolChoice("required", _flat_name(named.namespace, named.name), parallel=False)
         else:
@@ -161,12 +161,3 @@ async def responses(request: Request, service: Served) -> Response:
 
 def _flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
-
-
-def _append(messages: list[Message], new: Message) -> None:
-    """One turn of the model's arrives as several items, its thought, text and calls, and is put together again."""
-    if new.role == "assistant" and messages and (last := messages[-1]).role == "assistant" and not new.reasoning:
-        text = "\n\n".join(filter(None, [last.text, new.text]))
-        messages[-1] = replace(last, text=text, tool_calls=last.tool_calls + new.tool_calls)
-    else:
-        messages.append(new)
