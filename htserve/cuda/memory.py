@@ -58,14 +58,14 @@ class Region:
 
 
 class HostMemory:
-    """The kernel provides zeroed pages as they are touched."""
+    """The system provides zeroed pages as they are touched."""
 
     def __init__(self, n_bytes: int) -> None:
         try:
             self.mapping = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE)
         except OSError as error:
             raise OutOfMemory(f"This machine cannot provide {n_bytes / 2**30:.1f} GiB of memory.") from error
-        with suppress(OSError):  # a kernel may lack them; they make streaming through the weights a fifth faster
+        with suppress(OSError):  # huge pages, where the system has them, make reading the weights a fifth faster
             self.mapping.madvise(mmap.MADV_HUGEPAGE)
 
     def map(self) -> None:

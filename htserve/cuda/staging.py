@@ -4,12 +4,11 @@ Pinning memory is 25 times slower than copying it to a card, and one thread read
 speed. So a few buffers are pinned once, and several threads fill or drain them while the card copies the others.
 """
 
-import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,10 +48,9 @@ class Slot:
 
 
 class StagingRing:
-    """Every method returns once its bytes have arrived, and raises what a transfer raised."""
+    """Both methods return once the bytes have arrived, and raise what a transfer raised."""
 
-    def __init__(self, device: torch.device, slot_bytes: int = SLOT_BYTES) -> None:
-        self.slot_bytes = slot_bytes
+    def __init__(self, device: torch.device, slot_bytes: int) -> None:
         self._n_threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
         self._slots = [Slot(slot_bytes, device) for _ in range(2 * self._n_threads)]
 
@@ -89,37 +87,7 @@ class StagingRing:
             for drained in draining:
                 drained.result()
 
-    def read_file(self, file: BinaryIO, offset: int, target: Tensor) -> None:
-        """Fills a flat uint8 tensor with the file's bytes from `offset` on."""
-
-        def read(start: int, staged: Bytes) -> None:
-            if os.preadv(file.fileno(), [staged.data], start) < len(staged):
-                raise EOFError(f"{file.name} ends before byte {offset + len(target):,}")
-
-        self.upload(
-            Transfer(len(piece), functools.partial(read, offset + index * self.slot_bytes), sender(piece))
-            for index, piece in enumerate(target.split(self.slot_bytes))
-        )
-
-    def write_file(self, file: BinaryIO, offset: int, source: Tensor) -> None:
-        """Writes a flat uint8 tensor to the file from `offset` on, past any buffer that the file object has."""
-
-        def write(start: int, staged: Bytes) -> None:
-            written = 0
-            while written < len(staged):
-                written += os.pwritev(file.fileno(), [staged.data[written:]], start + written)
-
-        self.download(
-            Transfer(len(piece), functools.partial(write, offset + index * self.slot_bytes), fetcher(piece))
-            for index, piece in enumerate(source.split(self.slot_bytes))
-        )
-
 
 def sender(target: Tensor) -> Callable[[Tensor], object]:
     """The `on_device` of a plain upload."""
     return lambda staged: target.copy_(staged, non_blocking=True)
-
-
-def fetcher(source: Tensor) -> Callable[[Tensor], object]:
-    """The `on_device` of a plain download."""
-    return lambda staged: staged.copy_(source, non_blocking=True)

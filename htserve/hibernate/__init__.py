@@ -1,1 +1,1 @@
-"""Snapshots on disk. Only `blobs` and `parking` need torch, so the front process can list what is parked."""
+"""Snapshots on disk. `store` and its imports need no torch, so the front process can list what is parked."""

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 from torch import Tensor
 
-from htserve.cuda.staging import Bytes, StagingRing, Transfer, sender
+from htserve.cuda.staging import Bytes, StagingRing, Transfer
 from htserve.hibernate.hashing import CHUNK_BYTES, chunk_hash, joined
 from htserve.hibernate.manifest import Blob, Damaged
 
@@ -60,7 +60,7 @@ class OpenBlob(NamedTuple):
 
         def send(start: int, staged: Tensor) -> None:
             wanted = target[start : start + len(staged)]
-            sender(wanted)(staged[: len(wanted)])
+            wanted.copy_(staged[: len(wanted)], non_blocking=True)
             progress(start / n_bytes)
 
         try:

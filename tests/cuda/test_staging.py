@@ -1,17 +1,39 @@
+import functools
+
+import numpy as np
 import pytest
 import torch
 
-from htserve.cuda.staging import StagingRing
+from htserve.cuda.staging import StagingRing, Transfer, sender
+
+SLOT_BYTES = 1000
 
 
-def test_a_tensor_goes_to_a_file_and_back(gpu, tmp_path):
-    ring = StagingRing(gpu.device, slot_bytes=1000)
-    source = torch.randint(0, 256, (70_001,), dtype=torch.uint8, device=gpu.device)
-    target = torch.zeros_like(source)
-    with (tmp_path / "bytes").open("w+b") as file:
-        ring.write_file(file, 5, source)
-        assert file.read() == bytes(5) + source.cpu().numpy().tobytes()
-        ring.read_file(file, 5, target)
-        assert torch.equal(target, source)
-        with pytest.raises(EOFError):
-            ring.read_file(file, 6, target)
+def test_bytes_go_many_times_round_the_ring_and_back(gpu):
+    ring = StagingRing(gpu.device, SLOT_BYTES)
+    source = np.random.default_rng(0).integers(0, 256, 70_001, np.uint8)
+    on_device, returned = torch.zeros(len(source), dtype=torch.uint8, device=gpu.device), np.zeros_like(source)
+    pieces = [slice(start, start + SLOT_BYTES) for start in range(0, len(source), SLOT_BYTES)]
+
+    def fetch(piece, staged):
+        staged.copy_(on_device[piece], non_blocking=True)
+
+    ring.upload(
+        Transfer(len(source[piece]), functools.partial(np.copyto, src=source[piece]), sender(on_device[piece]))
+        for piece in pieces
+    )
+    assert np.array_equal(on_device.cpu().numpy(), source)
+    ring.download(
+        Transfer(len(source[piece]), functools.partial(np.copyto, returned[piece]), functools.partial(fetch, piece))
+        for piece in pieces
+    )
+    assert np.array_equal(returned, source)
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_what_a_thread_raises_reaches_the_caller(gpu, direction):
+    def fail(staged):
+        raise EOFError
+
+    with pytest.raises(EOFError):
+        getattr(StagingRing(gpu.device, SLOT_BYTES), direction)([Transfer(10, fail, lambda staged: None)])
