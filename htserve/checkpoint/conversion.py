@@ -1,5 +1,6 @@
 """Converts a llama-family safetensors model to a Q8_0 GGUF file, once, a tensor at a time and without torch."""
 
+import json
 import math
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-from htserve.checkpoint.choosing import CONVERTED_QUANTS, SETTINGS, list_files, weight_files
+from htserve.checkpoint.choosing import CONVERTED_QUANTS, SETTINGS, has_all_weights, list_files, weight_files
 from htserve.checkpoint.tokenizer_conversion import add_tokenizer
 from htserve.errors import UserError
 
@@ -90,13 +91,26 @@ def _refusing(name: str) -> Iterator[None]:
         raise UserError(f"Cannot convert {name}: {cause}. Use a GGUF release of it.") from error
 
 
+@contextmanager
+def _parsing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UserError(f"{file} is damaged or incomplete ({error}). Download it again.") from error
+
+
 def _check_quant(quant: str) -> None:
     if quant.upper() not in CONVERTED_QUANTS:
         raise ValueError(f"it has only safetensors, which become Q8_0 and not {quant}")
 
 
+def _read_json(file: Path) -> dict[str, Any]:
+    with _parsing(file):
+        return msgspec.convert(json.loads(file.read_text(encoding="utf-8")), dict[str, Any])
+
+
 def _read_config(folder: Path) -> _Config:
-    fields = msgspec.json.decode((folder / "config.json").read_bytes(), type=dict[str, Any])
+    fields = _read_json(folder / "config.json")
     if fields["model_type"] not in ARCHITECTURES:
         raise ValueError(f"it is a {fields['model_type']!r} model, and htserve converts {', '.join(ARCHITECTURES)}")
     if fields.get("quantization_config"):
@@ -124,7 +138,10 @@ def _writer(folder: Path, name: str, config: _Config) -> gguf.GGUFWriter:
     if config.sliding_window and (config.use_sliding_window or config.model_type == "mistral"):
         writer.add_sliding_window(config.sliding_window)
     _add_rope(writer, config)
-    add_tokenizer(writer, folder, config.vocab_size)
+    for file in folder / "tokenizer_config.json", folder / "chat_template.json":
+        if file.exists():
+            _read_json(file)  # the gguf package is about to read it, and would not name it if it were damaged
+    add_tokenizer(writer, folder, _read_json(folder / "tokenizer.json"), config.vocab_size)
     return writer
 
 
@@ -186,9 +203,12 @@ def _write(folder: Path, name: str, path: Path) -> None:
 def _sources(folder: Path, architecture: str, n_layers: int) -> dict[str, LocalTensor]:
     """The checkpoint's tensors by their GGUF names."""
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], n_layers)
+    files = weight_files(list_files(folder))
+    if not has_all_weights(files):
+        raise UserError(f"{folder} lacks some parts of the model's safetensors. Download them all.")
     sources = {}
-    for file in weight_files(list_files(folder)):
-        for name, tensor in SafetensorsLocal(folder / file).tensors.items():
+    for file in files:
+        for name, tensor in _read_tensors(folder / file).items():
             if name.endswith("rotary_emb.inv_freq"):
                 continue
             renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
@@ -196,6 +216,14 @@ def _sources(folder: Path, architecture: str, n_layers: int) -> dict[str, LocalT
                 raise ValueError(f"it has the {tensor.dtype} tensor {name}")
             sources[renamed] = tensor
     return sources
+
+
+def _read_tensors(file: Path) -> dict[str, LocalTensor]:
+    with _parsing(file):
+        tensors = SafetensorsLocal(file).tensors
+        if any(tensor.data_range.offset + tensor.data_range.size > file.stat().st_size for tensor in tensors.values()):
+            raise ValueError("it ends inside a tensor")
+    return tensors
 
 
 def _values(tensor: LocalTensor) -> NDArray[np.float32]:

@@ -66,8 +66,14 @@ def open_checkpoint(path: Path) -> Checkpoint:
                 return Checkpoint([*parts, sidecar], [f"The MTP layer comes from {candidate.name}."])
             notes.append(f"{candidate.name} is not this model's MTP layer, and is not used.")
         except UserError as error:
-            notes.append(f"{candidate.name} is not used. {error}")
+            notes.append(f"{candidate.name!r} is not used. {error}")
     return Checkpoint(parts, notes)
+
+
+def model_name(name: str) -> str:
+    """A file's name without its part number and extension."""
+    match = SPLIT_NAME.fullmatch(name)
+    return match["stem"] if match else name.removesuffix(".gguf")
 
 
 def part_names(name: str) -> list[str]:

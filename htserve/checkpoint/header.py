@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from htserve.checkpoint.blocks import BLOCKS, row_bytes
 from htserve.checkpoint.metadata import ARRAY, FORMATS, LENGTH, STRING, Field, Metadata
+from htserve.checkpoint.paths import require_utf8
 from htserve.errors import UserError
 
 MAGIC = b"GGUF"
@@ -42,6 +43,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
+    require_utf8(path)
     try:
         if path.exists() and not path.is_file():
             raise UserError(f"{path} is not a regular file. Name a .gguf file.")

@@ -13,6 +13,7 @@ from htserve.checkpoint.choosing import (
     SETTINGS,
     choose_model,
     choose_sidecar,
+    has_all_weights,
     list_files,
     matching,
     model_files,
@@ -34,16 +35,11 @@ def _cached(repository: str, quant: str) -> Path | None:
         matches = matching([model for model in model_files(names) if set(part_names(model)) <= set(names)], quant)
         if len(matches) == 1:
             return snapshot / matches[0]
-        if quant.upper() in CONVERTED_QUANTS and _is_whole(weight_files(names)) and set(NEEDED_SETTINGS) <= set(names):
+        if quant.upper() in CONVERTED_QUANTS and has_all_weights(names) and set(NEEDED_SETTINGS) <= set(names):
             from htserve.checkpoint.conversion import converted
 
             return converted(snapshot, repository.partition("/")[2], quant)
     return None
-
-
-def _is_whole(shards: Sequence[str]) -> bool:
-    count = shards[0].removesuffix(".safetensors").partition("-of-")[2] if shards else "0"
-    return len(shards) == int(count or 1)
 
 
 def _downloaded(repository: str, quant: str) -> Path:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import msgspec
 from gguf import TokenType
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -28,9 +27,8 @@ PRE_NAMES = {
 }
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, n_vocab: int) -> None:
-    """Raises ValueError for a tokenizer that GGUF has no name for."""
-    tokenizer = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=dict[str, Any])
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, tokenizer: dict[str, Any], n_vocab: int) -> None:
+    """`tokenizer` is the folder's tokenizer.json. Raises ValueError for one that GGUF has no name for."""
     model = tokenizer["model"]
     if "merges" not in model:
         raise ValueError("its tokenizer is not BPE")

@@ -124,9 +124,22 @@ def test_an_unknown_word_rule_is_refused(tmp_path):
         resolve(str(save(tmp_path, kind="strange")))
 
 
-def test_a_failed_conversion_leaves_nothing_in_the_cache(tmp_path, cache):
-    shard = max(save(tmp_path).glob("*.safetensors"))
-    os.truncate(shard, shard.stat().st_size - 100)
-    with pytest.raises(UserError, match="Cannot convert Model"):
-        resolve(str(shard.parent))
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model-00002-*"])
+def test_a_damaged_file_is_named_and_nothing_is_cached(tmp_path, cache, name):
+    (file,) = save(tmp_path).glob(name)
+    for content in file.read_bytes()[:-10], b"version https://git-lfs.github.com/spec/v1\n", b"[]", b"":
+        file.write_bytes(content)
+        with pytest.raises(UserError, match=f"{file.name} is damaged or incomplete"):
+            resolve(str(file.parent))
     assert list(cache.iterdir()) == []
+
+
+def test_parts_named_as_qwen_does_are_found_and_all_are_needed(tmp_path):
+    folder = save(tmp_path)
+    expected = resolve(str(folder)).read_bytes()
+    for part in sorted(folder.glob("*.safetensors")):
+        last = part.rename(part.with_name(part.name.replace("model-", "model.safetensors-")))
+    assert resolve(str(folder)).read_bytes() == expected
+    last.unlink()
+    with pytest.raises(UserError, match="lacks some parts"):
+        resolve(str(folder))

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 
@@ -92,6 +93,17 @@ def test_sidecars_of_other_models_and_damaged_ones_are_passed_over_with_a_note(t
     checkpoint = open_checkpoint(model)
     assert checkpoint.files == (model,)
     assert [" not used" in note for note in checkpoint.notes] == [True] * 4
+
+
+def test_a_name_that_is_not_utf8_is_refused_and_a_link_mends_that(tmp_path):
+    model = write(tmp_path / os.fsdecode(b"mod\xe8le.gguf"), ["output.weight"])
+    write_sidecar(model.with_name(f"mtp-{model.name}"))
+    with pytest.raises(UserError, match="not valid UTF-8"):
+        open_checkpoint(model)
+    (link := tmp_path / "modèle.gguf").symlink_to(model)
+    checkpoint = open_checkpoint(link)
+    assert checkpoint.files == (link,)
+    assert b"is not used" in checkpoint.notes[0].encode()
 
 
 def test_a_model_with_its_own_mtp_layer_takes_no_sidecar(tmp_path):

@@ -54,6 +54,18 @@ def test_what_names_no_one_model_is_refused_with_the_choices(tmp_path):
             resolve(name)
 
 
+def test_a_listed_name_or_a_files_name_picks_that_model(tmp_path):
+    fill(tmp_path, [*FILES, "Tuned-M-Q4_K_M.gguf", "old/M-Q4_K_M.gguf"])
+    assert resolve(f"{tmp_path}:M-Q4_K_M") == tmp_path / FILES[0]
+    assert resolve(f"{tmp_path}:old/M-Q4_K_M") == tmp_path / "old/M-Q4_K_M.gguf"
+    assert resolve(f"{tmp_path}:M-Q6_K-00002-of-00002.gguf") == tmp_path / FILES[6]
+
+
+def test_hidden_files_are_not_models(tmp_path):
+    fill(tmp_path, ["M.gguf", "._M.gguf", ".trash/M.gguf", "F16/._M-F16.gguf"])
+    assert resolve(str(tmp_path)) == tmp_path / "M.gguf"
+
+
 def test_a_colon_may_be_part_of_a_file_name(tmp_path):
     assert resolve(str(fill(tmp_path, ["qwen:27b"]) / "qwen:27b")).name == "qwen:27b"
 
