@@ -22,7 +22,7 @@ class ModelFiles:
         """Reads only the files whose stamps are not `known`."""
         hashes = {(file.name, file.stamp): file.hash for file in known}
         files = tuple(
-            ModelFile(name := _printable(path.name), stamp, hashes.get((name, stamp)) or file_hash(path))
+            ModelFile(path.name, stamp, hashes.get((path.name, stamp)) or file_hash(path))
             for path, stamp in self._stamps.items()
         )
         self.require_unchanged()
@@ -35,7 +35,3 @@ def _stamp(path: Path) -> Stamp:
     except OSError as error:
         raise UserError(f"Cannot read {path} any more: {error.strerror}. Restart the server.") from None
     return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _printable(name: str) -> str:
-    return name.encode(errors="replace").decode()

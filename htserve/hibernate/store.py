@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from htserve.checkpoint.paths import require_utf8
 from htserve.errors import UserError
 from htserve.hibernate.hashing import bytes_hash, value_hash
 from htserve.hibernate.manifest import BLOB_NAME, Blob, Damaged, Identity, Manifest
@@ -105,10 +106,14 @@ class Store:
         self.folder = folder
 
     def prepare(self) -> None:
+        """Refuses at start-up what would otherwise fail at shutdown, and cost the conversations."""
+        require_utf8(self.folder)
         try:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._make_folder()
         except OSError as error:
             raise UserError(f"Cannot use {self.folder}: {error.strerror}. Give --hibernate-dir a folder.") from None
+        if not os.access(self.folder, os.R_OK | os.W_OK | os.X_OK):
+            raise UserError(f"Cannot write to {self.folder}. Change its permissions, or give another --hibernate-dir.")
 
     def snapshot(self, identity: Identity) -> Snapshot:
         return Snapshot(self.folder / f"snapshot-{value_hash(identity)}")
@@ -143,17 +148,20 @@ class Store:
         """Keeps other writers out. Tidies up before, to make room, and after, however the writing ended."""
         from filelock import FileLock, Timeout  # a slow import, which listing does without
 
-        self.prepare()
+        self._make_folder()
         try:
             lock = FileLock(self.folder / LOCK, mode=0o600).acquire(LOCK_SECONDS)
         except Timeout:
-            raise UserError(f"Another server has been parking in {self.folder} for {LOCK_SECONDS} s.") from None
+            raise UserError(f"another server has been parking there for {LOCK_SECONDS} s") from None
         with lock:
             self._tidy(snapshot)
             try:
                 yield
             finally:
                 self._tidy(snapshot)
+
+    def _make_folder(self) -> None:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _tidy(self, current: Snapshot) -> None:
         """Deletes the oldest snapshots, and the files that no manifest names. What cannot be deleted stays."""

@@ -16,7 +16,7 @@ def together(group: Group, work: Callable[[], object], kind: Any = NoneType) -> 
     try:
         outcome = None, work()
     except (UserError, OSError) as error:
-        outcome = str(error).encode(errors="replace").decode(), None
+        outcome = str(error), None
     outcomes = [
         msgpack.decode(data, type=tuple[str | None, kind | None]) for data in group.share(msgpack.encode(outcome))
     ]

@@ -141,7 +141,10 @@ def test_two_servers_on_one_folder(model, folder):
 def test_a_lock_that_is_never_given_up_is_reported(model, folder, monkeypatch):
     rig = Rig(model, folder, (1, 1))
     monkeypatch.setattr(store, "LOCK_SECONDS", 0)
-    with FileLock(folder / store.LOCK), pytest.raises(UserError, match="Another server"):
+    with (
+        FileLock(folder / store.LOCK),
+        pytest.raises(UserError, match=r": another server has been parking there for 0 s\. What"),
+    ):
         rig.order("hibernate")
 
 

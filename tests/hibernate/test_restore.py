@@ -196,6 +196,14 @@ def test_a_file_in_place_of_the_folder_is_refused(model):
         Rig(model, model)
 
 
+def test_a_folder_that_parking_would_fail_in_is_refused_at_once(folder, monkeypatch):
+    with pytest.raises(UserError, match="not valid UTF-8"):
+        Store(folder / os.fsdecode(b"gar\xe9")).prepare()
+    monkeypatch.setattr(os, "access", lambda path, mode: not mode & os.W_OK)  # no permissions would stop root
+    with pytest.raises(UserError, match="Cannot write to"):
+        Store(folder).prepare()
+
+
 def test_rows_that_straddle_chunks_stream_intact(gpu, tmp_path):
     torch.manual_seed(0)
     pool = torch.randint(256, (5, hashing.CHUNK_BYTES * 2 // 3 + 1), dtype=torch.uint8).to(gpu.device)
