@@ -1,6 +1,7 @@
 """The cards in this machine, as NVML reports them, and cards named by hand for a plan without them."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from htserve.errors import UserError
@@ -123,7 +124,7 @@ def _visible(cards: list[Card], setting: str | None) -> list[Card]:
 
 
 def _plain(name: str) -> str:
-    return "".join(word for word in name.lower().split() if word not in ("nvidia", "geforce", "rtx"))
+    return re.sub(r"nvidia|geforce|rtx|[\s_-]", "", name.lower())
 
 
 def _driver_fault(error: Exception) -> UserError:

@@ -164,7 +164,7 @@ def _shortage(problem: Problem, failed: Fit) -> str:
     card = failed.tightest
     where = f"card {card.index} ({card.name})" if card else "the host"
     if failed.spare_bytes >= 0:
-        return f"There is room for {failed.room_tokens:,} tokens of KV on {where}, not {problem.least_tokens:,}."
+        return f"There is room for {failed.room_tokens:,} tokens of KV, not {problem.least_tokens:,}: {where} is full."
     free = card.free_bytes if card else problem.host_bytes
     weights = sum(rank.budget.weights for rank in failed.ranks if rank.card == card)
     return (

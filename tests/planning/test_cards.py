@@ -66,8 +66,9 @@ def test_no_driver_is_no_cards_but_a_broken_one_is_said(monkeypatch):
 
 
 def test_cards_by_name():
-    cards = parse_cards("NVIDIA GeForce RTX 5090, 3080:20480,rtx 4070 ti super")
+    cards = parse_cards("NVIDIA GeForce RTX 5090, 3080:20480,rtx 4070 ti super,RTX3090Ti,rtx-3060")
     expected = [("RTX 5090", 32607), ("RTX 3080", 20480), ("RTX 4070 Ti Super", 16376)]
+    expected += [("RTX 3090 Ti", 24564), ("RTX 3060", 12288)]
     assert [(card.name, card.total_bytes >> 20) for card in cards] == expected
     for text in ["GTX 1080", "", "RTX 3080,", "RTX 3080:20GB", "RTX 3080:0", "RTX 3080:" + "9" * 5000]:
         with pytest.raises(UserError, match="--cards"):

@@ -200,7 +200,7 @@ def test_drafting(header, mtp, options, drafter, depths):
         ({"speculative_algorithm": "eagle"}, "auto, none, mtp or ngram"),
         ({"context_length": 300_000}, "at most 262,144"),
         ({"context_length": 9000, "max_total_tokens": 8000}, "more than --max-total-tokens"),
-        ({"max_total_tokens": 10**7}, "room for .* not 10,000,000. Lower --max-total-tokens, or pass --kv-cache-dtype"),
+        ({"max_total_tokens": 10**7}, "not 10,000,000: card .* is full. Lower --max-total-tokens, or pass --kv"),
     ],
 )
 def test_refusals(header, options, complaint):
