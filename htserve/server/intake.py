@@ -19,12 +19,13 @@ MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 100
 UPLOAD_SECONDS = 60
 TOO_DEEP = f"The request's JSON is nested more than {MAX_NESTING} levels deep."
-# Other servers' fields for a format. To ignore one like any unknown field would leave its schema unenforced.
-FOREIGN_FORMATS = (
+# Where each protocol and other servers ask for a format. Ignored like any unknown field, it would go unenforced.
+FORMAT_FIELDS = (
+    "response_format", "regex", "grammar", "text.format", "output_config.format", "output_format",
     "json_schema", "ebnf", "structured_outputs", "guided_json", "guided_regex", "guided_grammar", "guided_choice",
 )  # fmt: skip
 
-Body = TypeVar("Body")
+Body = TypeVar("Body", bound=msgspec.Struct)
 _type_info: Callable[[type], inspect.Type] = functools.cache(inspect.type_info)
 
 
@@ -95,12 +96,22 @@ def parse_body(data: bytes, kind: type[Body]) -> Body:
         raise UserError(f"The request's body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise UserError("The request's body must be a JSON object.")
-    if foreign := [name for name in FOREIGN_FORMATS if fields.get(name)]:
-        raise UserError(f"{foreign[0]} is not supported. A completion takes response_format, regex or grammar.")
+    _refuse_foreign_format(fields, kind)
     try:
         return msgspec.convert(_without_nulls(fields, _type_info(kind)), kind, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"Invalid request: {error}.") from None
+
+
+def _refuse_foreign_format(fields: dict[str, Any], kind: type[msgspec.Struct]) -> None:
+    own = [path for path in FORMAT_FIELDS if path.partition(".")[0] in kind.__struct_fields__]
+    for path in FORMAT_FIELDS:
+        name, _, key = path.partition(".")
+        asked = fields.get(name)
+        if key:
+            asked = asked.get(key) if isinstance(asked, dict) else None
+        if own and path not in own and asked and asked != {"type": "text"}:
+            raise UserError(f"{path} is not supported here. This route takes {' or '.join(own)}.")
 
 
 def _without_nulls(value: Any, kind: inspect.Type) -> Any:

@@ -22,6 +22,7 @@ from htserve.text.traits import find_traits
 
 RESERVED_KWARGS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 THINKING_KWARGS = ("enable_thinking", "thinking")  # Qwen's name and DeepSeek's
+_SWITCH_WORDS = {"true": True, "1": True, "false": False, "0": False}
 _QUESTION = {"role": "user", "content": "\u2981?"}  # starts as no real one does
 
 
@@ -179,9 +180,11 @@ def _split_off_begun_reply(conversation: Conversation) -> tuple[Sequence[Message
 
 
 def _variables(conversation: Conversation) -> dict[str, Any]:
-    variables: dict[str, Any] = quote(conversation.template_kwargs)
-    switches = [conversation.thinking, *map(variables.get, THINKING_KWARGS)]
-    if (thinking := next((switch for switch in switches if isinstance(switch, bool)), None)) is not None:
+    """A null is left out, and a thinking switch such as "false" or 0 becomes the boolean that templates test for."""
+    given = conversation.template_kwargs
+    variables: dict[str, Any] = quote({name: value for name, value in given.items() if value is not None})
+    switches = [conversation.thinking, *(_SWITCH_WORDS.get(str(given.get(name)).lower()) for name in THINKING_KWARGS)]
+    if (thinking := next((switch for switch in switches if switch is not None), None)) is not None:
         variables |= dict.fromkeys(THINKING_KWARGS, thinking)
     return variables
 

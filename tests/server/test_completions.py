@@ -78,6 +78,14 @@ def test_a_history_reaches_the_template(front):
     assert front.prompt.endswith("assistant\n<think>\n\n</think>\n\n")
 
 
+@pytest.mark.parametrize(("effort", "thinks"), [("none", False), ("None", False), ("off", False), ("low", True)])
+def test_an_effort_switches_thinking(front, effort, thinks):
+    chat(front, reasoning_effort=effort)
+    assert front.prompt.endswith("assistant\n") == thinks
+    front.openai.responses.create(model="any", input="Hi", reasoning={"effort": effort})
+    assert front.prompt.endswith("assistant\n") == thinks
+
+
 def test_sampling_starts_from_the_files_recommendation(front):
     chat(front, seed=5)
     chat(front, seed=-2, temperature=1.5, logit_bias={"7": -3}, extra_body={"top_k": -1, "min_p": 0.25})
@@ -114,8 +122,9 @@ def test_a_schema_beside_the_formats_type_is_enforced_too(front):
     schema = {"const": "this alone"}
     chat(front, response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}})
     chat(front, response_format={"type": "json_object", "schema": schema})
-    nested, beside = (submit.constraint for submit in front.ranks.submits)
-    assert beside == nested and "this alone" in beside.grammar
+    chat(front, response_format={"type": "json_object", "json_schema": {"name": "s"}, "schema": schema})
+    nested, beside, beside_a_name = (submit.constraint for submit in front.ranks.submits)
+    assert beside == nested == beside_a_name and "this alone" in beside.grammar
 
 
 @pytest.mark.parametrize("strict", [True, False, None])

@@ -38,6 +38,9 @@ def nested(depth):
         (CHAT, {"response_format": {"json_schema": {"schema": {}}}}, 400, "needs the type"),
         (CHAT, {"guided_json": {"type": "array"}}, 400, "takes response_format"),
         ("/v1/completions", {"json_schema": {"type": "array"}}, 400, "takes response_format"),
+        (CHAT, {"text": {"format": {"type": "json_object"}}}, 400, "takes response_format"),
+        ("/v1/responses", {"response_format": {"type": "json_object"}}, 400, "takes text.format"),
+        ("/v1/messages", {"regex": "a"}, 400, "takes output_config.format"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "images"),
         ("/v1/completions", {"prompt": ""}, 400, "empty"),
         ("/v1/completions", {"prompt": [1, N_VOCAB]}, 400, "unknown token"),
@@ -62,6 +65,12 @@ def test_a_refusal_names_its_cause(front, path, body, status, words):
     assert reply.status_code == status and words in reply.json()["error"]["message"]
     assert (reply.json().get("type") == "error") == (path == "/v1/messages"), "each protocol has its own envelope"
     assert not front.ranks.submits
+
+
+@pytest.mark.parametrize("path", GENERATING)
+def test_another_protocols_field_is_ignored_if_it_asks_for_no_format(front, path):
+    fields = {"response_format": {"type": "text"}, "text": {"verbosity": "low"}, "output_config": {"effort": "low"}}
+    assert front.http.post(path, json=HI | fields | {"grammar": ""}).is_success
 
 
 def test_numbers_may_be_spelled_loosely_but_text_stays_text(front):

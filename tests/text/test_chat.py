@@ -146,6 +146,12 @@ def test_the_thinking_switch(rendered):
     assert rendered(TEMPLATES["plain"] + "{{ '<think>\n' }}", HI, thinking=False).endswith(closed)
 
 
+@pytest.mark.parametrize(("given", "seen"), [("false", "False"), (0, "False"), ("True", "True"), (None, "unset")])
+def test_a_loosely_spelled_switch_reaches_the_template_as_a_boolean(rendered, given, seen):
+    source = "{{ enable_thinking if enable_thinking is boolean else 'odd' if enable_thinking is defined else 'unset' }}"
+    assert rendered(source, HI, template_kwargs={"enable_thinking": given}) == seen
+
+
 def test_a_begun_reply_goes_on(chat, rendered):
     messages = HI, Message("assistant", "Well,")
     assert rendered("xml", *messages, continue_last=True) == rendered("xml", HI, thinking=False) + "Well,"

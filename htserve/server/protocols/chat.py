@@ -12,11 +12,13 @@ from htserve.server.protocols.common import (
     LOWEST_LOGPROB,
     CompletionFields,
     CompletionFrames,
+    Effort,
     Name,
     Part,
     TopLogprobs,
     arguments_text,
     text_of,
+    thinking_of,
 )
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
@@ -86,7 +88,7 @@ class ChatRequest(CompletionFields, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
     parallel_tool_calls: bool = True
     functions: Annotated[list[Any], Meta(description="Refused: use tools.")] = []
-    reasoning_effort: Annotated[str, Meta(description='"none" turns thinking off, any other on.')] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     def conversation(self) -> Conversation:
@@ -101,7 +103,7 @@ class ChatRequest(CompletionFields, kw_only=True):
             tools=tuple(tool.function.parsed() for tool in self.tools),
             tool_choice=choice,
             output_format=self.output_format(),
-            thinking=self.reasoning_effort != "none" if self.reasoning_effort else None,
+            thinking=thinking_of(self.reasoning_effort),
             template_kwargs=self.chat_template_kwargs,
         )
 

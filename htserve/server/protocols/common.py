@@ -19,6 +19,7 @@ TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_te
 DONE = b"data: [DONE]\n\n"
 
 Name = Annotated[str, Meta(min_length=1)]
+Effort = Annotated[str, Meta(description='"none" and "off" turn thinking off, any other on.')]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -48,6 +49,10 @@ def arguments_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.encode(arguments).decode()
 
 
+def thinking_of(effort: str | None) -> bool | None:
+    return effort.lower() not in ("none", "off") if effort else None
+
+
 class Format(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema: dict[str, Any] | None = None
@@ -74,6 +79,10 @@ class SchemaSpec(Struct):
 class ResponseFormat(Format):
     json_schema: SchemaSpec | None = None
 
+    def parsed(self) -> JsonSchema | None:
+        nested = self.json_schema.schema if self.json_schema else None
+        return Format(self.type, self.schema if nested is None else nested).parsed()
+
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
@@ -93,9 +102,8 @@ class CompletionFields(SamplingFields, kw_only=True):
         return Settings(self, max_tokens, tuple(stops), self.n, top_logprobs)
 
     def output_format(self) -> OutputFormat | None:
-        asked = self.response_format or ResponseFormat()
         formats: list[OutputFormat | None] = [
-            Format(asked.type, (asked.json_schema or asked).schema).parsed(),
+            self.response_format.parsed() if self.response_format else None,
             Regex(self.regex) if self.regex else None,
             Grammar(self.grammar) if self.grammar else None,
         ]

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from htserve.errors import UserError
 from htserve.server.errors import RESPONSES_PATH, ApiError
 from htserve.server.intake import read_body
-from htserve.server.protocols.common import FormatConfig, Name, Part, arguments_text, text_of
+from htserve.server.protocols.common import Effort, FormatConfig, Name, Part, arguments_text, text_of, thinking_of
 from htserve.server.protocols.responses_writer import Callee, ResponseWriter
 from htserve.server.schema import takes
 from htserve.server.service import Served
@@ -92,7 +92,7 @@ class NamedChoice(Struct):
 
 
 class Reasoning(Struct):
-    effort: Annotated[str, Meta(description='"none" turns thinking off, any other on.')] | None = None
+    effort: Effort | None = None
 
 
 class ResponseRequest(SamplingFields, kw_only=True):
@@ -134,13 +134,13 @@ class ResponseRequest(SamplingFields, kw_only=True):
             choice = ToolChoice("required", _flat_name(named.namespace, named.name), parallel=False)
         else:
             choice = ToolChoice(named, parallel=self.parallel_tool_calls)
-        asked, effort = self.text.format if self.text else None, self.reasoning.effort if self.reasoning else None
+        asked = self.text.format if self.text else None
         return Conversation(
             messages=tuple(messages),
             tools=tuple(tools),
             tool_choice=choice,
             output_format=asked.parsed() if asked else None,
-            thinking=effort != "none" if effort else None,
+            thinking=thinking_of(self.reasoning.effort) if self.reasoning else None,
             template_kwargs=self.chat_template_kwargs,
         )
 
