@@ -29,12 +29,16 @@ class Client:
             trust_env=False,  # a proxy is for the internet, and this server is at home
         )
 
-    def call(self, method: str, path: str) -> Any:
+    def call(self, method: str, path: str, field: str) -> Any:
+        """The answer, which must have `field`: whatever else listens on a common port may speak JSON too."""
         with self._request(method, path) as response:
-            return json.loads(response.read())
+            answer = json.loads(response.read())
+        if not (isinstance(answer, dict) and answer.get(field)):
+            raise UserError(f"The answer from {self.url}{path} has no {field!r}. Check --url.")
+        return answer
 
     def model(self) -> str:
-        return str(self.call("GET", "/v1/models")["data"][0]["id"])
+        return str(self.call("GET", "/v1/models", "data")["data"][0]["id"])
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The chunks of a completion. The last has its usage."""
@@ -65,7 +69,7 @@ class Client:
 
 
 def control(flags: Namespace) -> None:
-    answer = Client(flags.url, flags.api_key).call("POST", f"/{flags.command}")
+    answer = Client(flags.url, flags.api_key).call("POST", f"/{flags.command}", "state")
     print(f"The server is {answer['state']}.")
 
 

@@ -14,7 +14,7 @@ from htserve.hibernate.store import Parked, Store
 
 def status(flags: Namespace) -> None:
     if not flags.hibernate_dir:
-        report = Client(flags.url, flags.api_key).call("GET", "/status")
+        report = Client(flags.url, flags.api_key).call("GET", "/status", "ranks")
         lines = [*_server_lines(report), *_parked_lines(convert(report["parked"], list[Parked]))]
     elif flags.hibernate_dir.is_dir():
         parked = Store(flags.hibernate_dir).parked()

@@ -4,6 +4,7 @@ import io
 import json
 import socket
 
+import httpx
 import pytest
 
 from htserve.cli import main
@@ -77,3 +78,12 @@ def test_no_server_is_one_line(capsys):
         assert main(["status", "--url", f"127.0.0.1:{closed.getsockname()[1]}"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "check --url" in line
+
+
+@pytest.mark.parametrize("answer", [[], {"ok": True}, {"data": []}])
+@pytest.mark.parametrize("command", [["status"], ["sleep"], ["chat", "Hi"], ["bench"]])
+def test_another_programs_json_is_one_line(capsys, monkeypatch, command, answer):
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: httpx.Response(200, json=answer))
+    assert main(command) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Check --url" in line

@@ -37,6 +37,7 @@ def is_alive(pid):
         (["--speculative-algorithm", "mtp"], "ngram"),
         (["--api-key", ""], "empty"),
         (["--allow-host", "chat.example:3000"], "no scheme or port"),
+        (["--allow-host", "chat.example,other.example"], "one whole name"),
         (["--chat-template", "{folder}/missing"], "chat template"),
         (["--chat-template", "{folder}/broken"], "template"),
         (["--hibernate-dir", "{folder}/broken"], "--hibernate-dir"),
