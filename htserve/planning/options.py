@@ -23,7 +23,7 @@ class Options(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: KvDtype = "f16"
     gguf_kernels: Literal["htserve", "sgl"] = "htserve"
     rank_gpu_id: tuple[str, ...] | None = None  # nvidia-smi's indices or UUIDs
-    rank_tp_ratio: Ratio | Literal["auto"] | None = None  # "auto" is None
+    rank_tp_ratio: Ratio | Literal["auto"] | None = None  # "auto" means the same as None
     rank_vocab_ratio: Ratio | None = None
     rank_kv_ratio: Ratio | Literal["auto"] | None = None  # "auto" shares by the memory left; None follows the heads
     rank_layer_ratio: Ratio | None = None

@@ -13,7 +13,7 @@ KvDtype = Literal["f16", "q8_0"]
 DrafterKind = Literal["none", "mtp", "ngram"]
 Ratio = tuple[Annotated[float, Meta(gt=0)], ...]
 
-SHORTLIST_TILES = 4096
+SHORTLIST_TILES = 4096  # rows of tiles, of 16 tokens each
 
 
 class Span(Struct, frozen=True, array_like=True):

@@ -118,10 +118,12 @@ def _first_that_fits(problems: Sequence[Problem], cards: Sequence[Card]) -> tupl
 def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
     options = problem.options
     n_ranks = options.n_ranks or 1
-    lengths = {flag: len(ratio) for flag, ratio in options.ratios.items() if len(ratio) != n_ranks}
-    for flag, length in lengths.items():
-        first = "--rank-gpu-id" if options.rank_gpu_id else next(iter(options.ratios))
-        raise _Unplaceable(f"{flag} has {length} entries and {first} has {n_ranks}, but each takes one for each rank.")
+    for flag, weights in options.ratios.items():
+        if len(weights) != n_ranks:
+            first = "--rank-gpu-id" if options.rank_gpu_id else next(iter(options.ratios))
+            raise _Unplaceable(
+                f"{flag} has {len(weights)} entries and {first} has {n_ranks}, but each takes one for each rank."
+            )
     if options.rank_layer_ratio and n_ranks > problem.config.n_layers:
         raise _Unplaceable(f"--rank-layer-ratio asks for {n_ranks} stages of {problem.config.n_layers} layers.")
 
