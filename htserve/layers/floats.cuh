@@ -19,13 +19,8 @@ DEV float sum_of_squares(const float (&v)[8]) {
 }
 
 DEV float element(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
-DEV float dot(float4 a, float4 b) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w))); }
-DEV float4 times(float a, float4 v) { return make_float4(a * v.x, a * v.y, a * v.z, a * v.w); }
-DEV float4 times(float4 a, float4 b) { return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
-
-DEV float4 multiply_add(float a, float4 v, float4 sum) {
-  return make_float4(fmaf(a, v.x, sum.x), fmaf(a, v.y, sum.y), fmaf(a, v.z, sum.z), fmaf(a, v.w, sum.w));
-}
+DEV float2 times(float a, float2 v) { return make_float2(a * v.x, a * v.y); }
+DEV float2 multiply_add(float a, float2 v, float2 sum) { return make_float2(fmaf(a, v.x, sum.x), fmaf(a, v.y, sum.y)); }
 
 // The sum over each aligned group of N lanes.
 template <int N> DEV float lanes_sum(float value) {
@@ -34,3 +29,4 @@ template <int N> DEV float lanes_sum(float value) {
 }
 
 DEV float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+DEV float silu(float x) { return __fdividef(x, 1.f + __expf(-x)); }

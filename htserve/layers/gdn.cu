@@ -1,157 +1,137 @@
-// Gated DeltaNet: see gdn.py. A block takes one value head of one run, holds its matrix in registers, and goes through
-// the tokens a tile at a time. Grid (value heads, runs). Macros: DIM, TAPS, RING.
-#include "layers/batch.cuh"
-#include "layers/floats.cuh"
-#include "layers/quantization/gguf/activations.cuh"
+// Gated DeltaNet's conv and delta rule: see gdn.py. A matrix's columns do not meet, so a block takes 32 of them, for one
+// value head of one run. It holds them in registers, and goes through the tokens a tile at a time.
+// Grid (DIM / 32, value heads, runs). Macros: TAPS, and those of gdn.cuh.
+#include "layers/gdn.cuh"
 
-constexpr int THREADS = 2 * DIM;
-constexpr int TILE = 8;         // holds any replay, and any window
-constexpr int LANES = DIM / 4;  // share a token outside the recurrence, with four dims each
-constexpr int RECENT = 16;      // a tile and the conv's reach before it
-static_assert(TILE + TAPS - 1 <= RECENT && RING <= RECENT);
+constexpr int TILE = 8;     // holds any replay, and any window
+constexpr int RECENT = 16;  // a tile and the conv's reach before it
+static_assert(TAPS <= TILE && RING <= RECENT);
 
-struct Inputs {  // a ring's row, in fp16
-  uint2 qkv[3][LANES];
-  u32 beta_alpha, unused[3];
+// Outside the recurrence, LANES threads share a token. Each has some pairs of q's dims, as many of k's, and one of v's.
+constexpr int LANES = 16, KEY_PAIRS = DIM / 2 / LANES, PAIRS = 2 * KEY_PAIRS + 1;
+
+struct alignas(16) Token {
+  float2 pairs[PAIRS][LANES];
+  float beta, decay, overlap;  // overlap is k . q
+
+  DEV const float4* q() const { return reinterpret_cast<const float4*>(pairs[0]); }
+  DEV const float4* k() const { return reinterpret_cast<const float4*>(pairs[KEY_PAIRS]); }
+  DEV const float2* v() const { return pairs[2 * KEY_PAIRS]; }
 };
 
-struct Token {
-  float4 q[LANES], k[LANES], v[LANES];  // the recurrence overwrites v with its output
-  float beta, decay, overlap;           // overlap is k . q
-};
-
-// A thread holds four columns, for keys 32 j + 4 part + (0..3). Eight neighbouring lanes make whole columns.
+// A thread holds a pair of columns, for keys 32 j + 4 part + (0..3). Eight neighbouring lanes make whole columns.
 struct Matrix {
-  float4 rows[DIM / 8];
-  const int part = threadIdx.x % 8, column = threadIdx.x / 8;
+  float2 rows[DIM / 8];
+  const int part = threadIdx.x % 8, pair = threadIdx.x / 8;
 
-  DEV int index(int i) const { return (i / 4 * 32 + 4 * part + i % 4) * LANES + column; }
+  DEV int index(int i) const { return (i / 4 * 32 + 4 * part + i % 4) * DIM / 2 + blockIdx.x * LANES + pair; }
+  DEV float own(const float4* x, int i) const { return element(x[i / 4 * 8 + part], i % 4); }
 
-  DEV float4 transposed_times(const float4* x) const {
-    float4 y = {};
-    UNROLL for (int i = 0; i < DIM / 8; i++) y = multiply_add(element(x[i / 4 * 8 + part], i % 4), rows[i], y);
-    return make_float4(lanes_sum<8>(y.x), lanes_sum<8>(y.y), lanes_sum<8>(y.z), lanes_sum<8>(y.w));
+  DEV float2 transposed_times(const float4* x) const {
+    float2 y = {};
+    UNROLL for (int i = 0; i < DIM / 8; i++) y = multiply_add(own(x, i), rows[i], y);
+    return make_float2(lanes_sum<8>(y.x), lanes_sum<8>(y.y));
   }
 
-  // The output is the new matrix times q, but is worked out from the old one, so that both products run at once.
-  DEV void update(Token& token) {
-    const float decay = token.decay;
-    const float4 v = token.v[column], known = transposed_times(token.k), answer = transposed_times(token.q);
-    const float4 delta = times(token.beta, multiply_add(-decay, known, v));
-    UNROLL for (int i = 0; i < DIM / 8; i++)
-      rows[i] = multiply_add(element(token.k[i / 4 * 8 + part], i % 4), delta, times(decay, rows[i]));
-    if (part == 0) token.v[column] = multiply_add(token.overlap, delta, times(decay, answer));
+  // Returns the new matrix times q, which is worked out from the old one, so that both products run at once.
+  DEV float2 update(const Token& token) {
+    const float2 known = transposed_times(token.k()), answer = transposed_times(token.q());
+    const float2 delta = times(token.beta, multiply_add(-token.decay, known, token.v()[pair]));
+    UNROLL for (int i = 0; i < DIM / 8; i++) rows[i] = multiply_add(own(token.k(), i), delta, times(token.decay, rows[i]));
+    return multiply_add(token.overlap, delta, times(token.decay, answer));
   }
 };
 
-DEV float4 silu(float4 x) { return times(x, make_float4(sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w))); }
-DEV float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
-DEV uint2 pack4(float4 x) { return make_uint2(pack(x.x, x.y), pack(x.z, x.w)); }
+// The conv, and the inputs that it reads. It lies in shared memory.
+struct Conv {
+  float2 taps[PAIRS][TAPS][LANES];
+  u32 recent[RECENT][PAIRS][LANES], beta_alpha[RECENT];  // fp16, by position
 
-DEV float4 convolve(const Inputs* recent, const float4 (&taps)[TAPS][LANES], int kind, int position, int lane) {
-  float4 y = {};
-  UNROLL for (int i = 0; i < TAPS; i++) {
-    const uint2 halves = recent[(u32)(position - (TAPS - 1) + i) % RECENT].qkv[kind][lane];
-    const float2 low = unpack(halves.x), high = unpack(halves.y);
-    const float4 tap = taps[i][lane];
-    y = make_float4(fmaf(tap.x, low.x, y.x), fmaf(tap.y, low.y, y.y), fmaf(tap.z, high.x, y.z), fmaf(tap.w, high.y, y.w));
+  DEV void prepare(Token& token, int position, float a, float dt, float eps) const {
+    const int lane = threadIdx.x % LANES;
+    float2 y[PAIRS] = {};
+    UNROLL for (int p = 0; p < PAIRS; p++) {
+      UNROLL for (int i = 0; i < TAPS; i++) {
+        const float2 x = unpack(recent[(u32)(position - (TAPS - 1) + i) % RECENT][p][lane]), tap = taps[p][i][lane];
+        y[p] = make_float2(fmaf(tap.x, x.x, y[p].x), fmaf(tap.y, x.y, y[p].y));
+      }
+      y[p] = make_float2(silu(y[p].x), silu(y[p].y));
+    }
+    const auto product = [](const float2* left, const float2* right) {
+      float sum = 0;
+      UNROLL for (int p = 0; p < KEY_PAIRS; p++) sum = fmaf(left[p].x, right[p].x, fmaf(left[p].y, right[p].y, sum));
+      return lanes_sum<LANES>(sum);
+    };
+    const float2 *q = y, *k = y + KEY_PAIRS, raw = unpack(beta_alpha[position % RECENT]);
+    const float scales[3] = {rsqrtf(product(q, q) + eps) * rsqrtf(DIM), rsqrtf(product(k, k) + eps), 1};
+    UNROLL for (int p = 0; p < PAIRS; p++) token.pairs[p][lane] = times(scales[p / KEY_PAIRS], y[p]);
+    token.overlap = product(q, k) * scales[0] * scales[1];
+    token.beta = sigmoid(raw.x), token.decay = expf(a * softplus(raw.y + dt));
   }
-  return silu(y);
-}
 
-// Held to the registers that let two blocks share an SM, it made the 27B's decode step 3% slower on an H100.
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-recurrence(const Run* runs, int decoding, const float* qkv, const float* z, const float* beta, const float* alpha,
-           int row_stride, int n_key_heads, const float* conv, const float* a, const float* dt, const float4* norm,
-           float eps, const int* n_stored, float* slots, i64 slot_stride, u16* y, int y_columns, int y_tiled) {
-  __shared__ Inputs recent[RECENT];
-  __shared__ float4 taps[3][TAPS][LANES];
+  static DEV float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+};
+
+// Blocks this small find room beside the projection's. With 64 columns the 27B's step took 4% longer on an H100.
+// `outputs` is fp32 [rows, value heads, DIM].
+extern "C" __global__ void __maxnreg__(128)
+recurrence(HEAD_PARAMETERS, int decoding, const int* n_stored, const float* weights, const float* a, const float* dt,
+           float eps, float2* outputs) {
+  __shared__ Conv conv;
   __shared__ Token tile[TILE];
-  const int head = blockIdx.x, own = threadIdx.x / LANES, lane = threadIdx.x % LANES;
-  const auto first_column = [&](int kind) { return (kind * n_key_heads + (kind < 2 ? head % n_key_heads : head)) * DIM; };
-  const auto output = [&](int row) {
-    return reinterpret_cast<uint2*>(y + activation_index(y_columns, y_tiled, row, head * DIM + 4 * lane));
-  };
+  const int own = threadIdx.x / LANES, lane = threadIdx.x % LANES;
   let_next_kernel_start();
 
   // The runs and the slot are from before this pass, so loading and replay happen while the projection still runs.
-  const Run run = runs[blockIdx.y];
-  if (run.n_live) {
-    float4* saved = reinterpret_cast<float4*>(slots + run.slot * slot_stride + head * (DIM * DIM + RING * sizeof(Inputs) / 4));
-    Inputs* ring = reinterpret_cast<Inputs*>(saved + DIM * LANES);
-    const int stored = n_stored[run.slot * slot_stride], end = run.position + run.n_live;
-    const int certain = decoding ? run.position + 1 : end;
-    Matrix matrix;
-    UNROLL for (int i = 0; i < DIM / 8; i++) matrix.rows[i] = saved[matrix.index(i)];
-    UNROLL for (int kind = 0; kind < 3; kind++) UNROLL for (int first = 0; first < DIM * TAPS; first += THREADS) {
-      const int i = min(first + (int)threadIdx.x, DIM * TAPS - 1);
-      reinterpret_cast<float*>(taps[kind][i % TAPS])[i / TAPS] = conv[first_column(kind) * TAPS + i];
+  const Run run = runs[blockIdx.z];
+  if (!run.n_live) return wait_for_previous_kernel();
+  const Head head = HEAD(blockIdx.y, run);
+  const auto dim = [&](int p) { return 2 * ((p < 2 * KEY_PAIRS ? p % KEY_PAIRS : blockIdx.x) * LANES + lane); };
+  const auto channel = [&](int p) { return head.first_channel(p / KEY_PAIRS) + dim(p); };
+  const int stored = n_stored[run.slot * slot_stride], end = run.position + run.n_live;
+  const int certain = decoding ? run.position + 1 : end;
+  const float head_a = a[head.index], head_dt = dt[head.index];
+  float2* saved = reinterpret_cast<float2*>(head.state->matrix);
+  Matrix matrix;
+  UNROLL for (int i = 0; i < DIM / 8; i++) matrix.rows[i] = saved[matrix.index(i)];
+  UNROLL for (int p = 0; p < PAIRS; p++) {
+    const float* tap = weights + channel(p) * TAPS + own % TAPS;
+    conv.taps[p][own % TAPS][lane] = make_float2(tap[0], tap[TAPS]);
+  }
+  UNROLL for (int back = 0; back < RING; back += TILE) {
+    const int position = run.position - 1 - min(back + own, RING - 1);
+    const Inputs& kept = head.state->ring[max(position, 0) % RING];
+    UNROLL for (int p = 0; p < PAIRS; p++)
+      conv.recent[(u32)position % RECENT][p][lane] = position < 0 ? 0 : kept.qkv[p / KEY_PAIRS][dim(p) / 2];
+    conv.beta_alpha[(u32)position % RECENT] = kept.beta_alpha;
+  }
+  float2* output = outputs + ((i64)run.first_row * gridDim.y + head.index) * DIM / 2 + blockIdx.x * LANES + matrix.pair;
+  if (!stored) UNROLL for (int i = 0; i < DIM / 8; i++) matrix.rows[i] = float2{};
+
+  NO_UNROLL for (int start = stored, stop; start < end; start = stop) {
+    const bool replays = start < run.position;
+    stop = replays ? run.position : min(start + TILE, end);
+    const int position = start + own;
+    if (start == run.position) __syncthreads(), wait_for_previous_kernel();  // new inputs take the oldest ones' place
+    if (!replays && position < stop) {
+      const i64 at = (i64)(run.first_row + position - run.position) * row_stride;
+      float2 x[PAIRS];
+      UNROLL for (int p = 0; p < PAIRS; p++) x[p] = *reinterpret_cast<const float2*>(qkv + at + channel(p));
+      conv.beta_alpha[position % RECENT] = pack(beta[at + head.index], alpha[at + head.index]);
+      UNROLL for (int p = 0; p < PAIRS; p++) conv.recent[position % RECENT][p][lane] = pack(x[p].x, x[p].y);
+      if (position + TILE < end) {
+        const float* line = lane < PAIRS ? qkv + channel(lane) : (lane % 2 ? alpha : beta) + head.index;
+        prefetch_l2(line + at + (i64)TILE * row_stride);
+      }
     }
-    const float head_a = a[head], head_dt = dt[head];
-    UNROLL for (int back = 0; back < RING; back += TILE) {
-      const int position = run.position - 1 - min(back + own, RING - 1);
-      Inputs& inputs = recent[(u32)position % RECENT];
-      const Inputs& kept = ring[max(position, 0) % RING];
-      UNROLL for (int kind = 0; kind < 3; kind++) inputs.qkv[kind][lane] = position < 0 ? uint2{} : kept.qkv[kind][lane];
-      if (lane == 0) inputs.beta_alpha = kept.beta_alpha;
-    }
-    if (!stored) UNROLL for (int i = 0; i < DIM / 8; i++) matrix.rows[i] = float4{};
+    __syncthreads();
+    if (__ballot_sync(~0u, position < stop)) conv.prepare(tile[own], position, head_a, head_dt, eps);
+    __syncthreads();
 
-    NO_UNROLL for (int start = stored, stop; start < end; start = stop) {
-      const bool replays = start < run.position;
-      stop = replays ? run.position : min(start + TILE, end);
-      const int position = start + own, row = run.first_row + position - run.position;
-      Token& token = tile[own];
-      Inputs& inputs = recent[position % RECENT];
-      float4 gate = {};
-      if (!replays) wait_for_previous_kernel();
-      if (start == run.position) __syncthreads();  // the ring is read before it is written
-      if (!replays && position < stop) {
-        const i64 at = (i64)row * row_stride;
-        const float* sources[4] = {qkv + first_column(0), qkv + first_column(1), qkv + first_column(2), z + head * DIM};
-        float4 x[4];
-        UNROLL for (int i = 0; i < 4; i++) x[i] = reinterpret_cast<const float4*>(sources[i] + at)[lane];
-        const float4 weight = norm[lane];
-        const u32 beta_alpha = pack(beta[at + head], alpha[at + head]);
-        UNROLL for (int kind = 0; kind < 3; kind++) inputs.qkv[kind][lane] = pack4(x[kind]);
-        inputs.beta_alpha = beta_alpha;
-        gate = times(silu(x[3]), weight);
-        if (position >= end - RING) {
-          UNROLL for (int kind = 0; kind < 3; kind++) ring[position % RING].qkv[kind][lane] = pack4(x[kind]);
-          ring[position % RING].beta_alpha = beta_alpha;
-        }
-        if (position + TILE < end) {
-          const i64 next = at + (i64)TILE * row_stride;
-          UNROLL for (int i = 0; i < 4; i++) prefetch_l2(sources[i] + next + 4 * lane);
-          prefetch_l2((lane % 2 ? alpha : beta) + next + head);
-        }
-      }
-      __syncthreads();
-
-      if (__ballot_sync(~0u, position < stop)) {
-        const float4 q = convolve(recent, taps[0], 0, position, lane), k = convolve(recent, taps[1], 1, position, lane);
-        const float q_scale = rsqrtf(lanes_sum<LANES>(dot(q, q)) + eps) * rsqrtf(DIM);
-        const float k_scale = rsqrtf(lanes_sum<LANES>(dot(k, k)) + eps), overlap = lanes_sum<LANES>(dot(q, k));
-        token.q[lane] = times(q_scale, q), token.k[lane] = times(k_scale, k);
-        token.v[lane] = convolve(recent, taps[2], 2, position, lane);
-        const float2 raw = unpack(inputs.beta_alpha);
-        token.beta = sigmoid(raw.x), token.decay = expf(head_a * softplus(raw.y + head_dt));
-        token.overlap = overlap * q_scale * k_scale;
-      }
-      __syncthreads();
-
-      NO_UNROLL for (int i = 0; i < stop - start; i++) {
-        matrix.update(tile[i]);
-        if (start + i + 1 == certain) UNROLL for (int j = 0; j < DIM / 8; j++) saved[matrix.index(j)] = matrix.rows[j];
-      }
-      __syncthreads();
-
-      const float4 out = token.v[lane];
-      const float scale = rsqrtf(lanes_sum<LANES>(dot(out, out)) / DIM + eps);
-      if (!replays && position < stop) *output(row) = pack4(times(scale, times(out, gate)));
+    NO_UNROLL for (int i = 0; i < stop - start; i++) {
+      const float2 y = matrix.update(tile[i]);
+      if (!replays) *output = y, output += gridDim.y * DIM / 2;  // the same from all of a column's lanes
+      if (start + i + 1 == certain) UNROLL for (int j = 0; j < DIM / 8; j++) saved[matrix.index(j)] = matrix.rows[j];
     }
   }
-
-  wait_for_previous_kernel();
-  if (run.n_live + own < run.n_rows) *output(run.first_row + run.n_live + own) = uint2{};
 }

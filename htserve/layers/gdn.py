@@ -20,6 +20,8 @@ from htserve.layers.shard import Output, Shard
 from htserve.planning.plan import LayerShare
 
 SOURCE = Path(__file__).with_suffix(".cu")
+FINISH_SOURCE = Path(__file__).with_name("gdn_finish.cu")
+THREADS, BLOCK_COLUMNS = 128, 32
 
 
 class GatedDeltaNet:
@@ -48,20 +50,23 @@ class Recurrence:
         self._matrices, self._rings = shard.caches.gdn_heads(share, self._n_heads)
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [shard.weights.vector(f"blk.{share.index}.{name}") for name in names]
-        self._kernel = shard.gpu and shard.gpu.kernel(
-            SOURCE, "recurrence", DIM=self._dim, TAPS=self._n_taps, RING=self._rings.shape[2]
-        )
+        if shard.gpu:
+            macros = {"DIM": self._dim, "RING": self._rings.shape[2]}
+            self._recurrence = shard.gpu.kernel(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
+            self._finish = shard.gpu.kernel(FINISH_SOURCE, "finish", **macros)
 
     def __call__(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Activations:
         """All four are fp32 [rows, ...] with one row stride."""
-        if not self._kernel:
+        shard, n_columns = self._shard, self._n_heads * self._dim
+        if not shard.gpu:
             return Activations.of(None, self._plain(qkv, z, beta, alpha, batch), batch.tiled)
-        y, n_stored = self._shard.activations(batch, self._n_heads * self._dim), self._shard.caches.n_stored
-        self._kernel(
-            (self._n_heads, batch.n_runs), 2 * self._dim, batch.runs, batch.decoding, qkv, z, beta, alpha,
-            qkv.stride(0), self._n_key_heads, *self._weights, self._shard.config.eps, n_stored, self._matrices,
-            Long(n_stored.stride(0)), *y.arguments,
-        )  # fmt: skip
+        (taps, a, dt, norm), eps, n_stored = self._weights, shard.config.eps, shard.caches.n_stored
+        heads = batch.runs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, Long(n_stored.stride(0))
+        outputs, y = shard.empty(batch.n_rows, n_columns), shard.activations(batch, n_columns)
+        grid = self._dim // BLOCK_COLUMNS, self._n_heads, batch.n_runs
+        self._recurrence(grid, THREADS, *heads, batch.decoding, n_stored, taps, a, dt, eps, outputs)
+        grid = batch.width, batch.n_runs, -(-n_columns // (4 * THREADS))
+        self._finish(grid, THREADS, *heads, self._n_heads, outputs, z, norm, eps, *y.arguments)
         return y
 
     def _plain(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Tensor:

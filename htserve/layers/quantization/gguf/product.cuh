@@ -4,11 +4,11 @@
 // one chain of tensor-core steps from zero, and the slices are then added from first to last. Every kernel keeps to
 // that order, so neither the batch nor the choice of kernel changes a bit of a token's result.
 #pragma once
+#include "layers/floats.cuh"
 #include "layers/quantization/gguf/activations.cuh"
 
 enum { PREFETCH_NEVER, PREFETCH_ONCE, PREFETCH_ALWAYS };  // as in launches.py
 
-DEV float silu(float x) { return __fdividef(x, 1.f + __expf(-x)); }
 DEV float4 fragment(const float (&sums)[4]) { return make_float4(sums[0], sums[1], sums[2], sums[3]); }
 DEV float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 

@@ -1,0 +1,26 @@
+// Where a Gated DeltaNet value head finds its inputs and its state. Macros: DIM, RING.
+#pragma once
+#include "layers/batch.cuh"
+#include "layers/floats.cuh"
+
+struct alignas(16) Inputs {  // of one token, as pairs of fp16
+  u32 qkv[3][DIM / 2], beta_alpha;
+};
+
+struct State {
+  float matrix[DIM][DIM];  // [key, value]
+  Inputs ring[RING];
+};
+
+#define HEAD_PARAMETERS                                                                                     \
+  const Run *runs, const float *qkv, const float *beta, const float *alpha, int row_stride, int n_key_heads, \
+      float *slots, i64 slot_stride
+#define HEAD(index, run) Head{int(index), n_key_heads, reinterpret_cast<State*>(slots + run.slot * slot_stride) + (index)}
+
+struct Head {
+  int index, n_key_heads;
+  State* state;
+
+  // Of its q, k or v, in a row of `qkv`.
+  DEV int first_channel(int kind) const { return (kind * n_key_heads + (kind < 2 ? index % n_key_heads : index)) * DIM; }
+};
