@@ -41,15 +41,19 @@ struct Tiles {
   DEV void look_up() { page = index < n_tokens ? page_table[index / SHARE_TOKENS] : -1; }
 
   DEV void request() {
-    const int lane = threadIdx.x % 32, first = index - lane;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first = index - lane;
     u8* stage = dynamic_shared<u8>() + n_requested++ % STAGES * TILE * STAGE_PITCH;
     if (first < n_tokens) {
-      UNROLL for (int i = 0; i < TILE / WARPS; i++) {
-        const int token = i * WARPS + threadIdx.x / 32, its_page = shfl(page, token);
-        const u8* row = pages + row_offset(page_bytes, max(its_page, 0), blockIdx.y, first + token);
+      const auto row_of = [&](int token) {
+        return pages + row_offset(page_bytes, max(shfl(page, token), 0), blockIdx.y, first + token);
+      };
+      const u8* first_row = row_of(0) + warp * ROW_BYTES;
+      UNROLL for (int i = 0; i < TILE; i += WARPS) {
+        const int token = i + warp;
+        const u8* row = SHARE_TOKENS % TILE ? row_of(token) : first_row + i * ROW_BYTES;  // then it lies in one page
         UNROLL for (int at = 0; at < ROW_BYTES; at += 512)
           if (at + 16 * lane < ROW_BYTES)
-            copy_async16(stage + token * STAGE_PITCH + at + 16 * lane, row + at + 16 * lane, its_page >= 0);
+            copy_async16(stage + token * STAGE_PITCH + at + 16 * lane, row + at + 16 * lane, first + token < n_tokens);
       }
     }
     commit_copies();
@@ -150,8 +154,10 @@ attend(const Run* runs, const u16* queries, int n_heads, float scale, const u8* 
   const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
   Tiles tiles = {pages, page_bytes, page_tables + run.seat * table_stride, block_tokens, n_splits * TILE, split * TILE + lane};
   tiles.look_up();
-  wait_for_previous_kernel();
+  // Tiles that earlier passes cached can be on their way before this pass's queries are ready.
+  if ((split + (STAGES - 2) * n_splits + 1) * TILE > n_cached(run.position)) wait_for_previous_kernel();
   UNROLL for (int i = 0; i < STAGES - 1; i++) tiles.request();
+  wait_for_previous_kernel();
 
   Queries own;
   i64 index[2];  // among all rows' heads, or -1 beyond the run

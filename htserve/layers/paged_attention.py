@@ -20,7 +20,7 @@ from htserve.planning.figures import MAX_ATTENTION_SPLITS
 SOURCE = Path(__file__).with_suffix(".cu")
 MERGE_SOURCE = Path(__file__).with_name("attention_merge.cu")
 TILE = 32  # tokens that a block takes at once
-DECODE_WARPS, PREFILL_WARPS = 4, 8  # a warp takes 16 pairs of row and query head
+WARPS = 8  # each takes 16 pairs of row and query head; those that a short window leaves idle still fetch tiles
 WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a longer one
 
 
@@ -34,14 +34,11 @@ class PagedAttention:
         if shard.gpu:
             tile_bytes = TILE * (2 * cache.n_values + 16)
             stage_bytes, fixed_bytes = (TILE * cache.row_bytes, tile_bytes) if cache.quantized else (tile_bytes, 0)
-            scores_bytes = self._halved * PREFILL_WARPS * 16 * TILE * 4
+            scores_bytes = self._halved * WARPS * 16 * TILE * 4
             n_stages = min(3, (MAX_SHARED_BYTES - scores_bytes - fixed_bytes) // stage_bytes)
             self._shared_bytes = fixed_bytes + n_stages * stage_bytes
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "STAGES": n_stages, **cache.macros}
-            self._kernels = {
-                warps: shard.gpu.kernel(SOURCE, "attend", WARPS=warps, HALVED=self._halved, **macros)
-                for warps in (DECODE_WARPS, PREFILL_WARPS)
-            }
+            self._kernel = shard.gpu.kernel(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
 
     def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
         """queries: [rows, heads, key_dim]. Returns a partial."""
@@ -49,14 +46,13 @@ class PagedAttention:
         if not gpu:
             return self._plain(queries, batch)
         n_rows, n_heads, _ = queries.shape
-        warps = DECODE_WARPS if batch.decoding else PREFILL_WARPS
-        n_groups = -(-batch.width * n_heads // (n_kv_heads * (8 if self._halved else 16) * warps))
+        n_groups = -(-batch.width * n_heads // (n_kv_heads * (8 if self._halved else 16) * WARPS))
         # Splits fill the card. They fix the order of summation, so in decoding they may not depend on the batch.
         n_blocks = n_kv_heads if batch.decoding else n_kv_heads * n_groups * batch.n_runs
         n_splits = max(1, min(MAX_ATTENTION_SPLITS, gpu.n_sms // n_blocks))
         partial = self._shard.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
-        self._kernels[warps](
-            (n_groups * n_splits, n_kv_heads, batch.n_runs), 32 * warps, batch.runs, queries, n_heads,
+        self._kernel(
+            (n_groups * n_splits, n_kv_heads, batch.n_runs), 32 * WARPS, batch.runs, queries, n_heads,
             self._scale, *self._cache.arguments, n_splits, partial, Long(partial.stride(0)),
             shared_bytes=self._shared_bytes,
         )  # fmt: skip
@@ -87,7 +83,8 @@ class Merge:
 
     def __init__(self, shard: Shard, value_dim: int) -> None:
         self._shard, self._value_dim = shard, value_dim
-        self._kernel = shard.gpu and shard.gpu.kernel(MERGE_SOURCE, "merge", VALUE_DIM=value_dim)
+        self._threads = -(-value_dim // 64) * 32
+        self._kernel = shard.gpu and shard.gpu.kernel(MERGE_SOURCE, "merge", VALUE_DIM=value_dim, THREADS=self._threads)
 
     def __call__(self, partial: Tensor, gates: Tensor | None, batch: Batch) -> Activations:
         """The heads' results side by side, times sigmoid(gates), which are fp32 [rows, heads, value_dim]."""
@@ -115,4 +112,4 @@ class Merge:
         assert self._kernel
         n_splits, n_rows, n_heads, _ = partial.shape
         strides = Long(partial.stride(0)), partial.stride(1)
-        self._kernel((n_rows, -(-n_heads // 4)), 128, partial, *strides, n_splits, n_heads, *outputs)
+        self._kernel((n_rows, n_heads), self._threads, partial, *strides, n_splits, *outputs)

@@ -3,6 +3,7 @@
 #include "layers/kv_cache.cuh"
 
 constexpr int DIM = ROW_VALUES / 2, WARPS = 4;
+constexpr int TURNS = (PAIRS + 31) / 32;  // the pairs that a lane turns
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 rotary(const Run* runs, const float* q, const float* k, const float* v, int row_stride, int q_head_stride, int n_heads,
@@ -17,6 +18,10 @@ rotary(const Run* runs, const float* q, const float* k, const float* v, int row_
   const int row = run.first_row + blockIdx.x, position = run.position + blockIdx.x;
   const bool needed = (int)blockIdx.x < run.n_live && kv_head < n_kv_heads && (is_query || is_cached(position));
   const int page = needed ? page_tables[run.seat * table_stride + position / PAGE_TOKENS] : 0;
+  const float* weight = is_value ? nullptr : is_query ? q_norm : k_norm;
+  float weights[DIM / 32], sines[TURNS], cosines[TURNS];
+  if (weight) UNROLL for (int i = 0; i < DIM / 32; i++) weights[i] = weight[32 * i + lane];
+  UNROLL for (int i = 0; i < TURNS; i++) sincosf(position * frequencies[(32 * i + lane) % PAIRS], &sines[i], &cosines[i]);
   wait_for_previous_kernel();
   if (!needed) return;
 
@@ -25,18 +30,16 @@ rotary(const Run* runs, const float* q, const float* k, const float* v, int row_
   UNROLL for (int i = 0; i < DIM / 32; i++) x[i] = source[(i64)row * row_stride + 32 * i + lane], sum += x[i] * x[i];
 
   if (!is_value) {
-    if (const float* weight = is_query ? q_norm : k_norm) {
+    if (weight) {
       const float scale = rsqrtf(warp_sum(sum) / DIM + eps);
-      UNROLL for (int i = 0; i < DIM / 32; i++) x[i] *= scale * weight[32 * i + lane];
+      UNROLL for (int i = 0; i < DIM / 32; i++) x[i] *= scale * weights[i];
     }
     UNROLL for (int i = 0; i < DIM / 32; i++) staged[warp][32 * i + lane] = x[i];
     __syncwarp();
-    for (int pair = lane; pair < PAIRS; pair += 32) {
+    UNROLL for (int i = 0, pair = lane; i < TURNS && pair < PAIRS; i++, pair += 32) {
       float &a = staged[warp][INTERLEAVED ? 2 * pair : pair], &b = staged[warp][INTERLEAVED ? 2 * pair + 1 : pair + PAIRS];
-      float sine, cosine;
-      sincosf(position * frequencies[pair], &sine, &cosine);
-      const float turned = a * cosine - b * sine;
-      b = (a * sine + b * cosine) * magnitude;
+      const float turned = a * cosines[i] - b * sines[i];
+      b = (a * sines[i] + b * cosines[i]) * magnitude;
       a = turned * magnitude;
     }
     __syncwarp();
