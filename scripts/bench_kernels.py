@@ -18,12 +18,12 @@ import torch
 
 from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.blocks import BLOCKS
-from htserve.checkpoint.tiles import tiled_bytes
+from htserve.checkpoint.tiles import row_tiles, tiled_bytes
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf import Activations, Weights, load_weights
 from htserve.layers.quantization.gguf.calibration import GraphStopwatch
 from htserve.layers.quantization.gguf.formats import type_macros
-from htserve.layers.quantization.gguf.launches import BUCKETS, candidates, count_slices
+from htserve.layers.quantization.gguf.launches import BUCKETS, candidates, count_slices, count_turns
 from htserve.planning.figures import MAX_WORKSPACE_BYTES
 from htserve.planning.plan import Layout, Part, Span
 from htserve.planning.sgl import UNREADABLE
@@ -109,9 +109,11 @@ def read_ceiling(gpu: Gpu) -> float:
 
 def start_compiling(gpu: Gpu, types: list[str]) -> None:
     heights, n_columns = SHAPES["ffn_gate_up"]
+    n_slices = count_slices(sum(heights), n_columns, gated=True)
+    turns = count_turns(row_tiles(sum(heights)), n_slices, True, gpu.n_sms)
     for type, bucket in itertools.product(types, BUCKETS):
-        for launch in candidates(bucket, gated=True):
-            launch.kernel(gpu, type_macros([type]), count_slices(sum(heights), n_columns))
+        for launch in candidates(bucket, True, turns):
+            launch.kernel(gpu, type_macros([type]), n_slices)
 
 
 def print_row(*cells: object) -> None:

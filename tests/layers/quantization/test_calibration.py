@@ -9,7 +9,7 @@ from htserve.layers.quantization.gguf.launches import BUCKETS, Prefetch, candida
 from tests.layers.quantization.matrices import error, random_rows, random_weights
 
 
-@pytest.mark.parametrize(("gated", "n_columns"), [(True, 768), (False, 2304)])
+@pytest.mark.parametrize(("gated", "n_columns"), [(True, 768), (False, 1280), (False, 2304)])
 def test_no_launch_or_batch_changes_a_bit(gpu, tmp_path, gated, n_columns):
     weights, _ = random_weights(tmp_path, gpu, [("Q4_K", 40), ("Q6_K", 40 if gated else 6)], n_columns)
     linear, rows = weights.linear("w"), random_rows(gpu, 5, n_columns)
@@ -19,7 +19,7 @@ def test_no_launch_or_batch_changes_a_bit(gpu, tmp_path, gated, n_columns):
         return linear.gated(x).to_float() if gated else linear.product(x)
 
     alone = torch.cat([result([token]) for token in range(5)])
-    kinds = {launch for bucket in BUCKETS for launch in candidates(bucket, gated)}
+    kinds = {launch for bucket in BUCKETS for turns in (2, 3) for launch in candidates(bucket, gated, turns)}
     for launch in [launch for launch in kinds if launch.prefetch == Prefetch.ALWAYS]:
         linear.launches = dict.fromkeys(BUCKETS, launch)
         tokens = [3 * i % 5 for i in range(8 * launch.groups + 3)]
@@ -50,12 +50,12 @@ def test_the_fastest_choices_are_measured_once(gpu, tmp_path, monkeypatch):
         if not x.tiled:
             return 250 if linear.half_sums else 500
         bucket = min(x.n_tokens, BUCKETS[-1])
-        return x.n_tokens + (linear.launches[bucket] != candidates(bucket, False)[-1])
+        return x.n_tokens + (linear.launches[bucket] != linear.candidates[bucket][-1])
 
     for calibrating in Calibration(gpu, "card", stopwatch), Calibration(gpu, "card", None):
         linear.launches = dict.fromkeys(BUCKETS)
         calibrating.tune([linear])
-        assert linear.launches == {bucket: candidates(bucket, False)[-1] for bucket in BUCKETS}
+        assert linear.launches == {bucket: linear.candidates[bucket][-1] for bucket in BUCKETS}
         prefill = calibrating.prefill(linear)
         assert prefill.half_sums and prefill.half_sums_error > 0 and prefill.max_tiled_tokens == 192
     assert not Prefill(128, half_sums_speedup=2, half_sums_error=0.1).half_sums

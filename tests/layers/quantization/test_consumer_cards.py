@@ -5,7 +5,7 @@ import torch
 
 from htserve.checkpoint.blocks import BLOCKS
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.quantization.gguf.launches import BUCKETS, candidates
+from htserve.layers.quantization.gguf.launches import BUCKETS, MAX_TURNS, candidates
 from htserve.planning.plan import Span
 from tests.emulator import CompilingGpu
 from tests.layers.quantization.matrices import random_weights
@@ -30,6 +30,6 @@ def test_every_launch_that_tuning_tries(tmp_path, arch):
     gpu = CompilingGpu(arch)
     linear = random_weights(tmp_path, gpu, [("Q4_K", 32), ("Q6_K", 32)], 2048)[0].linear("w")
     for bucket in BUCKETS:
-        for launch in candidates(bucket, gated=True):
+        for launch in candidates(bucket, gated=True, turns=min(MAX_TURNS, 8 * MAX_TURNS // bucket)):
             linear.launches[bucket] = launch
             linear.gated(Activations.of(gpu, torch.zeros(bucket, 2048), tiled=True))

@@ -14,7 +14,7 @@ from htserve import __version__
 from htserve.cuda import Gpu
 from htserve.cuda.compiler import cached_file
 from htserve.layers.quantization.gguf.activations import Activations
-from htserve.layers.quantization.gguf.launches import BUCKETS, UNSPLIT, Launch, candidates
+from htserve.layers.quantization.gguf.launches import BUCKETS, SELECTING, UNSPLIT, Launch
 from htserve.layers.quantization.gguf.tiled import TiledLinear, accumulating_in_half
 
 MIN_TUNED_BYTES = 4 << 20  # a smaller matrix's time goes to starting and ending, whatever the launch
@@ -83,8 +83,8 @@ class Calibration:
                 shapes.setdefault(_shape(linear), []).append(linear)
 
         def measure(alike: list[TiledLinear]) -> dict[int, Launch]:
-            for (linear, *_), bucket in itertools.product(shapes.values(), BUCKETS):  # so that all compile at once
-                for launch in candidates(bucket, linear.can_gate):
+            for linear, *_ in shapes.values():  # so that all compile at once
+                for launch in itertools.chain(*linear.candidates.values()):
                     linear.kernel(launch)
             return {bucket: self._fastest(alike, bucket, linears) for bucket in BUCKETS}
 
@@ -93,7 +93,7 @@ class Calibration:
             for linear in alike:
                 linear.launches = dict(launches)
         for linear in linears:
-            for launch in *linear.launches.values(), UNSPLIT:
+            for launch in *linear.launches.values(), UNSPLIT, *[SELECTING] * (len(linear.parts) == 1):
                 linear.kernel(launch)
 
     def prefill(self, linear: TiledLinear) -> Prefill:
@@ -115,7 +115,7 @@ class Calibration:
                 linear.launches[bucket] = launch
             return self._seconds(turns, bucket, tiled=True)
 
-        return min(candidates(bucket, alike[0].can_gate), key=seconds)
+        return min(alike[0].candidates[bucket], key=seconds)
 
     def _measure_prefill(self, linear: TiledLinear) -> Prefill:
         def dequantized_seconds(n_tokens: int, half_sums: bool) -> float:
@@ -153,8 +153,9 @@ class Calibration:
         return self._stopwatch(work)
 
     def _cached(self, linear: TiledLinear, kind: type[Result], measure: Callable[[], Result]) -> Result:
-        choices = [candidates(bucket, linear.can_gate) for bucket in BUCKETS]
-        key = xxhash.xxh3_128_hexdigest(repr((__version__, self._card, _shape(linear), choices, kind)).encode())
+        key = xxhash.xxh3_128_hexdigest(
+            repr((__version__, self._card, _shape(linear), linear.candidates, kind)).encode()
+        )
         path = cached_file(f"calibration-{key}.json", lambda: msgspec.json.encode(measure()))
         return msgspec.json.decode(path.read_bytes(), type=kind)
 

@@ -13,6 +13,10 @@ HERE = Path(__file__).parent
 STAGE_BYTES = 4096  # of one group of tokens
 BUCKETS = (8, 16, 32, 64, 128)  # tokens; a batch takes the launch of the first that holds it, or else of the last
 
+REGISTERS = 80  # of a narrow product's threads; 64 can win alone, but lose in a model
+SM_REGISTERS = 65536
+MAX_TURNS = 6  # their sums wait in shared memory
+
 
 class Prefetch(IntEnum):
     """When a warp asks L2 for tiles ahead of those it holds. It pays for some shapes, and costs for others."""
@@ -33,12 +37,22 @@ class Blocking(Struct, frozen=True, tag=True):
     def macros(self) -> dict[str, int]:
         return {"GROUPS": self.groups, "ROWS": self.rows, "STRIPS": self.strips, "REGISTERS": self.registers}
 
+    @property
+    def strip_height(self) -> int:
+        return self.rows
+
 
 class Narrow(Blocking, frozen=True):
     """See narrow.cu."""
 
+    turns: int = 1
+
+    @property
+    def strip_height(self) -> int:
+        return self.turns * self.rows
+
     def kernel(self, gpu: Gpu, types: dict[str, str], n_slices: int) -> Kernel:
-        return gpu.kernel(HERE / "narrow.cu", "narrow", SLICES=n_slices, **self.macros, **types)
+        return gpu.kernel(HERE / "narrow.cu", "narrow", SLICES=n_slices, TURNS=self.turns, **self.macros, **types)
 
 
 class Wide(Blocking, frozen=True):
@@ -52,20 +66,34 @@ class Wide(Blocking, frozen=True):
 
 Launch = Narrow | Wide
 UNSPLIT = Wide(4, 1, 4, 96, Prefetch.ALWAYS, split=False)  # serves any batch, since it needs no workspace
+SELECTING = Narrow(1, 1, 1, REGISTERS)  # for chosen rows of tiles, which must each be a strip
 
 
-def count_slices(n_rows: int, n_columns: int) -> int:
-    """Fixes the order of a matrix's sums: see product.cuh. A short matrix needs more of them to fill a card."""
-    return 8 if n_rows < 8192 and column_tiles(n_columns) >= 8 else 4
+def count_slices(n_rows: int, n_columns: int, gated: bool) -> int:
+    """Fixes the order of a matrix's sums: see product.cuh. The fewer its rows, the more it needs to fill a card."""
+    width = column_tiles(n_columns)
+    if n_rows < 8192 and width >= 8:
+        return 8
+    return 5 if width % 5 == 0 and not gated else 4
 
 
-def candidates(bucket: int, gated: bool) -> list[Launch]:
+def count_turns(n_tile_rows: int, n_slices: int, gated: bool, n_sms: int) -> int:
+    """The fewest with which all of a narrow product's blocks run at once. The bus idles between waves of blocks."""
+    strips = 2 if gated else 1
+    n_resident = n_sms * (SM_REGISTERS // (32 * REGISTERS * strips * n_slices))
+    return -(-n_tile_rows // (strips * n_resident))
+
+
+def candidates(bucket: int, gated: bool, turns: int) -> list[Launch]:
     """The launches worth timing. The first is the default."""
     if bucket <= 16:
-        strips = 2 if gated else 1
-        shapes = [(1, 80)] if bucket == 8 else [(1, 80), (2, 128)]  # 64 registers can win alone, but lose in a model
+        narrow = [Narrow(bucket // 8, 1, 2 if gated else 1, REGISTERS)]
+        if 1 < turns <= MAX_TURNS // narrow[0].groups:
+            narrow.append(replace(narrow[0], turns=turns))
+        if bucket == 16:
+            narrow.append(replace(narrow[0], rows=2, registers=128))
         whens = Prefetch.ONCE, Prefetch.NEVER, Prefetch.ALWAYS
-        return [Narrow(bucket // 8, rows, strips, registers, when) for rows, registers in shapes for when in whens]
+        return [replace(launch, prefetch=when) for launch in narrow for when in whens]
     if bucket == 32:
         wide = [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT]
     else:

@@ -14,6 +14,7 @@ from htserve.layers.quantization.gguf.activations import TOKEN_GROUP, Activation
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.launches import (
     BUCKETS,
+    SELECTING,
     STAGE_BYTES,
     UNSPLIT,
     Launch,
@@ -21,6 +22,7 @@ from htserve.layers.quantization.gguf.launches import (
     Wide,
     candidates,
     count_slices,
+    count_turns,
 )
 from htserve.layers.quantization.gguf.linear import Linear
 from htserve.planning.plan import Part
@@ -48,8 +50,10 @@ class TiledLinear(Linear):
         self._matrix += [Long(0), 0, 0] * (MAX_PARTS - len(held)) + [self._tiles_wide]
 
         self.can_gate = len(parts) == 2 and parts[0].n_rows == parts[1].n_rows
-        self.n_slices = count_slices(self.n_rows, self.n_columns)
-        self.launches = {bucket: candidates(bucket, self.can_gate)[0] for bucket in BUCKETS}
+        self.n_slices = count_slices(self.n_rows, self.n_columns, self.can_gate)
+        turns = count_turns(sum(self._heights), self.n_slices, self.can_gate, gpu.n_sms)
+        self.candidates = {bucket: candidates(bucket, self.can_gate, turns) for bucket in BUCKETS}
+        self.launches = {bucket: launches[0] for bucket, launches in self.candidates.items()}
         self.half_sums = False
         self._kernels: dict[Launch, Kernel] = {}
         self._dequantize = gpu.kernel(HERE / "decode.cu", "dequantize", **self._macros)
@@ -87,11 +91,9 @@ class TiledLinear(Linear):
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
         assert x.tiled and len(self.parts) == 1 and tiles.dtype == torch.int32 and tiles.is_contiguous()
         product = self._empty(x.n_tokens, TILE_ROWS * len(tiles))
-        launch = self.launches[TOKEN_GROUP]
-        assert isinstance(launch, Narrow) and launch.rows == 1
-        grid = -(-x.n_tokens // TOKEN_GROUP), -(-len(tiles) // launch.strips)
-        arguments = *self._matrix, x.data, product, product.shape[1], x.n_tokens, 0, launch.prefetch
-        self.kernel(launch)(grid, 32 * launch.strips * self.n_slices, *arguments, tiles, len(tiles))
+        grid = -(-x.n_tokens // TOKEN_GROUP), len(tiles)
+        arguments = *self._matrix, x.data, product, product.shape[1], x.n_tokens, 0, SELECTING.prefetch
+        self.kernel(SELECTING)(grid, 32 * self.n_slices, *arguments, tiles)
         return product
 
     def lookup(self, ids: Tensor, first_row: int) -> Tensor:
@@ -112,12 +114,12 @@ class TiledLinear(Linear):
         slices_bytes = 4 * n_slices * self.width * n_groups * TOKEN_GROUP
         if isinstance(launch, Wide) and launch.split and slices_bytes > len(self._workspace):
             launch = UNSPLIT
-        n_strips = sum(-(-height // launch.rows) for height in self._heights)
+        n_strips = sum(-(-height // launch.strip_height) for height in self._heights)
         grid = -(-n_groups // launch.groups), -(-n_strips // launch.strips)
         kernel, output = self.kernel(launch), (y, y.shape[1], x.n_tokens, int(gated))
         arguments = *self._matrix, x.data, *output, launch.prefetch
         if isinstance(launch, Narrow):
-            kernel(grid, 32 * launch.strips * self.n_slices, *arguments, None, 0)
+            kernel(grid, 32 * launch.strips * self.n_slices, *arguments, None)
             return
         kernel(
             (*grid, n_slices if launch.split else 1),
