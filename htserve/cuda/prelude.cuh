@@ -195,6 +195,7 @@ DEV void prefetch_l2_bulk(const void* global, int n_bytes) {
 #endif
 }
 
+DEV void prefetch_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 DEV void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Starts a copy of 16 aligned bytes. Unless `valid`, it writes zeros and reads nothing.

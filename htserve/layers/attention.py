@@ -6,6 +6,7 @@ from htserve.layers.batch import Batch
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import Delta
 from htserve.layers.rotary import Rotary
 from htserve.layers.shard import Output, Shard
 from htserve.planning.plan import LayerShare
@@ -33,7 +34,7 @@ class Attention:
             self._rotary = Rotary(shard, share.index, cache)
             self._attend = PagedAttention(shard, cache, config.head_dim, config.head_dim)
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> Delta:
         q, k, v, gates = self._project(x, batch)
         if self._caches:
             partial = self._attend(self._rotary(q, k, v, batch), batch)

@@ -16,6 +16,7 @@ from htserve.cuda import Long
 from htserve.layers.batch import Batch, Run
 from htserve.layers.norm import rms_norm
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import Delta
 from htserve.layers.shard import Output, Shard
 from htserve.planning.plan import LayerShare
 
@@ -31,7 +32,7 @@ class GatedDeltaNet:
         self._recurrence = Recurrence(shard, share) if share.gdn_heads else None
         self._output = Output(shard, prefix + "ssm_out")
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> Delta:
         if not (self._input and self._recurrence):
             return self._output(None, batch)
         qkv, z, beta, alpha = self._input(x)

@@ -9,11 +9,12 @@ from torch import Tensor
 from htserve.layers.batch import Batch
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.latent_rotary import LatentRotary
-from htserve.layers.norm import Norm, Residual
+from htserve.layers.norm import Norm
 from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.heads import HeadLinear
 from htserve.layers.quantization.gguf.stack import Stack
+from htserve.layers.residual import Delta, Residual
 from htserve.layers.shard import Output, Shard
 from htserve.planning.config import LatentConfig
 from htserve.planning.plan import LayerShare
@@ -36,7 +37,7 @@ class LatentAttention:
             self._rotary = LatentRotary(shard, share.index, cache)
             self._attend = PagedAttention(shard, cache, cache.n_values, config.kv_rank)
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> Delta:
         rank, latents = self._sizes[0], self._attended(x, batch)
         if not self._own:
             return self._output(None, batch)

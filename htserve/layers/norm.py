@@ -1,35 +1,16 @@
-"""The residual stream, and the RMS norm that reads it."""
+"""The RMS norm, which also makes the residual stream's last addition."""
 
 from pathlib import Path
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from htserve.layers.batch import Batch
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import Delta, Projection, Residual, evaluate
 from htserve.layers.shard import Shard
 
 SOURCE = Path(__file__).with_suffix(".cu")
-
-
-class Residual:
-    """fp32 [rows, n_embd]. `+=` only notes its operand, and the next norm adds it while it reads."""
-
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
-        self.pending: Tensor | None = None
-
-    def __iadd__(self, delta: Tensor) -> Self:
-        self.settle()
-        self.pending = delta
-        return self
-
-    def settle(self) -> Tensor:
-        if self.pending is not None:
-            self.values += self.pending
-            self.pending = None
-        return self.values
 
 
 class Norm:
@@ -45,22 +26,24 @@ class Norm:
     def __call__(self, x: Residual, batch: Batch) -> Activations:
         if not self._kernel:
             return Activations.of(None, self.floats(x), batch.tiled)
+        delta = x.take_pending()
+        if isinstance(delta, Projection):
+            return delta.linear.add_and_norm(delta.x, x.values, self._weight, self._shard.config.eps, x.new_counters())
         y = self._shard.activations(batch, self._n_columns)
-        self._launch(x, None, *y.arguments)
+        self._launch(x.values, delta, None, *y.arguments)
         return y
 
     def floats(self, x: Residual) -> Tensor:
         if not self._kernel:
             return rms_norm(x.settle(), self._weight, self._shard.config.eps)
         y = self._shard.empty(*x.values.shape)
-        self._launch(x, y, None, 0, 0)
+        self._launch(x.values, x.take_pending(), y, None, 0, 0)
         return y
 
-    def _launch(self, x: Residual, *outputs: Tensor | int | None) -> None:
+    def _launch(self, x: Tensor, delta: Delta | None, *outputs: Tensor | int | None) -> None:
         assert self._kernel
-        inputs = (x.values, x.values.stride(0), x.pending, self._weight, self._shard.config.eps)
-        self._kernel((x.values.shape[0],), self._threads, *inputs, *outputs)
-        x.pending = None
+        pending = None if delta is None else evaluate(delta)
+        self._kernel((len(x),), self._threads, x, x.stride(0), pending, self._weight, self._shard.config.eps, *outputs)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -10,6 +10,8 @@ from htserve.distributed import Group
 from htserve.layers.batch import Batch
 from htserve.layers.caches import Caches
 from htserve.layers.quantization.gguf import Activations, Weights
+from htserve.layers.quantization.gguf.tiled import TiledLinear
+from htserve.layers.residual import Delta, Projection
 from htserve.layers.seats import Seats
 from htserve.planning.config import ModelConfig
 from htserve.planning.plan import Plan, RankPlan
@@ -50,10 +52,12 @@ class Output:
     def __init__(self, shard: Shard, name: str) -> None:
         self._shard = shard
         self._linear = shard.weights.linear(name) if name in shard.weights else None
+        # A norm comes after the ranks' sum, and the experts' kernels take only finished ones.
+        self._may_wait = (shard.plan.staged or len(shard.plan.ranks) == 1) and not shard.config.moe
 
-    def __call__(self, x: Activations | None, batch: Batch) -> Tensor:
-        if self._linear and x:
-            (y,) = self._linear(x)
-        else:
-            y = self._shard.zeros(batch.n_rows, self._shard.config.n_embd)
-        return self._shard.group.all_reduce(y)
+    def __call__(self, x: Activations | None, batch: Batch) -> Delta:
+        if not (self._linear and x):
+            return self._shard.group.all_reduce(self._shard.zeros(batch.n_rows, self._shard.config.n_embd))
+        if self._may_wait and x.tiled and isinstance(self._linear, TiledLinear):
+            return Projection(self._linear, x)
+        return self._shard.group.all_reduce(self._linear.product(x))

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from htserve.distributed import Group
 from htserve.layers.batch import Batch
-from htserve.layers.norm import Norm, Residual
+from htserve.layers.norm import Norm
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import Delta, Residual
 from htserve.layers.shard import Shard
 from htserve.layers.vocabulary import Embedding
 
 
 class Sublayer(Protocol):
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        """What it adds to the residual stream, fp32 [rows, n_embd], already summed over the ranks."""
+    def __call__(self, x: Activations, batch: Batch) -> Delta:
+        """What it adds to the residual stream."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Decoder:
         for block in self.blocks:
             block(x, batch)
             if block.index in taps:
-                states.append(x.settle().clone())
+                states.append(x.copy())
         if self._output_norm:
             return [*states, self._output_norm.floats(x)]
         stages.send(x.settle(), stages.rank + 1)

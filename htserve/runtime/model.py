@@ -7,7 +7,7 @@ from torch import Tensor
 
 from htserve.distributed import Group
 from htserve.layers.batch import Batch
-from htserve.layers.norm import Residual
+from htserve.layers.residual import Residual
 from htserve.layers.sampler import Sampler
 from htserve.layers.shard import Shard
 from htserve.layers.vocabulary import Head

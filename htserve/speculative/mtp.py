@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from htserve.layers.batch import Batch
-from htserve.layers.norm import Norm, Residual
+from htserve.layers.norm import Norm
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import Residual
 from htserve.layers.sampler import Sampler
 from htserve.layers.shard import Shard
 from htserve.layers.vocabulary import Embedding, Head

@@ -13,10 +13,15 @@ from tests.layers.quantization.matrices import error, random_rows, random_weight
 def test_no_launch_or_batch_changes_a_bit(gpu, tmp_path, gated, n_columns):
     weights, _ = random_weights(tmp_path, gpu, [("Q4_K", 40), ("Q6_K", 40 if gated else 6)], n_columns)
     linear, rows = weights.linear("w"), random_rows(gpu, 5, n_columns)
+    streams = random_rows(gpu, 5, linear.width)
 
     def result(tokens):
         x = Activations.of(gpu, rows[tokens], tiled=True)
-        return linear.gated(x).to_float() if gated else linear.product(x)
+        if gated:
+            return linear.gated(x).to_float()
+        stream, zeros = streams[tokens], rows.new_zeros(len(tokens), dtype=torch.int64)
+        normed = linear.add_and_norm(x, stream, streams[0], 1e-6, zeros)
+        return torch.cat([linear.product(x), stream, normed.to_float()], 1)
 
     alone = torch.cat([result([token]) for token in range(5)])
     kinds = {launch for bucket in BUCKETS for turns in (2, 3) for launch in candidates(bucket, gated, turns)}

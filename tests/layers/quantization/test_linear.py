@@ -51,3 +51,23 @@ def test_chosen_tiles_are_those_of_the_whole_product(device, tmp_path):
 def test_activations_keep_their_values(gpu, tiled):
     rows = random_rows(gpu, 11, 1300)[:, 1:-2]
     assert torch.equal(Activations.of(gpu, rows, tiled).to_float(), rows)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1, 3e4])
+@pytest.mark.parametrize("n_tokens", [1, 12, 37])
+def test_a_norm_between_two_products(gpu, tmp_path, n_tokens, size):
+    """Streams start near eps and grow outliers that fp16 could not hold with the norm's weights."""
+    first, (out,) = random_weights(tmp_path, gpu, [("Q4_K", 96)], 512)
+    (tmp_path / "second").mkdir()
+    second, (gate, up) = random_weights(tmp_path / "second", gpu, [("F16", 40), ("F16", 40)], 96)
+    x = random_rows(gpu, n_tokens, 512) * min(size, 1) / 64
+    stream, weight = size * random_rows(gpu, n_tokens, 96), 8 * random_rows(gpu, 1, 96)[0]
+    total = stream.cpu().double() + x.cpu().double() @ out.double().T
+    normed = torch.rms_norm(total, (96,), weight.cpu().double(), 1e-6)
+
+    zeros = stream.new_zeros(n_tokens, dtype=torch.int64)
+    y = first.linear("w").add_and_norm(Activations.of(gpu, x, tiled=True), stream, weight, 1e-6, zeros)
+    assert error(stream, total) < 1e-3 and error(y.to_float(), normed) < 2e-3
+    assert error(second.linear("w")(y)[0], normed @ gate.double().T) < 2e-3
+    expected = silu(normed @ gate.double().T) * (normed @ up.double().T)
+    assert error(second.linear("w").gated(y).to_float(), expected) < 4e-3

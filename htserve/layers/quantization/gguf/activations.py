@@ -11,6 +11,8 @@ from htserve.checkpoint.tiles import TILE_COLUMNS, column_tiles
 from htserve.cuda import Gpu, Kernel
 
 TOKEN_GROUP = 8  # the tokens in one tensor-core operand
+NORM_HEADROOM = 64  # keeps a residual stream times its norm's weights within fp16, up to 4e6
+SQUARES_UNIT = 2.0**-24  # squares are summed as integers, whose order does not matter, up to 5e11
 
 
 def arrange_kernel(gpu: Gpu) -> Kernel:
@@ -22,12 +24,17 @@ class Activations:
     """On the CPU `data` is fp32 [n_tokens, n_columns]. On a GPU it is fp16, with zero columns up to whole tiles.
 
     Tiled activations go to the kernels that sum in a fixed order, and row-major ones to cuBLAS.
+
+    With `squares` a norm is unfinished, and a product finishes it: the rows are yet to be multiplied by
+    NORM_HEADROOM / sqrt(mean square + eps).
     """
 
     data: Tensor
     n_tokens: int
     n_columns: int
     tiled: bool
+    squares: Tensor | None = None  # int64 [n_tokens]
+    eps: float = 0.0
 
     @classmethod
     def empty(cls, gpu: Gpu | None, n_tokens: int, n_columns: int, tiled: bool) -> Self:
@@ -59,4 +66,7 @@ class Activations:
         if self.tiled and rows.dtype == torch.float16:
             groups = rows.view(-1, column_tiles(self.n_columns), 8, TOKEN_GROUP, 4, 8)
             rows = groups.permute(0, 3, 1, 4, 2, 5).reshape(rows.shape)
-        return rows[: self.n_tokens, : self.n_columns].float()
+        rows = rows[: self.n_tokens, : self.n_columns].float()
+        if self.squares is None:
+            return rows
+        return rows * NORM_HEADROOM * torch.rsqrt(self.squares[:, None] * SQUARES_UNIT / self.n_columns + self.eps)

@@ -20,6 +20,7 @@ from htserve.layers.quantization.gguf.tiled import TiledLinear, accumulating_in_
 MIN_TUNED_BYTES = 4 << 20  # a smaller matrix's time goes to starting and ending, whatever the launch
 MAX_NEIGHBOUR_BYTES = 256 << 20  # a larger one, such as the head, would drown the matrix that is being timed
 N_TURNS = 6  # products of one shape in a timing, each of another layer's matrix if there are enough
+DEFAULTS_LEAD = 0.04  # with few tokens, a smaller win here is as likely to be a loss in a whole step
 CROSSOVERS = (64, 128, 192, 256, 384, 512)
 HALF_SUMS_MIN_SPEEDUP, HALF_SUMS_MAX_ERROR = 1.2, 1e-2
 
@@ -115,7 +116,10 @@ class Calibration:
                 linear.launches[bucket] = launch
             return self._seconds(turns, bucket, tiled=True)
 
-        return min(alike[0].candidates[bucket], key=seconds)
+        default, *others = alike[0].candidates[bucket]
+        times = {default: seconds(default) * (1 - DEFAULTS_LEAD * (bucket == BUCKETS[0]))}
+        times |= {launch: seconds(launch) for launch in others}
+        return min(times, key=times.__getitem__)
 
     def _measure_prefill(self, linear: TiledLinear) -> Prefill:
         def dequantized_seconds(n_tokens: int, half_sums: bool) -> float:

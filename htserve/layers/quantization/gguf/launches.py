@@ -87,12 +87,12 @@ def count_turns(n_tile_rows: int, n_slices: int, gated: bool, n_sms: int) -> int
 def candidates(bucket: int, gated: bool, turns: int) -> list[Launch]:
     """The launches worth timing. The first is the default."""
     if bucket <= 16:
-        narrow = [Narrow(bucket // 8, 1, 2 if gated else 1, REGISTERS)]
-        if 1 < turns <= MAX_TURNS // narrow[0].groups:
-            narrow.append(replace(narrow[0], turns=turns))
-        if bucket == 16:
-            narrow.append(replace(narrow[0], rows=2, registers=128))
-        whens = Prefetch.ONCE, Prefetch.NEVER, Prefetch.ALWAYS
+        waves = Narrow(bucket // 8, 1, 2 if gated else 1, REGISTERS)
+        one_wave = [replace(waves, turns=turns)] if 1 < turns <= MAX_TURNS // waves.groups else []
+        narrow = [*one_wave, waves] if bucket == 8 else [waves, *one_wave, replace(waves, rows=2, registers=128)]
+        # What won in whole steps of the 27B on an H100. A matrix of many waves has no wait to fill.
+        best = Prefetch.NEVER if turns > MAX_TURNS else Prefetch.ALWAYS if turns > 1 and not gated else Prefetch.ONCE
+        whens = sorted(Prefetch, key=lambda when: when != best)
         return [replace(launch, prefetch=when) for launch in narrow for when in whens]
     if bucket == 32:
         wide = [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT]

@@ -57,6 +57,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       tokens[m] = x + activation_index(256 * width, 1, token, lane % 4 * 64) / 8;
     }
     wait_for_previous_kernel();
+    if (slice < GROUPS) PRODUCT.prefetch(strip.place, first_group + slice);
 
     NO_UNROLL for (int row = 0; row < n_rows; row += ROWS) {
       float sums[ROWS][GROUPS][4] = {};

@@ -8,32 +8,86 @@
 #include "layers/quantization/gguf/activations.cuh"
 
 enum { PREFETCH_NEVER, PREFETCH_ONCE, PREFETCH_ALWAYS };  // as in launches.py
+constexpr float NORM_HEADROOM = 64, SQUARES_UNIT = 0x1p-24f;  // as in activations.py
 
 DEV float4 fragment(const float (&sums)[4]) { return make_float4(sums[0], sums[1], sums[2], sums[3]); }
 DEV float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 
-#define PRODUCT_PARAMETERS void *y, int y_columns, int n_tokens, int gated
-#define PRODUCT Product{y, y_columns, n_tokens}
+#define PRODUCT_PARAMETERS                                                                                     \
+  void *y, int y_columns, int n_tokens, int gated, const u64 *x_squares, int x_length, float eps, float *stream, \
+      int stream_stride, const float *norm, u64 *y_squares
+#define PRODUCT Product{y, y_columns, n_tokens, x_squares, x_length, eps, stream, stream_stride, norm, y_squares}
 
-// fp32 [n_tokens, columns], or tiled activations if the product is gated. A warp stores one C fragment at a time: a row
-// of tiles times a group of 8 tokens.
+// A warp stores one C fragment at a time: a row of tiles times a group of 8 tokens. `y` is fp32 [n_tokens, columns], or
+// tiled activations if the product is gated, or is added to a `stream` and normed: see TiledLinear.add_and_norm.
 struct Product {
   void* y;
   int columns, n_tokens;
+  const u64* x_squares;  // if the input's rows of `x_length` are still to be divided by their rms
+  int x_length;
+  float eps;
+  float* stream;
+  int stream_stride;
+  const float* norm;
+  u64* y_squares;
+
+  // What storing will read, which is otherwise waited for when nothing else is left to do.
+  DEV void prefetch(int place, int group) const {
+    const int token = min(8 * group + int(threadIdx.x % 8), n_tokens - 1), row = 16 * place + threadIdx.x % 16 / 8 * 8;
+    if (x_squares) prefetch_l1(x_squares + token);
+    if (stream) prefetch_l1(threadIdx.x % 32 < 16 ? stream + token * stream_stride + row : norm + row);
+  }
 
   DEV void store(int place, int group, float4 sum) const {
-    const int lane = threadIdx.x % 32, token = 8 * group + lane % 4 * 2;
-    float* out = static_cast<float*>(y) + (i64)token * columns + 16 * place + lane / 4;
+    const int row = first_row(place), token = first_token(group);
+    if (stream) return add_and_norm(row, token, sum);
+    sum = scaled(token, sum);
+    float* out = static_cast<float*>(y) + (i64)token * columns + row;
     if (token < n_tokens) out[0] = sum.x, out[8] = sum.z;
     if (token + 1 < n_tokens) out[columns] = sum.y, out[columns + 8] = sum.w;
   }
 
   DEV void store_gated(int place, int group, float4 gate, float4 up) const {
-    const int lane = threadIdx.x % 32, token = 8 * group + lane % 4 * 2;
-    const auto put = [&](int token, int row, float value) {
-      static_cast<u16*>(y)[activation_index(columns, 1, token, 16 * place + lane / 4 + row)] = to_half(value);
+    const int token = first_token(group);
+    gate = scaled(token, gate), up = scaled(token, up);
+    put(first_row(place), token, make_float4(silu(gate.x) * up.x, silu(gate.y) * up.y, silu(gate.z) * up.z, silu(gate.w) * up.w));
+  }
+
+ private:
+  // A lane holds this row and the one 8 below, of this token and the next.
+  static DEV int first_row(int place) { return 16 * place + threadIdx.x % 32 / 4; }
+  static DEV int first_token(int group) { return 8 * group + threadIdx.x % 4 * 2; }
+
+  DEV float4 scaled(int token, float4 sum) const {
+    if (!x_squares) return sum;
+    const auto scale = [&](int token) {
+      return NORM_HEADROOM * rsqrtf(fmaf(x_squares[min(token, n_tokens - 1)], __fdividef(SQUARES_UNIT, x_length), eps));
     };
-    if (token < n_tokens) put(token, 0, silu(gate.x) * up.x), put(token, 8, silu(gate.z) * up.z);
-    if (token + 1 < n_tokens) put(token + 1, 0, silu(gate.y) * up.y), put(token + 1, 8, silu(gate.w) * up.w);
+    const float first = scale(token), second = scale(token + 1);
+    return make_float4(first * sum.x, second * sum.y, first * sum.z, second * sum.w);
+  }
+
+  DEV void put(int row, int token, float4 values) const {
+    const auto at = [&](int token, int row) -> u16& { return static_cast<u16*>(y)[activation_index(columns, 1, token, row)]; };
+    if (token < n_tokens) at(token, row) = to_half(values.x), at(token, row + 8) = to_half(values.z);
+    if (token + 1 < n_tokens) at(token + 1, row) = to_half(values.y), at(token + 1, row + 8) = to_half(values.w);
+  }
+
+  DEV void add_and_norm(int row, int token, float4 sum) const {
+    float* first = stream + min(token, n_tokens - 1) * stream_stride + row;
+    float* second = stream + min(token + 1, n_tokens - 1) * stream_stride + row;
+    const float upper = norm[row] / NORM_HEADROOM, lower = norm[row + 8] / NORM_HEADROOM;
+    const float4 v = make_float4(first[0], second[0], first[8], second[8]) + sum;
+    if (token < n_tokens) first[0] = v.x, first[8] = v.z;
+    if (token + 1 < n_tokens) second[0] = v.y, second[8] = v.w;
+    put(row, token, make_float4(upper * v.x, upper * v.y, lower * v.z, lower * v.w));
+
+    // The lanes of even rows sum the first token's squares, and the others the second's.
+    const float squares[2] = {fmaf(v.x, v.x, v.z * v.z), fmaf(v.y, v.y, v.w * v.w)};
+    const bool odd = row % 2;
+    float total = (odd ? squares[1] : squares[0]) + shfl_xor(odd ? squares[0] : squares[1], 4);
+    total += shfl_xor(total, 8);
+    total += shfl_xor(total, 16);
+    if (row % 8 < 2 && token + odd < n_tokens) atomicAdd(y_squares + token + odd, (u64)rintf(total / SQUARES_UNIT));
   }
 };

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -70,7 +71,7 @@ class TiledLinear(Linear):
     def product(self, x: Activations) -> Tensor:
         product = self._empty(x.n_tokens, self.width)
         if x.tiled:
-            self._multiply(x, product, gated=False)
+            self._multiply(x, _product_arguments(x, product))
         elif self.half_sums:
             n_words = product.numel() // 8
             self._widen((-(-n_words // 256),), 256, self._half_product(x), n_words, HEADROOM, product)
@@ -82,17 +83,27 @@ class TiledLinear(Linear):
         assert self.can_gate and x.n_columns == self.n_columns
         result = Activations.empty(self._gpu, x.n_tokens, self.parts[0].n_rows, x.tiled)
         if x.tiled:
-            self._multiply(x, result.data, gated=True)
+            self._multiply(x, _product_arguments(x, result.data, gated=True), gated=True)
         else:
             half = self.width // 2
             self._gate((x.n_tokens, -(-half // 1024)), 128, self._half_product(x), half, HEADROOM, *result.arguments)
+        return result
+
+    def add_and_norm(self, x: Activations, stream: Tensor, weight: Tensor, eps: float, zeros: Tensor) -> Activations:
+        """stream += product, then rms(stream) * weight. `x` is tiled, and `zeros` is int64 [n_tokens].
+
+        No block sees a whole row, so each only adds its squares to the row's count, and the next product divides.
+        """
+        assert x.tiled and x.squares is None and self.width == stream.shape[1]
+        result = replace(Activations.empty(self._gpu, x.n_tokens, self.width, tiled=True), squares=zeros, eps=eps)
+        self._multiply(x, _product_arguments(x, result.data, norm=(stream, stream.stride(0), weight, zeros)))
         return result
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
         assert x.tiled and len(self.parts) == 1 and tiles.dtype == torch.int32 and tiles.is_contiguous()
         product = self._empty(x.n_tokens, TILE_ROWS * len(tiles))
         grid = -(-x.n_tokens // TOKEN_GROUP), len(tiles)
-        arguments = *self._matrix, x.data, product, product.shape[1], x.n_tokens, 0, SELECTING.prefetch
+        arguments = *self._matrix, x.data, *_product_arguments(x, product), SELECTING.prefetch
         self.kernel(SELECTING)(grid, 32 * self.n_slices, *arguments, tiles)
         return product
 
@@ -107,7 +118,7 @@ class TiledLinear(Linear):
         self._dequantize_rows(0, rows, 1.0)
         return torch.cat([rows[span, : self.n_columns] for span in self.spans]).float()
 
-    def _multiply(self, x: Activations, y: Tensor, gated: bool) -> None:
+    def _multiply(self, x: Activations, output: Sequence[Argument], gated: bool = False) -> None:
         n_groups, height = -(-x.n_tokens // TOKEN_GROUP), self.width // TILE_ROWS
         n_slices = min(self.n_slices, self._tiles_wide)
         launch = self.launches[next((bucket for bucket in BUCKETS if x.n_tokens <= bucket), BUCKETS[-1])]
@@ -116,8 +127,7 @@ class TiledLinear(Linear):
             launch = UNSPLIT
         n_strips = sum(-(-height // launch.strip_height) for height in self._heights)
         grid = -(-n_groups // launch.groups), -(-n_strips // launch.strips)
-        kernel, output = self.kernel(launch), (y, y.shape[1], x.n_tokens, int(gated))
-        arguments = *self._matrix, x.data, *output, launch.prefetch
+        kernel, arguments = self.kernel(launch), (*self._matrix, x.data, *output, launch.prefetch)
         if isinstance(launch, Narrow):
             kernel(grid, 32 * launch.strips * self.n_slices, *arguments, None)
             return
@@ -154,6 +164,13 @@ class TiledLinear(Linear):
 
     def _empty(self, n_rows: int, n_columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(n_rows, n_columns, dtype=dtype, device=self._gpu.device)
+
+
+def _product_arguments(
+    x: Activations, y: Tensor, gated: bool = False, norm: Sequence[Argument] = (None, 0, None, None)
+) -> Sequence[Argument]:
+    """PRODUCT_PARAMETERS of product.cuh."""
+    return y, y.shape[1], x.n_tokens, int(gated), x.squares, x.n_columns, x.eps, *norm
 
 
 @contextmanager

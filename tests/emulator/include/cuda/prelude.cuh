@@ -137,6 +137,7 @@ template <int BYTES> DEV u32 load_streaming_narrow(const void* global) {
   return BYTES == 1 ? *(const u8*)global : *(const u16*)global;
 }
 DEV void prefetch_l2_bulk(const void* global, int n_bytes) { emulator::require_aligned((const u8*)global + n_bytes, 16); }
+DEV void prefetch_l1(const void*) {}
 DEV void prefetch_l2(const void*) {}
 
 DEV void copy_async16(void* shared, const void* global, bool valid) {

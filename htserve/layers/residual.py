@@ -1,0 +1,60 @@
+"""The residual stream, whose additions wait for the next norm."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from htserve.layers.quantization.gguf import Activations
+from htserve.layers.quantization.gguf.tiled import TiledLinear
+
+N_COUNTERS = 128  # zeroed at once, so that a pass launches one fill and not one for each norm
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A sublayer's last product, not made yet: its kernel can do the addition and the norm too."""
+
+    linear: TiledLinear
+    x: Activations
+
+
+Delta = Tensor | Projection  # fp32 [rows, n_embd], already summed over the ranks
+
+
+def evaluate(delta: Delta) -> Tensor:
+    return delta.linear.product(delta.x) if isinstance(delta, Projection) else delta
+
+
+class Residual:
+    """fp32 [rows, n_embd]. `+=` only notes its operand, and the next norm takes it."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self._pending: Delta | None = None
+        self._counters: list[Tensor] = []
+
+    def __iadd__(self, delta: Delta) -> Self:
+        self.settle()
+        self._pending = delta
+        return self
+
+    def take_pending(self) -> Delta | None:
+        pending, self._pending = self._pending, None
+        return pending
+
+    def settle(self) -> Tensor:
+        if (pending := self.take_pending()) is not None:
+            self.values += evaluate(pending)
+        return self.values
+
+    def copy(self) -> Tensor:
+        """Leaves the addition waiting, so that looking at the stream does not change how the next norm rounds."""
+        return self.values.clone() if self._pending is None else self.values + evaluate(self._pending)
+
+    def new_counters(self) -> Tensor:
+        """int64 [rows] of zeros."""
+        if not self._counters:
+            self._counters = list(self.values.new_zeros(N_COUNTERS, len(self.values), dtype=torch.int64))
+        return self._counters.pop()
