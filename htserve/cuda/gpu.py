@@ -1,6 +1,7 @@
 """A card, as the source of compiled kernels."""
 
 import functools
+import math
 import os
 import struct
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -78,13 +79,19 @@ class DriverFunction:
         self._dynamic_shared_limit = 0
         self._config = driver.CUlaunchConfig()
         self._config.blockDimY = self._config.blockDimZ = 1
+        self._crowd: int | None = None  # more blocks than this would queue for the common split's shared memory
         if starts_early:
-            attribute = driver.CUlaunchAttribute()
-            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            self._config.attrs, self._config.numAttrs = [attribute], 1
-            most = torch.cuda.get_device_properties(device_index).shared_memory_per_multiprocessor
-            self._prefer_carveout(100 * COMMON_SHARED_BYTES // most)
+            card = torch.cuda.get_device_properties(device_index)
+            percent = 100 * COMMON_SHARED_BYTES // card.shared_memory_per_multiprocessor
+            self._prefer_carveout(percent)
+            early, roomy = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            roomy.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            roomy.value.sharedMemCarveout = min(2 * percent, 100)
+            self._config.attrs, self._config.numAttrs = [early, roomy], 1
+            if self.static_shared_bytes > COMMON_SHARED_BYTES // 3:
+                self._crowd = COMMON_SHARED_BYTES // self.static_shared_bytes * card.multi_processor_count
 
     def _prefer_carveout(self, percent: int) -> None:
         carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
@@ -108,6 +115,8 @@ class DriverFunction:
             self._dynamic_shared_limit = shared_bytes
         config = self._config
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        if self._crowd and not shared_bytes:
+            config.numAttrs = 2 if math.prod(grid) > self._crowd else 1
         config.blockDimX, config.sharedMemBytes = threads, shared_bytes
         # torch.cuda.current_stream() builds an object, which costs more than the launch.
         config.hStream = torch._C._cuda_getCurrentRawStream(self._device_index)
