@@ -35,6 +35,7 @@ ROWS = {  # name: its case, and its label in the table
 }
 LLAMA_FLAGS = "-ngl 999 -fa on -c 49152 -b 2048 -ub 2048 --cache-ram 0 -bs"
 DRAFTED = ["drafts", "sampled", "at-30k"]
+N_REPEATS = 3  # the servers round differently, so their replies part, and with them their luck with drafts
 READ_CEILING = """
 import torch
 x = torch.rand(1 << 30, device="cuda")
@@ -78,7 +79,8 @@ def best_speeds(command: list[str], settings: dict[str, list[str]], rows: list[s
             with running([*command, *flags.split()]) as client:
                 measure(client, WARM_UP)
                 for row in wanted:
-                    speed = measure(client, CASES[ROWS[row][0]], random.Random(row))  # both get the same prompts
+                    case = CASES[ROWS[row][0]]._replace(n_repeats=N_REPEATS)
+                    speed = measure(client, case, random.Random(row))  # both get the same prompts
                     best[row] = max(best[row], speed.decode or speed.prefill)
                     print(f"{row} {speed.decode or speed.prefill:.1f} with {flags!r}", file=sys.stderr)
     return best
