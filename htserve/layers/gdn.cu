@@ -5,7 +5,7 @@
 
 constexpr int TILE = 8;     // holds any replay, and any window
 constexpr int RECENT = 16;  // a tile and the conv's reach before it
-static_assert(TAPS <= TILE && RING <= RECENT);
+static_assert(TILE + TAPS - 1 <= RECENT && RING <= RECENT);
 
 // Outside the recurrence, LANES threads share a token. Each has some pairs of q's dims, as many of k's, and one of v's.
 constexpr int LANES = 16, KEY_PAIRS = DIM / 2 / LANES, PAIRS = 2 * KEY_PAIRS + 1;
@@ -94,9 +94,9 @@ recurrence(HEAD_PARAMETERS, int decoding, const int* n_stored, const float* weig
   float2* saved = reinterpret_cast<float2*>(head.state->matrix);
   Matrix matrix;
   UNROLL for (int i = 0; i < DIM / 8; i++) matrix.rows[i] = saved[matrix.index(i)];
-  UNROLL for (int p = 0; p < PAIRS; p++) {
-    const float* tap = weights + channel(p) * TAPS + own % TAPS;
-    conv.taps[p][own % TAPS][lane] = make_float2(tap[0], tap[TAPS]);
+  UNROLL for (int first = 0; first < TAPS; first += TILE) UNROLL for (int p = 0; p < PAIRS; p++) {
+    const int i = (first + own) % TAPS;
+    conv.taps[p][i][lane] = make_float2(weights[channel(p) * TAPS + i], weights[(channel(p) + 1) * TAPS + i]);
   }
   UNROLL for (int back = 0; back < RING; back += TILE) {
     const int position = run.position - 1 - min(back + own, RING - 1);

@@ -89,7 +89,8 @@ class RankNeeds:
             # A token's experts all finish before they are summed, so there both outputs are alive together.
             n_outputs = sum(outputs) if group.kind == "experts" else max(outputs)
             gates_in_half = group.kind == "ffn" and self.layout.repacked
-            widest = max(widest, (2 if gates_in_half else 4) * n_outputs + 2 * max(inputs))
+            input_bytes = 2 + 4 * (group.kind == "gdn")  # the recurrence's own result is fp32
+            widest = max(widest, (2 if gates_in_half else 4) * n_outputs + input_bytes * max(inputs))
         n_partials = 1 + (len(self.split.cards) if self.split.kv_ratio else 0)  # then every rank's is gathered
         if config.latent:  # the queries are as large, and so is the merged result
             n_partials += 2
