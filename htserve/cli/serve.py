@@ -7,12 +7,13 @@ import logging
 import signal
 import socket
 from argparse import Namespace
+from contextlib import closing
 from pathlib import Path
 
 from rich.console import Console
 
 from htserve.checkpoint import Checkpoint, open_checkpoint, resolve
-from htserve.checkpoint.files import SPLIT_NAME
+from htserve.checkpoint.files import model_name
 from htserve.cli.plan_view import plan_json, print_plan
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
@@ -59,7 +60,7 @@ def serve(flags: Namespace) -> None:
     from htserve.server.service import Service
     from htserve.server.settings import recommended_sampling
 
-    name = flags.served_model_name or _model_name(checkpoint.files[0])
+    name = flags.served_model_name or model_name(checkpoint.files[0].name)
     service = Service(name, engine, tokenizer, chat, recommended_sampling(checkpoint.metadata))
     app = make_app(service, flags.host, flags.api_key, flags.allow_host)
     url = _url(listener)
@@ -69,7 +70,9 @@ def serve(flags: Namespace) -> None:
     log.info("Listening on %s", url)
     if not flags.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("Anyone who can reach this port can use the server. --api-key prevents that.")
-    asyncio.run(run(app, engine, listener, lambda: log.info("%s is ready at %s (%s start)", name, url, engine.boot)))
+    life = run(app, engine, listener, lambda: log.info("%s is ready at %s (%s start)", name, url, engine.boot))
+    with closing(chat):
+        asyncio.run(life)
 
 
 def _planned(flags: Namespace, cards: str | None = None) -> tuple[Checkpoint, Plan]:
@@ -103,8 +106,3 @@ def _read_template(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read the chat template: {error}. Name a Jinja file in UTF-8.") from None
-
-
-def _model_name(file: Path) -> str:
-    split = SPLIT_NAME.fullmatch(file.name)
-    return split["stem"] if split else file.name.removesuffix(".gguf")

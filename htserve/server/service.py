@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, NamedTuple
 
 from fastapi import Depends, Request
@@ -13,7 +14,7 @@ from htserve.messages import Constraint, Sampling, Submit
 from htserve.server.meter import Meter
 from htserve.server.reply import Reply
 from htserve.server.settings import Settings
-from htserve.text.chat import Chat
+from htserve.text.chat import Chat, Prompt
 from htserve.text.conversation import Conversation, OutputFormat
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.reply import ReplyParser
@@ -39,9 +40,10 @@ class Service:
         self.meter = Meter(engine)
         self._chat, self._defaults = chat, defaults
         self._max_prompt = engine.plan.context_length - 1
+        self._grammar_threads = ThreadPoolExecutor()  # these may queue for trials, which must hold up no other request
 
     async def chat(self, protocol: str, conversation: Conversation, settings: Settings) -> Reply:
-        prompt = await asyncio.to_thread(self._chat.prepare, conversation, self._max_prompt)
+        prompt = await self._prepare(conversation, self._max_prompt)
 
         def readers() -> tuple[Detokenizer, ReplyParser]:
             return prompt.detokenizer(settings.stop), prompt.parser()
@@ -62,10 +64,16 @@ class Service:
             constraint = self._chat.constrain(output_format) if output_format else None
             return [_Job(self._prompt_tokens(prompt), [], constraint, readers) for prompt in prompts]
 
-        return await self._start("completions", await asyncio.to_thread(prepare), settings)
+        threads = self._grammar_threads if output_format else None
+        jobs = await asyncio.get_running_loop().run_in_executor(threads, prepare)
+        return await self._start("completions", jobs, settings)
 
     async def count(self, conversation: Conversation) -> int:
-        return len((await asyncio.to_thread(self._chat.prepare, conversation, MAX_COUNTED_TOKENS)).tokens)
+        return len((await self._prepare(conversation, MAX_COUNTED_TOKENS)).tokens)
+
+    async def _prepare(self, conversation: Conversation, limit: int) -> Prompt:
+        threads = self._grammar_threads if conversation.promises_a_form else None
+        return await asyncio.get_running_loop().run_in_executor(threads, self._chat.prepare, conversation, limit)
 
     def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
         tokens = self.tokenizer.encode(prompt, limit=self._max_prompt) if isinstance(prompt, str) else prompt

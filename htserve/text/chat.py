@@ -95,7 +95,7 @@ class Chat:
 
         dialect = self._traits.dialect if conversation.tools else None
         output_format = conversation.output_format
-        if dialect and offered:
+        if dialect and offered and conversation.promises_a_form:
             constraint = self._constrainer.for_tools(dialect, offered, choice, output_format, thought)
         else:
             constraint = self._constrainer.for_format(output_format, thought) if output_format else None
@@ -114,6 +114,10 @@ class Chat:
     def constrain(self, output_format: OutputFormat) -> Constraint:
         """The checked constraint for a text completion. Blocks, like `prepare`."""
         return self._constrainer.for_format(output_format)
+
+    def close(self) -> None:
+        """Ends the process that tries grammars, and with it the calls that wait for it."""
+        self._constrainer.close()
 
     def _check(self, conversation: Conversation) -> None:
         choice, names = conversation.tool_choice, [tool.name for tool in conversation.tools]

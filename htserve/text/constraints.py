@@ -13,7 +13,7 @@ from htserve.text.lark import ANY_TEXT, Rules, literal, regex
 from htserve.text.schemas import Schema, properties
 from htserve.text.thoughts import Thought
 from htserve.text.tokenizer import Tokenizer
-from htserve.text.trials import TooSlow, Trials
+from htserve.text.trials import Stopped, Trials
 
 MAX_GRAMMAR_CHARS = 1 << 20
 MAX_WRITTEN_CHARS = 1 << 18  # of Lark or GBNF, where two characters make a level of nesting
@@ -40,10 +40,8 @@ class Constrainer:
         choice: ToolChoice,
         output_format: OutputFormat | None,
         thought: Thought | None,
-    ) -> Constraint | None:
-        """None if nothing was promised of the reply. The grammar follows the thought too, which could end in a call."""
-        if not (output_format or choice.mode == "required" or any(tool.strict for tool in tools)):
-            return None
+    ) -> Constraint:
+        """The grammar follows the thought too, which could end in a call."""
 
         def build(tools: Sequence[Tool]) -> Constraint:
             rules = Rules(self._markers)
@@ -53,10 +51,13 @@ class Constrainer:
         tools = [tool for tool in tools if choice.name in (None, tool.name)]
         try:
             return build(tools)
-        except TooSlow:  # each tool alone could take as long again
+        except Stopped:  # each tool alone could take as long again
             raise
         except UserError:  # only now is it worth trying each tool alone
             return build([self._enforceable(dialect, tool) for tool in tools])
+
+    def close(self) -> None:
+        self._trials.close()
 
     def _enforceable(self, dialect: Dialect, tool: Tool) -> Tool:
         """A strict tool is enforced or refused. One odd schema among the others must not fail the request."""
@@ -64,7 +65,7 @@ class Constrainer:
         try:
             self._checked(rules, _call_rule(rules, dialect, tool), f"the schema of the tool {tool.name!r}")
         except UserError as error:
-            if tool.strict or isinstance(error, TooSlow):
+            if tool.strict or isinstance(error, Stopped):
                 raise
             names, required = list(properties(tool.parameters)), tool.parameters.get("required")
             required = [name for name in names if isinstance(required, list) and name in required]

@@ -71,6 +71,12 @@ class Conversation:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     continue_last: bool = False  # the reply goes on from the text of the last message, if that is an assistant's
 
+    @property
+    def promises_a_form(self) -> bool:
+        """Whether a grammar may have to bind the reply."""
+        strict = any(tool.strict for tool in self.tools)
+        return strict or self.tool_choice.mode == "required" or self.output_format is not None
+
 
 # A reply streams as these events. None of them holds an empty string.
 

@@ -4,6 +4,8 @@ import http.client
 import json
 import logging
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -14,10 +16,10 @@ from htserve.messages import Loading
 from tests.server.scripted import N_CACHED, wait_until
 
 
-def send(front, **fields):
+def send(front, path="/v1/completions", **fields):
     """Sends a request on a connection of its own, and reads nothing."""
     link = http.client.HTTPConnection(front.url.removeprefix("http://"), timeout=60)
-    link.request("POST", "/v1/completions", json.dumps({"prompt": "Hi there"} | fields))
+    link.request("POST", path, json.dumps({"prompt": "Hi there"} | fields))
     return closing(link)
 
 
@@ -48,6 +50,25 @@ def test_a_full_queue_refuses_the_whole_request_and_then_recovers(front):
         front.ranks.ending = "stop"
         assert complete(front).is_success, "the refused request gave its one place back"
     wait_until(lambda: len(front.ranks.cancels) == room - 1)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_grammars_that_wait_for_their_trials_hold_up_no_other_request(front, monkeypatch, path):
+    n_threads, waiting, tried = ThreadPoolExecutor()._max_workers, [], threading.Event()
+    messages = [{"role": "user", "content": "Hi"}]
+
+    def fault(_, grammar):
+        waiting.append(grammar)
+        tried.wait()
+        return "too slow"
+
+    monkeypatch.setattr("htserve.text.trials.Trials.fault", fault)
+    with ExitStack() as stack:
+        stack.callback(tried.set)
+        for _ in range(n_threads):
+            stack.enter_context(send(front, path, messages=messages, regex="a"))
+        wait_until(lambda: len(waiting) == n_threads)
+        assert front.http.post(path, json={"prompt": "Hi", "messages": messages}).is_success
 
 
 def test_comments_keep_a_silent_stream_alive(front, monkeypatch):
