@@ -112,7 +112,7 @@ def start_compiling(gpu: Gpu, types: list[str]) -> None:
     n_slices = count_slices(sum(heights), n_columns, gated=True)
     turns = count_turns(row_tiles(sum(heights)), n_slices, True, gpu.n_sms)
     for type, bucket in itertools.product(types, BUCKETS):
-        for launch in candidates(bucket, True, turns):
+        for launch in candidates(bucket, True, n_slices, turns):
             launch.kernel(gpu, type_macros([type]), n_slices)
 
 

@@ -1,5 +1,7 @@
 """Every type's kernels compile for the cards that users have, and launch within their limits."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -26,10 +28,12 @@ def test_every_type(tmp_path, arch, type):
     gpu.finish()
 
 
-def test_every_launch_that_tuning_tries(tmp_path, arch):
+@pytest.mark.parametrize("types", [("Q4_K", "Q6_K"), ("IQ1_S", "IQ2_S")])
+def test_every_launch_that_tuning_tries(tmp_path, arch, types):
+    """A gated matrix of eight slices has the most sums in shared memory, and those two IQ types the largest grids."""
     gpu = CompilingGpu(arch)
-    linear = random_weights(tmp_path, gpu, [("Q4_K", 32), ("Q6_K", 32)], 2048)[0].linear("w")
-    for bucket in BUCKETS:
-        for launch in candidates(bucket, gated=True, turns=min(MAX_TURNS, 8 * MAX_TURNS // bucket)):
+    linear = random_weights(tmp_path, gpu, [(type, 32) for type in types], 2048)[0].linear("w")
+    for bucket, turns in itertools.product(BUCKETS, range(1, MAX_TURNS + 1)):
+        for launch in candidates(bucket, True, linear.n_slices, turns):
             linear.launches[bucket] = launch
             linear.gated(Activations.of(gpu, torch.zeros(bucket, 2048), tiled=True))

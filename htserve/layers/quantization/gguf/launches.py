@@ -16,6 +16,7 @@ BUCKETS = (8, 16, 32, 64, 128)  # tokens; a batch takes the launch of the first 
 REGISTERS = 80  # of a narrow product's threads; 64 can win alone, but lose in a model
 SM_REGISTERS = 65536
 MAX_TURNS = 6  # their sums wait in shared memory
+MAX_FRAGMENTS = 64  # of such sums, at 512 bytes: two types' grids may take the rest of a block's 48 KB of static memory
 
 
 class Prefetch(IntEnum):
@@ -84,11 +85,12 @@ def count_turns(n_tile_rows: int, n_slices: int, gated: bool, n_sms: int) -> int
     return -(-n_tile_rows // (strips * n_resident))
 
 
-def candidates(bucket: int, gated: bool, turns: int) -> list[Launch]:
+def candidates(bucket: int, gated: bool, n_slices: int, turns: int) -> list[Launch]:
     """The launches worth timing. The first is the default."""
     if bucket <= 16:
         waves = Narrow(bucket // 8, 1, 2 if gated else 1, REGISTERS)
-        one_wave = [replace(waves, turns=turns)] if 1 < turns <= MAX_TURNS // waves.groups else []
+        most_turns = min(MAX_TURNS, MAX_FRAGMENTS // (waves.strips * n_slices)) // waves.groups
+        one_wave = [replace(waves, turns=turns)] if 1 < turns <= most_turns else []
         narrow = [*one_wave, waves] if bucket == 8 else [waves, *one_wave, replace(waves, rows=2, registers=128)]
         # What won in whole steps of the 27B on an H100. A matrix of many waves has no wait to fill.
         best = Prefetch.NEVER if turns > MAX_TURNS else Prefetch.ALWAYS if turns > 1 and not gated else Prefetch.ONCE

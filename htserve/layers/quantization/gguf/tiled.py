@@ -53,7 +53,7 @@ class TiledLinear(Linear):
         self.can_gate = len(parts) == 2 and parts[0].n_rows == parts[1].n_rows
         self.n_slices = count_slices(self.n_rows, self.n_columns, self.can_gate)
         turns = count_turns(sum(self._heights), self.n_slices, self.can_gate, gpu.n_sms)
-        self.candidates = {bucket: candidates(bucket, self.can_gate, turns) for bucket in BUCKETS}
+        self.candidates = {bucket: candidates(bucket, self.can_gate, self.n_slices, turns) for bucket in BUCKETS}
         self.launches = {bucket: launches[0] for bucket, launches in self.candidates.items()}
         self.half_sums = False
         self._kernels: dict[Launch, Kernel] = {}
