@@ -16,8 +16,9 @@ typedef long long i64;
 #define INF __int_as_float(0x7f800000)
 
 // ---- Launch order ----
-// From sm_90 on, a kernel may start while the one before it still runs. So every kernel calls wait_for_previous_kernel()
-// before it writes anything, or reads anything but weights. Never read a previous kernel's output through __ldg or a
+// From sm_90 on, a kernel may start while several before it still run. So every kernel calls wait_for_previous_kernel()
+// before it writes anything. Until then it may read only weights, the batch's runs, what earlier passes left, and the
+// output of a kernel that it knows has ended. Never read a previous kernel's output through __ldg or a
 // `const __restrict__` pointer: the compiler may move such a load across the wait.
 
 DEV void let_next_kernel_start() {
@@ -51,12 +52,6 @@ DEV u32 prmt_signs(u32 a, u32 b, u32 selector) {
 }
 
 // ---- Half precision: a u16 holds one value and a u32 two, the first in its low bits ----
-
-DEV u32 hadd(u32 a, u32 b) {
-  u32 r;
-  asm("add.rn.f16x2 %0,%1,%2;" : "=r"(r) : "r"(a), "r"(b));
-  return r;
-}
 
 DEV u32 hsub(u32 a, u32 b) {
   u32 r;

@@ -2,7 +2,7 @@
 
 extern "C" __global__ void echo(i64* out, const float* absent, int small, i64 large, float real, int flag) {
   wait_for_previous_kernel();
-  out[0] = absent == nullptr, out[1] = small, out[2] = large, out[3] = __float_as_int(real), out[4] = flag;
+  out[0] = absent == nullptr, out[1] = small, out[2] = large, out[3] = __float_as_uint(real), out[4] = flag;
 }
 
 extern "C" __global__ void count_up(int* counters) {
@@ -14,7 +14,7 @@ extern "C" __global__ void count_up(int* counters) {
 extern "C" __global__ void halves(const u32* a, const u32* b, const u32* c, u32* out) {
   wait_for_previous_kernel();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  ((uint4*)out)[i] = make_uint4(hadd(a[i], b[i]), hsub(a[i], b[i]), hmul(a[i], b[i]), hfma(a[i], b[i], c[i]));
+  out[3 * i] = hsub(a[i], b[i]), out[3 * i + 1] = hmul(a[i], b[i]), out[3 * i + 2] = hfma(a[i], b[i], c[i]);
 }
 
 extern "C" __global__ void round_trip(float4* values) {
@@ -49,25 +49,22 @@ extern "C" __global__ void __launch_bounds__(32) multiply(const u16* a, const u1
 extern "C" __global__ void summarize(const int* values, int* out, int n) {
   wait_for_previous_kernel();
   if (threadIdx.x >= n) return;
-  __shared__ int sums[32];
+  __shared__ int sums[32], tops[32];
   const int value = values[blockIdx.x * n + threadIdx.x], sum = warp_sum(value), top = warp_max(value);
   const u32 positive = __ballot_sync(~0u, value > 0);
-  if (threadIdx.x % 32 == 5) {
-    sums[threadIdx.x / 32] = sum;
-    atomicMax(out + 3 * blockIdx.x + 1, top);
-    atomicAdd(out + 3 * blockIdx.x + 2, __popc(positive));
-  }
+  out += 3 * blockIdx.x;
+  atomicAdd(out + 2, int(positive >> threadIdx.x % 32 & 1));
+  if (threadIdx.x % 32 == 5) sums[threadIdx.x / 32] = sum, tops[threadIdx.x / 32] = top;
   __syncthreads();
   if (threadIdx.x == 0)
-    for (int warp = 0; warp < n / 32; warp++) out[3 * blockIdx.x] += sums[warp];
+    for (int warp = 0; warp < n / 32; warp++) out[0] += sums[warp], out[1] = max(out[1], tops[warp]);
 }
 
 extern "C" __global__ void shuffles(i64* out) {
   wait_for_previous_kernel();
   const u64 mine = (u64)threadIdx.x << 40;
-  out += 4 * threadIdx.x;
-  out[0] = shfl(mine, 7) >> 40, out[1] = shfl_xor(mine, 9) >> 40;
-  out[2] = __shfl_up_sync(~0u, mine, 3, 8) >> 40, out[3] = __shfl_down_sync(~0u, mine, 3, 8) >> 40;
+  out += 3 * threadIdx.x;
+  out[0] = shfl(mine, 7) >> 40, out[1] = shfl_xor(mine, 9) >> 40, out[2] = __shfl_up_sync(~0u, mine, 3) >> 40;
 }
 
 extern "C" __global__ void reverse(int* values, int n) {

@@ -51,7 +51,7 @@ Thread threads[MAX_THREADS];
 Warp warps[MAX_THREADS / 32];
 std::deque<int> ready;
 std::vector<int> at_barrier;
-int n_alive, n_votes, n_votes_at_release;
+int n_alive;
 void (*kernel)(void**);
 void** arguments;
 jmp_buf block_ended;
@@ -109,8 +109,6 @@ void release_block_if_complete() {
   if ((int)at_barrier.size() < n_alive) return;
   ready.insert(ready.end(), at_barrier.begin(), at_barrier.end());
   at_barrier.clear();
-  n_votes_at_release = n_votes;
-  n_votes = 0;
 }
 
 void run_thread() {
@@ -141,7 +139,6 @@ void abandon_block() {
   for (Warp& warp : warps) warp = {};
   ready.clear();
   at_barrier.clear();
-  n_votes = 0;
 }
 
 // `__shared__` means `thread_local`, so a kernel's static shared memory is its library's thread-local segment.
@@ -191,12 +188,10 @@ void join_warp(unsigned mask, Collective operation, void* operands) {
   suspend();
 }
 
-int join_block(bool vote) {
-  n_votes += vote;
+void join_block() {
   at_barrier.push_back(threadIdx.x);
   release_block_if_complete();
   suspend();
-  return n_votes_at_release;
 }
 
 void let_others_run() {
@@ -257,7 +252,8 @@ extern "C" const char* launch(void (*entry)(void**), char* (*shared_anchor)(), u
   sigaction(SIGSEGV, &before, nullptr);
 
   if (failure[0]) return abandon_block(), failure;
-  if (guard[0] != POISON || memcmp(guard, guard + 1, GUARD_BYTES - 1)) return "a write beyond the dynamic shared memory";
+  if (guard[0] != POISON || memcmp(guard, guard + 1, GUARD_BYTES - 1))
+    return "a write beyond the dynamic shared memory";
   return waited_for_previous_kernel ? nullptr : "no thread called wait_for_previous_kernel()";
 }
 

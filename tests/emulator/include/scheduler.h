@@ -14,7 +14,7 @@ extern unsigned char dynamic_shared_bytes[];
 using Collective = void (*)(void* const* lanes);
 
 void join_warp(unsigned mask, Collective operation, void* operands);
-int join_block(bool vote);  // gives the number of true votes
+void join_block();
 void let_others_run();
 void start_copy(void* target, const void* source);  // a null source gives zeros
 void commit_copies();

@@ -11,13 +11,18 @@ typedef long long i64;
 #define DEV inline
 #define UNROLL
 #define NO_UNROLL
-#define INF __int_as_float(0x7f800000)
+#define INF __builtin_inff()
 
 DEV void let_next_kernel_start() {}
 DEV void wait_for_previous_kernel() { emulator::waited_for_previous_kernel = true; }
 
 DEV u32 and_or(u32 a, u32 mask, u32 c) { return (a & mask) | c; }
-DEV u32 prmt(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+
+DEV u32 prmt(u32 a, u32 b, u32 selector) {
+  const u64 bytes = (u64)b << 32 | a;
+  auto pick = [&](int i) { return u32(bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i; };
+  return pick(0) | pick(1) | pick(2) | pick(3);
+}
 
 DEV u32 prmt_signs(u32 a, u32 b, u32 selector) {
   u32 bytes = prmt(a, b, selector & 0x7777);
@@ -52,9 +57,15 @@ DEV u16 to_half(float value) { return emulator::rounded(value > 65504 ? 65504 : 
 DEV u32 pack(float low, float high) { return to_half(low) | (u32)to_half(high) << 16; }
 DEV float2 unpack(u32 pair) { return {to_float(pair), to_float(pair >> 16)}; }
 DEV u32 both(u32 a, int high) { return (high ? a >> 16 : a & 0xffff) * 0x10001; }
-DEV u32 hadd(u32 a, u32 b) { return emulator::rounded(to_float(a) + to_float(b), to_float(a >> 16) + to_float(b >> 16)); }
-DEV u32 hsub(u32 a, u32 b) { return hadd(a, b ^ 0x80008000); }
-DEV u32 hmul(u32 a, u32 b) { return emulator::rounded(to_float(a) * to_float(b), to_float(a >> 16) * to_float(b >> 16)); }
+
+DEV u32 hsub(u32 a, u32 b) {
+  return emulator::rounded(to_float(a) - to_float(b), to_float(a >> 16) - to_float(b >> 16));
+}
+
+DEV u32 hmul(u32 a, u32 b) {
+  return emulator::rounded(to_float(a) * to_float(b), to_float(a >> 16) * to_float(b >> 16));
+}
+
 DEV u32 hfma(u32 a, u32 b, u32 c) {
   return emulator::rounded(emulator::fused(a, b, c), emulator::fused(a >> 16, b >> 16, c >> 16));
 }
@@ -63,8 +74,8 @@ DEV void sync_from_any_path() { __syncthreads(); }
 
 // ---- Warps ----
 
-template <class T> DEV T shfl(T value, int lane) { return __shfl_sync(~0u, value, lane); }
-template <class T> DEV T shfl_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+template <class T> DEV T shfl(T value, int lane) { return emulator::shuffle(~0u, value, lane & 31); }
+template <class T> DEV T shfl_xor(T value, int mask) { return shfl(value, emulator::lane() ^ mask); }
 
 namespace emulator {
 
@@ -112,7 +123,8 @@ __attribute__((no_sanitize("undefined"))) inline void multiply(void* const* oper
   for (int row = 0; row < 16; row++) {
     auto sums = a[row][0] * b[0];
     for (int k = 1; k < 16; k++) sums += a[row][k] * b[k];
-    for (int column = 0; column < 8; column++) lanes[row % 8 * 4 + column / 2]->c[row / 8 * 2 + column % 2] += sums[column];
+    for (int column = 0; column < 8; column++)
+      lanes[row % 8 * 4 + column / 2]->c[row / 8 * 2 + column % 2] += sums[column];
   }
 }
 
@@ -136,7 +148,9 @@ template <class T> DEV T load_streaming(const void* global) { return *(const T*)
 template <int BYTES> DEV u32 load_streaming_narrow(const void* global) {
   return BYTES == 1 ? *(const u8*)global : *(const u16*)global;
 }
-DEV void prefetch_l2_bulk(const void* global, int n_bytes) { emulator::require_aligned((const u8*)global + n_bytes, 16); }
+DEV void prefetch_l2_bulk(const void* global, int n_bytes) {
+  emulator::require_aligned((const u8*)global + n_bytes, 16);
+}
 DEV void prefetch_l1(const void*) {}
 DEV void prefetch_l2(const void*) {}
 
