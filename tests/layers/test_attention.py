@@ -12,6 +12,7 @@ from tests.layers.shards import batch_of, live_rows, relative_error, shard_pair
 SHAPES = {
     "27b": {"n_heads": 6, "n_kv_heads": 1, "head_dim": 256},
     "smol": {"n_heads": 9, "n_kv_heads": 3, "head_dim": 64},
+    "least": {"n_heads": 5, "n_kv_heads": 1, "head_dim": 32},
     "ungrouped": {"n_heads": 2, "n_kv_heads": 2, "head_dim": 96},
 }
 
@@ -44,7 +45,13 @@ class Layer:
 
 @pytest.mark.parametrize(
     ("shape", "kv_dtype", "share"),
-    [("27b", "f16", None), ("27b", "q8_0", None), ("smol", "q8_0", Span(5, 42)), ("ungrouped", "f16", Span(63, 64))],
+    [
+        ("27b", "f16", None),
+        ("27b", "q8_0", None),
+        ("smol", "q8_0", Span(5, 42)),
+        ("ungrouped", "f16", Span(63, 64)),
+        ("least", "q8_0", Span(7, 39)),
+    ],
 )
 def test_kernels_match_twins(tmp_path, gpu, shape, kv_dtype, share):
     torch.manual_seed(0)

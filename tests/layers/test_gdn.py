@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from htserve.layers.gdn import Recurrence
+from tests.builders import synthetic
 from tests.layers.shards import batch_of, relative_error, shard_pair
 
 
@@ -32,11 +33,12 @@ class Layer:
 
 def layers(folder, gpu, dim):
     torch.manual_seed(0)
-    return map(Layer, shard_pair(folder, gpu, {"n_key_heads": 2, "n_value_heads": 4, "gdn_dim": dim}))
+    return map(Layer, shard_pair(folder, gpu, {"n_key_heads": 2, "n_value_heads": 6, "gdn_dim": dim}))
 
 
-@pytest.mark.parametrize("dim", [32, 64, 128])
-def test_kernel_matches_twin(tmp_path, gpu, dim):
+@pytest.mark.parametrize(("dim", "n_taps"), [(32, 9), (64, 2), (128, 4)])
+def test_kernel_matches_twin(tmp_path, gpu, monkeypatch, dim, n_taps):
+    monkeypatch.setattr(synthetic, "N_TAPS", n_taps)
     twin, kernel = layers(tmp_path, gpu, dim)
     passes = [
         ([(0, 0, 37), (1, 0, 1)], None),
