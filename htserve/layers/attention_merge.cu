@@ -1,5 +1,5 @@
-// Joins up to 32 splits of a partial: see paged_attention.py. A block takes one head of one row, and a thread two of its
-// columns, so that the loads of all splits overlap. Grid (rows, heads). Macros: VALUE_DIM, THREADS.
+// Joins up to 32 splits of a partial: see paged_attention.py. A block takes one head of one row, and a thread two of
+// its columns, so that the loads of all splits overlap. Grid (rows, heads). Macros: VALUE_DIM, THREADS.
 #include "layers/floats.cuh"
 #include "layers/quantization/gguf/activations.cuh"
 
@@ -21,7 +21,8 @@ merge(const float* partial, i64 split_stride, int row_stride, int n_splits, floa
 
   float2 values[MAX_SPLITS], sum = {};
   UNROLL for (int first = 0; first < MAX_SPLITS && used >> first; first += BATCH)
-    UNROLL for (int s = first; s < first + BATCH; s++) values[s] = used >> s & 1 ? pair(partial + s * split_stride) : float2{};
+    UNROLL for (int s = first; s < first + BATCH; s++)
+      values[s] = used >> s & 1 ? pair(partial + s * split_stride) : float2{};
   UNROLL for (int first = 0; first < MAX_SPLITS && used >> first; first += BATCH)
     UNROLL for (int s = first; s < first + BATCH; s++) {
       const float share = shfl(weight / total, s);
@@ -35,6 +36,7 @@ merge(const float* partial, i64 split_stride, int row_stride, int n_splits, floa
     *reinterpret_cast<float2*>(merged + column) = sum;
     if (column == 0) merged[VALUE_DIM] = used ? peak + log2f(total) : -INF;
   } else {
-    *reinterpret_cast<u32*>(y + activation_index(y_columns, y_tiled, row, head * VALUE_DIM + column)) = pack(sum.x, sum.y);
+    *reinterpret_cast<u32*>(y + activation_index(y_columns, y_tiled, row, head * VALUE_DIM + column)) =
+        pack(sum.x, sum.y);
   }
 }

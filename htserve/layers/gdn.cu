@@ -1,5 +1,5 @@
-// Gated DeltaNet's conv and delta rule: see gdn.py. A matrix's columns do not meet, so a block takes 32 of them, for one
-// value head of one run. It holds them in registers, and goes through the tokens a tile at a time.
+// Gated DeltaNet's conv and delta rule: see gdn.py. A matrix's columns do not meet, so a block takes 32 of them, for
+// one value head of one run. It holds them in registers, and goes through the tokens a tile at a time.
 // Grid (DIM / 32, value heads, runs). Macros: TAPS, and those of gdn.cuh.
 #include "layers/gdn.cuh"
 
@@ -37,7 +37,8 @@ struct Matrix {
   DEV float2 update(const Token& token) {
     const float2 known = transposed_times(token.k()), answer = transposed_times(token.q());
     const float2 delta = times(token.beta, multiply_add(-token.decay, known, token.v()[pair]));
-    UNROLL for (int i = 0; i < DIM / 8; i++) rows[i] = multiply_add(own(token.k(), i), delta, times(token.decay, rows[i]));
+    UNROLL for (int i = 0; i < DIM / 8; i++)
+      rows[i] = multiply_add(own(token.k(), i), delta, times(token.decay, rows[i]));
     return multiply_add(token.overlap, delta, times(token.decay, answer));
   }
 };

@@ -12,15 +12,18 @@ struct State {
   Inputs ring[RING];
 };
 
-#define HEAD_PARAMETERS                                                                                     \
+#define HEAD_PARAMETERS                                                                                      \
   const Run *runs, const float *qkv, const float *beta, const float *alpha, int row_stride, int n_key_heads, \
       float *slots, i64 slot_stride
-#define HEAD(index, run) Head{int(index), n_key_heads, reinterpret_cast<State*>(slots + run.slot * slot_stride) + (index)}
+#define HEAD(index, run) \
+  Head{int(index), n_key_heads, reinterpret_cast<State*>(slots + run.slot * slot_stride) + (index)}
 
 struct Head {
   int index, n_key_heads;
   State* state;
 
   // Of its q, k or v, in a row of `qkv`.
-  DEV int first_channel(int kind) const { return (kind * n_key_heads + (kind < 2 ? index % n_key_heads : index)) * DIM; }
+  DEV int first_channel(int kind) const {
+    return (kind * n_key_heads + (kind < 2 ? index % n_key_heads : index)) * DIM;
+  }
 };

@@ -22,7 +22,7 @@ from htserve.planning.plan import LayerShare
 
 SOURCE = Path(__file__).with_suffix(".cu")
 FINISH_SOURCE = Path(__file__).with_name("gdn_finish.cu")
-THREADS, BLOCK_COLUMNS = 128, 32
+THREADS, BLOCK_COLUMNS = 128, 32  # as in gdn.cu
 
 
 class GatedDeltaNet:

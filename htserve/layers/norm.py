@@ -24,6 +24,7 @@ class Norm:
         )
 
     def __call__(self, x: Residual, batch: Batch) -> Activations:
+        """After a `Projection` this launches that product instead, and the next one finishes the norm."""
         if not self._kernel:
             return Activations.of(None, self.floats(x), batch.tiled)
         delta = x.take_pending()

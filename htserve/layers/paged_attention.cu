@@ -4,8 +4,8 @@
 // each cached row once. Split s takes tiles s, s + n_splits, ... counted from the request's first token, and a tile
 // that a query may not see adds exact zeros. So a query's bits depend on neither its window nor its neighbours.
 //
-// Latent attention's rows are too long for one warp's registers. With HALVED, two warps share 16 queries: each takes half
-// of the key, they add their scores, and each takes half of the value.
+// Latent attention's rows are too long for one warp's registers. With HALVED, two warps share 16 queries: each takes
+// half of the key, they add their scores, and each takes half of the value.
 //
 // Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, STAGES, and those of kv_cache.cuh.
 #include "layers/kv_cache.cuh"
@@ -14,7 +14,8 @@ constexpr int TILE = 32;
 constexpr int PITCH = ROW_VALUES + 8;  // of a tile's fp16 rows; the padding spares ldmatrix bank conflicts
 constexpr int STAGE_PITCH = QUANTIZED ? ROW_BYTES : 2 * PITCH;
 constexpr int PARTIAL = VALUE_DIM + 4;
-constexpr int TEAM = HALVED ? 2 : 1, OWN_KEY = KEY_DIM / TEAM, OWN_VALUE = VALUE_DIM / TEAM, QUERIES = 16 * WARPS / TEAM;
+constexpr int TEAM = HALVED ? 2 : 1, OWN_KEY = KEY_DIM / TEAM, OWN_VALUE = VALUE_DIM / TEAM;
+constexpr int QUERIES = 16 * WARPS / TEAM;
 
 DEV int own_half() { return threadIdx.x / 32 % TEAM; }
 
@@ -50,7 +51,8 @@ struct Tiles {
       const u8* first_row = row_of(0) + warp * ROW_BYTES;
       UNROLL for (int i = 0; i < TILE; i += WARPS) {
         const int token = i + warp;
-        const u8* row = SHARE_TOKENS % TILE ? row_of(token) : first_row + i * ROW_BYTES;  // then it lies in one page
+        // A tile lies in one page if the rank's share of a page is whole tiles.
+        const u8* row = SHARE_TOKENS % TILE ? row_of(token) : first_row + i * ROW_BYTES;
         UNROLL for (int at = 0; at < ROW_BYTES; at += 512)
           if (at + 16 * lane < ROW_BYTES)
             copy_async16(stage + token * STAGE_PITCH + at + 16 * lane, row + at + 16 * lane, first + token < n_tokens);
@@ -78,8 +80,8 @@ struct Tiles {
       const auto widen = [&](u32 four, u32 selector) {
         return hmul(hsub(prmt(four ^ 0x80808080, 0x64006400, selector), 0x64806480), scale);
       };
-      *reinterpret_cast<uint4*>(tile + token * PITCH + column) =
-          make_uint4(widen(quants.x, 0x5150), widen(quants.x, 0x5352), widen(quants.y, 0x5150), widen(quants.y, 0x5352));
+      *reinterpret_cast<uint4*>(tile + token * PITCH + column) = make_uint4(
+          widen(quants.x, 0x5150), widen(quants.x, 0x5352), widen(quants.y, 0x5150), widen(quants.y, 0x5352));
     }
     __syncthreads();
     return tile;
@@ -152,7 +154,8 @@ attend(const Run* runs, const u16* queries, int n_heads, float scale, const u8* 
     return first / per_row < run.n_live ? n_cached(run.position + row + 1) : 0;
   };
   const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
-  Tiles tiles = {pages, page_bytes, page_tables + run.seat * table_stride, block_tokens, n_splits * TILE, split * TILE + lane};
+  Tiles tiles = {pages, page_bytes, page_tables + run.seat * table_stride, block_tokens, n_splits * TILE,
+                 split * TILE + lane};
   tiles.look_up();
   // Tiles that earlier passes cached can be on their way before this pass's queries are ready.
   if ((split + (STAGES - 2) * n_splits + 1) * TILE > n_cached(run.position)) wait_for_previous_kernel();
@@ -166,7 +169,8 @@ attend(const Run* runs, const u16* queries, int n_heads, float scale, const u8* 
     index[h] = row < run.n_rows ? (i64)(run.first_row + row) * n_heads + blockIdx.y * per_row + query % per_row : -1;
     own.n_visible[h] = n_visible(query, 1);
     const u32* source = reinterpret_cast<const u32*>(queries + index[h] * KEY_DIM + own_half() * OWN_KEY) + t;
-    UNROLL for (int d = 0; d < OWN_KEY / 8; d++) own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > split * TILE ? source[4 * d] : 0;
+    UNROLL for (int d = 0; d < OWN_KEY / 8; d++)
+      own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > split * TILE ? source[4 * d] : 0;
   }
 
   NO_UNROLL for (int first = split * TILE; first < block_tokens; first += n_splits * TILE) {

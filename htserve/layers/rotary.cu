@@ -21,7 +21,8 @@ rotary(const Run* runs, const float* q, const float* k, const float* v, int row_
   const float* weight = is_value ? nullptr : is_query ? q_norm : k_norm;
   float weights[DIM / 32], sines[TURNS], cosines[TURNS];
   if (weight) UNROLL for (int i = 0; i < DIM / 32; i++) weights[i] = weight[32 * i + lane];
-  UNROLL for (int i = 0; i < TURNS; i++) sincosf(position * frequencies[(32 * i + lane) % PAIRS], &sines[i], &cosines[i]);
+  UNROLL for (int i = 0; i < TURNS; i++)
+    sincosf(position * frequencies[(32 * i + lane) % PAIRS], &sines[i], &cosines[i]);
   wait_for_previous_kernel();
   if (!needed) return;
 
@@ -37,7 +38,8 @@ rotary(const Run* runs, const float* q, const float* k, const float* v, int row_
     UNROLL for (int i = 0; i < DIM / 32; i++) staged[warp][32 * i + lane] = x[i];
     __syncwarp();
     UNROLL for (int i = 0, pair = lane; i < TURNS && pair < PAIRS; i++, pair += 32) {
-      float &a = staged[warp][INTERLEAVED ? 2 * pair : pair], &b = staged[warp][INTERLEAVED ? 2 * pair + 1 : pair + PAIRS];
+      float& a = staged[warp][INTERLEAVED ? 2 * pair : pair];
+      float& b = staged[warp][INTERLEAVED ? 2 * pair + 1 : pair + PAIRS];
       const float turned = a * cosines[i] - b * sines[i];
       b = (a * sines[i] + b * cosines[i]) * magnitude;
       a = turned * magnitude;
@@ -47,7 +49,8 @@ rotary(const Run* runs, const float* q, const float* k, const float* v, int row_
   }
 
   if (is_query) {
-    UNROLL for (int i = 0; i < DIM / 32; i++) queries[((i64)row * n_heads + head) * DIM + 32 * i + lane] = to_half(x[i]);
+    UNROLL for (int i = 0; i < DIM / 32; i++)
+      queries[((i64)row * n_heads + head) * DIM + 32 * i + lane] = to_half(x[i]);
   } else {
     u8* cached = pages + row_offset(page_bytes, page, kv_head, n_cached(position));
     UNROLL for (int i = 0; i < DIM / 32; i++) store_block(cached, is_value * DIM + 32 * i, x[i]);

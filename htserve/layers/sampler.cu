@@ -90,7 +90,8 @@ struct Histogram {
     __shared__ u64 of_warps[THREADS / 32];
     const int lane = threadIdx.x % 32;
     for (int rank = 0; rank < n_ranks; rank++)
-      UNROLL for (int i = 0; i < 4; i++) bins[i] += gathered[(rank * row.n_rows + row.index) * BINS + 4 * threadIdx.x + i];
+      UNROLL for (int i = 0; i < 4; i++)
+        bins[i] += gathered[(rank * row.n_rows + row.index) * BINS + 4 * threadIdx.x + i];
     const u64 own = bins[0] + bins[1] + bins[2] + bins[3];
     u64 running = own;
     UNROLL for (int step = 1; step < 32; step *= 2) {
@@ -146,7 +147,8 @@ DEV int narrow(const Row& row, int n_ranks, const u64* coarse, const u64* by_cou
 }
 
 #define FOR_OWN_COLUMNS(column) \
-  _Pragma("unroll 4") for (int column = blockIdx.x * THREADS + threadIdx.x; column < n_columns; column += BLOCKS * THREADS)
+  _Pragma("unroll 4")           \
+  for (int column = blockIdx.x * THREADS + threadIdx.x; column < n_columns; column += BLOCKS * THREADS)
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 score(const Run* runs, const Seat* seats, float* logits, int stride, int first_token, int n_columns, const int* drafts,
@@ -166,7 +168,8 @@ score(const Run* runs, const Seat* seats, float* logits, int stride, int first_t
       float x = logits[column];
       if (seat.adjusted) {
         int count = counts[row.run.seat * n_columns + column];
-        for (int i = 0; i < row.position - seat.length; i++) count += ONE_GENERATED * (drafts[blockIdx.z * MAX_DRAFTS + i] == token);
+        for (int i = 0; i < row.position - seat.length; i++)
+          count += ONE_GENERATED * (drafts[blockIdx.z * MAX_DRAFTS + i] == token);
         if (count) x = x > 0 ? x / seat.repetition_penalty : x * seat.repetition_penalty;
         if (count >= ONE_GENERATED) x -= count / ONE_GENERATED * seat.frequency_penalty + seat.presence_penalty;
         x += biases[row.run.seat * n_columns + column];
@@ -178,7 +181,8 @@ score(const Run* runs, const Seat* seats, float* logits, int stride, int first_t
   }
   publish(best, peaks, row.index);
   if (blockIdx.x < ROUNDS)
-    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) tallies[(blockIdx.x * row.n_rows + row.index) * BINS + bin] = 0;
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
+      tallies[(blockIdx.x * row.n_rows + row.index) * BINS + bin] = 0;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -198,7 +202,8 @@ tally(const Run* runs, const Seat* seats, const float* scores, int stride, int f
     const float nats = row.nats_below(peak, scores[(i64)row.index * stride + column]);
     const int depth = depth_of(nats);
     if (round ? depth / BINS == outer : depth <= DEEPEST)
-      atomicAdd(&bins[round ? depth % BINS : depth / BINS], (u64)(u32)rintf(__expf(-nats) * PEAK_MASS) << COUNT_BITS | 1);
+      atomicAdd(&bins[round ? depth % BINS : depth / BINS],
+                (u64)(u32)rintf(__expf(-nats) * PEAK_MASS) << COUNT_BITS | 1);
   }
   __syncthreads();
   for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
@@ -214,13 +219,15 @@ race(const Run* runs, const Seat* seats, const float* scores, int stride, int fi
   u64 best = best_gathered(peaks, n_ranks, row.n_rows, row.index);
   const float peak = score_of(best);
   if (row.sampled && fabsf(peak) < INF) {
-    int cut = row.cuts_by_count() || row.cuts_by_mass() ? narrow(row, n_ranks, coarse, by_count, by_mass, ROUNDS) : DEEPEST;
+    int cut =
+        row.cuts_by_count() || row.cuts_by_mass() ? narrow(row, n_ranks, coarse, by_count, by_mass, ROUNDS) : DEEPEST;
     if (row.seat.min_p > 0) cut = min(cut, depth_of(-logf(row.seat.min_p)));
     best = 0;
     FOR_OWN_COLUMNS(column) {
       const int token = first_token + column;
       const float nats = row.nats_below(peak, scores[(i64)row.index * stride + column]);
-      if (depth_of(nats) <= cut) best = max(best, candidate(gumbel(row.seat.seed, row.position + 1, token) - nats, token));
+      if (depth_of(nats) <= cut)
+        best = max(best, candidate(gumbel(row.seat.seed, row.position + 1, token) - nats, token));
     }
   }
   publish(best, leaders, row.index);

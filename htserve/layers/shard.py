@@ -43,6 +43,8 @@ class Shard:
         return torch.zeros(shape, device=self.seats.device)
 
     def activations(self, batch: Batch, n_columns: int) -> Activations:
+        """For a kernel to fill."""
+        assert self.gpu
         return Activations.empty(self.gpu, batch.n_rows, n_columns, batch.tiled)
 
 
@@ -53,11 +55,11 @@ class Output:
         self._shard = shard
         self._linear = shard.weights.linear(name) if name in shard.weights else None
         # A norm comes after the ranks' sum, and the experts' kernels take only finished ones.
-        self._may_wait = (shard.plan.staged or len(shard.plan.ranks) == 1) and not shard.config.moe
+        self._may_defer = (shard.plan.staged or len(shard.plan.ranks) == 1) and not shard.config.moe
 
     def __call__(self, x: Activations | None, batch: Batch) -> Delta:
         if not (self._linear and x):
             return self._shard.group.all_reduce(self._shard.zeros(batch.n_rows, self._shard.config.n_embd))
-        if self._may_wait and x.tiled and isinstance(self._linear, TiledLinear):
+        if self._may_defer and x.tiled and isinstance(self._linear, TiledLinear):
             return Projection(self._linear, x)
         return self._shard.group.all_reduce(self._linear.product(x))

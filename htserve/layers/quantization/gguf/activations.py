@@ -37,9 +37,7 @@ class Activations:
     eps: float = 0.0
 
     @classmethod
-    def empty(cls, gpu: Gpu | None, n_tokens: int, n_columns: int, tiled: bool) -> Self:
-        if gpu is None:
-            return cls(torch.empty(n_tokens, n_columns), n_tokens, n_columns, tiled)
+    def empty(cls, gpu: Gpu, n_tokens: int, n_columns: int, tiled: bool) -> Self:
         n_rows = n_tokens + -n_tokens % TOKEN_GROUP if tiled else n_tokens
         allocate = torch.zeros if n_columns % TILE_COLUMNS else torch.empty
         data = allocate(n_rows, column_tiles(n_columns) * TILE_COLUMNS, dtype=torch.float16, device=gpu.device)

@@ -13,7 +13,7 @@ constexpr float NORM_HEADROOM = 64, SQUARES_UNIT = 0x1p-24f;  // as in activatio
 DEV float4 fragment(const float (&sums)[4]) { return make_float4(sums[0], sums[1], sums[2], sums[3]); }
 DEV float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 
-#define PRODUCT_PARAMETERS                                                                                     \
+#define PRODUCT_PARAMETERS                                                                                       \
   void *y, int y_columns, int n_tokens, int gated, const u64 *x_squares, int x_length, float eps, float *stream, \
       int stream_stride, const float *norm, u64 *y_squares
 #define PRODUCT Product{y, y_columns, n_tokens, x_squares, x_length, eps, stream, stream_stride, norm, y_squares}
@@ -31,7 +31,7 @@ struct Product {
   const float* norm;
   u64* y_squares;
 
-  // What storing will read, which is otherwise waited for when nothing else is left to do.
+  // Fetches what storing will read, since by then no other work is left to hide the wait.
   DEV void prefetch(int place, int group) const {
     const int token = min(8 * group + int(threadIdx.x % 8), n_tokens - 1), row = 16 * place + threadIdx.x % 16 / 8 * 8;
     if (x_squares) prefetch_l1(x_squares + token);
@@ -50,7 +50,8 @@ struct Product {
   DEV void store_gated(int place, int group, float4 gate, float4 up) const {
     const int token = first_token(group);
     gate = scaled(token, gate), up = scaled(token, up);
-    put(first_row(place), token, make_float4(silu(gate.x) * up.x, silu(gate.y) * up.y, silu(gate.z) * up.z, silu(gate.w) * up.w));
+    put(first_row(place), token,
+        make_float4(silu(gate.x) * up.x, silu(gate.y) * up.y, silu(gate.z) * up.z, silu(gate.w) * up.w));
   }
 
  private:
@@ -68,7 +69,9 @@ struct Product {
   }
 
   DEV void put(int row, int token, float4 values) const {
-    const auto at = [&](int token, int row) -> u16& { return static_cast<u16*>(y)[activation_index(columns, 1, token, row)]; };
+    const auto at = [&](int token, int row) -> u16& {
+      return static_cast<u16*>(y)[activation_index(columns, 1, token, row)];
+    };
     if (token < n_tokens) at(token, row) = to_half(values.x), at(token, row + 8) = to_half(values.z);
     if (token + 1 < n_tokens) at(token + 1, row) = to_half(values.y), at(token + 1, row + 8) = to_half(values.w);
   }
