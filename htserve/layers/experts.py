@@ -38,6 +38,6 @@ class MixtureOfExperts:
 
 
 def dense_or_experts(shard: Shard, share: LayerShare) -> FeedForward | MixtureOfExperts:
-    """A block is sparse if it has a router. Every rank holds the routers, so all agree on which blocks those are."""
+    """A sparse model may have dense blocks too. Every rank holds the routers, so all agree on which those are."""
     routed = f"blk.{share.index}.ffn_gate_inp" in shard.weights
     return MixtureOfExperts(shard, share) if routed else FeedForward(shard, share.index)

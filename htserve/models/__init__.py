@@ -1,9 +1,9 @@
-"""One file a family. Each says what a block is made of; decoder.py is the skeleton that they share."""
+"""One file an architecture. Each says what a block is made of; decoder.py is the skeleton that they share."""
 
 from collections.abc import Callable
 
 from htserve.layers.shard import Shard
-from htserve.models import deepseek2, llama, qwen35
+from htserve.models import deepseek2, llama, qwen3moe, qwen35, qwen35moe
 from htserve.models.decoder import Block
 from htserve.planning.plan import LayerShare
 
@@ -11,9 +11,9 @@ BLOCKS: dict[str, Callable[[Shard, LayerShare], Block]] = {
     "llama": llama.block,
     "qwen2": llama.block,
     "qwen3": llama.block,
-    "qwen3moe": llama.block,
+    "qwen3moe": qwen3moe.block,
     "qwen35": qwen35.block,
-    "qwen35moe": qwen35.block,
+    "qwen35moe": qwen35moe.block,
     "deepseek2": deepseek2.block,
 }
 

@@ -1,7 +1,7 @@
-"""Llama, and Qwen 2 and 3, which add projection biases, query and key norms and, in Qwen3 MoE, routed experts."""
+"""Llama, and Qwen 2 and 3, which add projection biases and query and key norms."""
 
 from htserve.layers.attention import Attention
-from htserve.layers.experts import dense_or_experts
+from htserve.layers.ffn import FeedForward
 from htserve.layers.norm import Norm
 from htserve.layers.shard import Shard
 from htserve.models.decoder import Block
@@ -14,5 +14,5 @@ def block(shard: Shard, share: LayerShare) -> Block:
         attn_norm=Norm(shard, f"blk.{share.index}.attn_norm"),
         mixer=Attention(shard, share),
         ffn_norm=Norm(shard, f"blk.{share.index}.ffn_norm"),
-        ffn=dense_or_experts(shard, share),
+        ffn=FeedForward(shard, share.index),
     )

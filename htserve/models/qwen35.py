@@ -1,10 +1,7 @@
-"""Qwen3.5 and 3.6: most blocks mix by Gated DeltaNet, and the rest by gated attention.
-
-The MoE models have routed experts beside a gated shared one.
-"""
+"""Qwen3.5 and 3.6: most blocks mix by Gated DeltaNet, and the rest by gated attention."""
 
 from htserve.layers.attention import Attention
-from htserve.layers.experts import dense_or_experts
+from htserve.layers.ffn import FeedForward
 from htserve.layers.gdn import GatedDeltaNet
 from htserve.layers.norm import Norm
 from htserve.layers.shard import Shard
@@ -19,5 +16,5 @@ def block(shard: Shard, share: LayerShare) -> Block:
         attn_norm=Norm(shard, f"blk.{share.index}.attn_norm"),
         mixer=GatedDeltaNet(shard, share) if recurrent else Attention(shard, share),
         ffn_norm=Norm(shard, f"blk.{share.index}.post_attention_norm"),
-        ffn=dense_or_experts(shard, share),
+        ffn=FeedForward(shard, share.index),
     )
