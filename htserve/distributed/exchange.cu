@@ -2,12 +2,12 @@
 //
 // Macros: SIZE, the number of ranks; LANES, the threads in the largest grid.
 //
-// A cell is two 8-byte words, each 32 bits of data beside the epoch in which they were written. A word arrives whole, so
-// its reader needs no flag and no fence, and every cell has one writer, so there are no atomics.
+// A cell is two 8-byte words, each 32 bits of data beside the epoch in which they were written. A word arrives whole,
+// so its reader needs no flag and no fence, and every cell has one writer, so there are no atomics.
 //
-// Each thread is a lane of its own: it moves a cell an epoch, counts its own epochs in device memory, and meets only the
-// same lane of other ranks. Epochs alternate between two buffers, and a lane overwrites epoch e only once it has seen
-// that every reader is past it.
+// Each thread is a lane of its own: it moves a cell an epoch, counts its own epochs in device memory, and meets only
+// the same lane of other ranks. Epochs alternate between two buffers, and a lane overwrites epoch e only once it has
+// seen that every reader is past it.
 
 #include "cuda/prelude.cuh"
 
@@ -31,7 +31,9 @@ struct Epochs { u32 to_all[LANES], sent[SIZE][LANES], received[SIZE][LANES]; };
 constexpr u64 MILLISECOND = 1000000;
 
 DEV int lane() { return blockIdx.x * blockDim.x + threadIdx.x; }
-DEV Cell stamped(uint2 data, u32 epoch) { return make_ulonglong2((u64)epoch << 32 | data.x, (u64)epoch << 32 | data.y); }
+DEV Cell stamped(uint2 data, u32 epoch) {
+  return make_ulonglong2((u64)epoch << 32 | data.x, (u64)epoch << 32 | data.y);
+}
 DEV uint2 data_of(Cell cell) { return make_uint2(cell.x, cell.y); }
 DEV bool reached(Cell cell, u32 epoch) { return int((cell.x >> 32) - epoch) >= 0 && int((cell.y >> 32) - epoch) >= 0; }
 
@@ -95,7 +97,8 @@ extern "C" __global__ void all_gather(Shared* shared, Epochs* epochs, int rank, 
   });
 }
 
-extern "C" __global__ void send_to(Shared* shared, Epochs* epochs, int rank, int deadline_ms, const u32* x, int n, int to) {
+extern "C" __global__ void send_to(Shared* shared, Epochs* epochs, int rank, int deadline_ms, const u32* x, int n,
+                                   int to) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   Link& link = shared->links[rank][to];

@@ -58,8 +58,7 @@ class RankNeeds:
         if self.problem.device == "cuda":
             process_bytes = figures.CUDA_CONTEXT_BYTES
             if len(self.split.cards) > 1:
-                only_sums = not (self.split.staged or self.split.kv_ratio)
-                process_bytes += figures.NCCL_SUMS_BYTES + (0 if only_sums else figures.NCCL_OTHER_BYTES)
+                process_bytes += figures.NCCL_BYTES + figures.NCCL_SENDING_BYTES * self.split.staged
         return process_bytes + int(figures.ALLOCATOR_SLACK * transient_bytes)
 
     def _seat_bytes(self) -> int:

@@ -33,7 +33,7 @@ def ring_rows(gdn: GdnConfig, max_window: int) -> int:
 
 
 def ring_row_values(gdn: GdnConfig) -> int:
-    """q, k and v before the conv, then alpha and beta, padded to 16 bytes."""
+    """q, k and v before the conv, then beta and alpha, padded to 16 bytes."""
     return 3 * gdn.head_dim + 8
 
 

@@ -8,9 +8,9 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # Memory beside the weights and the caches
 
-# On an H100 a rank took 750 MiB beside its budget: 1,030 in a tensor split, and up to 1,250 with stages or spread KV.
+# On an H100 a rank took 750 MiB beside its budget: 1,030 in a tensor split, and up to 1,250 as a stage.
 CUDA_CONTEXT_BYTES = 896 * MIB  # with cuBLAS, the kernels and torch's small blocks
-NCCL_SUMS_BYTES, NCCL_OTHER_BYTES = 208 * MIB, 272 * MIB
+NCCL_BYTES, NCCL_SENDING_BYTES = 208 * MIB, 272 * MIB  # only stages send from one rank to another
 CPU_PROCESS_BYTES = 384 * MIB
 ALLOCATOR_SLACK = 0.1  # of the activations and graphs
 MAX_WORKSPACE_BYTES = 192 * MIB

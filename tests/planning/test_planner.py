@@ -143,6 +143,20 @@ def test_the_mtp_layer_is_dropped_if_only_it_does_not_fit_and_was_not_asked_for(
         make_plan(header(), tight, Options(rank_gpu_id=("0", "0")))
 
 
+@pytest.mark.parametrize(
+    ("options", "measured_mib"),
+    [
+        ({"rank_tp_ratio": (3, 1), "max_total_tokens": 65536}, [21_474, 8638]),
+        ({"rank_tp_ratio": (3, 1), "rank_kv_ratio": (1, 2), "max_total_tokens": 131_072}, [21_268, 13_502]),
+        ({"rank_layer_ratio": (3, 2), "max_total_tokens": 65536}, [16_222, 13_638]),
+    ],
+)
+def test_a_plan_is_at_most_3_percent_above_what_ranks_took_on_an_h100(header, options, measured_mib):
+    plan = make_plan(header(), parse_cards("H100"), Options(rank_gpu_id=("0", "0"), **options))
+    for rank, measured in zip(plan.ranks, measured_mib, strict=True):
+        assert measured <= rank.budget.total >> 20 <= 1.03 * measured
+
+
 def test_the_reserve_flag_replaces_each_ranks_reserve(header):
     plan = make_plan(header(), RIG, Options(rank_gpu_id=("0", "GPU-planned-0"), rank_auto_reserve_mib=3072))
     assert [rank.budget.reserve for rank in plan.ranks] == [3 * GIB] * 2
