@@ -95,6 +95,7 @@ class Chat:
 
         dialect = self._traits.dialect if conversation.tools else None
         output_format = conversation.output_format
+        constraint: Constraint | None
         if dialect and offered and conversation.promises_a_form:
             constraint = self._constrainer.for_tools(dialect, offered, choice, output_format, thought)
         else:
