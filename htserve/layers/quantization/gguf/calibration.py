@@ -111,15 +111,15 @@ class Calibration:
             around = linears[max(0, place - 1) : place + 2]
             turns += [each for each in around if each is linear or _n_bytes(each) <= MAX_NEIGHBOUR_BYTES]
 
-        def seconds(launch: Launch) -> float:
+        launches = alike[0].candidates[bucket]
+
+        def cost(launch: Launch) -> float:
             for linear in alike:
                 linear.launches[bucket] = launch
-            return self._seconds(turns, bucket, tiled=True)
+            lead = DEFAULTS_LEAD if bucket == BUCKETS[0] and launch == launches[0] else 0
+            return self._seconds(turns, bucket, tiled=True) * (1 - lead)
 
-        default, *others = alike[0].candidates[bucket]
-        times = {default: seconds(default) * (1 - DEFAULTS_LEAD * (bucket == BUCKETS[0]))}
-        times |= {launch: seconds(launch) for launch in others}
-        return min(times, key=times.__getitem__)
+        return min(launches, key=cost)
 
     def _measure_prefill(self, linear: TiledLinear) -> Prefill:
         def dequantized_seconds(n_tokens: int, half_sums: bool) -> float:

@@ -30,6 +30,7 @@ from htserve.planning.plan import Part
 
 HERE = Path(__file__).parent
 MAX_PARTS = 6  # as in parts.cuh
+NO_NORM = None, 0, None, None  # the stream, its stride, the norm's weights and the counters
 HEADROOM = 16.0  # weights are divided by this when cuBLAS returns fp16, which keeps its sums far from 65504
 
 
@@ -71,7 +72,7 @@ class TiledLinear(Linear):
     def product(self, x: Activations) -> Tensor:
         product = self._empty(x.n_tokens, self.width)
         if x.tiled:
-            self._multiply(x, _product_arguments(x, product))
+            self._multiply(x, product)
         elif self.half_sums:
             n_words = product.numel() // 8
             self._widen((-(-n_words // 256),), 256, self._half_product(x), n_words, HEADROOM, product)
@@ -83,7 +84,7 @@ class TiledLinear(Linear):
         assert self.can_gate and x.n_columns == self.n_columns
         result = Activations.empty(self._gpu, x.n_tokens, self.parts[0].n_rows, x.tiled)
         if x.tiled:
-            self._multiply(x, _product_arguments(x, result.data, gated=True), gated=True)
+            self._multiply(x, result.data, gated=True)
         else:
             half = self.width // 2
             self._gate((x.n_tokens, -(-half // 1024)), 128, self._half_product(x), half, HEADROOM, *result.arguments)
@@ -96,14 +97,14 @@ class TiledLinear(Linear):
         """
         assert x.tiled and x.squares is None and self.width == stream.shape[1]
         result = replace(Activations.empty(self._gpu, x.n_tokens, self.width, tiled=True), squares=zeros, eps=eps)
-        self._multiply(x, _product_arguments(x, result.data, norm=(stream, stream.stride(0), weight, zeros)))
+        self._multiply(x, result.data, norm=(stream, stream.stride(0), weight, zeros))
         return result
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
         assert x.tiled and len(self.parts) == 1 and tiles.dtype == torch.int32 and tiles.is_contiguous()
         product = self._empty(x.n_tokens, TILE_ROWS * len(tiles))
         grid = -(-x.n_tokens // TOKEN_GROUP), len(tiles)
-        arguments = *self._matrix, x.data, *_product_arguments(x, product), SELECTING.prefetch
+        arguments = *self._matrix, x.data, *_product_arguments(x, product, False, NO_NORM), SELECTING.prefetch
         self.kernel(SELECTING)(grid, 32 * self.n_slices, *arguments, tiles)
         return product
 
@@ -118,7 +119,7 @@ class TiledLinear(Linear):
         self._dequantize_rows(0, rows, 1.0)
         return torch.cat([rows[span, : self.n_columns] for span in self.spans]).float()
 
-    def _multiply(self, x: Activations, output: Sequence[Argument], gated: bool = False) -> None:
+    def _multiply(self, x: Activations, y: Tensor, gated: bool = False, norm: Sequence[Argument] = NO_NORM) -> None:
         n_groups, height = -(-x.n_tokens // TOKEN_GROUP), self.width // TILE_ROWS
         n_slices = min(self.n_slices, self._tiles_wide)
         launch = self.launches[next((bucket for bucket in BUCKETS if x.n_tokens <= bucket), BUCKETS[-1])]
@@ -127,7 +128,8 @@ class TiledLinear(Linear):
             launch = UNSPLIT
         n_strips = sum(-(-height // launch.strip_height) for height in self._heights)
         grid = -(-n_groups // launch.groups), -(-n_strips // launch.strips)
-        kernel, arguments = self.kernel(launch), (*self._matrix, x.data, *output, launch.prefetch)
+        kernel, output = self.kernel(launch), _product_arguments(x, y, gated, norm)
+        arguments = *self._matrix, x.data, *output, launch.prefetch
         if isinstance(launch, Narrow):
             kernel(grid, 32 * launch.strips * self.n_slices, *arguments, None)
             return
@@ -166,9 +168,7 @@ class TiledLinear(Linear):
         return torch.empty(n_rows, n_columns, dtype=dtype, device=self._gpu.device)
 
 
-def _product_arguments(
-    x: Activations, y: Tensor, gated: bool = False, norm: Sequence[Argument] = (None, 0, None, None)
-) -> Sequence[Argument]:
+def _product_arguments(x: Activations, y: Tensor, gated: bool, norm: Sequence[Argument]) -> Sequence[Argument]:
     """PRODUCT_PARAMETERS of product.cuh."""
     return y, y.shape[1], x.n_tokens, int(gated), x.squares, x.n_columns, x.eps, *norm
 
