@@ -1,7 +1,7 @@
 """What the processes say to each other, as msgpack: the front to rank 0, rank 0 back, and rank 0 to every rank.
 
-A *seat* is a running request's row in the device's tables. A *slot* holds one recurrent state, of a running request
-or of a cached prefix. A *page* holds the KV of `Plan.page_tokens` tokens.
+`req_index` is a running request's row in the device's request table. A *slot* holds one recurrent state, of a running
+request or of a cached prefix. A *page* holds the KV of `Plan.page_tokens` tokens.
 """
 
 from typing import Literal
@@ -135,7 +135,7 @@ class Load(Struct, frozen=True):
     waiting: int = 0
     used_pages: int = 0
     cached_pages: int = 0
-    paused: int = 0
+    preempted: int = 0
     drafted: int = 0
     accepted: int = 0
     busy_seconds: float = 0.0  # the device's time in decode steps
@@ -153,11 +153,11 @@ class Progress(Message, frozen=True):
 
 
 class Admit(Message, frozen=True):
-    """Seats a new or resumed request. With `n_cached` 0 its slot starts from zero."""
+    """Enters a new or resumed request into the request table. With `n_cached` 0 its slot starts from zero."""
 
-    seat: int
-    slot: int  # equals `seat` for a model without recurrent state
-    tokens: list[int]  # the prompt and, after a pause, the output so far
+    req_index: int
+    slot: int  # equals `req_index` for a model without recurrent state
+    tokens: list[int]  # the prompt and, after a preemption, the output so far
     n_prompt: int
     n_cached: int  # less than len(tokens)
     limit: int  # the request ends when prompt and output reach this length
@@ -167,9 +167,9 @@ class Admit(Message, frozen=True):
 
 
 class MapPages(Message, frozen=True):
-    """Writes `pages` into the seat's page table from index `first` on."""
+    """Writes `pages` into the request's page table from index `first` on."""
 
-    seat: int
+    req_index: int
     first: int
     pages: list[int]
 
@@ -194,7 +194,7 @@ Change = Admit | MapPages | CopyPage | CopySlot | ListTiles
 
 
 class Chunk(Struct, frozen=True):
-    seat: int
+    req_index: int
     start: int
     stop: int
     samples: bool  # it reaches the end of the admitted tokens, so the first new token is drawn
@@ -205,13 +205,13 @@ class Prefill(Message, frozen=True):
 
 
 class Decode(Message, frozen=True):
-    """Drafts `n_drafts` tokens for each seat, verifies them, and yields 1 to `n_drafts` + 1 tokens a seat.
+    """Drafts `n_drafts` tokens for each request, verifies them, and yields 1 to `n_drafts` + 1 tokens a request.
 
-    Lengths live on the device. It cuts a run at an end token or at the limit, and from then on that seat yields
+    Lengths live on the device. It stops a request at an end token or at the limit, and from then on that one yields
     nothing and writes nothing. No position at or beyond `limit` - 1 is ever written, so none needs a page.
     """
 
-    seats: list[int]
+    req_indices: list[int]
     n_drafts: int
     shortlisted: bool = False
 
@@ -224,10 +224,10 @@ class Step(Message, frozen=True):
     saves: list[CopySlot] = []
 
 
-class Yield(Struct, frozen=True):
-    """What one seat got from a step. Afterwards its KV and its slot hold every token but the last."""
+class SeqOutput(Struct, frozen=True):
+    """What one request got from a step. Afterwards its KV and its slot hold every token but the last."""
 
-    seat: int
+    req_index: int
     tokens: list[int]
     n_drafted: int = 0  # drafts that were really offered
     logprobs: list[Logprobs] | None = None
@@ -235,6 +235,6 @@ class Yield(Struct, frozen=True):
 
 
 class StepResult(Struct, frozen=True):
-    yields: list[Yield]  # one for each decoded seat and each chunk that samples
+    outputs: list[SeqOutput]  # one for each decoded request and each chunk that samples
     seconds: float  # the device's time in this step
     stalled_seconds: float  # the device's time between the previous step and this one

@@ -11,7 +11,7 @@ import torch
 
 from htserve.checkpoint import Checkpoint, open_checkpoint
 from htserve.cuda import Gpu
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Admit, Chunk, MapPages, Sampling
 from htserve.planning import Options, find_cards, make_plan
@@ -31,15 +31,15 @@ def perplexity(checkpoint: Checkpoint, windows: list[list[int]], gpu: Gpu | None
     )
     plan = make_plan(checkpoint, find_cards()[:1], options)
     memory = Memory(plan, plan.ranks[0], gpu)
-    shard = memory.shard(Group.solo())
-    model, seats, logprobs = Model(shard, Group.solo()), shard.seats, []
-    load_weights(checkpoint, shard.rank.layout, memory.weights.tensor, gpu, lambda fraction: None)
-    shard.weights.calibrate()
-    seats.map_pages(MapPages(0, 0, list(range(WINDOW // plan.page_tokens))))
+    ctx = memory.context(Communicator.solo())
+    model, requests, logprobs = Model(ctx, Communicator.solo()), ctx.requests, []
+    load_weights(checkpoint, ctx.rank.layout, memory.weights.tensor, gpu, lambda fraction: None)
+    ctx.weights.calibrate()
+    requests.map_pages(MapPages(0, 0, list(range(WINDOW // plan.page_tokens))))
     for tokens in windows:
-        seats.admit(Admit(0, 0, tokens, len(tokens), 0, len(tokens) + 1, Sampling(), [], None))
-        batch, _, _ = seats.prefill([Chunk(0, 0, WINDOW, False)], tiled)
-        logprobs.append(model.logprobs(Commit(model.forward(batch), seats.upload(tokens[1:]), None))[:, 0, 1])
+        requests.admit(Admit(0, 0, tokens, len(tokens), 0, len(tokens) + 1, Sampling(), [], None))
+        batch, _, _ = requests.prefill([Chunk(0, 0, WINDOW, False)], tiled)
+        logprobs.append(model.logprobs(Commit(model.forward(batch), requests.upload(tokens[1:]), None))[:, 0, 1])
     return torch.cat(logprobs).mean().neg().exp().item()
 
 

@@ -20,7 +20,7 @@ import torch
 
 from htserve.checkpoint import open_checkpoint
 from htserve.cuda import Gpu
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Admit, Chunk, Decode, ListTiles, MapPages, Prefill, Sampling, Step
 from htserve.planning import Options, find_cards, make_plan
@@ -35,10 +35,10 @@ def start(model: Path, options: Options):
     checkpoint, gpu = open_checkpoint(model), Gpu()
     plan = make_plan(checkpoint, find_cards(), options)
     memory, grammars = Memory(plan, plan.ranks[0], gpu), MaskFactory(checkpoint)
-    shard = memory.shard(Group.solo())
-    runner = Runner(shard, Group.solo(), grammars)
-    load_weights(checkpoint, shard.rank.layout, memory.weights.tensor, gpu, lambda fraction: None)
-    shard.weights.calibrate()
+    ctx = memory.context(Communicator.solo())
+    runner = Runner(ctx, Communicator.solo(), grammars)
+    load_weights(checkpoint, ctx.rank.layout, memory.weights.tensor, gpu, lambda fraction: None)
+    ctx.weights.calibrate()
     gpu.finish()
     runner.capture()
     grammars.wait()
@@ -48,22 +48,22 @@ def start(model: Path, options: Options):
 def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
     """What sets the case up, and the step to repeat."""
     kind, size, depth, short, context = re.fullmatch(r"(decode|prefill):(\d+)(?:x(\d)(s)?)?(?:@(\d+))?", case).groups()
-    n_seats, n_new = (int(size), 128) if kind == "decode" else (1, int(size))
+    batch_size, n_new = (int(size), 128) if kind == "decode" else (1, int(size))
     length = int(context or 0) + n_new
     limit = length + 3 * N_STEPS * plan.max_window
     n_pages = -(-limit // plan.page_tokens)
     prefills = []
-    for seat in range(n_seats):
-        tokens = np.random.default_rng(seat).integers(256, 4000, length).tolist()
-        pages = MapPages(seat, 0, list(range(seat * n_pages, (seat + 1) * n_pages)))
-        setup = [Admit(seat, seat, tokens, length, 0, limit, sampling, [], None), pages]
+    for req_index in range(batch_size):
+        tokens = np.random.default_rng(req_index).integers(256, 4000, length).tolist()
+        pages = MapPages(req_index, 0, list(range(req_index * n_pages, (req_index + 1) * n_pages)))
+        setup = [Admit(req_index, req_index, tokens, length, 0, limit, sampling, [], None), pages]
         borders = [*range(0, length - n_new, plan.chunk_tokens), length - n_new, length]
         for first, stop in itertools.pairwise(borders):
-            prefills.append(Step([] if first else setup, Prefill([Chunk(seat, first, stop, stop == length)])))
+            prefills.append(Step([] if first else setup, Prefill([Chunk(req_index, first, stop, stop == length)])))
     if kind == "prefill":
         return prefills[:-1], prefills[-1]
     prefills[-1].setup.append(ListTiles(list(range(plan.n_shortlist_tiles))))
-    return prefills, Step([], Decode(list(range(n_seats)), int(depth), bool(short)))
+    return prefills, Step([], Decode(list(range(batch_size)), int(depth), bool(short)))
 
 
 def run(runner: Runner, work: list[Step]) -> list[float]:
@@ -77,7 +77,7 @@ def drafting_ms(runner: Runner, work: Decode) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     for _ in range(N_STEPS):
-        runner.decode_steps[len(work.seats), work.n_drafts].draft(work.shortlisted)
+        runner.decode_steps[len(work.req_indices), work.n_drafts].draft(work.shortlisted)
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / N_STEPS

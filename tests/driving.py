@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from htserve.checkpoint import open_checkpoint
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Sampling, Submit
 from htserve.planning import Options, make_plan, parse_cards
@@ -33,19 +33,19 @@ def plan_for(path, gpu=None, changes=None, **options):
     return msgspec.structs.replace(plan, **changes or {})
 
 
-def load_shard(path, plan, gpu=None, rank=0):
+def load_context(path, plan, gpu=None, rank=0):
     memory = Memory(plan, plan.ranks[rank], gpu)
     load_weights(open_checkpoint(path), plan.ranks[rank].layout, memory.weights.tensor, gpu, lambda fraction: None)
-    return memory.shard(Group.solo())
+    return memory.context(Communicator.solo())
 
 
 class Driver:
     def __init__(self, path, gpu=None, changes=None, **options):
         self.plan = plan_for(path, gpu, changes, **options)
-        self.shard = load_shard(path, self.plan, gpu)
-        self.runner = Runner(self.shard, Group.solo(), MaskFactory(open_checkpoint(path)))
+        self.ctx = load_context(path, self.plan, gpu)
+        self.runner = Runner(self.ctx, Communicator.solo(), MaskFactory(open_checkpoint(path)))
         if gpu and gpu.device.type == "cuda":
-            self.shard.weights.calibrate()
+            self.ctx.weights.calibrate()
             gpu.finish()
             gc.collect()  # an earlier driver's graphs may not be freed during a capture
             self.runner.capture()

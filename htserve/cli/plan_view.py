@@ -25,7 +25,7 @@ def print_plan(plan: Plan, console: Console) -> None:
     config = plan.config
     lines = [
         f"Context {plan.context_length:,} tokens, {plan.n_pages * plan.page_tokens:,} in all ({plan.kv_dtype}); "
-        f"{plan.n_seats} request{'s' * (plan.n_seats > 1)} at once; {_drafting(plan)}"
+        f"{plan.max_running} request{'s' * (plan.max_running > 1)} at once; {_drafting(plan)}"
     ]
     if plan.estimate:
         lines.append(
@@ -46,12 +46,12 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "files": list(plan.files),
         "architecture": plan.config.architecture,
         "device": plan.device,
-        "split": "layers" if plan.staged else "tensors" if len(plan.ranks) > 1 else "none",
-        "kv_spread": plan.kv_spread,
+        "split": "layers" if plan.pipeline_parallel else "tensors" if len(plan.ranks) > 1 else "none",
+        "kv_spread": plan.context_parallel,
         "kv_cache_dtype": plan.kv_dtype,
         "context_length": plan.context_length,
         "max_total_tokens": plan.n_pages * plan.page_tokens,
-        "max_running_requests": plan.n_seats,
+        "max_running_requests": plan.max_running,
         "speculative_algorithm": plan.drafter,
         "ranks": [_rank_json(rank) for rank in plan.ranks],
         "estimated_tokens_per_second": plan.estimate and {k: round(v) for k, v in asdict(plan.estimate).items()},
@@ -73,11 +73,11 @@ def _place(rank: RankPlan) -> str:
 
 
 def _split(plan: Plan) -> str:
-    if plan.staged:
+    if plan.pipeline_parallel:
         return f" in stages of {', '.join(str(len(rank.layers)) for rank in plan.ranks)}"
     if len(plan.ranks) == 1:
         return ""
-    return f" split by tensors{', KV spread' if plan.kv_spread else ''}"
+    return f" split by tensors{', KV spread' if plan.context_parallel else ''}"
 
 
 def _drafting(plan: Plan) -> str:

@@ -15,9 +15,9 @@ typedef long long i64;
 
 #define INF __int_as_float(0x7f800000)
 
-// ---- Launch order ----
+// ---- Programmatic dependent launch (PDL) ----
 // From sm_90 on, a kernel may start while several before it still run. So every kernel calls wait_for_previous_kernel()
-// before it writes anything. Until then it may read only weights, the batch's runs, what earlier passes left, and the
+// before it writes anything. Until then it may read only weights, the batch's spans, what earlier passes left, and the
 // output of a kernel that it knows has ended. Never read a previous kernel's output through __ldg or a
 // `const __restrict__` pointer: the compiler may move such a load across the wait.
 

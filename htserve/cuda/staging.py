@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Bytes = NDArray[np.uint8]
-SLOT_BYTES = 8 << 20
+BUFFER_BYTES = 8 << 20
 MAX_THREADS = 16
 
 
@@ -28,7 +28,7 @@ class Transfer(NamedTuple):
     on_device: Callable[[Tensor], object]  # runs on the caller's thread, in order, and queues work on its stream
 
 
-class Slot:
+class PinnedBuffer:
     def __init__(self, n_bytes: int, device: torch.device) -> None:
         self.memory = torch.empty(n_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._copied = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
@@ -50,40 +50,40 @@ class Slot:
 class StagingRing:
     """Both methods return once the bytes have arrived, and raise what a transfer raised."""
 
-    def __init__(self, device: torch.device, slot_bytes: int) -> None:
+    def __init__(self, device: torch.device, buffer_bytes: int) -> None:
         self._n_threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
-        self._slots = [Slot(slot_bytes, device) for _ in range(2 * self._n_threads)]
+        self._buffers = [PinnedBuffer(buffer_bytes, device) for _ in range(2 * self._n_threads)]
 
     def upload(self, transfers: Iterable[Transfer]) -> None:
         """Each transfer's `on_host` fills a buffer, and then its `on_device` sends it."""
-        filling: deque[tuple[Future[None], Slot, Transfer]] = deque()
+        filling: deque[tuple[Future[None], PinnedBuffer, Transfer]] = deque()
 
         def send_oldest() -> None:
-            filled, slot, transfer = filling.popleft()
+            filled, buffer, transfer = filling.popleft()
             filled.result()
-            slot.on_device(transfer)
+            buffer.on_device(transfer)
 
         with ThreadPoolExecutor(self._n_threads, "staging") as threads:
             for index, transfer in enumerate(transfers):
-                if len(filling) == len(self._slots):
+                if len(filling) == len(self._buffers):
                     send_oldest()
-                slot = self._slots[index % len(self._slots)]
-                filling.append((threads.submit(slot.on_host, transfer), slot, transfer))
+                buffer = self._buffers[index % len(self._buffers)]
+                filling.append((threads.submit(buffer.on_host, transfer), buffer, transfer))
             while filling:
                 send_oldest()
-        for slot in self._slots:
-            slot.wait()
+        for buffer in self._buffers:
+            buffer.wait()
 
     def download(self, transfers: Iterable[Transfer]) -> None:
         """Each transfer's `on_device` fills a buffer, and then its `on_host` takes the bytes."""
         draining: deque[Future[None]] = deque()
         with ThreadPoolExecutor(self._n_threads, "staging") as threads:
             for index, transfer in enumerate(transfers):
-                if len(draining) == len(self._slots):
+                if len(draining) == len(self._buffers):
                     draining.popleft().result()
-                slot = self._slots[index % len(self._slots)]
-                slot.on_device(transfer)
-                draining.append(threads.submit(slot.on_host, transfer))
+                buffer = self._buffers[index % len(self._buffers)]
+                buffer.on_device(transfer)
+                draining.append(threads.submit(buffer.on_host, transfer))
             for drained in draining:
                 drained.result()
 

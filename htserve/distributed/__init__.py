@@ -1,6 +1,6 @@
 """The collectives that layers call."""
 
-from htserve.distributed.group import Group
+from htserve.distributed.communicator import Communicator
 from htserve.distributed.rendezvous import connect
 
-__all__ = ["Group", "connect"]
+__all__ = ["Communicator", "connect"]

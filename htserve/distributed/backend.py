@@ -7,14 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from htserve.distributed.group import Group
+from htserve.distributed.communicator import Communicator
 
 MAX_SENDS_IN_FLIGHT = 2  # to one rank; each holds a copy of its tensor
 # Gathering into a list would make NCCL allocate a second copy. Newer torch has renamed the call.
 _gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-class BackendGroup(Group):
+class BackendCommunicator(Communicator):
     """Tensors cross through the process group `backend`. Hosts talk through the default one, None, which is gloo's."""
 
     def __init__(self, backend: Any) -> None:

@@ -3,20 +3,21 @@
 import torch
 from torch import Tensor
 
-from htserve.distributed.backend import BackendGroup
+from htserve.distributed.backend import BackendCommunicator
+from htserve.distributed.communicator import Communicator
 from htserve.distributed.exchange import Exchange
-from htserve.distributed.group import Group
 
-MAX_EAGER_EXCHANGE_BYTES = 256 << 10  # epochs double an exchange's traffic, which NCCL's higher latency buys back
+# The exchange sends an epoch beside every value, and so twice the bytes. Above this size NCCL wins despite its latency.
+MAX_EAGER_EXCHANGE_BYTES = 256 << 10
 
 
-class CardGroup(Group):
+class CardCommunicator(Communicator):
     """What is small or in a graph goes through host memory, and the rest through NCCL.
 
     Both ends of a message see the same size and capture the same steps, so they pick alike.
     """
 
-    def __init__(self, exchange: Exchange, backend: BackendGroup) -> None:
+    def __init__(self, exchange: Exchange, backend: BackendCommunicator) -> None:
         self.rank, self.size = backend.rank, backend.size
         self._exchange = exchange
         self._backend = backend
@@ -45,7 +46,7 @@ class CardGroup(Group):
     def share(self, data: bytes) -> list[bytes]:
         return self._backend.share(data)
 
-    def _transport(self, x: Tensor) -> Group:
+    def _transport(self, x: Tensor) -> Communicator:
         if x.nbytes <= MAX_EAGER_EXCHANGE_BYTES or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return self._exchange
         return self._backend

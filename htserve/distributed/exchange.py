@@ -10,7 +10,7 @@ from torch import Tensor
 
 from htserve.cuda import Gpu, Kernel, Long
 from htserve.cuda.calls import checked
-from htserve.distributed.group import Group
+from htserve.distributed.communicator import Communicator
 
 SOURCE = Path(__file__).with_suffix(".cu")
 THREADS = 256
@@ -42,7 +42,7 @@ class SharedMemory:
             weakref.finalize(self, driver.cuMemHostUnregister, self.words.data_ptr()).atexit = False
 
 
-class Exchange(Group):
+class Exchange(Communicator):
     """Only the tensor operations, for messages of any size. They must all be queued on one stream at a time."""
 
     def __init__(

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from htserve.cuda import Gpu
-from htserve.distributed.backend import BackendGroup
-from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES, CardGroup
+from htserve.distributed.backend import BackendCommunicator
+from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES, CardCommunicator
+from htserve.distributed.communicator import Communicator
 from htserve.distributed.exchange import Exchange, SharedMemory, shared_bytes
-from htserve.distributed.group import Group
 from htserve.errors import UserError
 from htserve.planning.plan import Plan
 
@@ -21,11 +21,11 @@ HOST_DEADLINE = timedelta(hours=2)  # a peer may be reading a slow disk; it is t
 NCCL_DEADLINE = timedelta(minutes=2)
 
 
-def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None) -> Group:
+def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None) -> Communicator:
     """Waits for every rank. `folder` is private to this set of processes, and all traffic stays on loopback."""
     size = len(plan.ranks)
     if size == 1:
-        return Group.solo()
+        return Communicator.solo()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
     cards = [other.card.uuid for other in plan.ranks if other.card]
     if len(set(cards)) < len(cards):
@@ -35,16 +35,18 @@ def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None) -> Group:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=HOST_DEADLINE)
 
     device = gpu.device if gpu else torch.device("cpu")
-    backend = BackendGroup(dist.new_group(backend="nccl", timeout=NCCL_DEADLINE) if device.type == "cuda" else None)
-    group: Group = backend
+    backend = BackendCommunicator(
+        dist.new_group(backend="nccl", timeout=NCCL_DEADLINE) if device.type == "cuda" else None
+    )
+    group: Communicator = backend
     if gpu:
-        group = CardGroup(Exchange(rank, size, SharedMemory(_map_together(backend), gpu), gpu), backend)
+        group = CardCommunicator(Exchange(rank, size, SharedMemory(_map_together(backend), gpu), gpu), backend)
         gpu.finish()
-    check_link(group, device, plan.staged)
+    check_link(group, device, plan.pipeline_parallel)
     return group
 
 
-def check_link(group: Group, device: torch.device, staged: bool) -> None:
+def check_link(group: Communicator, device: torch.device, pipeline_parallel: bool) -> None:
     """Sends known values down every path, which also makes NCCL allocate its buffers now rather than mid-request."""
     group.agree(True)  # the devices' deadlines leave no time for a rank that is still compiling
     intact = True
@@ -56,9 +58,9 @@ def check_link(group: Group, device: torch.device, staged: bool) -> None:
             (group.all_gather(mine), rows),
             (group.broadcast(mine.clone(), group.size - 1), rows[-1]),
         ]
-        if staged and group.rank > 0:
+        if pipeline_parallel and group.rank > 0:
             results.append((group.receive(mine.clone(), group.rank - 1), rows[group.rank - 1]))
-        if staged and group.rank < group.size - 1:
+        if pipeline_parallel and group.rank < group.size - 1:
             group.send(mine, group.rank + 1)
         group.flush()
         intact &= all(torch.equal(arrived.cpu(), expected) for arrived, expected in results)
@@ -70,7 +72,7 @@ def check_link(group: Group, device: torch.device, staged: bool) -> None:
         )
 
 
-def _map_together(group: Group) -> mmap.mmap:
+def _map_together(group: Communicator) -> mmap.mmap:
     """The driver pins only memory that no disk backs, hence /dev/shm. The file goes once every rank has mapped it."""
     n_bytes = shared_bytes(group.size)
     with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="htserve-") as own:

@@ -17,7 +17,7 @@ from htserve.messages import Action, Arrivals, Cancel, Control, Done, Load, Load
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import ToFront
 
-MAX_WAITING = 256  # requests beyond those that the seats hold
+MAX_WAITING = 256  # requests beyond those that are running
 MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
 
@@ -95,7 +95,7 @@ class Engine:
         """Queues a request under an id of the engine's choosing, waking the ranks if they sleep."""
         if self._end:
             raise Unavailable(self._end)
-        if len(self._generations) >= self.plan.n_seats + MAX_WAITING:
+        if len(self._generations) >= self.plan.max_running + MAX_WAITING:
             raise QueueFull(f"{MAX_WAITING} requests are already waiting, which is the limit. Try again shortly.")
         submit = replace(submit, id=next(self._ids))
         generation = self._generations[submit.id] = Generation(submit.id, self._cancel)
@@ -263,7 +263,7 @@ class Engine:
 def _with_totals(load: Load, earlier: Load) -> Load:
     return replace(
         load,
-        paused=load.paused + earlier.paused,
+        preempted=load.preempted + earlier.preempted,
         drafted=load.drafted + earlier.drafted,
         accepted=load.accepted + earlier.accepted,
         busy_seconds=load.busy_seconds + earlier.busy_seconds,

@@ -109,7 +109,9 @@ class Manifest(Struct, frozen=True):
 
 def cache_layout(plan: Plan) -> str:
     """The hash of which heads and tokens lie where in each rank's pages and slots."""
-    return value_hash((plan.kv_dtype, plan.kv_spread, plan.page_tokens, [_cache_places(rank) for rank in plan.ranks]))
+    return value_hash(
+        (plan.kv_dtype, plan.context_parallel, plan.page_tokens, [_cache_places(rank) for rank in plan.ranks])
+    )
 
 
 def _cache_places(rank: RankPlan) -> tuple[object, ...]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import msgpack
 
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.errors import UserError
 
 
-def together(group: Group, work: Callable[[], object], kind: Any = NoneType) -> list[Any]:
+def together(comm: Communicator, work: Callable[[], object], kind: Any = NoneType) -> list[Any]:
     """Every rank's result, of type `kind`. If the system or the user is at fault on any rank, all raise `UserError`."""
     outcome: tuple[str | None, object]
     try:
@@ -18,7 +18,7 @@ def together(group: Group, work: Callable[[], object], kind: Any = NoneType) -> 
     except (UserError, OSError) as error:
         outcome = str(error), None
     outcomes = [
-        msgpack.decode(data, type=tuple[str | None, kind | None]) for data in group.share(msgpack.encode(outcome))
+        msgpack.decode(data, type=tuple[str | None, kind | None]) for data in comm.share(msgpack.encode(outcome))
     ]
     for failure, _ in outcomes:
         if failure is not None:
@@ -26,6 +26,6 @@ def together(group: Group, work: Callable[[], object], kind: Any = NoneType) -> 
     return [result for _, result in outcomes]
 
 
-def by_leader(group: Group, work: Callable[[], object], kind: Any = NoneType) -> Any:
+def by_leader(comm: Communicator, work: Callable[[], object], kind: Any = NoneType) -> Any:
     """Only rank 0 does the work, and every rank gets its result."""
-    return together(group, work if group.rank == 0 else lambda: None, kind)[0]
+    return together(comm, work if comm.rank == 0 else lambda: None, kind)[0]

@@ -1,15 +1,15 @@
-// The device's view of batch.py and seats.py.
+// The device's view of batch.py and requests.py.
 #pragma once
 #include "cuda/prelude.cuh"
 
 constexpr int MAX_DRAFTS = 7;
 constexpr int MAX_END_TOKENS = 16;
 
-struct Run {
-  int first_row, n_rows, n_live, position, seat, slot;
+struct SeqSpan {
+  int first_row, n_rows, n_live, position, req_index, slot;
 };
 
-struct Seat {
+struct RequestRecord {
   int length;  // tokens consumed, which is also the index of the last token
   int limit, slot, adjusted, constrained, top_k;
   float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
@@ -17,5 +17,5 @@ struct Seat {
   int end_tokens[MAX_END_TOKENS];
 };
 
-// An entry of a seat's counts is twice the times a token was generated, plus one if the prompt holds it.
+// An entry of a request's counts is twice the times a token was generated, plus one if the prompt holds it.
 constexpr int ONE_GENERATED = 2;

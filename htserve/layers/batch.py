@@ -7,14 +7,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Run(NamedTuple):
+class SeqSpan(NamedTuple):
     """One request's consecutive rows. Rows from `n_live` on are padding, which writes no KV and no state."""
 
     first_row: int
     n_rows: int
     n_live: int
     position: int  # of its first row
-    seat: int
+    req_index: int
     slot: int
 
     @property
@@ -25,28 +25,28 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # int32 [rows]
-    runs: Tensor  # int32 [runs, fields of Run]
-    width: int  # rows in the longest run
-    decoding: bool  # rows after a run's first are drafts, and no row's result may depend on the batch
+    seqs: Tensor  # int32 [sequences, fields of SeqSpan]
+    width: int  # rows in the longest sequence
+    decoding: bool  # rows after a sequence's first are drafts, and no row's result may depend on the batch
     tiled: bool  # matmuls take the fixed-order kernel, not cuBLAS
-    drafts: Tensor | None = None  # int32 [runs, MAX_DRAFTS]: what follows each request's last token, or -1
+    drafts: Tensor | None = None  # int32 [sequences, MAX_DRAFTS]: what follows each request's last token, or -1
 
     @property
     def n_rows(self) -> int:
         return self.tokens.shape[0]
 
     @property
-    def n_runs(self) -> int:
-        return self.runs.shape[0]
+    def n_seqs(self) -> int:
+        return self.seqs.shape[0]
 
     def column(self, field: str) -> Tensor:
-        return self.runs[:, Run._fields.index(field)]
+        return self.seqs[:, SeqSpan._fields.index(field)]
 
     @functools.cached_property
-    def host_runs(self) -> list[Run]:
+    def host_seqs(self) -> list[SeqSpan]:
         """For the plain twins only: on a GPU this would wait for the device."""
-        return [Run(*fields) for fields in self.runs.tolist()]
+        return [SeqSpan(*fields) for fields in self.seqs.tolist()]
 
     @property
-    def live_runs(self) -> list[Run]:
-        return [run for run in self.host_runs if run.n_live]
+    def live_seqs(self) -> list[SeqSpan]:
+        return [seq for seq in self.host_seqs if seq.n_live]

@@ -1,6 +1,6 @@
 // Gated DeltaNet's conv and delta rule: see gdn.py. A matrix's columns do not meet, so a block takes 32 of them, for
-// one value head of one run. It holds them in registers, and goes through the tokens a tile at a time.
-// Grid (DIM / 32, value heads, runs). Macros: TAPS, and those of gdn.cuh.
+// one value head of one sequence. It holds them in registers, and goes through the tokens a tile at a time.
+// Grid (DIM / 32, value heads, sequences). Macros: TAPS, and those of gdn.cuh.
 #include "layers/gdn.cuh"
 
 constexpr int TILE = 8;     // holds any replay, and any window
@@ -83,14 +83,14 @@ recurrence(HEAD_PARAMETERS, int decoding, const int* n_stored, const float* weig
   const int own = threadIdx.x / LANES, lane = threadIdx.x % LANES;
   let_next_kernel_start();
 
-  // The runs and the slot are from before this pass, so loading and replay happen while the projection still runs.
-  const Run run = runs[blockIdx.z];
-  if (!run.n_live) return wait_for_previous_kernel();
-  const Head head = HEAD(blockIdx.y, run);
+  // The sequences and the slot are from before this pass, so loading and replay happen while the projection still runs.
+  const SeqSpan seq = seqs[blockIdx.z];
+  if (!seq.n_live) return wait_for_previous_kernel();
+  const Head head = HEAD(blockIdx.y, seq);
   const auto dim = [&](int p) { return 2 * ((p < 2 * KEY_PAIRS ? p % KEY_PAIRS : blockIdx.x) * LANES + lane); };
   const auto channel = [&](int p) { return head.first_channel(p / KEY_PAIRS) + dim(p); };
-  const int stored = n_stored[run.slot * slot_stride], end = run.position + run.n_live;
-  const int certain = decoding ? run.position + 1 : end;
+  const int stored = n_stored[seq.slot * slot_stride], end = seq.position + seq.n_live;
+  const int certain = decoding ? seq.position + 1 : end;
   const float head_a = a[head.index], head_dt = dt[head.index];
   float2* saved = reinterpret_cast<float2*>(head.state->matrix);
   Matrix matrix;
@@ -100,22 +100,22 @@ recurrence(HEAD_PARAMETERS, int decoding, const int* n_stored, const float* weig
     conv.taps[p][i][lane] = make_float2(weights[channel(p) * TAPS + i], weights[(channel(p) + 1) * TAPS + i]);
   }
   UNROLL for (int back = 0; back < RING; back += TILE) {
-    const int position = run.position - 1 - min(back + own, RING - 1);
+    const int position = seq.position - 1 - min(back + own, RING - 1);
     const Inputs& kept = head.state->ring[max(position, 0) % RING];
     UNROLL for (int p = 0; p < PAIRS; p++)
       conv.recent[(u32)position % RECENT][p][lane] = position < 0 ? 0 : kept.qkv[p / KEY_PAIRS][dim(p) / 2];
     conv.beta_alpha[(u32)position % RECENT] = kept.beta_alpha;
   }
-  float2* output = outputs + ((i64)run.first_row * gridDim.y + head.index) * DIM / 2 + blockIdx.x * LANES + matrix.pair;
+  float2* output = outputs + ((i64)seq.first_row * gridDim.y + head.index) * DIM / 2 + blockIdx.x * LANES + matrix.pair;
   if (!stored) UNROLL for (int i = 0; i < DIM / 8; i++) matrix.rows[i] = float2{};
 
   NO_UNROLL for (int start = stored, stop; start < end; start = stop) {
-    const bool replays = start < run.position;
-    stop = replays ? run.position : min(start + TILE, end);
+    const bool replays = start < seq.position;
+    stop = replays ? seq.position : min(start + TILE, end);
     const int position = start + own;
-    if (start == run.position) __syncthreads(), wait_for_previous_kernel();  // new inputs take the oldest ones' place
+    if (start == seq.position) __syncthreads(), wait_for_previous_kernel();  // new inputs take the oldest ones' place
     if (!replays && position < stop) {
-      const i64 at = (i64)(run.first_row + position - run.position) * row_stride;
+      const i64 at = (i64)(seq.first_row + position - seq.position) * row_stride;
       float2 x[PAIRS];
       UNROLL for (int p = 0; p < PAIRS; p++) x[p] = *reinterpret_cast<const float2*>(qkv + at + channel(p));
       conv.beta_alpha[position % RECENT] = pack(beta[at + head.index], alpha[at + head.index]);

@@ -13,10 +13,10 @@ struct State {
 };
 
 #define HEAD_PARAMETERS                                                                                      \
-  const Run *runs, const float *qkv, const float *beta, const float *alpha, int row_stride, int n_key_heads, \
+  const SeqSpan *seqs, const float *qkv, const float *beta, const float *alpha, int row_stride, int n_key_heads, \
       float *slots, i64 slot_stride
-#define HEAD(index, run) \
-  Head{int(index), n_key_heads, reinterpret_cast<State*>(slots + run.slot * slot_stride) + (index)}
+#define HEAD(index, seq) \
+  Head{int(index), n_key_heads, reinterpret_cast<State*>(slots + seq.slot * slot_stride) + (index)}
 
 struct Head {
   int index, n_key_heads;

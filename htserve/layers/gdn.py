@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from htserve.cuda import Long
-from htserve.layers.batch import Batch, Run
+from htserve.layers.batch import Batch, SeqSpan
+from htserve.layers.context import RankContext, RowParallelLinear
 from htserve.layers.norm import rms_norm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta
-from htserve.layers.shard import Output, Shard
 from htserve.planning.plan import LayerShare
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -26,11 +26,11 @@ THREADS, BLOCK_COLUMNS = 128, 32  # as in gdn.cu
 
 
 class GatedDeltaNet:
-    def __init__(self, shard: Shard, share: LayerShare) -> None:
+    def __init__(self, ctx: RankContext, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
-        self._input = shard.weights.linear(prefix + "ssm_in") if share.gdn_heads else None
-        self._recurrence = Recurrence(shard, share) if share.gdn_heads else None
-        self._output = Output(shard, prefix + "ssm_out")
+        self._input = ctx.weights.linear(prefix + "ssm_in") if share.gdn_heads else None
+        self._recurrence = Recurrence(ctx, share) if share.gdn_heads else None
+        self._output = RowParallelLinear(ctx, prefix + "ssm_out")
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         if not (self._input and self._recurrence):
@@ -42,40 +42,40 @@ class GatedDeltaNet:
 class Recurrence:
     """The conv, the delta rule and the gated norm. Value head j pairs with key head j % n_key_heads."""
 
-    def __init__(self, shard: Shard, share: LayerShare) -> None:
-        config = shard.config.gdn
+    def __init__(self, ctx: RankContext, share: LayerShare) -> None:
+        config = ctx.config.gdn
         assert config is not None
-        self._shard, self._dim, self._n_taps = shard, config.head_dim, config.n_taps
+        self._ctx, self._dim, self._n_taps = ctx, config.head_dim, config.n_taps
         self._n_key_heads = len(share.gdn_heads)
         self._n_heads = self._n_key_heads * config.n_value_heads // config.n_key_heads
-        self._matrices, self._rings = shard.caches.gdn_heads(share, self._n_heads)
+        self._matrices, self._rings = ctx.caches.gdn_heads(share, self._n_heads)
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
-        self._weights = [shard.weights.vector(f"blk.{share.index}.{name}") for name in names]
-        if shard.gpu:
+        self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
+        if ctx.gpu:
             macros = {"DIM": self._dim, "RING": self._rings.shape[2]}
-            self._recurrence = shard.gpu.kernel(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
-            self._finish = shard.gpu.kernel(FINISH_SOURCE, "finish", **macros)
+            self._recurrence = ctx.gpu.kernel(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
+            self._finish = ctx.gpu.kernel(FINISH_SOURCE, "finish", **macros)
 
     def __call__(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Activations:
         """All four are fp32 [rows, ...] with one row stride."""
-        shard, n_columns = self._shard, self._n_heads * self._dim
-        if not shard.gpu:
+        ctx, n_columns = self._ctx, self._n_heads * self._dim
+        if not ctx.gpu:
             return Activations.of(None, self._plain(qkv, z, beta, alpha, batch), batch.tiled)
-        (taps, a, dt, norm), eps, n_stored = self._weights, shard.config.eps, shard.caches.n_stored
-        heads = batch.runs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, Long(n_stored.stride(0))
-        outputs, y = shard.empty(batch.n_rows, n_columns), shard.activations(batch, n_columns)
-        grid = self._dim // BLOCK_COLUMNS, self._n_heads, batch.n_runs
+        (taps, a, dt, norm), eps, n_stored = self._weights, ctx.config.eps, ctx.caches.n_stored
+        heads = batch.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, Long(n_stored.stride(0))
+        outputs, y = ctx.empty(batch.n_rows, n_columns), ctx.activations(batch, n_columns)
+        grid = self._dim // BLOCK_COLUMNS, self._n_heads, batch.n_seqs
         self._recurrence(grid, THREADS, *heads, batch.decoding, n_stored, taps, a, dt, eps, outputs)
-        grid = batch.width, batch.n_runs, -(-n_columns // (4 * THREADS))
+        grid = batch.width, batch.n_seqs, -(-n_columns // (4 * THREADS))
         self._finish(grid, THREADS, *heads, self._n_heads, outputs, z, norm, eps, *y.arguments)
         return y
 
     def _plain(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Tensor:
         inputs = torch.cat([self._by_head(qkv), beta[..., None], alpha[..., None]], -1).half()
         y = torch.zeros(batch.n_rows, self._n_heads, self._dim)
-        for run in batch.live_runs:
-            y[run.live_rows] = self._plain_run(inputs[run.live_rows], run, 1 if batch.decoding else run.n_live)
-        return rms_norm(y, self._weights[3], self._shard.config.eps).flatten(1) * silu(z)
+        for seq in batch.live_seqs:
+            y[seq.live_rows] = self._plain_seq(inputs[seq.live_rows], seq, 1 if batch.decoding else seq.n_live)
+        return rms_norm(y, self._weights[3], self._ctx.config.eps).flatten(1) * silu(z)
 
     def _by_head(self, channels: Tensor) -> Tensor:
         """[n, all q, all k, all v] -> [n, value heads, its q, k and v]."""
@@ -83,13 +83,13 @@ class Recurrence:
         repeats = self._n_heads // self._n_key_heads
         return torch.cat([q.repeat(1, repeats, 1), k.repeat(1, repeats, 1), v], -1)
 
-    def _plain_run(self, new: Tensor, run: Run, n_certain: int) -> Tensor:
-        (taps, a, dt, _), eps = self._weights, self._shard.config.eps
-        n_stored, n_tail = int(self._shard.caches.n_stored[run.slot]), self._n_taps - 1
-        ring = self._rings[run.slot, ..., : new.shape[-1]].transpose(0, 1)
-        earlier = torch.arange(n_stored - n_tail, run.position)
+    def _plain_seq(self, new: Tensor, seq: SeqSpan, n_certain: int) -> Tensor:
+        (taps, a, dt, _), eps = self._weights, self._ctx.config.eps
+        n_stored, n_tail = int(self._ctx.caches.n_stored[seq.slot]), self._n_taps - 1
+        ring = self._rings[seq.slot, ..., : new.shape[-1]].transpose(0, 1)
+        earlier = torch.arange(n_stored - n_tail, seq.position)
         inputs = torch.cat([ring[earlier % len(ring)].where(earlier[:, None, None] >= 0, 0), new]).float()
-        ring[torch.arange(run.position, run.position + len(new))[-len(ring) :] % len(ring)] = new[-len(ring) :]
+        ring[torch.arange(seq.position, seq.position + len(new))[-len(ring) :] % len(ring)] = new[-len(ring) :]
 
         windows = inputs[..., :-2].unfold(0, self._n_taps, 1)
         q, k, v = silu((windows * self._by_head(taps.T).permute(1, 2, 0)).sum(-1)).chunk(3, -1)
@@ -97,13 +97,13 @@ class Recurrence:
         k = k * torch.rsqrt(k.square().sum(-1, keepdim=True) + eps)
         beta, decay = inputs[n_tail:, :, -2].sigmoid(), torch.exp(a * softplus(inputs[n_tail:, :, -1] + dt))
 
-        state = self._matrices[run.slot].clone() if n_stored else torch.zeros_like(self._matrices[0])
+        state = self._matrices[seq.slot].clone() if n_stored else torch.zeros_like(self._matrices[0])
         outputs = []
         for t in range(len(q)):
             state *= decay[t, :, None, None]
             delta = beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state)
             state.addcmul_(k[t, :, :, None], delta)
             outputs.append((q[t, :, None] @ state)[:, 0])
-            if n_stored + t + 1 == run.position + n_certain:
-                self._matrices[run.slot] = state
+            if n_stored + t + 1 == seq.position + n_certain:
+                self._matrices[seq.slot] = state
         return torch.stack(outputs[-len(new) :])

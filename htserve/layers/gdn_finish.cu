@@ -1,5 +1,5 @@
 // What follows Gated DeltaNet's recurrence, because it concerns a whole head: the gated norm, and leaving the inputs in
-// the ring. A thread takes four dims. Grid (width, runs, value heads * DIM / 512). Macros: those of gdn.cuh.
+// the ring. A thread takes four dims. Grid (width, sequences, value heads * DIM / 512). Macros: those of gdn.cuh.
 #include "layers/gdn.cuh"
 #include "layers/quantization/gguf/activations.cuh"
 
@@ -13,19 +13,19 @@ finish(HEAD_PARAMETERS, int n_heads, const float* outputs, const float* z, const
   const int lane = threadIdx.x % LANES, index = (blockIdx.z * THREADS + threadIdx.x) / LANES, offset = blockIdx.x;
   const auto four = [&](const float* values) { return reinterpret_cast<const float4*>(values)[lane]; };
   let_next_kernel_start();
-  const Run run = runs[blockIdx.y];
-  const Head head = HEAD(min(index, n_heads - 1), run);  // spare threads repeat the last head
+  const SeqSpan seq = seqs[blockIdx.y];
+  const Head head = HEAD(min(index, n_heads - 1), seq);  // spare threads repeat the last head
   const float4 weight = four(norm);
   wait_for_previous_kernel();
-  if (offset >= run.n_rows) return;
+  if (offset >= seq.n_rows) return;
 
-  const int row = run.first_row + offset;
+  const int row = seq.first_row + offset;
   float4 result = {};
-  if (offset < run.n_live) {
+  if (offset < seq.n_live) {
     const i64 at = (i64)row * row_stride;
     const float4 x = four(outputs + ((i64)row * n_heads + head.index) * DIM), gate = four(z + at + head.index * DIM);
-    if (offset >= run.n_live - RING) {
-      Inputs& kept = head.state->ring[(run.position + offset) % RING];
+    if (offset >= seq.n_live - RING) {
+      Inputs& kept = head.state->ring[(seq.position + offset) % RING];
       float4 inputs[3];
       UNROLL for (int kind = 0; kind < 3; kind++) inputs[kind] = four(qkv + at + head.first_channel(kind));
       kept.beta_alpha = pack(beta[at + head.index], alpha[at + head.index]);

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from htserve.cuda import Long
-from htserve.layers.batch import Run
-from htserve.layers.shard import Shard
+from htserve.layers.batch import SeqSpan
+from htserve.layers.context import RankContext
 from htserve.planning.caches import KV_BLOCK, kv_row_values
 from htserve.planning.plan import LayerShare, Span
 
@@ -15,13 +15,13 @@ from htserve.planning.plan import LayerShare, Span
 class KvCache:
     """Rows of fp16, or of int8 with an fp16 scale for every 32. Of each page it holds the rank's `page_share`."""
 
-    def __init__(self, shard: Shard, share: LayerShare, n_kv_heads: int) -> None:
+    def __init__(self, ctx: RankContext, share: LayerShare, n_kv_heads: int) -> None:
         self.n_kv_heads = n_kv_heads
-        self.n_values = kv_row_values(shard.config)
-        self.quantized = shard.plan.kv_dtype == "q8_0"
-        self._page_tokens, self._share = shard.plan.page_tokens, shard.rank.page_share
-        self._rows = shard.caches.kv_rows(share, n_kv_heads, len(self._share))
-        self._page_tables = shard.seats.page_tables
+        self.n_values = kv_row_values(ctx.config)
+        self.quantized = ctx.plan.kv_dtype == "q8_0"
+        self._page_tokens, self._share = ctx.plan.page_tokens, ctx.rank.page_share
+        self._rows = ctx.caches.kv_rows(share, n_kv_heads, len(self._share))
+        self._page_tables = ctx.requests.page_tables
         self.row_bytes = self._rows.shape[-1]
         # What a kernel needs for kv_cache.cuh.
         self.macros = {
@@ -33,11 +33,11 @@ class KvCache:
         }
         self.arguments = (self._rows, Long(self._rows.stride(0)), self._page_tables, self._page_tables.stride(0))
 
-    def write(self, run: Run, values: Tensor) -> None:
+    def write(self, seq: SeqSpan, values: Tensor) -> None:
         """The plain twin of the kernels' stores. values: fp32 [live rows, KV heads, n_values]."""
-        positions, pages, offsets = self._locate(run.seat, run.position, run.position + run.n_live)
-        if len(positions) < run.n_live:
-            values = values[positions - run.position]
+        positions, pages, offsets = self._locate(seq.req_index, seq.position, seq.position + seq.n_live)
+        if len(positions) < seq.n_live:
+            values = values[positions - seq.position]
         if self.quantized:
             blocks = values.unflatten(-1, (-1, KV_BLOCK))
             scales = blocks.abs().amax(-1, keepdim=True) / 127
@@ -47,9 +47,9 @@ class KvCache:
             rows = values.half().view(torch.uint8)
         self._rows[pages, :, offsets, : rows.shape[-1]] = rows
 
-    def read(self, run: Run) -> tuple[Tensor, Tensor]:
-        """The positions cached here up to the run's end, and their values, fp32 [KV heads, positions, n_values]."""
-        positions, pages, offsets = self._locate(run.seat, 0, run.position + run.n_live)
+    def read(self, seq: SeqSpan) -> tuple[Tensor, Tensor]:
+        """The positions cached here up to the span's end, and their values, fp32 [KV heads, positions, n_values]."""
+        positions, pages, offsets = self._locate(seq.req_index, 0, seq.position + seq.n_live)
         rows = self._rows.view(torch.float16)[pages, :, offsets].transpose(0, 1)
         if not self.quantized:
             return positions, rows.float()
@@ -57,9 +57,9 @@ class KvCache:
         scales = rows[..., self.n_values // 2 :][..., : self.n_values // KV_BLOCK, None]
         return positions, (quants * scales.float()).flatten(-2)
 
-    def _locate(self, seat: int, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _locate(self, req_index: int, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
         positions, page_numbers, offsets = _cached_places(start, stop, self._page_tokens, self._share)
-        return positions, self._page_tables[seat].index_select(0, page_numbers), offsets
+        return positions, self._page_tables[req_index].index_select(0, page_numbers), offsets
 
 
 @functools.lru_cache(16)  # every layer of a pass asks for the same

@@ -1,12 +1,13 @@
-"""DeepSeek's attention mixer, which caches one compressed row a token for all heads.
+"""Multi-head latent attention (MLA), DeepSeek's mixer, which caches one compressed row a token for all heads.
 
-A head's keys and values are linear in that row's latent, so they are never formed: the query is multiplied by the key
-matrix instead, and the attended latent by the value matrix.
+A head's keys and values are linear in that row's latent, so they are never formed (weight absorption): the query is
+multiplied by the key matrix instead, and the attended latent by the value matrix.
 """
 
 from torch import Tensor
 
 from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext, RowParallelLinear
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.latent_rotary import LatentRotary
 from htserve.layers.norm import Norm
@@ -15,34 +16,33 @@ from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.heads import HeadLinear
 from htserve.layers.quantization.gguf.stack import Stack
 from htserve.layers.residual import Delta, Residual
-from htserve.layers.shard import Output, Shard
 from htserve.planning.config import LatentConfig
 from htserve.planning.plan import LayerShare
 
 
 class LatentAttention:
-    """A rank with heads computes the whole row, and normally caches it. When KV is spread, it is as in `Attention`."""
+    """A rank with heads computes the whole row, and normally caches it. Context parallelism is as in `Attention`."""
 
-    def __init__(self, shard: Shard, share: LayerShare) -> None:
-        config = shard.config.latent
+    def __init__(self, ctx: RankContext, share: LayerShare) -> None:
+        config = ctx.config.latent
         assert config is not None
-        self._shard, self._heads, self._spread = shard, share.heads, shard.plan.kv_spread
+        self._ctx, self._heads, self._context_parallel = ctx, share.heads, ctx.plan.context_parallel
         self._sizes = [config.kv_rank, config.rope_dim]
-        self._own = Projections(shard, share, config) if share.heads else None
-        self._output = Output(shard, f"blk.{share.index}.attn_output")
-        self._caches = bool((self._spread or share.heads) and shard.rank.page_share)
-        self._merge = Merge(shard, config.kv_rank)
+        self._own = Projections(ctx, share, config) if share.heads else None
+        self._output = RowParallelLinear(ctx, f"blk.{share.index}.attn_output")
+        self._caches = bool((self._context_parallel or share.heads) and ctx.rank.page_share)
+        self._merge = Merge(ctx, config.kv_rank)
         if self._caches:
-            cache = KvCache(shard, share, 1)
-            self._rotary = LatentRotary(shard, share.index, cache)
-            self._attend = PagedAttention(shard, cache, cache.n_values, config.kv_rank)
+            cache = KvCache(ctx, share, 1)
+            self._rotary = LatentRotary(ctx, share.index, cache)
+            self._attend = PagedAttention(ctx, cache, cache.n_values, config.kv_rank)
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         rank, latents = self._sizes[0], self._attended(x, batch)
         if not self._own:
             return self._output(None, batch)
         values = self._own.values(latents[..., :rank]).flatten(1)
-        return self._output(Activations.of(self._shard.gpu, values, batch.tiled), batch)
+        return self._output(Activations.of(self._ctx.gpu, values, batch.tiled), batch)
 
     def remember(self, x: Activations, batch: Batch) -> None:
         """Only caches the rows."""
@@ -52,49 +52,49 @@ class LatentAttention:
 
     def _attended(self, x: Activations, batch: Batch) -> Tensor:
         """One split of a partial, for this rank's heads."""
-        shard, inputs = self._shard, self._project(x, batch, with_queries=True)
+        ctx, inputs = self._ctx, self._project(x, batch, with_queries=True)
         if self._caches:
             merged = self._merge.to_one_split(self._attend(self._rotary(*inputs, batch), batch))
         else:
-            merged = shard.empty(*inputs[0].shape[:2], self._sizes[0] + 4).fill_(-float("inf"))
-        if not self._spread:
+            merged = ctx.empty(*inputs[0].shape[:2], self._sizes[0] + 4).fill_(-float("inf"))
+        if not self._context_parallel:
             return merged
-        return self._merge.to_one_split(shard.group.all_gather(merged)[:, :, self._heads.start : self._heads.stop])
+        return self._merge.to_one_split(ctx.tp.all_gather(merged)[:, :, self._heads.start : self._heads.stop])
 
     def _project(self, x: Activations, batch: Batch, with_queries: bool) -> tuple[Tensor, Tensor, Tensor]:
         """`LatentRotary`'s inputs. To pool them each value is zero on all ranks but one, so that their sum is exact."""
         own = self._own and self._own(x, batch, with_queries)
-        if own and not self._spread:
+        if own and not self._context_parallel:
             return own
-        n_heads = self._shard.config.attention.n_heads if with_queries and self._spread else 0
-        pooled = self._shard.zeros(batch.n_rows, n_heads + 1, sum(self._sizes))
+        n_heads = self._ctx.config.attention.n_heads if with_queries and self._context_parallel else 0
+        pooled = self._ctx.zeros(batch.n_rows, n_heads + 1, sum(self._sizes))
         (q_latent, q_rope), kv = pooled[:, :-1].split(self._sizes, 2), pooled[:, -1]
         if own:
             heads = slice(self._heads.start, self._heads.stop)
             q_latent[:, heads], q_rope[:, heads] = own[:2]
             if heads.start == 0:
                 kv.copy_(own[2])
-        if self._spread:
-            self._shard.group.all_reduce(pooled)
+        if self._context_parallel:
+            self._ctx.tp.all_reduce(pooled)
         return q_latent, q_rope, kv
 
 
 class Projections:
     """The matrices of a rank's heads. Older files join each head's key and value rows in `attn_kv_b`."""
 
-    def __init__(self, shard: Shard, share: LayerShare, config: LatentConfig) -> None:
-        prefix, weights, n_heads = f"blk.{share.index}.", shard.weights, len(share.heads)
-        self._shard, self._config = shard, config
+    def __init__(self, ctx: RankContext, share: LayerShare, config: LatentConfig) -> None:
+        prefix, weights, n_heads = f"blk.{share.index}.", ctx.weights, len(share.heads)
+        self._ctx, self._config = ctx, config
         self._input = weights.linear(prefix + "attn_a")
         if config.q_rank:
-            self._q_norm, self._q_b = Norm(shard, prefix + "attn_q_a_norm"), weights.linear(prefix + "attn_q_b")
+            self._q_norm, self._q_b = Norm(ctx, prefix + "attn_q_a_norm"), weights.linear(prefix + "attn_q_b")
         if joined := prefix + "attn_kv_b" in weights:
             (both,) = Stack.parts(weights, prefix + "attn_kv_b", n_heads)
             keys, values = both.split(config.nope_dim, config.value_dim)
         else:
             (keys,), (values,) = (Stack.parts(weights, f"{prefix}attn_{part}_b", n_heads) for part in "kv")
-        self._absorb = HeadLinear(shard.gpu, keys, transposed=joined)
-        self.values = HeadLinear(shard.gpu, values)
+        self._absorb = HeadLinear(ctx.gpu, keys, transposed=joined)
+        self.values = HeadLinear(ctx.gpu, values)
 
     def __call__(self, x: Activations, batch: Batch, with_queries: bool) -> tuple[Tensor, Tensor, Tensor]:
         config, (q, kv) = self._config, self._input(x)

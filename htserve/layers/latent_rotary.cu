@@ -1,11 +1,11 @@
 // See latent_rotary.py. A warp takes one row's query head or, after the heads, its cached row.
-// Grid (width, runs, (heads + 1) / WARPS). Macros: ROPE_DIM, and those of kv_cache.cuh.
+// Grid (width, sequences, (heads + 1) / WARPS). Macros: ROPE_DIM, and those of kv_cache.cuh.
 #include "layers/kv_cache.cuh"
 
 constexpr int RANK = ROW_VALUES - ROPE_DIM, WARPS = 4;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-latent_rotary(const Run* runs, const float* q_latent, int latent_row_stride, int latent_head_stride,
+latent_rotary(const SeqSpan* seqs, const float* q_latent, int latent_row_stride, int latent_head_stride,
               const float* q_rope, int rope_row_stride, int rope_head_stride, int n_heads, const float* kv,
               int kv_stride, const float* norm, float eps, const float* frequencies, float magnitude, u8* pages,
               i64 page_bytes, const int* page_tables, int table_stride, u16* queries) {
@@ -13,10 +13,10 @@ latent_rotary(const Run* runs, const float* q_latent, int latent_row_stride, int
   const bool is_query = head < n_heads;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const Run run = runs[blockIdx.y];
-  const i64 row = run.first_row + blockIdx.x;
-  const int position = run.position + blockIdx.x;
-  if ((int)blockIdx.x >= run.n_live || head > n_heads || !(is_query || is_cached(position))) return;
+  const SeqSpan seq = seqs[blockIdx.y];
+  const i64 row = seq.first_row + blockIdx.x;
+  const int position = seq.position + blockIdx.x;
+  if ((int)blockIdx.x >= seq.n_live || head > n_heads || !(is_query || is_cached(position))) return;
 
   kv += row * kv_stride;
   const float* latent = is_query ? q_latent + row * latent_row_stride + head * latent_head_stride : kv;
@@ -40,7 +40,7 @@ latent_rotary(const Run* runs, const float* q_latent, int latent_row_stride, int
   }
   const float scale = rsqrtf(warp_sum(sum) / RANK + eps);
   UNROLL for (int i = 0; i < RANK / 32; i++) x[ROPE_DIM / 32 + i] *= scale * norm[32 * i + lane];
-  const int page = page_tables[run.seat * table_stride + position / PAGE_TOKENS];
+  const int page = page_tables[seq.req_index * table_stride + position / PAGE_TOKENS];
   u8* cached = pages + row_offset(page_bytes, page, 0, n_cached(position));
   UNROLL for (int i = 0; i < ROW_VALUES / 32; i++) store_block(cached, 32 * i, x[i]);
 }

@@ -6,22 +6,20 @@ import torch
 from torch import Tensor
 
 from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, Projection, Residual, evaluate
-from htserve.layers.shard import Shard
 
 SOURCE = Path(__file__).with_suffix(".cu")
 
 
 class Norm:
-    def __init__(self, shard: Shard, name: str) -> None:
-        self._shard = shard
-        self._weight = shard.weights.vector(f"{name}.weight")
+    def __init__(self, ctx: RankContext, name: str) -> None:
+        self._ctx = ctx
+        self._weight = ctx.weights.vector(f"{name}.weight")
         self._n_columns = self._weight.shape[0]
         self._threads = min(1024, -(-self._n_columns // 256) * 32)
-        self._kernel = shard.gpu and shard.gpu.kernel(
-            SOURCE, "rms_norm", COLUMNS=self._n_columns, THREADS=self._threads
-        )
+        self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rms_norm", COLUMNS=self._n_columns, THREADS=self._threads)
 
     def __call__(self, x: Residual, batch: Batch) -> Activations:
         """After a `Projection` this launches that product instead, and the next one finishes the norm."""
@@ -29,22 +27,22 @@ class Norm:
             return Activations.of(None, self.floats(x), batch.tiled)
         delta = x.take_pending()
         if isinstance(delta, Projection):
-            return delta.linear.add_and_norm(delta.x, x.values, self._weight, self._shard.config.eps, x.new_counters())
-        y = self._shard.activations(batch, self._n_columns)
+            return delta.linear.add_and_norm(delta.x, x.values, self._weight, self._ctx.config.eps, x.new_counters())
+        y = self._ctx.activations(batch, self._n_columns)
         self._launch(x.values, delta, None, *y.arguments)
         return y
 
     def floats(self, x: Residual) -> Tensor:
         if not self._kernel:
-            return rms_norm(x.settle(), self._weight, self._shard.config.eps)
-        y = self._shard.empty(*x.values.shape)
+            return rms_norm(x.settle(), self._weight, self._ctx.config.eps)
+        y = self._ctx.empty(*x.values.shape)
         self._launch(x.values, x.take_pending(), y, None, 0, 0)
         return y
 
     def _launch(self, x: Tensor, delta: Delta | None, *outputs: Tensor | int | None) -> None:
         assert self._kernel
         pending = None if delta is None else evaluate(delta)
-        self._kernel((len(x),), self._threads, x, x.stride(0), pending, self._weight, self._shard.config.eps, *outputs)
+        self._kernel((len(x),), self._threads, x, x.stride(0), pending, self._weight, self._ctx.config.eps, *outputs)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,4 +1,4 @@
-// Flash attention over the paged cache: see paged_attention.py. Grid (query groups * splits, KV heads, runs).
+// Flash attention over the paged cache: see paged_attention.py. Grid (query groups * splits, KV heads, sequences).
 //
 // A *query* is one pair of row and query head. A block takes 16 a warp, all of one KV head, so a verify window reads
 // each cached row once. Split s takes tiles s, s + n_splits, ... counted from the request's first token, and a tile
@@ -141,32 +141,32 @@ struct Queries {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-attend(const Run* runs, const u16* queries, int n_heads, float scale, const u8* pages, i64 page_bytes,
+attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const u8* pages, i64 page_bytes,
        const int* page_tables, int table_stride, int n_splits, float* partial, i64 split_stride) {
   const int lane = threadIdx.x % 32, t = lane % 4, per_row = n_heads / gridDim.y, split = blockIdx.x % n_splits;
   // The last queries see the most tokens, so they start first.
   const int block_first = (gridDim.x - 1 - blockIdx.x) / n_splits * QUERIES;
   const int warp_first = block_first + threadIdx.x / (32 * TEAM) * 16;
   let_next_kernel_start();
-  const Run run = runs[blockIdx.z];
+  const SeqSpan seq = seqs[blockIdx.z];
   const auto n_visible = [&](int first, int count) {  // to the last live one of these queries
-    const int row = min((first + count - 1) / per_row, run.n_live - 1);
-    return first / per_row < run.n_live ? n_cached(run.position + row + 1) : 0;
+    const int row = min((first + count - 1) / per_row, seq.n_live - 1);
+    return first / per_row < seq.n_live ? n_cached(seq.position + row + 1) : 0;
   };
   const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
-  Tiles tiles = {pages, page_bytes, page_tables + run.seat * table_stride, block_tokens, n_splits * TILE,
+  Tiles tiles = {pages, page_bytes, page_tables + seq.req_index * table_stride, block_tokens, n_splits * TILE,
                  split * TILE + lane};
   tiles.look_up();
   // Tiles that earlier passes cached can be on their way before this pass's queries are ready.
-  if ((split + (STAGES - 2) * n_splits + 1) * TILE > n_cached(run.position)) wait_for_previous_kernel();
+  if ((split + (STAGES - 2) * n_splits + 1) * TILE > n_cached(seq.position)) wait_for_previous_kernel();
   UNROLL for (int i = 0; i < STAGES - 1; i++) tiles.request();
   wait_for_previous_kernel();
 
   Queries own;
-  i64 index[2];  // among all rows' heads, or -1 beyond the run
+  i64 index[2];  // among all rows' heads, or -1 beyond the sequence
   UNROLL for (int h = 0; h < 2; h++) {
     const int query = warp_first + lane / 4 + 8 * h, row = query / per_row;
-    index[h] = row < run.n_rows ? (i64)(run.first_row + row) * n_heads + blockIdx.y * per_row + query % per_row : -1;
+    index[h] = row < seq.n_rows ? (i64)(seq.first_row + row) * n_heads + blockIdx.y * per_row + query % per_row : -1;
     own.n_visible[h] = n_visible(query, 1);
     const u32* source = reinterpret_cast<const u32*>(queries + index[h] * KEY_DIM + own_half() * OWN_KEY) + t;
     UNROLL for (int d = 0; d < OWN_KEY / 8; d++)

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache, in two steps: partial results over splits of the KV, then their merge.
+"""Causal attention over the paged cache, by flash-decoding: partial results over splits of the KV, then their merge.
 
 A *partial* is fp32 [splits, rows, heads, value_dim + 4]: the softmax-weighted values, then log2 of the sum of the
 weights. That is -inf, and the values are undefined, where a split holds nothing that the row may see.
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from htserve.cuda import MAX_SHARED_BYTES, Long
 from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.shard import Shard
 from htserve.planning.figures import MAX_ATTENTION_SPLITS
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -25,34 +25,34 @@ WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a lon
 
 
 class PagedAttention:
-    def __init__(self, shard: Shard, cache: KvCache, key_dim: int, value_dim: int) -> None:
+    def __init__(self, ctx: RankContext, cache: KvCache, key_dim: int, value_dim: int) -> None:
         """A cached row starts with the key and ends with the value."""
-        self._shard, self._cache = shard, cache
+        self._ctx, self._cache = ctx, cache
         self._key_dim, self._value_dim = key_dim, value_dim
-        self._scale = shard.config.attention.scale * math.log2(math.e)  # weights are powers of two
+        self._scale = ctx.config.attention.scale * math.log2(math.e)  # weights are powers of two
         self._halved = key_dim > WARP_DIM
-        if shard.gpu:
+        if ctx.gpu:
             tile_bytes = TILE * (2 * cache.n_values + 16)
             stage_bytes, fixed_bytes = (TILE * cache.row_bytes, tile_bytes) if cache.quantized else (tile_bytes, 0)
             scores_bytes = self._halved * WARPS * 16 * TILE * 4
             n_stages = min(3, (MAX_SHARED_BYTES - scores_bytes - fixed_bytes) // stage_bytes)
             self._shared_bytes = fixed_bytes + n_stages * stage_bytes
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "STAGES": n_stages, **cache.macros}
-            self._kernel = shard.gpu.kernel(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
+            self._kernel = ctx.gpu.kernel(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
 
     def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
         """queries: [rows, heads, key_dim]. Returns a partial."""
-        gpu, n_kv_heads = self._shard.gpu, self._cache.n_kv_heads
+        gpu, n_kv_heads = self._ctx.gpu, self._cache.n_kv_heads
         if not gpu:
             return self._plain(queries, batch)
         n_rows, n_heads, _ = queries.shape
         n_groups = -(-batch.width * n_heads // (n_kv_heads * (8 if self._halved else 16) * WARPS))
         # Splits fill the card. They fix the order of summation, so in decoding they may not depend on the batch.
-        n_blocks = n_kv_heads if batch.decoding else n_kv_heads * n_groups * batch.n_runs
+        n_blocks = n_kv_heads if batch.decoding else n_kv_heads * n_groups * batch.n_seqs
         n_splits = max(1, min(MAX_ATTENTION_SPLITS, gpu.n_sms // n_blocks))
-        partial = self._shard.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
+        partial = self._ctx.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
         self._kernel(
-            (n_groups * n_splits, n_kv_heads, batch.n_runs), 32 * WARPS, batch.runs, queries, n_heads,
+            (n_groups * n_splits, n_kv_heads, batch.n_seqs), 32 * WARPS, batch.seqs, queries, n_heads,
             self._scale, *self._cache.arguments, n_splits, partial, Long(partial.stride(0)),
             shared_bytes=self._shared_bytes,
         )  # fmt: skip
@@ -60,44 +60,44 @@ class PagedAttention:
 
     def _plain(self, queries: Tensor, batch: Batch) -> Tensor:
         partial = torch.full((1, *queries.shape[:2], self._value_dim + 4), -torch.inf)
-        for run in batch.live_runs:
-            positions, rows = self._cache.read(run)
+        for seq in batch.live_seqs:
+            positions, rows = self._cache.read(seq)
             if not len(positions):
                 continue
-            q = queries[run.live_rows].transpose(0, 1).reshape(self._cache.n_kv_heads, -1, self._key_dim)
-            scores = torch.bmm(q * self._scale, rows[..., : self._key_dim].mT).view(-1, run.n_live, len(positions))
-            if run.n_live > 1:
+            q = queries[seq.live_rows].transpose(0, 1).reshape(self._cache.n_kv_heads, -1, self._key_dim)
+            scores = torch.bmm(q * self._scale, rows[..., : self._key_dim].mT).view(-1, seq.n_live, len(positions))
+            if seq.n_live > 1:
                 scores.masked_fill_(
-                    positions > torch.arange(run.position, run.position + run.n_live)[:, None], -torch.inf
+                    positions > torch.arange(seq.position, seq.position + seq.n_live)[:, None], -torch.inf
                 )
             peak = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0)
             total = scores.sub_(peak).exp2_().sum(-1, keepdim=True)
             values = torch.bmm(scores.view(*q.shape[:2], -1), rows[..., -self._value_dim :]).view(*total.shape[:2], -1)
             result = torch.cat([values / total, peak + total.log2()], -1)
-            partial[0, run.live_rows, :, : self._value_dim + 1] = result.transpose(0, 1)
+            partial[0, seq.live_rows, :, : self._value_dim + 1] = result.transpose(0, 1)
         return partial
 
 
 class Merge:
     """Joins the splits of a partial, in their order."""
 
-    def __init__(self, shard: Shard, value_dim: int) -> None:
-        self._shard, self._value_dim = shard, value_dim
+    def __init__(self, ctx: RankContext, value_dim: int) -> None:
+        self._ctx, self._value_dim = ctx, value_dim
         self._threads = -(-value_dim // 64) * 32
-        self._kernel = shard.gpu and shard.gpu.kernel(MERGE_SOURCE, "merge", VALUE_DIM=value_dim, THREADS=self._threads)
+        self._kernel = ctx.gpu and ctx.gpu.kernel(MERGE_SOURCE, "merge", VALUE_DIM=value_dim, THREADS=self._threads)
 
     def __call__(self, partial: Tensor, gates: Tensor | None, batch: Batch) -> Activations:
         """The heads' results side by side, times sigmoid(gates), which are fp32 [rows, heads, value_dim]."""
         if not self._kernel:
             values = self.to_one_split(partial)[..., : self._value_dim]
             return Activations.of(None, (values if gates is None else values * gates.sigmoid()).flatten(1), batch.tiled)
-        y = self._shard.activations(batch, partial.shape[2] * self._value_dim)
+        y = self._ctx.activations(batch, partial.shape[2] * self._value_dim)
         self._launch(partial, None, gates, *((0, 0) if gates is None else gates.stride()[:2]), *y.arguments)
         return y
 
     def to_one_split(self, partial: Tensor) -> Tensor:
         if self._kernel:
-            merged = self._shard.empty(*partial.shape[1:])
+            merged = self._ctx.empty(*partial.shape[1:])
             self._launch(partial, merged, None, 0, 0, None, 0, 0)
             return merged
         totals = partial[..., self._value_dim, None]

@@ -1,4 +1,4 @@
-// See rotary.py. A warp takes one head of one row: a query, a key or a value. Grid (width, runs, heads / WARPS).
+// See rotary.py. A warp takes one head of one row: a query, a key or a value. Grid (width, sequences, heads / WARPS).
 // Macros: PAIRS, INTERLEAVED, and those of kv_cache.cuh.
 #include "layers/kv_cache.cuh"
 
@@ -6,18 +6,18 @@ constexpr int DIM = ROW_VALUES / 2, WARPS = 4;
 constexpr int TURNS = (PAIRS + 31) / 32;  // the pairs that a lane turns
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-rotary(const Run* runs, const float* q, const float* k, const float* v, int row_stride, int q_head_stride, int n_heads,
-       int n_kv_heads, const float* q_norm, const float* k_norm, float eps, const float* frequencies, float magnitude,
-       u8* pages, i64 page_bytes, const int* page_tables, int table_stride, u16* queries) {
+rotary(const SeqSpan* seqs, const float* q, const float* k, const float* v, int row_stride, int q_head_stride,
+       int n_heads, int n_kv_heads, const float* q_norm, const float* k_norm, float eps, const float* frequencies,
+       float magnitude, u8* pages, i64 page_bytes, const int* page_tables, int table_stride, u16* queries) {
   __shared__ float staged[WARPS][DIM];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.z * WARPS + warp;
   const bool is_query = head < n_heads, is_value = head >= n_heads + n_kv_heads;
   const int kv_head = head - n_heads - is_value * n_kv_heads;
   let_next_kernel_start();
-  const Run run = runs[blockIdx.y];
-  const int row = run.first_row + blockIdx.x, position = run.position + blockIdx.x;
-  const bool needed = (int)blockIdx.x < run.n_live && kv_head < n_kv_heads && (is_query || is_cached(position));
-  const int page = needed ? page_tables[run.seat * table_stride + position / PAGE_TOKENS] : 0;
+  const SeqSpan seq = seqs[blockIdx.y];
+  const int row = seq.first_row + blockIdx.x, position = seq.position + blockIdx.x;
+  const bool needed = (int)blockIdx.x < seq.n_live && kv_head < n_kv_heads && (is_query || is_cached(position));
+  const int page = needed ? page_tables[seq.req_index * table_stride + position / PAGE_TOKENS] : 0;
   const float* weight = is_value ? nullptr : is_query ? q_norm : k_norm;
   float weights[DIM / 32], sines[TURNS], cosines[TURNS];
   if (weight) UNROLL for (int i = 0; i < DIM / 32; i++) weights[i] = weight[32 * i + lane];

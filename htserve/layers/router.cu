@@ -1,4 +1,4 @@
-// From a router's logits to choices: see router.py. A warp takes a row. Grid (width / WARPS, runs).
+// From a router's logits to choices: see router.py. A warp takes a row. Grid (width / WARPS, sequences).
 // Macros: EXPERTS, USED, GROUPS, GROUPS_USED, SIGMOID, NORMALIZE.
 #include "layers/batch.cuh"
 #include "layers/floats.cuh"
@@ -46,19 +46,19 @@ DEV void keep_best_groups(u32 (&keys)[PER_LANE]) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-choose(const Run* runs, const float* logits, const float* shared_logits, int stride, const float* bias, float scale,
+choose(const SeqSpan* seqs, const float* logits, const float* shared_logits, int stride, const float* bias, float scale,
        Choice* choices) {
   __shared__ float all_scores[WARPS][32 * PER_LANE];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, in_run = blockIdx.x * WARPS + warp;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, in_seq = blockIdx.x * WARPS + warp;
   let_next_kernel_start();
   float biases[PER_LANE];
   UNROLL for (int i = 0; i < PER_LANE; i++) biases[i] = bias && 32 * i + lane < EXPERTS ? bias[32 * i + lane] : 0.f;
   wait_for_previous_kernel();
 
-  const Run run = runs[blockIdx.y];
-  const int row = run.first_row + in_run;
-  if (in_run >= run.n_live) {
-    if (in_run < run.n_rows && lane < SLOTS) choices[row * SLOTS + lane] = {-1, 0.f};
+  const SeqSpan seq = seqs[blockIdx.y];
+  const int row = seq.first_row + in_seq;
+  if (in_seq >= seq.n_live) {
+    if (in_seq < seq.n_rows && lane < CHOICES) choices[row * CHOICES + lane] = {-1, 0.f};
     return;
   }
   const float shared_logit = shared_logits ? shared_logits[row * stride] : INF;
@@ -79,12 +79,12 @@ choose(const Run* runs, const float* logits, const float* shared_logits, int str
   }
   if (GROUPS > 1) keep_best_groups(keys);
   int expert = 0;
-  UNROLL for (int slot = 0; slot < USED; slot++) {
+  UNROLL for (int nth = 0; nth < USED; nth++) {
     const int best = take_best(keys).index;
-    if (lane == slot) expert = best;
+    if (lane == nth) expert = best;
   }
   __syncwarp();
   float weight = lane < USED ? all_scores[warp][expert] : 0.f;
   if (NORMALIZE) weight /= warp_sum(weight) + 1e-20f;
-  if (lane < SLOTS) choices[row * SLOTS + lane] = {expert, lane < USED ? weight * scale : sigmoid(shared_logit)};
+  if (lane < CHOICES) choices[row * CHOICES + lane] = {expert, lane < USED ? weight * scale : sigmoid(shared_logit)};
 }

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from htserve.cuda import Gpu
 from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.shard import Shard
 from htserve.planning.config import MoeConfig
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -18,17 +18,17 @@ WARPS = 4
 class Router:
     """Cards round differently, and a near tie must not send a token two ways. So rank 0 chooses for all."""
 
-    def __init__(self, shard: Shard, index: int, config: MoeConfig) -> None:
-        self._shard, self._n_slots = shard, config.n_used + 1
-        self._logits = shard.weights.linear(f"blk.{index}.ffn_gate_inp")
-        self._choose = Chooser(shard.gpu, config, shard.optional_vector(f"blk.{index}.exp_probs_b.bias"))
+    def __init__(self, ctx: RankContext, index: int, config: MoeConfig) -> None:
+        self._ctx, self._n_choices = ctx, config.n_used + 1
+        self._logits = ctx.weights.linear(f"blk.{index}.ffn_gate_inp")
+        self._choose = Chooser(ctx.gpu, config, ctx.optional_vector(f"blk.{index}.exp_probs_b.bias"))
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         """Choices, as quantization/gguf/experts.py describes them."""
-        choices = self._shard.empty(batch.n_rows, self._n_slots, 2, dtype=torch.int32)
-        if self._shard.group.rank == 0:
+        choices = self._ctx.empty(batch.n_rows, self._n_choices, 2, dtype=torch.int32)
+        if self._ctx.tp.rank == 0:
             self._choose(choices, batch, *self._logits(x))
-        return self._shard.group.broadcast(choices, 0)
+        return self._ctx.tp.broadcast(choices, 0)
 
 
 class Chooser:
@@ -49,15 +49,15 @@ class Chooser:
         """fp32 [rows, experts] and [rows, 1], with one stride. Without a logit, the shared expert weighs 1."""
         if self._kernel:
             self._kernel(
-                (-(-batch.width // WARPS), batch.n_runs), 32 * WARPS, batch.runs, logits, shared_logits,
+                (-(-batch.width // WARPS), batch.n_seqs), 32 * WARPS, batch.seqs, logits, shared_logits,
                 logits.stride(0), self._bias, self._config.scale, choices,
             )  # fmt: skip
             return
         experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
         experts[:, :-1], weights[:, :-1] = self._plain(logits)
         experts[:, -1:], weights[:, -1:] = 0, 1 if shared_logits is None else shared_logits.sigmoid()
-        for run in batch.host_runs:
-            padding = slice(run.live_rows.stop, run.first_row + run.n_rows)
+        for seq in batch.host_seqs:
+            padding = slice(seq.live_rows.stop, seq.first_row + seq.n_rows)
             experts[padding], weights[padding] = -1, 0
 
     def _plain(self, logits: Tensor) -> tuple[Tensor, Tensor]:

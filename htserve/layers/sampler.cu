@@ -1,11 +1,11 @@
 // See sampler.py. Nothing is sorted, and ranks exchange no logits:
-//   score   adjusts the logits and finds the peak
-//   tally   three histograms of how far tokens lie below the peak: a coarse one, then a fine one within the bin where
-//           top-k ends, and one within the bin where top-p ends
-//   race    adds noise to the tokens above the cut and finds each block's leader
-//   choose  takes the best leader
+//   score          adjusts the logits and finds the peak
+//   histogram      radix select by three histograms of how far tokens lie below the peak: a coarse one, then a fine
+//                  one within the bin where top-k ends, and one within the bin where top-p ends
+//   gumbel_argmax  adds noise to the tokens above the cut and finds each block's leader
+//   choose         takes the best leader
 // Histograms hold integers, so their sums depend on neither the order of the atomics nor the split of the vocabulary.
-// Grid (BLOCKS, width, runs). What ranks have gathered is [ranks, rows, ...].
+// Grid (BLOCKS, width, sequences). What ranks have gathered is [ranks, rows, ...].
 #include "layers/batch.cuh"
 
 constexpr int BLOCKS = 64, THREADS = 256, BINS = 1024, ROUNDS = 3;
@@ -60,20 +60,20 @@ DEV float gumbel(u64 seed, int position, int token) {
 }
 
 struct Row {
-  Run run;
-  const Seat& seat;
+  SeqSpan seq;
+  const RequestRecord& request;
   int index, position, n_rows;
   bool live, sampled;
 
-  DEV Row(const Run* runs, const Seat* seats) : run(runs[blockIdx.z]), seat(seats[run.seat]) {
-    index = run.first_row + blockIdx.y, position = run.position + blockIdx.y, n_rows = gridDim.y * gridDim.z;
-    live = (int)blockIdx.y < run.n_live, sampled = live && seat.temperature > 0;
+  DEV Row(const SeqSpan* seqs, const RequestRecord* records) : seq(seqs[blockIdx.z]), request(records[seq.req_index]) {
+    index = seq.first_row + blockIdx.y, position = seq.position + blockIdx.y, n_rows = gridDim.y * gridDim.z;
+    live = (int)blockIdx.y < seq.n_live, sampled = live && request.temperature > 0;
   }
 
-  DEV float nats_below(float peak, float score) const { return (peak - score) / seat.temperature; }
+  DEV float nats_below(float peak, float score) const { return (peak - score) / request.temperature; }
 
-  DEV bool cuts_by_count() const { return seat.top_k > 0; }
-  DEV bool cuts_by_mass() const { return seat.top_p < 1; }
+  DEV bool cuts_by_count() const { return request.top_k > 0; }
+  DEV bool cuts_by_mass() const { return request.top_p < 1; }
 };
 
 DEV int depth_of(float nats) { return nats * STEPS < DEEPEST + 1 ? (int)(nats * STEPS) : DEEPEST + 1; }
@@ -131,14 +131,14 @@ DEV int narrow(const Row& row, int n_ranks, const u64* coarse, const u64* by_cou
   int cut = DEEPEST;
   u64 kept = whole.total;
   if (row.cuts_by_count()) {
-    const u64 goal = min((u64)row.seat.top_k, count_of(kept));
+    const u64 goal = min((u64)row.request.top_k, count_of(kept));
     const auto outer = whole.reach<count_of>(goal);
     if (n_rounds == 1) return outer.bin;
     const auto inner = Histogram(by_count, n_ranks, row).reach<count_of>(goal - count_of(outer.before));
     cut = outer.bin * BINS + inner.bin, kept = outer.before + inner.through;
   }
   if (row.cuts_by_mass()) {
-    const u64 goal = min((u64)(row.seat.top_p * mass_of(kept)) + 1, mass_of(kept));
+    const u64 goal = min((u64)(row.request.top_p * mass_of(kept)) + 1, mass_of(kept));
     const auto outer = whole.reach<mass_of>(goal);
     if (n_rounds == 2) return outer.bin;
     cut = outer.bin * BINS + Histogram(by_mass, n_ranks, row).reach<mass_of>(goal - mass_of(outer.before)).bin;
@@ -151,28 +151,29 @@ DEV int narrow(const Row& row, int n_ranks, const u64* coarse, const u64* by_cou
   for (int column = blockIdx.x * THREADS + threadIdx.x; column < n_columns; column += BLOCKS * THREADS)
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-score(const Run* runs, const Seat* seats, float* logits, int stride, int first_token, int n_columns, const int* drafts,
-      const int* counts, const float* biases, const u32* masks, int mask_stride, u64* peaks, u64* tallies) {
+score(const SeqSpan* seqs, const RequestRecord* records, float* logits, int stride, int first_token, int n_columns,
+      const int* drafts, const int* counts, const float* biases, const u32* masks, int mask_stride, u64* peaks,
+      u64* histograms) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const Row row(runs, seats);
-  const Seat seat = row.seat;
-  const bool masked = masks && seat.constrained;
+  const Row row(seqs, records);
+  const RequestRecord request = row.request;
+  const bool masked = masks && request.constrained;
   logits += (i64)row.index * stride;
   u64 best = 0;
-  if (row.live && !seat.adjusted && !masked) {
+  if (row.live && !request.adjusted && !masked) {
     FOR_OWN_COLUMNS(column) best = max(best, candidate(fmaxf(logits[column], -INF), first_token + column));
   } else if (row.live) {
     FOR_OWN_COLUMNS(column) {
       const int token = first_token + column;
       float x = logits[column];
-      if (seat.adjusted) {
-        int count = counts[row.run.seat * n_columns + column];
-        for (int i = 0; i < row.position - seat.length; i++)
+      if (request.adjusted) {
+        int count = counts[row.seq.req_index * n_columns + column];
+        for (int i = 0; i < row.position - request.length; i++)
           count += ONE_GENERATED * (drafts[blockIdx.z * MAX_DRAFTS + i] == token);
-        if (count) x = x > 0 ? x / seat.repetition_penalty : x * seat.repetition_penalty;
-        if (count >= ONE_GENERATED) x -= count / ONE_GENERATED * seat.frequency_penalty + seat.presence_penalty;
-        x += biases[row.run.seat * n_columns + column];
+        if (count) x = x > 0 ? x / request.repetition_penalty : x * request.repetition_penalty;
+        if (count >= ONE_GENERATED) x -= count / ONE_GENERATED * request.frequency_penalty + request.presence_penalty;
+        x += biases[row.seq.req_index * n_columns + column];
       }
       if (masked && !(masks[row.index * mask_stride + token / 32] >> token % 32 & 1)) x = -INF;
       logits[column] = x;
@@ -182,15 +183,16 @@ score(const Run* runs, const Seat* seats, float* logits, int stride, int first_t
   publish(best, peaks, row.index);
   if (blockIdx.x < ROUNDS)
     for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
-      tallies[(blockIdx.x * row.n_rows + row.index) * BINS + bin] = 0;
+      histograms[(blockIdx.x * row.n_rows + row.index) * BINS + bin] = 0;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-tally(const Run* runs, const Seat* seats, const float* scores, int stride, int first_token, int n_columns, int n_ranks,
-      const u64* peaks, const u64* coarse, const u64* by_count, const u64* by_mass, int round, u64* histogram) {
+histogram(const SeqSpan* seqs, const RequestRecord* records, const float* scores, int stride, int first_token,
+          int n_columns, int n_ranks, const u64* peaks, const u64* coarse, const u64* by_count, const u64* by_mass,
+          int round, u64* totals) {
   __shared__ u64 bins[BINS];
   let_next_kernel_start();
-  const Row row(runs, seats);
+  const Row row(seqs, records);
   const bool needed = row.sampled && ((round != 2 && row.cuts_by_count()) || (round != 1 && row.cuts_by_mass()));
   wait_for_previous_kernel();
   if (!needed) return;
@@ -207,27 +209,28 @@ tally(const Run* runs, const Seat* seats, const float* scores, int stride, int f
   }
   __syncthreads();
   for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
-    if (bins[bin]) atomicAdd(&histogram[row.index * BINS + bin], bins[bin]);
+    if (bins[bin]) atomicAdd(&totals[row.index * BINS + bin], bins[bin]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-race(const Run* runs, const Seat* seats, const float* scores, int stride, int first_token, int n_columns, int n_ranks,
-     const u64* peaks, const u64* coarse, const u64* by_count, const u64* by_mass, u64* leaders) {
+gumbel_argmax(const SeqSpan* seqs, const RequestRecord* records, const float* scores, int stride, int first_token,
+              int n_columns, int n_ranks, const u64* peaks, const u64* coarse, const u64* by_count, const u64* by_mass,
+              u64* leaders) {
   let_next_kernel_start();
-  const Row row(runs, seats);
+  const Row row(seqs, records);
   wait_for_previous_kernel();
   u64 best = best_gathered(peaks, n_ranks, row.n_rows, row.index);
   const float peak = score_of(best);
   if (row.sampled && fabsf(peak) < INF) {
     int cut =
         row.cuts_by_count() || row.cuts_by_mass() ? narrow(row, n_ranks, coarse, by_count, by_mass, ROUNDS) : DEEPEST;
-    if (row.seat.min_p > 0) cut = min(cut, depth_of(-logf(row.seat.min_p)));
+    if (row.request.min_p > 0) cut = min(cut, depth_of(-logf(row.request.min_p)));
     best = 0;
     FOR_OWN_COLUMNS(column) {
       const int token = first_token + column;
       const float nats = row.nats_below(peak, scores[(i64)row.index * stride + column]);
       if (depth_of(nats) <= cut)
-        best = max(best, candidate(gumbel(row.seat.seed, row.position + 1, token) - nats, token));
+        best = max(best, candidate(gumbel(row.request.seed, row.position + 1, token) - nats, token));
     }
   }
   publish(best, leaders, row.index);

@@ -6,24 +6,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
+from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.shard import Shard
 from htserve.messages import MAX_TOP_LOGPROBS
 from htserve.planning.plan import Span
 
 
 class Embedding:
-    def __init__(self, shard: Shard, name: str = "token_embd") -> None:
-        self._shard = shard
-        self._rows = shard.weights.linear(name) if shard.rank.vocab else None
+    def __init__(self, ctx: RankContext, name: str = "token_embd") -> None:
+        self._ctx = ctx
+        self._rows = ctx.weights.linear(name) if ctx.rank.vocab else None
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        shard = self._shard
+        ctx = self._ctx
         if self._rows:
-            x = self._rows.lookup(tokens, shard.rank.vocab.start).contiguous()
+            x = self._rows.lookup(tokens, ctx.rank.vocab.start).contiguous()
         else:
-            x = shard.zeros(tokens.shape[0], shard.config.n_embd)
-        return shard.group.all_reduce(x)
+            x = ctx.zeros(tokens.shape[0], ctx.config.n_embd)
+        return ctx.tp.all_reduce(x)
 
 
 def own_tiles(tiles: list[int], vocab: Span) -> NDArray[np.int32]:
@@ -34,25 +34,25 @@ def own_tiles(tiles: list[int], vocab: Span) -> NDArray[np.int32]:
 
 
 class Head:
-    def __init__(self, shard: Shard, name: str = "output") -> None:
-        self._shard = shard
-        self._rows = shard.weights.linear(name) if shard.rank.vocab else None
+    def __init__(self, ctx: RankContext, name: str = "output") -> None:
+        self._ctx = ctx
+        self._rows = ctx.weights.linear(name) if ctx.rank.vocab else None
 
     def __call__(self, hidden: Tensor, shortlist: Tensor | None = None) -> Tensor:
         """The logits of this rank's tokens, fp32 [rows, len(vocab)]: -inf outside a shortlist from `own_tiles`."""
-        n_rows, n_tokens = hidden.shape[0], len(self._shard.rank.vocab)
+        n_rows, n_tokens = hidden.shape[0], len(self._ctx.rank.vocab)
         if not self._rows:
-            return self._shard.empty(n_rows, 0)
-        x = Activations.of(self._shard.gpu, hidden, tiled=True)
+            return self._ctx.empty(n_rows, 0)
+        x = Activations.of(self._ctx.gpu, hidden, tiled=True)
         if shortlist is None:
             return self._rows(x)[0]
-        logits = self._shard.empty(n_rows, row_tiles(n_tokens) + 1, TILE_ROWS).fill_(-torch.inf)
+        logits = self._ctx.empty(n_rows, row_tiles(n_tokens) + 1, TILE_ROWS).fill_(-torch.inf)
         logits[:, shortlist] = self._rows.select(shortlist, x).view(n_rows, -1, TILE_ROWS)
         return logits.flatten(1)[:, :n_tokens]
 
     def logprobs(self, hidden: Tensor, picks: Tensor) -> Tensor:
         """fp64 [rows, 1 + MAX_TOP_LOGPROBS, 2]: (token, logprob) of each row's pick, then of its likeliest tokens."""
-        vocab, group = self._shard.rank.vocab, self._shard.group
+        vocab, tp = self._ctx.rank.vocab, self._ctx.tp
         # Impossible tokens fill the list of a rank with few tokens, and stand in for another rank's pick.
         logits = torch.nn.functional.pad(self(hidden), (0, MAX_TOP_LOGPROBS), value=-torch.inf)
         own = (picks >= vocab.start) & (picks < vocab.stop)
@@ -60,7 +60,7 @@ class Head:
         best, tokens = logits.topk(MAX_TOP_LOGPROBS)
         summary = [logits.logsumexp(1, keepdim=True), picked, best, tokens + vocab.start]
 
-        gathered = group.all_gather(torch.cat([part.double() for part in summary], 1)).transpose(0, 1)
+        gathered = tp.all_gather(torch.cat([part.double() for part in summary], 1)).transpose(0, 1)
         totals, picked, best, tokens = gathered.split([part.shape[1] for part in summary], 2)
         best, order = best.flatten(1).sort(descending=True, stable=True)
         tokens = torch.cat([picks[:, None], tokens.flatten(1).gather(1, order[:, :MAX_TOP_LOGPROBS])], 1)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from htserve.layers.shard import Shard
+from htserve.layers.context import RankContext
 from htserve.models import deepseek2, llama, qwen3moe, qwen35, qwen35moe
 from htserve.models.decoder import Block
 from htserve.planning.plan import LayerShare
 
-BLOCKS: dict[str, Callable[[Shard, LayerShare], Block]] = {
+BLOCKS: dict[str, Callable[[RankContext, LayerShare], Block]] = {
     "llama": llama.block,
     "qwen2": llama.block,
     "qwen3": llama.block,
@@ -18,5 +18,5 @@ BLOCKS: dict[str, Callable[[Shard, LayerShare], Block]] = {
 }
 
 
-def make_block(shard: Shard, share: LayerShare) -> Block:
-    return BLOCKS[shard.config.architecture](shard, share)
+def make_block(ctx: RankContext, share: LayerShare) -> Block:
+    return BLOCKS[ctx.config.architecture](ctx, share)

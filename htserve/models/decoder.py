@@ -6,12 +6,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext
 from htserve.layers.norm import Norm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, Residual
-from htserve.layers.shard import Shard
 from htserve.layers.vocabulary import Embedding
 
 
@@ -34,27 +34,27 @@ class Block:
 
 
 class Decoder:
-    """A rank's blocks. When ranks are `stages`, the residual stream passes from each to the next."""
+    """A rank's blocks. When ranks are `pp`, the residual stream passes from each to the next."""
 
-    def __init__(self, shard: Shard, blocks: Sequence[Block], stages: Group) -> None:
-        self._shard, self._stages = shard, stages
+    def __init__(self, ctx: RankContext, blocks: Sequence[Block], pp: Communicator) -> None:
+        self._ctx, self._pp = ctx, pp
         self.blocks = blocks
-        self._token_embd = Embedding(shard) if stages.rank == 0 else None
-        self._output_norm = Norm(shard, "output_norm") if stages.rank == stages.size - 1 else None
+        self._token_embd = Embedding(ctx) if pp.rank == 0 else None
+        self._output_norm = Norm(ctx, "output_norm") if pp.rank == pp.size - 1 else None
 
     def __call__(self, batch: Batch, taps: Collection[int] = ()) -> list[Tensor]:
         """The stream after each block in `taps`, then the normed hidden state. Earlier stages return nothing."""
-        stages, states = self._stages, []
+        pp, states = self._pp, []
         if self._token_embd:
             x = Residual(self._token_embd(batch.tokens))
         else:
-            x = Residual(self._shard.empty(batch.n_rows, self._shard.config.n_embd))
-            stages.receive(x.values, stages.rank - 1)
+            x = Residual(self._ctx.empty(batch.n_rows, self._ctx.config.n_embd))
+            pp.receive(x.values, pp.rank - 1)
         for block in self.blocks:
             block(x, batch)
             if block.index in taps:
                 states.append(x.copy())
         if self._output_norm:
             return [*states, self._output_norm.floats(x)]
-        stages.send(x.settle(), stages.rank + 1)
+        pp.send(x.settle(), pp.rank + 1)
         return []

@@ -69,7 +69,7 @@ def _splits(problem: Problem, cards: Cards, fixed: bool) -> Iterator[Split]:
         yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, n_tokens))
         if not options.rank_vocab_ratio and len(cards) <= problem.config.n_layers:
             stages = cards if fixed else cards[::-1]  # the fastest card is last, where the head and the drafter run
-            yield Split(stages, _layer_ratio(problem, stages, n_tokens), staged=True)
+            yield Split(stages, _layer_ratio(problem, stages, n_tokens), pipeline_parallel=True)
     if options.rank_kv_ratio or problem.asked_tokens:
         yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, 0), kv_ratio=options.rank_kv_ratio or "auto")
 
@@ -126,9 +126,13 @@ def _free_bytes(split: Split) -> int:
 
 def _reasons(chosen: Split, ranked: dict[Split, float], cramped: set[Split], useful: int) -> Iterator[str]:
     """The choice, then the best-ranked split of each other kind, and one over the most cards. `ranked` has seconds."""
-    how = "filling the fastest card first" if chosen.staged else "weighed by bandwidth and capped by free memory"
+    how = (
+        "filling the fastest card first"
+        if chosen.pipeline_parallel
+        else "weighed by bandwidth and capped by free memory"
+    )
     yield f"Chose {_name(chosen)}{f', {how}' * (len(chosen.cards) > 1)}: {chosen.flags()}"
-    leaders = {(len(split.cards) == 1, split.staged): split for split in reversed(ranked)}
+    leaders = {(len(split.cards) == 1, split.pipeline_parallel): split for split in reversed(ranked)}
     widest = max(ranked, key=lambda split: len(split.cards))
     for rival, seconds in ranked.items():
         if rival == chosen or (rival != widest and rival not in leaders.values()):
@@ -146,6 +150,6 @@ def _name(split: Split) -> str:
     first, n_ranks = split.cards[0], len(split.cards)
     if first and n_ranks == 1:
         return f"card {first.index} ({first.name}) alone"
-    if split.staged:
+    if split.pipeline_parallel:
         return f"{n_ranks} layer stages"
     return f"a tensor split over {n_ranks} ranks{' with KV spread' if split.kv_ratio else ''}"

@@ -7,45 +7,45 @@ from htserve.planning import figures
 from htserve.planning.layout import lay_out_weights
 from htserve.planning.plan import Budget, Part, Span
 from htserve.planning.problem import Problem
-from htserve.planning.splits import Holding, Split
+from htserve.planning.splits import Assignment, Split
 
 
-def buckets(n_seats: int) -> tuple[int, ...]:
-    return (*(1 << power for power in range((n_seats - 1).bit_length())), n_seats)
+def buckets(max_running: int) -> tuple[int, ...]:
+    return (*(1 << power for power in range((max_running - 1).bit_length())), max_running)
 
 
 def page_tokens(split: Split) -> int:
-    return figures.SPREAD_PAGE_TOKENS if split.kv_ratio else figures.PAGE_TOKENS
+    return figures.CONTEXT_PARALLEL_PAGE_TOKENS if split.kv_ratio else figures.PAGE_TOKENS
 
 
 class RankNeeds:
-    def __init__(self, problem: Problem, split: Split, holding: Holding) -> None:
+    def __init__(self, problem: Problem, split: Split, assignment: Assignment) -> None:
         self.problem = problem
         self.split = split
-        self.holding = holding
-        self.layout = lay_out_weights(holding, problem.device)
-        self.n_blocks = len({group.block for group, _ in holding} - {None})
-        self.vocab = next((units for group, units in holding if group.kind in ("embedding", "head")), Span())
+        self.assignment = assignment
+        self.layout = lay_out_weights(assignment, problem.device)
+        self.n_blocks = len({group.block for group, _ in assignment} - {None})
+        self.vocab = next((units for group, units in assignment if group.kind in ("embedding", "head")), Span())
         self.workspace_bytes = self._workspace_bytes() if problem.device == "cuda" else 0
         self.partial_bytes = self._partial_bytes()
         self.token_bytes = self._token_bytes()
 
-    def budget(self, chunk_tokens: int, n_seats: int, states_bytes: int) -> Budget:
+    def budget(self, chunk_tokens: int, max_running: int, states_bytes: int) -> Budget:
         """With no KV pool yet."""
         problem, on_gpu = self.problem, self.problem.device == "cuda"
-        n_decoded = n_seats * problem.max_window
+        n_decoded = max_running * problem.max_window
         logits = n_decoded * 4 * problem.config.n_vocab
         decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
         prefill = chunk_tokens * self.token_bytes + figures.PREFILL_SPARE_BYTES
         activations = max(prefill, decode_step + figures.LOGPROBS_COPIES * logits)
-        n_graphs = len(buckets(n_seats)) * len(problem.drafting.depths)
+        n_graphs = len(buckets(max_running)) * len(problem.drafting.depths)
         graphs = n_graphs * self.n_blocks * figures.GRAPH_BYTES_PER_LAYER + decode_step if on_gpu else 0
         return Budget(
             weights=self.layout.n_bytes,
             workspace=self.workspace_bytes,
             activations=activations,
             graphs=graphs,
-            tables=n_seats * self._seat_bytes(),
+            tables=max_running * self._request_bytes(),
             states=states_bytes,
             kv=0,
             reserve=self._reserve_bytes(activations + graphs),
@@ -58,13 +58,13 @@ class RankNeeds:
         if self.problem.device == "cuda":
             process_bytes = figures.CUDA_CONTEXT_BYTES
             if len(self.split.cards) > 1:
-                process_bytes += figures.NCCL_BYTES + figures.NCCL_SENDING_BYTES * self.split.staged
+                process_bytes += figures.NCCL_BYTES + figures.NCCL_SENDING_BYTES * self.split.pipeline_parallel
         return process_bytes + int(figures.ALLOCATOR_SLACK * transient_bytes)
 
-    def _seat_bytes(self) -> int:
+    def _request_bytes(self) -> int:
         context = self.problem.wanted_context
         n_words = context + math.ceil(context / page_tokens(self.split))
-        return 4 * n_words + figures.SEAT_BYTES_PER_VOCAB_ROW * len(self.vocab) + figures.SEAT_SPARE_BYTES
+        return 4 * n_words + figures.REQUEST_BYTES_PER_VOCAB_ROW * len(self.vocab) + figures.REQUEST_SPARE_BYTES
 
     def _workspace_bytes(self) -> int:
         """Stacks of experts or heads are multiplied straight from their tiles."""
@@ -76,7 +76,7 @@ class RankNeeds:
         """What one token of a prefill pass has alive at its peak. Matmuls read fp16 and write fp32."""
         config, matrices = self.problem.config, self.layout.matrices
         widest = 0
-        for group, units in self.holding:
+        for group, units in self.assignment:
             if not units or group.kind in ("embedding", "head"):
                 continue
             outputs, inputs = [0], [0]
@@ -97,9 +97,9 @@ class RankNeeds:
         return max(in_a_block, 4 * figures.MTP_RESIDUAL_COPIES * config.n_embd)
 
     def _partial_bytes(self) -> int:
-        """One token's attention result over one split of the KV. When that is spread, a rank attends with all heads."""
+        """One token's attention result over one split of the KV. A context-parallel rank attends with all heads."""
         config = self.problem.config
-        shares = [len(units) / group.n_units for group, units in self.holding if group.kind == "attention"]
+        shares = [len(units) / group.n_units for group, units in self.assignment if group.kind == "attention"]
         n_heads = round(config.attention.n_heads * (1 if self.split.kv_ratio else max(shares, default=0)))
         return 4 * n_heads * (config.latent.kv_rank if config.latent else config.attention.head_dim)
 

@@ -20,40 +20,40 @@ MTP_RESIDUAL_COPIES = 9  # and while the MTP layer joins it with its embedding
 LOGPROBS_COPIES = 3  # of the logits, while logprobs are worked out
 MAX_ATTENTION_SPLITS = 32  # each leaves a partial result for every decoded position
 PREFILL_SPARE_BYTES = 96 * MIB  # cuBLAS's workspace, and the attention splits of a short chunk
-SEAT_BYTES_PER_VOCAB_ROW = 8  # a penalty count and a bias
-SEAT_SPARE_BYTES = 4 * KIB
+REQUEST_BYTES_PER_VOCAB_ROW = 8  # a penalty count and a bias
+REQUEST_SPARE_BYTES = 4 * KIB
 
 # Pools
 
 PAGE_TOKENS = 64
-SPREAD_PAGE_TOKENS = 256
+CONTEXT_PARALLEL_PAGE_TOKENS = 256
 STAGE_CHUNK_TOKENS = 1024  # stages overlap sooner, and a chunk crosses several slow cards well within the deadlines
 MIN_CONTEXT = 1024  # a plan with room for less is refused, unless the user asked for so little
 CPU_CONTEXT = 8192
 MAX_CONTEXTS: dict[Device, int] = {"cuda": 8, "cpu": 2}  # the KV pool stops growing at this many whole contexts
 
 
-class Rung(NamedTuple):
+class PoolPreset(NamedTuple):
     chunk_tokens: int
-    n_seats: int
+    max_running: int
     n_saved_states: int
     enough_tokens: int
 
 
-# A plan takes the first rung that leaves room for its `enough_tokens`, or for this share of what the last would.
+# A plan takes the first preset that leaves room for its `enough_tokens`, or for this share of what the last would.
 TOLERATED_ROOM = 0.8
-LADDERS: dict[Device, tuple[Rung, ...]] = {
+POOL_PRESETS: dict[Device, tuple[PoolPreset, ...]] = {
     "cuda": (
-        Rung(4096, 8, 24, 262_144),
-        Rung(4096, 8, 12, 131_072),
-        Rung(2048, 8, 8, 65_536),
-        Rung(2048, 8, 4, 49_152),
-        Rung(2048, 4, 4, 32_768),
-        Rung(1024, 2, 4, 16_384),
-        Rung(512, 1, 4, 4096),
-        Rung(256, 1, 1, 0),
+        PoolPreset(4096, 8, 24, 262_144),
+        PoolPreset(4096, 8, 12, 131_072),
+        PoolPreset(2048, 8, 8, 65_536),
+        PoolPreset(2048, 8, 4, 49_152),
+        PoolPreset(2048, 4, 4, 32_768),
+        PoolPreset(1024, 2, 4, 16_384),
+        PoolPreset(512, 1, 4, 4096),
+        PoolPreset(256, 1, 1, 0),
     ),
-    "cpu": (Rung(256, 4, 8, 16_384), Rung(256, 2, 4, 4096), Rung(256, 1, 1, 0)),
+    "cpu": (PoolPreset(256, 4, 8, 16_384), PoolPreset(256, 2, 4, 4096), PoolPreset(256, 1, 1, 0)),
 }
 
 # Automatic splits

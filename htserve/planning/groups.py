@@ -12,14 +12,14 @@ from htserve.planning.plan import Span
 Kind = Literal["attention", "gdn", "ffn", "experts", "embedding", "head", "copy"]
 
 
-class Run(NamedTuple):
+class UnitSlice(NamedTuple):
     """Rows or columns that follow the units: unit u has `width` of them, from `start + u * width` on."""
 
     width: int
     start: int = 0
 
 
-Cut = tuple[Run | Span, ...]  # a Span is taken whole by every rank that has any unit
+Cut = tuple[UnitSlice | Span, ...]  # a Span is taken whole by every rank that has any unit
 
 
 class Source(Struct, frozen=True):
@@ -29,7 +29,7 @@ class Source(Struct, frozen=True):
     stacked: bool = False  # the tensor is one matrix for each unit
 
 
-class Group(Struct, frozen=True):
+class TensorGroup(Struct, frozen=True):
     kind: Kind
     block: int | None  # None outside the blocks
     n_units: int
@@ -47,7 +47,7 @@ def spans(cut: Cut, units: Span) -> tuple[Span, ...]:
     """The rows or columns that `units` own, with neighbours joined."""
     joined: list[Span] = []
     for run in cut:
-        if isinstance(run, Run):
+        if isinstance(run, UnitSlice):
             run = Span(run.start + units.start * run.width, run.start + units.stop * run.width)
         if joined and joined[-1].stop == run.start:
             run = Span(joined.pop().start, run.stop)
@@ -55,6 +55,6 @@ def spans(cut: Cut, units: Span) -> tuple[Span, ...]:
     return tuple(joined)
 
 
-def file_bytes(groups: Iterable[Group]) -> int:
+def file_bytes(groups: Iterable[TensorGroup]) -> int:
     """A tied tensor counts once."""
     return sum({name: tensor.n_bytes for group in groups for name, tensor in group.tensors.items()}.values())

@@ -38,7 +38,7 @@ def _in_place_of(fresh: Split, sharing: Sharing, options: Options) -> Split | No
     cards = tuple(map(by_uuid.get, sharing.uuids))
     if not by_uuid or Counter(cards) != Counter(fresh.cards):
         return None
-    if (sharing.staged, bool(sharing.kv_ratio)) != (fresh.staged, bool(fresh.kv_ratio)):
+    if (sharing.pipeline_parallel, bool(sharing.kv_ratio)) != (fresh.pipeline_parallel, bool(fresh.kv_ratio)):
         return None
     if options.n_ranks and cards != fresh.cards:
         return None

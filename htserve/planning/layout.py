@@ -9,16 +9,16 @@ from htserve.planning import caches
 from htserve.planning.config import ModelConfig
 from htserve.planning.groups import Source, spans
 from htserve.planning.plan import Device, KvDtype, LayerShare, Layout, Part, Span, Vector
-from htserve.planning.splits import Holding
+from htserve.planning.splits import Assignment
 
 WEIGHT_ALIGNMENT = 256
 
 
-def lay_out_weights(holding: Holding, device: Device) -> Layout:
+def lay_out_weights(assignment: Assignment, device: Device) -> Layout:
     buffer = _Buffer(device)
     matrices: dict[str, tuple[Part, ...]] = {}
     vectors: dict[str, Vector] = {}
-    for group, units in holding:
+    for group, units in assignment:
         if units:
             for name, sources in group.matrices.items():
                 matrices[name] = tuple(buffer.part(source, units) for source in sources)
@@ -57,7 +57,7 @@ class _Buffer:
 
 class CacheShape(Struct, frozen=True):
     kv_dtype: KvDtype
-    kv_spread: bool
+    context_parallel: bool
     max_window: int
 
 
@@ -67,14 +67,14 @@ class CacheLayout(Struct, frozen=True):
     slot_bytes: int
 
 
-def lay_out_caches(config: ModelConfig, holding: Holding, shape: CacheShape, n_tokens: int) -> CacheLayout:
+def lay_out_caches(config: ModelConfig, assignment: Assignment, shape: CacheShape, n_tokens: int) -> CacheLayout:
     """`n_tokens` is how many tokens of each page the rank caches."""
     attention, gdn = config.attention, config.gdn
     head_bytes = n_tokens * caches.kv_row_bytes(caches.kv_row_values(config), shape.kv_dtype)
-    experts = {group.block: units for group, units in holding if group.kind == "experts"}
+    experts = {group.block: units for group, units in assignment if group.kind == "experts"}
     layers = []
     page_bytes, slot_bytes = 0, caches.slot_header_bytes(config)
-    for group, units in holding:
+    for group, units in assignment:
         if group.block is None:
             continue
         own = experts.get(group.block, Span())
@@ -83,7 +83,7 @@ def lay_out_caches(config: ModelConfig, holding: Holding, shape: CacheShape, n_t
             heads = Span(units.start * per_unit, units.stop * per_unit)
             kv_heads = Span(0, 1 if units else 0) if config.latent else units
             layers.append(LayerShare(group.block, heads, kv_heads, experts=own, cache_offset=page_bytes))
-            page_bytes += head_bytes * (attention.n_kv_heads if shape.kv_spread else len(kv_heads))
+            page_bytes += head_bytes * (attention.n_kv_heads if shape.context_parallel else len(kv_heads))
         elif group.kind == "gdn" and gdn:
             layers.append(LayerShare(group.block, gdn_heads=units, experts=own, cache_offset=slot_bytes))
             n_value_heads = len(units) * gdn.n_value_heads // gdn.n_key_heads

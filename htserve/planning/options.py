@@ -9,7 +9,7 @@ from htserve.errors import UserError
 from htserve.planning.plan import KvDtype, Ratio
 
 MAX_RANKS = 8
-MAX_SEATS = 64
+MAX_RUNNING = 64
 MAX_DRAFTS = 7
 
 
@@ -54,7 +54,7 @@ class Options(Struct, frozen=True, kw_only=True):
         limits = {
             "--context-length": (self.context_length, 2, math.inf),
             "--max-total-tokens": (self.max_total_tokens, 2, math.inf),
-            "--max-running-requests": (self.max_running_requests, 1, MAX_SEATS),
+            "--max-running-requests": (self.max_running_requests, 1, MAX_RUNNING),
             "--rank-auto-reserve-mib": (self.rank_auto_reserve_mib, 0, math.inf),
             "--speculative-num-steps": (self.speculative_num_steps, 1, MAX_DRAFTS),
         }

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import astuple
 
 from htserve.checkpoint.tiles import row_tiles
@@ -89,7 +89,7 @@ class Budget(Struct, frozen=True):
     workspace: int
     activations: int  # the peak of one prefill pass
     graphs: int
-    tables: int  # the seats' tokens, page tables, penalty counts and biases
+    tables: int  # the requests' tokens, page tables, penalty counts and biases
     states: int
     kv: int
     reserve: int  # the CUDA context, libraries and slack
@@ -111,8 +111,8 @@ class Sharing(Struct, frozen=True):
 
     uuids: tuple[str, ...]  # of each rank's card; none on the CPU
     ratio: Ratio
-    staged: bool
-    kv_ratio: Ratio | None  # the tokens of a page that each rank caches, if KV is spread
+    pipeline_parallel: bool = field(name="staged")
+    kv_ratio: Ratio | None  # the tokens of a page that each rank caches, under context parallelism
 
     def __post_init__(self) -> None:
         if len({len(entries) for entries in (self.uuids, self.kv_ratio) if entries} | {len(self.ratio)}) > 1:
@@ -126,7 +126,7 @@ class RankPlan(Struct, frozen=True):
     layers: tuple[LayerShare, ...]  # the trunk's blocks that it takes part in
     mtp: LayerShare | None
     vocab: Span  # its rows of the embedding and the head, where its layout has them
-    page_share: Span  # which tokens of every page it caches: all of them, unless KV is spread
+    page_share: Span  # which tokens of every page it caches: all, unless the plan is context parallel
     page_bytes: int
     slot_bytes: int
     layout: Layout
@@ -138,31 +138,31 @@ class Plan(Struct, frozen=True):
     config: ModelConfig
     device: Device
     ranks: tuple[RankPlan, ...]
-    staged: bool  # ranks are stages that hold whole layers, not shares of every layer
-    kv_spread: bool  # a rank caches all KV heads of its `page_share`, not its own heads of every token
+    pipeline_parallel: bool  # ranks are stages that hold whole layers, not shares of every layer
+    context_parallel: bool  # a rank caches all KV heads of its `page_share`, not its own heads of every token
     kv_dtype: KvDtype
     context_length: int
     page_tokens: int
     n_pages: int
-    n_seats: int
-    n_slots: int  # equals `n_seats` for a model without recurrent state
+    max_running: int
+    n_slots: int  # equals `max_running` for a model without recurrent state
     chunk_tokens: int  # the most tokens in one prefill pass
-    buckets: tuple[int, ...]  # decode batches are padded to one of these sizes; the last is `n_seats`
+    buckets: tuple[int, ...]  # decode batches are padded to one of these sizes; the last is `max_running`
     drafter: DrafterKind
     draft_depths: tuple[int, ...]  # what a step may draft, ascending; a single one when the user fixed it
     kernels: Literal["htserve", "sgl"] = "htserve"
     reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
     estimate: Speed | None = None  # None on the CPU
-    ratio: Ratio = (1,)  # of the tensors, or of the layers if `staged`
+    ratio: Ratio = (1,)  # of the tensors, or of the layers if `pipeline_parallel`
 
     @property
     def n_shortlist_tiles(self) -> int:
         """Of the head, for MTP to draft from; none unless that is under half of it."""
         return SHORTLIST_TILES if self.drafter == "mtp" and row_tiles(self.config.n_vocab) > 2 * SHORTLIST_TILES else 0
 
-    def bucket(self, n_seats: int) -> int:
+    def bucket(self, batch_size: int) -> int:
         """The size that a decode batch of so many is padded to."""
-        return next(bucket for bucket in self.buckets if bucket >= n_seats)
+        return next(bucket for bucket in self.buckets if bucket >= batch_size)
 
     @property
     def max_window(self) -> int:
@@ -170,5 +170,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def sharing(self) -> Sharing:
-        kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.kv_spread else None
-        return Sharing(tuple(rank.card.uuid for rank in self.ranks if rank.card), self.ratio, self.staged, kv_ratio)
+        kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.context_parallel else None
+        return Sharing(
+            tuple(rank.card.uuid for rank in self.ranks if rank.card), self.ratio, self.pipeline_parallel, kv_ratio
+        )

@@ -66,16 +66,16 @@ def make_plan(
         config=config,
         device=device,
         ranks=tuple(map(for_sgl, chosen.ranks)) if options.gguf_kernels == "sgl" else chosen.ranks,
-        staged=chosen.split.staged,
-        kv_spread=chosen.split.kv_ratio is not None,
+        pipeline_parallel=chosen.split.pipeline_parallel,
+        context_parallel=chosen.split.kv_ratio is not None,
         kv_dtype=options.kv_cache_dtype,
         context_length=context_length,
         page_tokens=page_tokens(chosen.split),
         n_pages=chosen.n_pages,
-        n_seats=chosen.n_seats,
+        max_running=chosen.max_running,
         n_slots=chosen.n_slots,
         chunk_tokens=chosen.chunk_tokens,
-        buckets=buckets(chosen.n_seats),
+        buckets=buckets(chosen.max_running),
         drafter=problem.drafting.drafter,
         draft_depths=problem.drafting.depths,
         kernels=options.gguf_kernels,
@@ -135,8 +135,8 @@ def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
             return choose(problem, own, fixed=bool(options.n_ranks or options.rank_kv_ratio))
     if n_ranks == 1:
         return Choice(fit(problem, Split(chosen, (1,))), [])
-    staged = bool(options.rank_layer_ratio)
-    split = Split(chosen, ratio or (1,) * n_ranks, staged, options.rank_vocab_ratio, options.rank_kv_ratio)
+    pipeline_parallel = bool(options.rank_layer_ratio)
+    split = Split(chosen, ratio or (1,) * n_ranks, pipeline_parallel, options.rank_vocab_ratio, options.rank_kv_ratio)
     return Choice(fit(problem, split), [])
 
 

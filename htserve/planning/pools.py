@@ -9,18 +9,18 @@ from msgspec.structs import replace
 
 from htserve.planning import figures
 from htserve.planning.budget import RankNeeds, page_tokens
-from htserve.planning.figures import Rung
+from htserve.planning.figures import PoolPreset
 from htserve.planning.layout import CacheShape, lay_out_caches
 from htserve.planning.plan import Card, RankPlan, Span
 from htserve.planning.problem import Problem
-from htserve.planning.splits import Split, apportion, consecutive, deal
+from htserve.planning.splits import Split, apportion, consecutive, partition
 
 
 class Fit(Struct, frozen=True):
     split: Split
     ranks: tuple[RankPlan, ...]
     chunk_tokens: int
-    n_seats: int
+    max_running: int
     n_slots: int
     n_pages: int
     room_tokens: int  # the largest KV pool, up to what is of use, that would fit
@@ -31,12 +31,12 @@ class Fit(Struct, frozen=True):
 def fit(problem: Problem, split: Split) -> Fit:
     """The most comfortable pools that leave enough room for KV, or else the leanest, which may not fit."""
     needs = _needs(problem, split)
-    *ladder, last = figures.LADDERS[problem.device]
-    leanest = _fit_rung(problem, split, needs, last)
+    *roomier, last = figures.POOL_PRESETS[problem.device]
+    leanest = _fit_preset(problem, split, needs, last)
     if leanest.room_tokens >= problem.least_tokens:
-        for rung in ladder:
-            enough = min(rung.enough_tokens, figures.TOLERATED_ROOM * leanest.room_tokens)
-            candidate = _fit_rung(problem, split, needs, rung)
+        for preset in roomier:
+            enough = min(preset.enough_tokens, figures.TOLERATED_ROOM * leanest.room_tokens)
+            candidate = _fit_preset(problem, split, needs, preset)
             if candidate.room_tokens >= max(enough, problem.least_tokens):
                 return candidate
     return leanest
@@ -44,31 +44,36 @@ def fit(problem: Problem, split: Split) -> Fit:
 
 def most_room(problem: Problem, split: Split) -> int:
     """The tokens that fit beside the leanest pools. Unlike a `Fit`'s, they never grow as memory shrinks."""
-    return _fit_rung(problem, split, _needs(problem, split), figures.LADDERS[problem.device][-1]).room_tokens
+    return _fit_preset(problem, split, _needs(problem, split), figures.POOL_PRESETS[problem.device][-1]).room_tokens
 
 
 def _needs(problem: Problem, split: Split) -> list[RankNeeds]:
-    return [RankNeeds(problem, split, holding) for holding in deal(problem.groups, split, problem.config.n_layers)]
+    return [
+        RankNeeds(problem, split, assignment)
+        for assignment in partition(problem.groups, split, problem.config.n_layers)
+    ]
 
 
-def _fit_rung(problem: Problem, split: Split, needs: Sequence[RankNeeds], rung: Rung) -> Fit:
+def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], preset: PoolPreset) -> Fit:
     config, n_tokens = problem.config, page_tokens(split)
-    n_seats = problem.options.max_running_requests or rung.n_seats
-    chunk_tokens = min(rung.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.staged else rung.chunk_tokens
-    n_slots = n_seats + (rung.n_saved_states if config.gdn else 0)
+    max_running = problem.options.max_running_requests or preset.max_running
+    chunk_tokens = (
+        min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
+    )
+    n_slots = max_running + (preset.n_saved_states if config.gdn else 0)
     shape = CacheShape(problem.options.kv_cache_dtype, bool(split.kv_ratio), problem.max_window)
 
     # CPU ranks have None for a card, and share the host's memory as co-located ranks share a card's.
     spare = {card: card.free_bytes if card else problem.host_bytes for card in split.cards}
     budgets = []
     for card, rank in zip(split.cards, needs, strict=True):
-        slot_bytes = lay_out_caches(config, rank.holding, shape, n_tokens).slot_bytes
-        budgets.append(rank.budget(chunk_tokens, n_seats, n_slots * slot_bytes))
+        slot_bytes = lay_out_caches(config, rank.assignment, shape, n_tokens).slot_bytes
+        budgets.append(rank.budget(chunk_tokens, max_running, n_slots * slot_bytes))
         spare[card] -= budgets[-1].total
 
     shares = _page_shares(split, spare)
     caches = [
-        lay_out_caches(config, rank.holding, shape, len(share)) for rank, share in zip(needs, shares, strict=True)
+        lay_out_caches(config, rank.assignment, shape, len(share)) for rank, share in zip(needs, shares, strict=True)
     ]
     page_bytes: Counter[Card | None] = Counter()
     for card, cache in zip(split.cards, caches, strict=True):
@@ -93,7 +98,7 @@ def _fit_rung(problem: Problem, split: Split, needs: Sequence[RankNeeds], rung: 
         )
         for index, cache in enumerate(caches)
     )
-    return Fit(split, ranks, chunk_tokens, n_seats, n_slots, n_pages, n_pages * n_tokens, tightest, spare[tightest])
+    return Fit(split, ranks, chunk_tokens, max_running, n_slots, n_pages, n_pages * n_tokens, tightest, spare[tightest])
 
 
 def _page_shares(split: Split, spare: dict[Card | None, int]) -> list[Span]:

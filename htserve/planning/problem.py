@@ -5,14 +5,14 @@ from msgspec import Struct
 from htserve.planning import caches, figures
 from htserve.planning.config import ModelConfig
 from htserve.planning.drafting import Drafting
-from htserve.planning.groups import Group
+from htserve.planning.groups import TensorGroup
 from htserve.planning.options import Options
 from htserve.planning.plan import Device
 
 
 class Problem(Struct, frozen=True):
     config: ModelConfig
-    groups: list[Group]
+    groups: list[TensorGroup]
     options: Options
     device: Device
     drafting: Drafting

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 
 from htserve.planning import figures
-from htserve.planning.groups import Group, file_bytes
+from htserve.planning.groups import TensorGroup, file_bytes
 from htserve.planning.plan import Card, Speed
 from htserve.planning.problem import Problem
-from htserve.planning.splits import Split, deal
+from htserve.planning.splits import Split, partition
 
 SUBLAYERS = ("attention", "gdn", "ffn", "experts")
 
@@ -16,9 +16,9 @@ def estimate(problem: Problem, split: Split) -> Speed:
     config, n_ranks = problem.config, len(split.cards)
     # For each group: the seconds in which each card reads its part of one byte. Co-located ranks take turns.
     paces: dict[int, dict[Card, float]] = defaultdict(lambda: defaultdict(float))
-    for card, holding in zip(split.cards, deal(problem.groups, split, config.n_layers), strict=True):
+    for card, assignment in zip(split.cards, partition(problem.groups, split, config.n_layers), strict=True):
         assert card is not None
-        for group, units in holding:
+        for group, units in assignment:
             paces[id(group)][card] += len(units) / group.n_units / card.bandwidth
 
     decode = 0.0
@@ -28,7 +28,7 @@ def estimate(problem: Problem, split: Split) -> Speed:
             continue
         card, pace = max(paces[id(group)].items(), key=lambda item: item[1])
         pace *= _used_share(problem, group)
-        uneven = group.kind == "experts" and n_ranks > 1 and not split.staged
+        uneven = group.kind == "experts" and n_ranks > 1 and not split.pipeline_parallel
         decode += file_bytes([group]) * pace / figures.BANDWIDTH_REACHED * (figures.EXPERT_IMBALANCE if uneven else 1)
         if group.kind in SUBLAYERS:
             n_weights = sum(math.prod(tensor.shape) for tensor in group.tensors.values())
@@ -36,7 +36,7 @@ def estimate(problem: Problem, split: Split) -> Speed:
             decode += figures.SUBLAYER_SECONDS
 
     prefill = sum(stage_prefill.values())
-    if split.staged:
+    if split.pipeline_parallel:
         prefill = min(prefill, max(stage_prefill.values()) * (1 + figures.STAGE_IDLE * (n_ranks - 1)))
         n_exchanges, wait = n_ranks, figures.EXCHANGE_SECONDS
     else:
@@ -53,6 +53,6 @@ def turn_seconds(speed: Speed) -> float:
     return figures.TURN_PROMPT_TOKENS / speed.prefill + figures.TURN_REPLY_TOKENS / speed.decode
 
 
-def _used_share(problem: Problem, group: Group) -> float:
+def _used_share(problem: Problem, group: TensorGroup) -> float:
     moe = problem.config.moe
     return moe.n_used / moe.n_experts if moe and group.kind == "experts" else 1.0

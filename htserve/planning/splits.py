@@ -1,4 +1,4 @@
-"""Deals every group's units out to the ranks, by tensors or by layers."""
+"""Partitions every group's units among the ranks, for tensor parallelism or pipeline parallelism."""
 
 import math
 from collections import defaultdict
@@ -8,16 +8,16 @@ from typing import Literal
 
 from msgspec import Struct
 
-from htserve.planning.groups import Group, Kind, file_bytes
+from htserve.planning.groups import Kind, TensorGroup, file_bytes
 from htserve.planning.plan import Card, Ratio, Span
 
-Holding = list[tuple[Group, Span]]  # the groups that a rank takes part in, and its units of each: perhaps none
+Assignment = list[tuple[TensorGroup, Span]]  # the groups that a rank takes part in, and its units of each: perhaps none
 
 
 class Split(Struct, frozen=True):
     cards: tuple[Card | None, ...]  # one for each rank
     ratio: Ratio
-    staged: bool = False
+    pipeline_parallel: bool = False
     vocab_ratio: Ratio | None = None
     kv_ratio: Ratio | Literal["auto"] | None = None
 
@@ -25,7 +25,9 @@ class Split(Struct, frozen=True):
         """What asks for this split."""
         values = {
             "--rank-gpu-id": [card.index for card in self.cards if card],
-            "--rank-layer-ratio" if self.staged else "--rank-tp-ratio": self.ratio if len(self.cards) > 1 else (),
+            "--rank-layer-ratio" if self.pipeline_parallel else "--rank-tp-ratio": self.ratio
+            if len(self.cards) > 1
+            else (),
             "--rank-vocab-ratio": self.vocab_ratio,
         }
         words = [f"{flag} {_listed(numbers)}" for flag, numbers in values.items() if numbers]
@@ -34,8 +36,8 @@ class Split(Struct, frozen=True):
         return " ".join(words)
 
 
-def deal(groups: Sequence[Group], split: Split, n_layers: int) -> list[Holding]:
-    return _by_layers(groups, split.ratio, n_layers) if split.staged else _by_tensors(groups, split)
+def partition(groups: Sequence[TensorGroup], split: Split, n_layers: int) -> list[Assignment]:
+    return _by_layers(groups, split.ratio, n_layers) if split.pipeline_parallel else _by_tensors(groups, split)
 
 
 def apportion(n_units: int, ratio: Sequence[float], least: int = 0) -> list[int]:
@@ -52,14 +54,14 @@ def consecutive(counts: Sequence[int]) -> list[Span]:
     return [Span(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
-def _by_tensors(groups: Sequence[Group], split: Split) -> list[Holding]:
+def _by_tensors(groups: Sequence[TensorGroup], split: Split) -> list[Assignment]:
     """What rounding keeps from a rank in one layer, it is owed in the next layer of that kind.
 
     Kinds do not make up for each other: every sublayer ends in a sum over the ranks, so each should be level.
     """
     n_ranks, rank_shares = len(split.ratio), shares(split.ratio)
     owed_bytes: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * n_ranks)
-    holdings: list[Holding] = [[] for _ in range(n_ranks)]
+    assignments: list[Assignment] = [[] for _ in range(n_ranks)]
     for group in groups:
         n_steps = math.ceil(group.n_units / group.step)
         if group.kind == "copy":
@@ -75,16 +77,16 @@ def _by_tensors(groups: Sequence[Group], split: Split) -> list[Holding]:
             counts = _rounded(due, n_steps)
             owed_bytes[group.kind] = [(exact - count) * step_bytes for exact, count in zip(due, counts, strict=True)]
             units = _units(group, counts)
-        for holding, span in zip(holdings, units, strict=True):
-            holding.append((group, span))
-    return holdings
+        for assignment, span in zip(assignments, units, strict=True):
+            assignment.append((group, span))
+    return assignments
 
 
-def _by_layers(groups: Sequence[Group], ratio: Ratio, n_layers: int) -> list[Holding]:
+def _by_layers(groups: Sequence[TensorGroup], ratio: Ratio, n_layers: int) -> list[Assignment]:
     stage_of = [stage for stage, count in enumerate(apportion(n_layers, ratio, least=1)) for _ in range(count)]
     last = len(ratio) - 1
     has_mtp = any(group.block == n_layers for group in groups)
-    holdings: list[Holding] = [[] for _ in ratio]
+    assignments: list[Assignment] = [[] for _ in ratio]
     for group in groups:
         if group.block is not None and group.block < n_layers:
             stages = {stage_of[group.block]}
@@ -93,11 +95,11 @@ def _by_layers(groups: Sequence[Group], ratio: Ratio, n_layers: int) -> list[Hol
         else:
             stages = {last}
         for stage in stages:
-            holdings[stage].append((group, Span(0, group.n_units)))
-    return holdings
+            assignments[stage].append((group, Span(0, group.n_units)))
+    return assignments
 
 
-def _units(group: Group, n_steps: Sequence[int]) -> list[Span]:
+def _units(group: TensorGroup, n_steps: Sequence[int]) -> list[Span]:
     borders = (min(n * group.step, group.n_units) for n in accumulate(n_steps, initial=0))
     return [Span(start, stop) for start, stop in pairwise(borders)]
 

@@ -12,7 +12,7 @@ from htserve.checkpoint.tiles import TILE_COLUMNS
 from htserve.errors import UserError
 from htserve.planning.architectures import ARCHITECTURES, LANES
 from htserve.planning.config import GdnConfig, LatentConfig, ModelConfig, MoeConfig
-from htserve.planning.groups import Cut, Group, Kind, Run, Source
+from htserve.planning.groups import Cut, Kind, Source, TensorGroup, UnitSlice
 from htserve.planning.hyperparameters import Hyperparameters
 from htserve.planning.plan import Span
 from htserve.planning.rope import FACTORS_TENSOR
@@ -21,7 +21,7 @@ VOCAB_STEP = 32  # the tokens in one word of a grammar's mask
 MIN_FFN_TILES = 8  # an FFN with fewer is cut inside tiles, where its type allows: padding costs less than imbalance
 
 
-def read_groups(checkpoint: Checkpoint, config: ModelConfig, with_mtp: bool) -> list[Group]:
+def read_groups(checkpoint: Checkpoint, config: ModelConfig, with_mtp: bool) -> list[TensorGroup]:
     """The groups in the order of the forward pass, the MTP layer's last."""
     if config.has_mtp and "blk.0.attn_norm.weight" not in checkpoint.tensors:
         raise UserError(f"{checkpoint.files[0]} holds only an MTP layer. Put it beside its model, and name the model.")
@@ -55,7 +55,7 @@ class _Reader:
         self.index = index
         self.prefix = "" if index is None else f"blk.{index}."
 
-    def block(self) -> Iterator[Group]:
+    def block(self) -> Iterator[TensorGroup]:
         config = self.config
         yield self.copies(attn_norm=self.n_embd, **{self.architecture.ffn_norm: self.n_embd})
         if config.gdn and self.index in config.recurrent_layers:
@@ -69,7 +69,7 @@ class _Reader:
         else:
             yield self.ffn("")
 
-    def mtp_block(self) -> Iterator[Group]:
+    def mtp_block(self) -> Iterator[TensorGroup]:
         norms = ["nextn.enorm", "nextn.hnorm"]
         if self.has("nextn.shared_head_norm.weight"):
             norms.append("nextn.shared_head_norm")
@@ -81,16 +81,20 @@ class _Reader:
         if self.has("nextn.shared_head_head.weight"):
             yield self.vocabulary("head", "nextn.shared_head_head", "nextn.shared_head_head")
 
-    def vocabulary(self, kind: Kind, name: str, tensor: str) -> Group:
+    def vocabulary(self, kind: Kind, name: str, tensor: str) -> TensorGroup:
         n_vocab = self.config.n_vocab
         return self.group(kind, n_vocab, VOCAB_STEP, {name: [self.by_rows(tensor, n_vocab, 1, self.n_embd)]})
 
-    def attention(self) -> Iterator[Group]:
+    def attention(self) -> Iterator[TensorGroup]:
         """A unit is a KV head with its query heads."""
         attention = self.config.attention
         n_units, dim = attention.n_kv_heads, attention.head_dim
         queries = attention.n_heads // n_units * dim
-        cuts = {"attn_q": [Run(queries * (1 + attention.gated))], "attn_k": [Run(dim)], "attn_v": [Run(dim)]}
+        cuts = {
+            "attn_q": [UnitSlice(queries * (1 + attention.gated))],
+            "attn_k": [UnitSlice(dim)],
+            "attn_v": [UnitSlice(dim)],
+        }
         qkv = self.fusable("attn_qkv", cuts, n_units, ".weight", self.n_embd)
         biases = {}
         if self.architecture.qkv_bias and (self.has("attn_q.bias") or self.has("attn_qkv.bias")):
@@ -101,7 +105,7 @@ class _Reader:
         if self.architecture.qk_norm:
             yield self.copies(attn_q_norm=dim, attn_k_norm=dim)
 
-    def latent_attention(self, latent: LatentConfig) -> Iterator[Group]:
+    def latent_attention(self, latent: LatentConfig) -> Iterator[TensorGroup]:
         """A unit is a query head. Every rank that has one computes the whole latent."""
         n_heads, query_dim = self.config.attention.n_heads, latent.nope_dim + latent.rope_dim
         compress = self.whole("attn_kv_a_mqa", latent.kv_rank + latent.rope_dim, self.n_embd)
@@ -123,12 +127,12 @@ class _Reader:
         yield self.group("attention", n_heads, _step(output, latent.value_dim), matrices | {"attn_output": [output]})
         yield self.copies(attn_kv_a_norm=latent.kv_rank)
 
-    def gdn(self, gdn: GdnConfig) -> Iterator[Group]:
+    def gdn(self, gdn: GdnConfig) -> Iterator[TensorGroup]:
         """A unit is a key head. Value head j belongs to key head j % n_key_heads, so the values lie in R runs."""
         n_units, dim = gdn.n_key_heads, gdn.head_dim
         n_runs = gdn.n_value_heads // n_units
         mixed, values, scalars = (
-            [Run(width, run * n_units * width) for run in range(count)]
+            [UnitSlice(width, run * n_units * width) for run in range(count)]
             for count, width in ((2 + n_runs, dim), (n_runs, dim), (n_runs, 1))
         )
         inputs = {
@@ -150,7 +154,7 @@ class _Reader:
         yield self.group("gdn", n_units, step, {"ssm_in": list(inputs.values()), "ssm_out": [output]}, vectors)
         yield self.copies(ssm_norm=dim)
 
-    def ffn(self, suffix: str) -> Group:
+    def ffn(self, suffix: str) -> TensorGroup:
         """A unit is one column of the down projection."""
         width = self.ffn_width(f"ffn_down{suffix}")
         down = self.by_columns(f"ffn_down{suffix}", width, 1)
@@ -158,7 +162,7 @@ class _Reader:
         step = TILE_COLUMNS if width >= MIN_FFN_TILES * TILE_COLUMNS else max(LANES, _step(down, 1))
         return self.group("ffn", width, step, {f"ffn_gate_up{suffix}": gate_up, f"ffn_down{suffix}": [down]})
 
-    def experts(self, moe: MoeConfig) -> Iterator[Group]:
+    def experts(self, moe: MoeConfig) -> Iterator[TensorGroup]:
         n_experts, width, shared = moe.n_experts, self.ffn_width("ffn_down_exps"), self.architecture.shared_expert
         router, vectors = [self.whole("ffn_gate_inp", n_experts, self.n_embd)], {}
         if self.architecture.latent and self.has("exp_probs_b.bias"):
@@ -183,7 +187,7 @@ class _Reader:
             raise self.keys.unsupported(f"an FFN of width {width}, which is no multiple of {LANES}")
         return width
 
-    def copies(self, **norms: int) -> Group:
+    def copies(self, **norms: int) -> TensorGroup:
         vectors = {f"{name}.weight": self.vector(f"{name}.weight", size) for name, size in norms.items()}
         return self.group("copy", 1, 1, {}, vectors)
 
@@ -194,13 +198,13 @@ class _Reader:
         step: int,
         matrices: dict[str, list[Source]],
         vectors: dict[str, Source] | None = None,
-    ) -> Group:
+    ) -> TensorGroup:
         named_matrices = {self.prefix + name: tuple(sources) for name, sources in matrices.items()}
         named_vectors = {self.prefix + name: source for name, source in (vectors or {}).items()}
-        return Group(kind, self.index, n_units, step, named_matrices, named_vectors)
+        return TensorGroup(kind, self.index, n_units, step, named_matrices, named_vectors)
 
     def fusable(
-        self, fused: str, cuts: dict[str, list[Run]], n_units: int, suffix: str, *n_columns: int
+        self, fused: str, cuts: dict[str, list[UnitSlice]], n_units: int, suffix: str, *n_columns: int
     ) -> dict[str, Source]:
         """Tensors that the file holds apart, or one after another in the rows of `fused`."""
         if not self.has(fused + suffix):
@@ -208,19 +212,21 @@ class _Reader:
         tensor = self.tensor(fused + suffix, sum(_extent(runs, n_units) for runs in cuts.values()), *n_columns)
         sources, first_row = {}, 0
         for name, runs in cuts.items():
-            rows = tuple(Run(run.width, first_row + run.start) for run in runs)
+            rows = tuple(UnitSlice(run.width, first_row + run.start) for run in runs)
             sources[name + suffix] = Source(tensor, rows, _all(*n_columns))
             first_row += _extent(runs, n_units)
         return sources
 
-    def cut(self, name: str, rows: Sequence[Run], n_units: int, *n_columns: int) -> Source:
+    def cut(self, name: str, rows: Sequence[UnitSlice], n_units: int, *n_columns: int) -> Source:
         return Source(self.tensor(name, _extent(rows, n_units), *n_columns), tuple(rows), _all(*n_columns))
 
     def by_rows(self, name: str, n_units: int, width: int, n_columns: int) -> Source:
-        return self.cut(f"{name}.weight", [Run(width)], n_units, n_columns)
+        return self.cut(f"{name}.weight", [UnitSlice(width)], n_units, n_columns)
 
     def by_columns(self, name: str, n_units: int, width: int) -> Source:
-        return Source(self.tensor(f"{name}.weight", self.n_embd, n_units * width), _all(self.n_embd), (Run(width),))
+        return Source(
+            self.tensor(f"{name}.weight", self.n_embd, n_units * width), _all(self.n_embd), (UnitSlice(width),)
+        )
 
     def whole(self, name: str, n_rows: int, n_columns: int) -> Source:
         return Source(self.tensor(f"{name}.weight", n_rows, n_columns), _all(n_rows), _all(n_columns))
@@ -254,7 +260,7 @@ def _all(*size: int) -> Cut:
     return tuple(Span(0, n) for n in size)
 
 
-def _extent(runs: Sequence[Run], n_units: int) -> int:
+def _extent(runs: Sequence[UnitSlice], n_units: int) -> int:
     return n_units * sum(run.width for run in runs)
 
 

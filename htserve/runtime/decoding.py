@@ -9,7 +9,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from htserve.cuda.calls import checked
-from htserve.layers.seats import Seats
+from htserve.layers.requests import RequestTable
 from htserve.runtime.model import Commit, Model
 
 Phase = Callable[[], None]
@@ -19,8 +19,8 @@ Phase = Callable[[], None]
 class Inputs:
     """What the host tells the graphs, at addresses that never change."""
 
-    seats: Tensor  # int32 [n_seats]; -1 is padding
-    drafts: Tensor  # int32 [n_seats, MAX_DRAFTS]
+    req_indices: Tensor  # int32 [max_running]; -1 is padding
+    drafts: Tensor  # int32 [max_running, MAX_DRAFTS]
     masks: Tensor  # int32 [rows, n_vocab / 32]
     shortlist: Tensor  # int32 [n_shortlist_tiles]
 
@@ -33,9 +33,9 @@ class DecodeStep:
 
     result: Commit
 
-    def __init__(self, model: Model, seats: Seats, inputs: Inputs, bucket: int, depth: int) -> None:
-        self._model, self._seats, self._masks, self._depth = model, seats, inputs.masks, depth
-        self._seat_ids, self._drafts = inputs.seats[:bucket], inputs.drafts[:bucket]
+    def __init__(self, model: Model, requests: RequestTable, inputs: Inputs, bucket: int, depth: int) -> None:
+        self._model, self._requests, self._masks, self._depth = model, requests, inputs.masks, depth
+        self._req_indices, self._drafts = inputs.req_indices[:bucket], inputs.drafts[:bucket]
         self._shortlist = inputs.shortlist
         modes = [] if not depth else [False, True] if len(inputs.shortlist) else [False]
         self._drafting: dict[bool, Phase] = {mode: functools.partial(self._draft, mode) for mode in modes}
@@ -52,10 +52,10 @@ class DecodeStep:
             self._drafting[shortlisted]()
 
     def _draft(self, shortlisted: bool) -> None:
-        self._model.draft(self._seat_ids, self._drafts, self._depth, self._shortlist if shortlisted else None)
+        self._model.draft(self._req_indices, self._drafts, self._depth, self._shortlist if shortlisted else None)
 
     def _verify(self) -> None:
-        self._batch = self._seats.window(self._seat_ids, self._drafts, 0, self._depth + 1)
+        self._batch = self._requests.window(self._req_indices, self._drafts, 0, self._depth + 1)
         self._hidden = self._model.forward(self._batch)
 
     def _commit(self) -> None:

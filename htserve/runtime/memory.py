@@ -4,11 +4,11 @@ import torch
 
 from htserve.cuda import Gpu
 from htserve.cuda.memory import Region, out_of_memory
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.layers.caches import Caches
+from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Weights
-from htserve.layers.seats import Seats
-from htserve.layers.shard import Shard
+from htserve.layers.requests import RequestTable
 from htserve.planning.plan import Plan, RankPlan
 
 SMALL_BLOCK_BYTES, N_SMALL_BLOCKS = 1 << 20, 24  # torch serves tensors up to this size from a pool of their own
@@ -25,12 +25,12 @@ class Memory:
         self.slot_rows = self.slots.tensor.view(plan.n_slots, rank.slot_bytes)
         self.page_rows = self.pages.tensor.view(plan.n_pages, rank.page_bytes)
 
-    def shard(self, group: Group) -> Shard:
+    def context(self, tp: Communicator) -> RankContext:
         """Views of it. They hold addresses only, so the weights may arrive later."""
         plan, rank, gpu = self._plan, self._rank, self._gpu
         weights = Weights(rank.layout, self.weights.tensor, self.workspace.tensor, gpu)
         caches = Caches(plan, self.page_rows, self.slot_rows)
-        return Shard(plan, rank, weights, caches, Seats(plan, rank.vocab, caches, gpu), group, gpu)
+        return RankContext(plan, rank, weights, caches, RequestTable(plan, rank.vocab, caches, gpu), tp, gpu)
 
     def reserve_activations(self) -> None:
         """Leaves torch's allocator holding the planned bytes, which it then cuts every pass's tensors from."""
@@ -43,7 +43,7 @@ class Memory:
                 raise out_of_memory(sum(sizes), self.device) from None
 
     def release(self) -> None:
-        """Hands back all but the graphs and the seats' tables. Addresses stay as they are."""
+        """Hands back all but the graphs and the requests' tables. Addresses stay as they are."""
         for region in self.weights, self.workspace, self.slots, self.pages:
             region.release()
         if self.device.type == "cuda":

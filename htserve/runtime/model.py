@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext
 from htserve.layers.residual import Residual
 from htserve.layers.sampler import Sampler
-from htserve.layers.shard import Shard
 from htserve.layers.vocabulary import Head
 from htserve.messages import MAX_TOP_LOGPROBS
 from htserve.models import make_block
@@ -27,20 +27,20 @@ class Commit:
 
 
 class Model:
-    """Among `stages`, only the last drafts and samples. It tells the others, so that all commit the same tokens."""
+    """Among `pp`, only the last drafts and samples. It tells the others, so that all commit the same tokens."""
 
-    def __init__(self, shard: Shard, stages: Group) -> None:
-        self._shard, self._stages, self._last_stage = shard, stages, stages.size - 1
-        self._decoder = Decoder(shard, [make_block(shard, share) for share in shard.rank.layers], stages)
-        is_last = stages.rank == self._last_stage
-        self._head = Head(shard) if is_last else None
-        self._drafter = make_drafter(shard) if is_last else None
-        self._sample = Sampler(shard)
+    def __init__(self, ctx: RankContext, pp: Communicator) -> None:
+        self._ctx, self._pp, self._last_stage = ctx, pp, pp.size - 1
+        self._decoder = Decoder(ctx, [make_block(ctx, share) for share in ctx.rank.layers], pp)
+        is_last = pp.rank == self._last_stage
+        self._head = Head(ctx) if is_last else None
+        self._drafter = make_drafter(ctx) if is_last else None
+        self._sample = Sampler(ctx)
 
-    def draft(self, seats: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
+    def draft(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         if self._drafter:
-            self._drafter.propose(seats, drafts, depth, shortlist)
-        self._stages.broadcast(drafts, self._last_stage)
+            self._drafter.propose(req_indices, drafts, depth, shortlist)
+        self._pp.broadcast(drafts, self._last_stage)
 
     def forward(self, batch: Batch) -> Tensor | None:
         states = self._decoder(batch, self._drafter.taps if self._drafter else ())
@@ -50,25 +50,25 @@ class Model:
 
     def commit(self, batch: Batch, hidden: Tensor | None, masks: Tensor, samples: bool = True) -> Commit:
         """Without `samples` no stage waits for the last, which is what lets prefill chunks overlap."""
-        picks = self._shard.empty(batch.n_rows, dtype=torch.int32)
+        picks = self._ctx.empty(batch.n_rows, dtype=torch.int32)
         if samples:
             if self._head and hidden is not None:
                 self._sample(self._head(hidden), batch, picks, masks)
-            self._stages.broadcast(picks, self._last_stage)
-        return Commit(hidden, picks, self._shard.seats.commit(batch, picks, hidden if self._drafter else None))
+            self._pp.broadcast(picks, self._last_stage)
+        return Commit(hidden, picks, self._ctx.requests.commit(batch, picks, hidden if self._drafter else None))
 
     def logprobs(self, commit: Commit) -> Tensor:
         """See `Head.logprobs`. Few requests ask, so the head runs again rather than every graph keeping its logits."""
         if self._head and commit.hidden is not None:
             table = self._head.logprobs(commit.hidden, commit.picks)
         else:
-            table = self._shard.empty(commit.picks.shape[0], 1 + MAX_TOP_LOGPROBS, 2, dtype=torch.float64)
-        self._stages.broadcast(table, self._last_stage)
+            table = self._ctx.empty(commit.picks.shape[0], 1 + MAX_TOP_LOGPROBS, 2, dtype=torch.float64)
+        self._pp.broadcast(table, self._last_stage)
         return table
 
     def rehearse(self, batch: Batch) -> Tensor:
         """Runs padding through every kind of layer, so that libraries load their kernels for this many rows."""
-        x = Residual(self._shard.zeros(batch.n_rows, self._shard.config.n_embd))
+        x = Residual(self._ctx.zeros(batch.n_rows, self._ctx.config.n_embd))
         for block in self._decoder.blocks[:DISTINCT_BLOCKS]:
             block(x, batch)
         if self._drafter:

@@ -8,13 +8,13 @@ from typing import Literal
 
 from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.errors import UserError
 from htserve.hibernate.blobs import Rows
 from htserve.hibernate.manifest import Damaged, Manifest
 from htserve.hibernate.model_files import ModelFiles
-from htserve.hibernate.parking import Parking
-from htserve.hibernate.stash import Cache, Stash, affordable, n_tokens
+from htserve.hibernate.snapshotter import Snapshotter
+from htserve.hibernate.swap import Cache, SwappedCache, affordable, n_tokens
 from htserve.hibernate.together import by_leader, together
 from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Loading, Message, Notice
@@ -34,24 +34,24 @@ class Residency:
         plan: Plan,
         model: ModelFiles,
         memory: Memory,
-        group: Group,
+        comm: Communicator,
         gpu: Gpu | None,
         hibernate_dir: Path | None,
         report: Callable[[Message], None],
     ) -> None:
-        self._plan, self._model, self._memory, self._group, self._gpu = plan, model, memory, group, gpu
+        self._plan, self._model, self._memory, self._comm, self._gpu = plan, model, memory, comm, gpu
         self._report = report
-        self._parking = None
+        self._snapshotter = None
         if hibernate_dir:
-            report(Loading(group.rank, "identifying the model", 0.0))
-            self._parking = Parking(plan, group, model, hibernate_dir)
-        self._stash: Stash | None = None  # the cache, while the rank sleeps
+            report(Loading(comm.rank, "identifying the model", 0.0))
+            self._snapshotter = Snapshotter(plan, comm, model, hibernate_dir)
+        self._swapped: SwappedCache | None = None  # the cache, while the rank sleeps
 
     def boot(self) -> tuple[Literal["cold", "restored"], CacheImage]:
         """Fills the weights, from a snapshot where it can. The image says what the pools now hold."""
         start = time.monotonic()
-        found = self._parking.find_weights() if self._parking else None
-        reasons = together(self._group, lambda: self._boot_weights(found), str)
+        found = self._snapshotter.find_weights() if self._snapshotter else None
+        reasons = together(self._comm, lambda: self._boot_weights(found), str)
         n_bytes = sum(rank.layout.n_bytes for rank in self._plan.ranks)
         restored = isinstance(found, Manifest) and not any(reasons)
         verb = "Restored" if restored else "Loaded"
@@ -62,10 +62,10 @@ class Residency:
 
     def sleep(self, image: CacheImage | None) -> None:
         """Frees the device's memory. The cache waits in host memory, and the weights are not copied anywhere."""
-        together(self._group, self._require_a_way_back)
-        kept = by_leader(self._group, lambda: image and affordable(image, self._plan), CacheImage)
+        together(self._comm, self._require_a_way_back)
+        kept = by_leader(self._comm, lambda: image and affordable(image, self._plan), CacheImage)
         try:
-            together(self._group, lambda: self._hold(Stash.in_memory(self._cache(kept))))
+            together(self._comm, lambda: self._hold(SwappedCache.in_memory(self._cache(kept))))
         except UserError as error:
             self._hold(None)
             raise UserError(f"Cannot copy the prefix cache to host memory: {error}.") from None
@@ -75,16 +75,16 @@ class Residency:
 
     def wake(self) -> CacheImage:
         """The image says what the pools now hold: pages and slots come back under other numbers."""
-        stash = self._stash
-        assert stash
+        swapped = self._swapped
+        assert swapped
         try:
-            together(self._group, self._memory.acquire)
-            together(self._group, self._reload_weights)
+            together(self._comm, self._memory.acquire)
+            together(self._comm, self._reload_weights)
         except UserError:
             self._release()
             raise
-        self._stash = None
-        return self._restore_cache(lambda: stash)
+        self._swapped = None
+        return self._restore_cache(lambda: swapped)
 
     def hibernate(self, image: CacheImage | None) -> None:
         """Parks, then sleeps. The cache waits in the snapshot."""
@@ -95,19 +95,19 @@ class Residency:
         """Writes a snapshot, awake or asleep, and stays as it is."""
         self._park(image).close()
 
-    def _park(self, image: CacheImage | None) -> Stash:
-        assert self._parking
+    def _park(self, image: CacheImage | None) -> SwappedCache:
+        assert self._snapshotter
         weights = self._memory.weights
-        if not self._stash:
-            return self._parking.park(weights.tensor, self._cache(by_leader(self._group, lambda: image, CacheImage)))
+        if not self._swapped:
+            return self._snapshotter.park(weights.tensor, self._cache(by_leader(self._comm, lambda: image, CacheImage)))
         at_hand = None
         try:
-            if not self._parking.parked_weights():
+            if not self._snapshotter.parked_weights():
                 with suppress(UserError, OSError):  # with the card taken, the conversations are still worth parking
                     weights.acquire()
                     self._load_weights(lambda fraction: None)
                     at_hand = weights.tensor
-            return self._parking.park(at_hand, self._stash)
+            return self._snapshotter.park(at_hand, self._swapped)
         finally:
             self._memory.release()
 
@@ -115,10 +115,10 @@ class Residency:
 
     def _boot_weights(self, found: Manifest | str | None) -> str | None:
         """Returns why a snapshot was not used."""
-        if self._parking and isinstance(found, Manifest):
+        if self._snapshotter and isinstance(found, Manifest):
             try:
-                blob = found.shards[self._group.rank].weights
-                self._parking.read_weights(blob, self._memory.weights.tensor, self._progress("restoring weights"))
+                blob = found.shards[self._comm.rank].weights
+                self._snapshotter.read_weights(blob, self._memory.weights.tensor, self._progress("restoring weights"))
                 return None
             except Damaged as damage:
                 found = str(damage)
@@ -126,16 +126,16 @@ class Residency:
         return found if isinstance(found, str) else None
 
     def _require_a_way_back(self) -> None:
-        if not (self._parking and self._parking.parked_weights()):
+        if not (self._snapshotter and self._snapshotter.parked_weights()):
             try:
                 self._model.require_unchanged()
             except UserError as error:
                 raise UserError(f"The server stays awake, since it could not wake again: {error}") from None
 
     def _reload_weights(self) -> None:
-        if self._parking and (blob := self._parking.parked_weights()):
+        if self._snapshotter and (blob := self._snapshotter.parked_weights()):
             try:
-                self._parking.read_weights(blob, self._memory.weights.tensor, lambda fraction: None)
+                self._snapshotter.read_weights(blob, self._memory.weights.tensor, lambda fraction: None)
                 return
             except Damaged as damage:
                 self._report(Notice(f"Waking from the model file: {damage}."))
@@ -143,7 +143,7 @@ class Residency:
 
     def _load_weights(self, progress: Callable[[float], None]) -> None:
         """Maps the files afresh, so that they do not stay in this process's memory."""
-        layout = self._plan.ranks[self._group.rank].layout
+        layout = self._plan.ranks[self._comm.rank].layout
         self._model.require_unchanged()
         load_weights(Checkpoint.from_files(self._plan.files), layout, self._memory.weights.tensor, self._gpu, progress)
         self._model.require_unchanged()
@@ -155,7 +155,7 @@ class Residency:
             nonlocal reported
             if fraction >= reported + 0.02:
                 reported = fraction
-                self._report(Loading(self._group.rank, stage, fraction))
+                self._report(Loading(self._comm.rank, stage, fraction))
 
         return report
 
@@ -165,39 +165,39 @@ class Residency:
         return Cache(image, Rows(self._memory.page_rows, image.pages), Rows(self._memory.slot_rows, image.slots))
 
     def _boot_cache(self) -> CacheImage:
-        start, parking = time.monotonic(), self._parking
-        if not (parking and (found := parking.find_cache())):
+        start, snapshotter = time.monotonic(), self._snapshotter
+        if not (snapshotter and (found := snapshotter.find_cache())):
             return CacheImage()
-        image = self._restore_cache(lambda: parking.open_cache(found))
+        image = self._restore_cache(lambda: snapshotter.open_cache(found))
         if image.nodes:
             self._say(f"Restored {n_tokens(image):,} cached tokens in {time.monotonic() - start:.1f} s.")
         return image
 
-    def _restore_cache(self, open_stash: Callable[[], Stash]) -> CacheImage:
+    def _restore_cache(self, open_swapped: Callable[[], SwappedCache]) -> CacheImage:
         """A prefix is of use only if every rank has its share, so one rank's trouble empties the cache."""
 
         def restore() -> CacheImage | None:
-            with closing(open_stash()) as stash:
-                image = stash.restore(self._memory.page_rows, self._memory.slot_rows)
-            return image if self._group.rank == 0 else None
+            with closing(open_swapped()) as swapped:
+                image = swapped.restore(self._memory.page_rows, self._memory.slot_rows)
+            return image if self._comm.rank == 0 else None
 
         try:
-            image: CacheImage = together(self._group, restore, CacheImage)[0]
+            image: CacheImage = together(self._comm, restore, CacheImage)[0]
         except UserError as error:
             self._say(f"The cached conversations are dropped: {error}.")
             return CacheImage()
         return image
 
-    def _hold(self, stash: Stash | None) -> None:
-        if self._stash:
-            self._stash.close()
-        self._stash = stash
+    def _hold(self, swapped: SwappedCache | None) -> None:
+        if self._swapped:
+            self._swapped.close()
+        self._swapped = swapped
 
     def _release(self) -> None:
         """Returns once every card is free."""
-        self._group.flush()
-        together(self._group, self._memory.release)
+        self._comm.flush()
+        together(self._comm, self._memory.release)
 
     def _say(self, text: str) -> None:
-        if self._group.rank == 0:
+        if self._comm.rank == 0:
             self._report(Notice(text))

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from htserve.errors import UserError
-from htserve.layers.seats import OUTCOME
-from htserve.messages import Logprobs, Yield
+from htserve.layers.requests import OUTCOME
+from htserve.messages import Logprobs, SeqOutput
 from htserve.text.masks import Matcher
 
 
-class Mark:
-    """The moment at which the device has done all that is queued now."""
+class Event:
+    """A CUDA event, recorded now. On the CPU, where work is done as it is launched, it is the time."""
 
     def __init__(self, device: torch.device) -> None:
         self._time = time.perf_counter()
@@ -26,22 +26,22 @@ class Mark:
         if self._event:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Mark") -> float:
+    def seconds_since(self, earlier: "Event") -> float:
         if self._event and earlier._event:
             return float(earlier._event.elapsed_time(self._event)) / 1000
         return self._time - earlier._time
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A copy on the host, valid once a later `Mark` is reached."""
+    """A copy on the host, valid once a later `Event` is reached."""
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 @dataclass
-class Guest:
-    """What the host keeps of a seated request."""
+class HostRequestState:
+    """What the host keeps of a running request."""
 
-    seat: int
+    req_index: int
     top_logprobs: int | None
     matcher: Matcher | None = None
     error: str | None = None
@@ -51,30 +51,30 @@ class Guest:
 
 
 @dataclass
-class Flight:
-    """A launched step."""
+class PendingStep:
+    """A step that has been launched, and whose results the host has not read yet."""
 
-    guests: list[Guest | None]  # of each run; None where it cannot yield
+    requests: list[HostRequestState | None]  # of each sequence; None where it cannot yield
     outcomes: Tensor
     logprobs: Tensor | None
-    start: Mark
-    end: Mark
+    start: Event
+    end: Event
 
     @functools.cached_property
-    def yields(self) -> list[Yield]:
+    def outputs(self) -> list[SeqOutput]:
         """Waits for the step, and advances its requests' grammars."""
         self.end.wait()
-        return [self._yield(guest, run) for run, guest in enumerate(self.guests) if guest]
+        return [self._output(request, seq) for seq, request in enumerate(self.requests) if request]
 
-    def _yield(self, guest: Guest, run: int) -> Yield:
-        n_tokens, n_drafted, window = self.outcomes.numpy().view(OUTCOME)[run, 0].item()
+    def _output(self, request: HostRequestState, seq: int) -> SeqOutput:
+        n_tokens, n_drafted, window = self.outcomes.numpy().view(OUTCOME)[seq, 0].item()
         tokens, logprobs = window[:n_tokens].tolist(), None
-        if self.logprobs is not None and guest.top_logprobs is not None:
-            rows = self.logprobs.unflatten(0, (len(self.outcomes), -1))[run, :n_tokens, : 1 + guest.top_logprobs]
+        if self.logprobs is not None and request.top_logprobs is not None:
+            rows = self.logprobs.unflatten(0, (len(self.outcomes), -1))[seq, :n_tokens, : 1 + request.top_logprobs]
             logprobs = [Logprobs(row[0][1], [(int(token), odds) for token, odds in row[1:]]) for row in rows.tolist()]
-        if guest.matcher:
+        if request.matcher:
             try:
-                guest.matcher.advance(tokens)
+                request.matcher.advance(tokens)
             except UserError as error:
-                guest.fail(error)
-        return Yield(guest.seat, tokens, n_drafted, logprobs, guest.error)
+                request.fail(error)
+        return SeqOutput(request.req_index, tokens, n_drafted, logprobs, request.error)

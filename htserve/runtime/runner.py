@@ -6,38 +6,38 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.errors import UserError
-from htserve.layers.batch import Batch, Run
-from htserve.layers.shard import Shard
+from htserve.layers.batch import Batch, SeqSpan
+from htserve.layers.context import RankContext
 from htserve.layers.vocabulary import own_tiles
 from htserve.messages import Admit, Change, CopyPage, CopySlot, Decode, ListTiles, MapPages, Prefill, Step, StepResult
 from htserve.planning.options import MAX_DRAFTS
 from htserve.runtime.decoding import DecodeStep, Inputs
 from htserve.runtime.model import Commit, Model
-from htserve.runtime.results import Flight, Guest, Mark, download
+from htserve.runtime.results import Event, HostRequestState, PendingStep, download
 from htserve.text.masks import MaskFactory
 
 
 class Runner:
-    def __init__(self, shard: Shard, stages: Group, grammars: MaskFactory) -> None:
-        plan = shard.plan
-        self._shard, self._seats, self._grammars = shard, shard.seats, grammars
-        self._model = Model(shard, stages)
+    def __init__(self, ctx: RankContext, pp: Communicator, grammars: MaskFactory) -> None:
+        plan = ctx.plan
+        self._ctx, self._requests, self._grammars = ctx, ctx.requests, grammars
+        self._model = Model(ctx, pp)
         self._inputs = Inputs(
-            seats=shard.empty(plan.n_seats, dtype=torch.int32).fill_(-1),
-            drafts=shard.empty(plan.n_seats, MAX_DRAFTS, dtype=torch.int32).fill_(-1),
-            masks=shard.empty(plan.n_seats * plan.max_window, -(-plan.config.n_vocab // 32), dtype=torch.int32),
-            shortlist=shard.empty(plan.n_shortlist_tiles, dtype=torch.int32).zero_(),
+            req_indices=ctx.empty(plan.max_running, dtype=torch.int32).fill_(-1),
+            drafts=ctx.empty(plan.max_running, MAX_DRAFTS, dtype=torch.int32).fill_(-1),
+            masks=ctx.empty(plan.max_running * plan.max_window, -(-plan.config.n_vocab // 32), dtype=torch.int32),
+            shortlist=ctx.empty(plan.n_shortlist_tiles, dtype=torch.int32).zero_(),
         )
         self.decode_steps = {
-            (bucket, depth): DecodeStep(self._model, self._seats, self._inputs, bucket, depth)
+            (bucket, depth): DecodeStep(self._model, self._requests, self._inputs, bucket, depth)
             for bucket in plan.buckets
             for depth in plan.draft_depths
         }
-        self._guests: dict[int, Guest] = {}
-        self._flights: deque[Flight] = deque()
-        self._last_end = Mark(self._seats.device)
+        self._host_states: dict[int, HostRequestState] = {}
+        self._pending: deque[PendingStep] = deque()
+        self._last_end = Event(self._requests.device)
 
     def capture(self) -> None:
         """The largest step goes first, so that the others fit into its memory."""
@@ -49,91 +49,91 @@ class Runner:
 
     def rehearse(self) -> None:
         """Runs prefill passes of padding, so that cuBLAS and torch load their kernels now rather than mid-request."""
-        n_rows = self._shard.plan.chunk_tokens
+        n_rows = self._ctx.plan.chunk_tokens
         while n_rows:
-            tiled = self._shard.weights.prefers_tiled(n_rows)
-            runs = self._seats.upload([Run(0, n_rows, 0, 0, 0, 0)])
-            batch = Batch(self._seats.upload([0] * n_rows), runs, n_rows, decoding=False, tiled=tiled)
+            tiled = self._ctx.weights.prefers_tiled(n_rows)
+            seqs = self._requests.upload([SeqSpan(0, n_rows, 0, 0, 0, 0)])
+            batch = Batch(self._requests.upload([0] * n_rows), seqs, n_rows, decoding=False, tiled=tiled)
             hidden = self._model.rehearse(batch)
             n_rows //= 2
         self._model.logprobs(self._model.commit(batch, hidden, self._inputs.masks))
 
     def launch(self, step: Step) -> None:
-        start = Mark(self._seats.device)
+        start = Event(self._requests.device)
         for change in step.setup:
             self._apply(change)
-        guests, commit = self._prefill(step.work) if isinstance(step.work, Prefill) else self._decode(step.work)
-        wants_logprobs = any(guest and guest.top_logprobs is not None for guest in guests)
+        requests, commit = self._prefill(step.work) if isinstance(step.work, Prefill) else self._decode(step.work)
+        wants_logprobs = any(request and request.top_logprobs is not None for request in requests)
         logprobs = download(self._model.logprobs(commit)) if wants_logprobs else None
         outcomes = download(commit.outcomes)
         for change in step.saves:
             self._apply(change)
-        self._flights.append(Flight(guests, outcomes, logprobs, start, Mark(self._seats.device)))
+        self._pending.append(PendingStep(requests, outcomes, logprobs, start, Event(self._requests.device)))
 
     def collect(self) -> StepResult:
-        flight, previous_end = self._flights.popleft(), self._last_end
-        yields, self._last_end = flight.yields, flight.end
-        return StepResult(yields, flight.end.seconds_since(flight.start), flight.start.seconds_since(previous_end))
+        pending, previous_end = self._pending.popleft(), self._last_end
+        outputs, self._last_end = pending.outputs, pending.end
+        return StepResult(outputs, pending.end.seconds_since(pending.start), pending.start.seconds_since(previous_end))
 
     def _apply(self, change: Change) -> None:
-        caches = self._shard.caches
+        caches = self._ctx.caches
         match change:
             case Admit():
                 self._admit(change)
             case MapPages():
-                self._seats.map_pages(change)
+                self._requests.map_pages(change)
             case CopyPage(source, target):
                 caches.pages[target] = caches.pages[source]
             case CopySlot(source, target):
                 caches.slots[target] = caches.slots[source]
             case ListTiles(tiles):
-                self._inputs.shortlist.copy_(self._seats.upload(own_tiles(tiles, self._shard.rank.vocab)))
+                self._inputs.shortlist.copy_(self._requests.upload(own_tiles(tiles, self._ctx.rank.vocab)))
 
-    def _admit(self, request: Admit) -> None:
-        self._seats.admit(request)
-        guest = self._guests[request.seat] = Guest(request.seat, request.sampling.top_logprobs)
-        if request.constraint:
+    def _admit(self, admit: Admit) -> None:
+        self._requests.admit(admit)
+        request = self._host_states[admit.req_index] = HostRequestState(admit.req_index, admit.sampling.top_logprobs)
+        if admit.constraint:
             try:
-                guest.matcher = self._grammars.matcher(request.constraint, request.end_tokens)
-                guest.matcher.advance(request.tokens[request.n_prompt :])
+                request.matcher = self._grammars.matcher(admit.constraint, admit.end_tokens)
+                request.matcher.advance(admit.tokens[admit.n_prompt :])
             except UserError as error:
-                guest.fail(error)
+                request.fail(error)
 
-    def _prefill(self, work: Prefill) -> tuple[list[Guest | None], Commit]:
-        guests = [self._guests[chunk.seat] if chunk.samples else None for chunk in work.chunks]
+    def _prefill(self, work: Prefill) -> tuple[list[HostRequestState | None], Commit]:
+        requests = [self._host_states[chunk.req_index] if chunk.samples else None for chunk in work.chunks]
         n_rows = sum(chunk.stop - chunk.start for chunk in work.chunks)
-        batch, ends, end_rows = self._seats.prefill(work.chunks, self._shard.weights.prefers_tiled(n_rows))
+        batch, ends, end_rows = self._requests.prefill(work.chunks, self._ctx.weights.prefers_tiled(n_rows))
         hidden = self._model.forward(batch)
-        if any(guest and guest.matcher for guest in guests):
-            self._fill_masks(guests, [[]] * len(guests))
+        if any(request and request.matcher for request in requests):
+            self._fill_masks(requests, [[]] * len(requests))
         hidden = None if hidden is None else hidden.index_select(0, end_rows)
-        return guests, self._model.commit(ends, hidden, self._inputs.masks, samples=any(guests))
+        return requests, self._model.commit(ends, hidden, self._inputs.masks, samples=any(requests))
 
-    def _decode(self, work: Decode) -> tuple[list[Guest | None], Commit]:
-        guests: list[Guest | None] = [self._guests[seat] for seat in work.seats]
-        bucket = self._shard.plan.bucket(len(guests))
-        self._inputs.seats[:bucket] = self._seats.upload(work.seats + [-1] * (bucket - len(guests)))
+    def _decode(self, work: Decode) -> tuple[list[HostRequestState | None], Commit]:
+        requests: list[HostRequestState | None] = [self._host_states[req_index] for req_index in work.req_indices]
+        bucket = self._ctx.plan.bucket(len(requests))
+        self._inputs.req_indices[:bucket] = self._requests.upload(work.req_indices + [-1] * (bucket - len(requests)))
         step = self.decode_steps[bucket, work.n_drafts]
         step.draft(work.shortlisted)
-        if any(guest and guest.matcher for guest in guests):
-            drafts, drafted = download(self._inputs.drafts), Mark(self._seats.device)
+        if any(request and request.matcher for request in requests):
+            drafts, drafted = download(self._inputs.drafts), Event(self._requests.device)
             step.verify()
             drafted.wait()
-            for flight in self._flights:
-                _ = flight.yields  # brings the grammars up to date
-            self._fill_masks(guests, drafts[: len(guests), : work.n_drafts].tolist())
+            for pending in self._pending:
+                _ = pending.outputs  # brings the grammars up to date
+            self._fill_masks(requests, drafts[: len(requests), : work.n_drafts].tolist())
         else:
             step.verify()
         step.commit()
-        return guests, step.result
+        return requests, step.result
 
-    def _fill_masks(self, guests: Sequence[Guest | None], drafts: list[list[int]]) -> None:
-        masks = np.full((len(guests), len(drafts[0]) + 1, self._inputs.masks.shape[1]), -1, np.int32)
-        for guest, its_drafts, its_masks in zip(guests, drafts, masks, strict=True):
-            if guest and guest.matcher:
+    def _fill_masks(self, requests: Sequence[HostRequestState | None], drafts: list[list[int]]) -> None:
+        masks = np.full((len(requests), len(drafts[0]) + 1, self._inputs.masks.shape[1]), -1, np.int32)
+        for request, its_drafts, its_masks in zip(requests, drafts, masks, strict=True):
+            if request and request.matcher:
                 try:
-                    guest.matcher.fill(its_drafts, its_masks)
+                    request.matcher.fill(its_drafts, its_masks)
                 except UserError as error:
-                    guest.fail(error)
-        rows = self._seats.upload(masks).flatten(0, 1)
+                    request.fail(error)
+        rows = self._requests.upload(masks).flatten(0, 1)
         self._inputs.masks[: len(rows)] = rows

@@ -7,7 +7,7 @@ import torch
 
 from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
-from htserve.distributed import Group, connect
+from htserve.distributed import Communicator, connect
 from htserve.hibernate.model_files import ModelFiles
 from htserve.messages import Loading, Message, Notice, Step, StepResult
 from htserve.planning.plan import Plan
@@ -27,13 +27,13 @@ class Worker:
         gpu = Gpu() if plan.device == "cuda" else None
         self._world = connect(plan, rank, folder, gpu)
         memory = Memory(plan, plan.ranks[rank], gpu)
-        shard = memory.shard(Group.solo() if plan.staged else self._world)
-        self._runner = Runner(shard, self._world if plan.staged else Group.solo(), grammars)
+        ctx = memory.context(Communicator.solo() if plan.pipeline_parallel else self._world)
+        self._runner = Runner(ctx, self._world if plan.pipeline_parallel else Communicator.solo(), grammars)
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
-            shard.weights.calibrate()
-            if shard.weights.prefill.half_sums:  # the one choice that costs precision
-                report(Notice(f"Rank {rank}: {shard.weights.prefill}"))
+            ctx.weights.calibrate()
+            if ctx.weights.prefill.half_sums:  # the one choice that costs precision
+                report(Notice(f"Rank {rank}: {ctx.weights.prefill}"))
             gpu.finish()
             self._runner.capture()
             memory.reserve_activations()

@@ -12,7 +12,7 @@ from htserve.scheduling.image import CacheImage, PageImage, StateImage
 from htserve.scheduling.tree import Match, Node, State, Tokens, find
 
 
-class Weight(IntEnum):
+class ReusePriority(IntEnum):
     """How likely a saved state is to be wanted again."""
 
     CHECKPOINT = 1
@@ -115,44 +115,44 @@ class PrefixCache:
 
     # Slots
 
-    def take_slot(self, length: int = 0, weight: Weight | None = None) -> int | None:
+    def take_slot(self, length: int = 0, reuse: ReusePriority | None = None) -> int | None:
         """A slot for a request or for a state. A mere checkpoint does not push out something better."""
         if not self.free_slots and self.states:
             victim = min(self.states, key=attrgetter("priority"))
-            if weight is Weight.CHECKPOINT and victim.priority > self._priority(length, weight):
+            if reuse is ReusePriority.CHECKPOINT and victim.priority > self._priority(length, reuse):
                 return None
             self._floor = max(self._floor, victim.priority)
             self._drop(victim)
         return self.free_slots.pop() if self.free_slots else None
 
-    def keep_state(self, lease: Lease, length: int, slot: int, weight: Weight) -> None:
+    def keep_state(self, lease: Lease, length: int, slot: int, reuse: ReusePriority) -> None:
         """Takes over a slot that holds the lease's first `length` tokens, which are published."""
         node = lease.nodes[(length - 1) // self.page_tokens]
         assert node.parent
-        self._keep(node.parent, node.tokens[: length - node.start], slot, weight)
+        self._keep(node.parent, node.tokens[: length - node.start], slot, reuse)
 
     def record_hit(self, match: Match) -> None:
         """A conversation also keeps its system prompt's state alive, though it starts from a later one."""
         hit = match.states[-1]
         hit.n_hits += 1
-        hit.weight = max(hit.weight, Weight.SHARED if hit.n_hits > 1 else Weight.TURN)
+        hit.reuse = max(hit.reuse, ReusePriority.SHARED if hit.n_hits > 1 else ReusePriority.TURN)
         for state in match.states:
-            if state is hit or state.weight == Weight.SHARED:
-                state.priority = self._priority(state.length, state.weight)
+            if state is hit or state.reuse == ReusePriority.SHARED:
+                state.priority = self._priority(state.length, state.reuse)
 
     def supersede(self, state: State) -> None:
         """Its conversation has saved a later state."""
-        if state.weight != Weight.SHARED:
-            state.priority = self._priority(state.length, Weight.CHECKPOINT)
+        if state.reuse != ReusePriority.SHARED:
+            state.priority = self._priority(state.length, ReusePriority.CHECKPOINT)
 
-    def _priority(self, length: int, weight: int) -> int:
-        return self._floor + weight * length.bit_length()
+    def _priority(self, length: int, reuse: int) -> int:
+        return self._floor + reuse * length.bit_length()
 
-    def _keep(self, parent: Node, tail: Tokens, slot: int, weight: int) -> None:
+    def _keep(self, parent: Node, tail: Tokens, slot: int, reuse: int) -> None:
         for twin in [state for state in parent.states if state.tail == tail]:
-            weight = max(weight, twin.weight)
+            reuse = max(reuse, twin.reuse)
             self._drop(twin)
-        state = State(parent, tail, slot, weight, self._priority(parent.stop + len(tail), weight))
+        state = State(parent, tail, slot, reuse, self._priority(parent.stop + len(tail), reuse))
         parent.states.append(state)
         self.states.append(state)
 
@@ -171,7 +171,7 @@ class PrefixCache:
             index[node] = at
             nodes.append(PageImage(index[node.parent], node.page, node.tokens))
         states = sorted(self.states, key=attrgetter("priority"), reverse=True)
-        return CacheImage(nodes, [StateImage(index[s.parent], s.slot, s.tail, int(s.weight)) for s in states])
+        return CacheImage(nodes, [StateImage(index[s.parent], s.slot, s.tail, int(s.reuse)) for s in states])
 
     def load(self, image: CacheImage) -> None:
         """Fills an empty cache. What lies outside its pools is left out, with all that builds on it."""
@@ -188,4 +188,4 @@ class PrefixCache:
         for state in reversed(image.states):
             if (parent := nodes.get(state.parent)) and parent.covers(state.tail) and state.slot in slots:
                 self.free_slots.remove(state.slot)
-                self._keep(parent, state.tail, state.slot, state.weight)
+                self._keep(parent, state.tail, state.slot, state.reuse)

@@ -89,11 +89,11 @@ class DepthChooser:
         if depth:
             self._rate += SERVER_PACE * (min(n_accepted, 1) - self._rate)
 
-    def record_time(self, n_seats: int, depth: int, seconds: float) -> None:
+    def record_time(self, batch_size: int, depth: int, seconds: float) -> None:
         """Contexts grow and clocks drift, which changes all depths alike. Only a switch of depth compares two."""
         if seconds <= 0:
             return
-        bucket = self._bucket(n_seats)
+        bucket = self._bucket(batch_size)
         times = self._seconds[bucket]
         surprise = seconds / times[depth]
         if self._previous is None or self._previous[0] != bucket:

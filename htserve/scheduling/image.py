@@ -14,7 +14,7 @@ class StateImage(Struct, frozen=True, array_like=True):
     parent: int | None  # the index in `nodes` of the page before `tail`
     slot: int
     tail: tuple[int, ...]  # its tokens in the page where it ends
-    weight: int
+    reuse: int
 
 
 class CacheImage(Struct, frozen=True):

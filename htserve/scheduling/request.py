@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from htserve.messages import Submit
 from htserve.scheduling.cache import Lease
-from htserve.scheduling.chunks import Border
+from htserve.scheduling.chunks import ChunkEnd
 from htserve.scheduling.depth import Acceptance
 from htserve.scheduling.tree import State
 
@@ -22,16 +22,16 @@ class Request:
 
 
 @dataclass(eq=False, slots=True)
-class Seated:
-    """A request from its admission until it ends or is paused."""
+class RunningRequest:
+    """A request from its admission until it ends or is preempted."""
 
     request: Request
-    seat: int
+    req_index: int
     slot: int
     lease: Lease
     base: State | None  # the saved state that it started from
     n_prefilled: int  # launched chunks included
-    borders: list[Border]  # of the chunks still to launch
+    chunk_ends: list[ChunkEnd]  # of the chunks still to launch
     n_steps_ahead: int = 0  # launched and uncollected steps that yield for it
     n_tokens_ahead: int = 0  # the most that they can yield
     n_decodes_ahead: int = 0
@@ -39,11 +39,11 @@ class Seated:
     @property
     def n_written(self) -> int:
         """The known tokens that its KV and slot hold after the launched steps. Decodes ahead may add unknown ones."""
-        return max(self.n_prefilled, 0 if self.borders else len(self.request.tokens) - 1)
+        return max(self.n_prefilled, 0 if self.chunk_ends else len(self.request.tokens) - 1)
 
     @property
     def can_decode(self) -> bool:
-        return not self.borders and len(self.request.tokens) + self.n_steps_ahead < self.request.limit
+        return not self.chunk_ends and len(self.request.tokens) + self.n_steps_ahead < self.request.limit
 
     def reach(self, n_drafts: int) -> int:
         """How many positions need a page for one more window, however the steps ahead turn out."""

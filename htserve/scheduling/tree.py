@@ -1,4 +1,4 @@
-"""The prefix tree: which tokens each page holds, and where recurrent states were saved."""
+"""The prefix cache's radix tree: which tokens each page holds, and where recurrent states were saved."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
@@ -70,7 +70,7 @@ class State:
     parent: Node = field(repr=False)
     tail: Tokens
     slot: int
-    weight: int
+    reuse: int
     priority: int = 0
     n_hits: int = 0
 

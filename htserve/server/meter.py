@@ -80,7 +80,7 @@ class Meter(Collector):
             ("generated_tokens", "Tokens generated", tokens.generated),
             ("drafted_tokens", "Draft tokens verified", load.drafted),
             ("accepted_tokens", "Draft tokens accepted", load.accepted),
-            ("pauses", "Times that a request was paused for lack of KV cache", load.paused),
+            ("pauses", "Times that a request was preempted for lack of KV cache", load.preempted),
             ("decode_busy_seconds", "The device's time in decode steps", load.busy_seconds),
             ("decode_stalled_seconds", "The device's time waiting for the host between them", load.stalled_seconds),
         ]:

@@ -19,8 +19,8 @@ class Drafter(Protocol):
         states: fp32 [rows, n_embd] for each tap, then the hidden state after the output norm.
         """
 
-    def propose(self, seats: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
-        """Writes up to `depth` tokens into each seat's row of `drafts`, and -1 after the last if there are fewer.
+    def propose(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
+        """Writes up to `depth` tokens into each request's row of `drafts`, and -1 after the last if there are fewer.
 
         shortlist: the tiles of the head that are worth scoring, if not all are.
         """

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext
 from htserve.layers.norm import Norm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Residual
 from htserve.layers.sampler import Sampler
-from htserve.layers.shard import Shard
 from htserve.layers.vocabulary import Embedding, Head
 from htserve.models import make_block
 from htserve.speculative.ngram import Ngram
@@ -29,22 +29,22 @@ class CachingMixer(Protocol):
 class Mtp:
     taps: tuple[int, ...] = ()
 
-    def __init__(self, shard: Shard) -> None:
-        assert shard.rank.mtp is not None
-        prefix = f"blk.{shard.rank.mtp.index}.nextn."
+    def __init__(self, ctx: RankContext) -> None:
+        assert ctx.rank.mtp is not None
+        prefix = f"blk.{ctx.rank.mtp.index}.nextn."
 
         def own_or_shared(own: str, shared: str) -> str:
-            return prefix + own if prefix + own in shard.weights or f"{prefix}{own}.weight" in shard.weights else shared
+            return prefix + own if prefix + own in ctx.weights or f"{prefix}{own}.weight" in ctx.weights else shared
 
-        self._shard = shard
-        self._embed = Embedding(shard, own_or_shared("embed_tokens", "token_embd"))
-        self._enorm, self._hnorm = Norm(shard, prefix + "enorm"), Norm(shard, prefix + "hnorm")
-        self._eh_proj = shard.weights.linear(prefix + "eh_proj")
-        self._block = make_block(shard, shard.rank.mtp)
-        self._head_norm = Norm(shard, own_or_shared("shared_head_norm", "output_norm"))
-        self._head = Head(shard, own_or_shared("shared_head_head", "output"))
-        self._sample = Sampler(shard)
-        self._copier = Ngram(shard, SURE_MATCH)
+        self._ctx = ctx
+        self._embed = Embedding(ctx, own_or_shared("embed_tokens", "token_embd"))
+        self._enorm, self._hnorm = Norm(ctx, prefix + "enorm"), Norm(ctx, prefix + "hnorm")
+        self._eh_proj = ctx.weights.linear(prefix + "eh_proj")
+        self._block = make_block(ctx, ctx.rank.mtp)
+        self._head_norm = Norm(ctx, own_or_shared("shared_head_norm", "output_norm"))
+        self._head = Head(ctx, own_or_shared("shared_head_head", "output"))
+        self._sample = Sampler(ctx)
+        self._copier = Ngram(ctx, SURE_MATCH)
 
     def observe(self, batch: Batch, states: Sequence[Tensor]) -> None:
         """Caches the rows' KV from the model's true hidden states. With one layer, nothing else of them is needed."""
@@ -53,19 +53,19 @@ class Mtp:
         x = self._block.attn_norm(self._join(previous, batch), batch)
         cast(CachingMixer, self._block.mixer).remember(x, batch)
 
-    def propose(self, seats: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
+    def propose(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         hidden = None
         for index in range(depth):
-            batch = self._shard.seats.window(seats, drafts, index, index + 1)
+            batch = self._ctx.requests.window(req_indices, drafts, index, index + 1)
             x = self._join(self._last_hidden(batch) if hidden is None else hidden, batch)
             self._block(x, batch)
             hidden = self._head_norm.floats(x)
             self._sample(self._head(hidden, shortlist), batch, drafts[:, index])
-        self._copier.overrule(seats, drafts, depth)
+        self._copier.overrule(req_indices, drafts, depth)
 
     def _last_hidden(self, batch: Batch) -> Tensor:
-        return self._shard.caches.last_hidden.index_select(0, batch.column("slot"))
+        return self._ctx.caches.last_hidden.index_select(0, batch.column("slot"))
 
     def _join(self, hidden: Tensor, batch: Batch) -> Residual:
         halves = self._enorm.floats(Residual(self._embed(batch.tokens))), self._hnorm.floats(Residual(hidden))
-        return Residual(self._eh_proj(Activations.of(self._shard.gpu, torch.cat(halves, 1), batch.tiled))[0])
+        return Residual(self._eh_proj(Activations.of(self._ctx.gpu, torch.cat(halves, 1), batch.tiled))[0])

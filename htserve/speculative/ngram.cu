@@ -1,16 +1,17 @@
-// See ngram.py. One block a seat. Macros: SHORTEST, LONGEST.
+// See ngram.py. One block a request. Macros: SHORTEST, LONGEST.
 #include "layers/batch.cuh"
 
 constexpr int AT_ONCE = 16;
 
 extern "C" __global__ void __launch_bounds__(1024)
-propose(const Seat* seats, const int* history, int history_stride, const int* batch_seats, int* drafts, int depth) {
+propose(const RequestRecord* records, const int* history, int history_stride, const int* req_indices, int* drafts,
+        int depth) {
   __shared__ u64 of_warps[32];
   wait_for_previous_kernel();
-  const int seat = batch_seats[blockIdx.x];
-  if (seat < 0) return;
-  const int* tokens = history + seat * history_stride;
-  const int last = seats[seat].length;
+  const int req_index = req_indices[blockIdx.x];
+  if (req_index < 0) return;
+  const int* tokens = history + req_index * history_stride;
+  const int last = records[req_index].length;
 
   u64 best = 0;  // a match's length, then where it ends
   for (int first = threadIdx.x; first < last; first += 1024 * AT_ONCE) {

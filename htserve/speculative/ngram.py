@@ -1,4 +1,4 @@
-"""Drafts by copying what followed the last time that the context ended as it does now."""
+"""Prompt lookup: drafts by copying what followed the last time that the context ended as it does now."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from htserve.layers.batch import Batch
-from htserve.layers.shard import Shard
+from htserve.layers.context import RankContext
 
 SOURCE = Path(__file__).with_suffix(".cu")
 SHORTEST, LONGEST = 3, 32  # tokens of a match: fewer are mostly chance, and more tell nothing new
@@ -18,27 +18,27 @@ SHORTEST, LONGEST = 3, 32  # tokens of a match: fewer are mostly chance, and mor
 class Ngram:
     taps: tuple[int, ...] = ()
 
-    def __init__(self, shard: Shard, shortest: int = SHORTEST) -> None:
-        self._seats, self._shortest = shard.seats, shortest
-        self._kernel = shard.gpu and shard.gpu.kernel(SOURCE, "propose", SHORTEST=shortest, LONGEST=LONGEST)
+    def __init__(self, ctx: RankContext, shortest: int = SHORTEST) -> None:
+        self._requests, self._shortest = ctx.requests, shortest
+        self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "propose", SHORTEST=shortest, LONGEST=LONGEST)
 
     def observe(self, batch: Batch, states: Sequence[Tensor]) -> None:
-        """The seats' history is all that it needs."""
+        """The requests' history is all that it needs."""
 
-    def propose(self, seats: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
+    def propose(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         drafts.fill_(-1)
-        self.overrule(seats, drafts, depth)
+        self.overrule(req_indices, drafts, depth)
 
-    def overrule(self, seats: Tensor, drafts: Tensor, depth: int) -> None:
-        """Replaces the drafts of the seats that have a match."""
-        records, history = self._seats.records, self._seats.history
+    def overrule(self, req_indices: Tensor, drafts: Tensor, depth: int) -> None:
+        """Replaces the drafts of the requests that have a match."""
+        records, history = self._requests.records, self._requests.history
         if self._kernel:
-            self._kernel((seats.shape[0],), 1024, records, history, history.stride(0), seats, drafts, depth)
+            self._kernel((req_indices.shape[0],), 1024, records, history, history.stride(0), req_indices, drafts, depth)
             return
-        for row, seat in zip(drafts, seats.tolist(), strict=True):
-            if seat < 0:
+        for row, req_index in zip(drafts, req_indices.tolist(), strict=True):
+            if req_index < 0:
                 continue
-            tokens = history[seat, : self._seats.host_records[seat]["length"] + 1].numpy()
+            tokens = history[req_index, : self._requests.host_records[req_index]["length"] + 1].numpy()
             end, length = longest_match(tokens)
             if length >= self._shortest:
                 row[:depth] = torch.from_numpy(np.resize(tokens[end + 1 :], depth))  # a short period repeats

@@ -126,7 +126,7 @@ async def test_a_cancel_ends_the_work_and_a_late_stop_string_trims(switches):
 @in_event_loop
 async def test_the_queue_is_bounded(switches):
     engine = await started()
-    generations = [engine.generate(ENDLESS) for _ in range(engine.plan.n_seats + MAX_WAITING)]
+    generations = [engine.generate(ENDLESS) for _ in range(engine.plan.max_running + MAX_WAITING)]
     with pytest.raises(QueueFull, match=str(MAX_WAITING)):
         engine.generate(SHORT)
     await anext(generations[0])

@@ -64,6 +64,6 @@ async def test_layer_stages_serve_a_crowd_from_a_small_pool(model):
     engine = await started(model, rank_layer_ratio=(1, 1), max_total_tokens=2048, max_running_requests=4)
     submits = [Submit(0, [300 + name] + [256 + i % 200 for i in range(600)], 100, Sampling(0)) for name in range(4)]
     answers = await asyncio.gather(*(read(engine.generate(submit)) for submit in submits))
-    assert engine.load.paused and not engine.load.used_pages
+    assert engine.load.preempted and not engine.load.used_pages
     assert answers == [await read(engine.generate(submit)) for submit in submits]
     await engine.stop()

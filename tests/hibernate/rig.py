@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.errors import UserError
 from htserve.hibernate.model_files import ModelFiles
 from htserve.messages import Notice
@@ -17,7 +17,7 @@ from htserve.scheduling.image import CacheImage, PageImage, StateImage
 from tests.driving import plan_for
 
 
-class ThreadGroup(Group):
+class ThreadCommunicator(Communicator):
     def __init__(self, rank, board, barrier):
         self.rank, self.size, self._board, self._barrier = rank, len(board), board, barrier
 
@@ -41,7 +41,7 @@ class Rig:
         board, barrier = [b""] * len(ratio), threading.Barrier(len(ratio), timeout=60)
 
         def start(rank):
-            group, files = ThreadGroup(rank, board, barrier), ModelFiles(plan.files)
+            group, files = ThreadCommunicator(rank, board, barrier), ModelFiles(plan.files)
             return Residency(plan, files, self.memories[rank], group, None, folder, self.messages.append)
 
         self._residencies = self._on_every_rank(start)

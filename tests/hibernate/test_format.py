@@ -136,7 +136,7 @@ def fingerprint(values):
 def test_pages_and_slots_hold_what_cache_version_1_says(original, kv_dtype, kv):
     driver = Driver(original, speculative_algorithm="mtp", kv_cache_dtype=kv_dtype)
     driver.generate(range(300, 370), 1)
-    image, caches = driver.scheduler.export_cache(), driver.shard.caches
+    image, caches = driver.scheduler.export_cache(), driver.ctx.caches
     rows = caches.pages[image.pages[0]].numpy().view(KV_ROWS[kv_dtype])
     values = rows["values"] * (rows["scales"].repeat(32, 1) if kv_dtype == "q8_0" else 1)
     (slot,) = caches.slots[image.slots[0]].numpy().view(SLOT)

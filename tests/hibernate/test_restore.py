@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from htserve.errors import UserError
-from htserve.hibernate import blobs, hashing, manifest, model_files, parking
+from htserve.hibernate import blobs, hashing, manifest, model_files, snapshotter
 from htserve.hibernate.store import Store
 from htserve.planning.plan import Sharing
 from htserve.runtime import residency
@@ -89,7 +89,7 @@ def test_another_repack_version_loads_cold_and_keeps_the_conversations(model, fo
 
 def test_another_cache_version_keeps_the_weights_only(model, folder, monkeypatch):
     parked(model, folder)
-    monkeypatch.setattr(parking, "CACHE_VERSION", parking.CACHE_VERSION + 1)
+    monkeypatch.setattr(snapshotter, "CACHE_VERSION", snapshotter.CACHE_VERSION + 1)
     rig = Rig(model, folder)
     assert (rig.boot, rig.cache()) == ("restored", ([], []))
     assert "dropped: they were parked by a version of htserve whose cache" in rig.log

@@ -6,7 +6,7 @@ import pytest
 
 from htserve.cuda.memory import OutOfMemory
 from htserve.errors import UserError
-from htserve.hibernate import stash
+from htserve.hibernate import swap
 from tests.hibernate.rig import Rig, files_in, flip_bit
 
 SPLIT = (2, 1, 1)
@@ -101,7 +101,7 @@ def test_short_host_memory_keeps_the_most_valuable_part(model, monkeypatch):
     rig = Rig(model, None, SPLIT)
     pages, slots = rig.converse(seed=1, n_pages=6, n_slots=4)
     needed = sum(6 * rank.page_bytes + 4 * rank.slot_bytes for rank in rig.plan.ranks)
-    monkeypatch.setattr(stash, "available_host_bytes", lambda: needed)
+    monkeypatch.setattr(swap, "available_host_bytes", lambda: needed)
     rig.order("sleep")
     rig.wake()
     assert rig.cache() == (pages[:3], slots[:2])

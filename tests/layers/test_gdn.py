@@ -7,33 +7,33 @@ import torch
 
 from htserve.layers.gdn import Recurrence
 from tests.builders import synthetic
-from tests.layers.shards import batch_of, relative_error, shard_pair
+from tests.layers.contexts import batch_of, context_pair, relative_error
 
 
 class Layer:
-    def __init__(self, shard):
-        gdn = shard.config.gdn
-        self.shard, self.recurrence = shard, Recurrence(shard, shard.rank.layers[0])
+    def __init__(self, ctx):
+        gdn = ctx.config.gdn
+        self.ctx, self.recurrence = ctx, Recurrence(ctx, ctx.rank.layers[0])
         values = gdn.n_value_heads * gdn.head_dim
         self.sizes = [2 * gdn.n_key_heads * gdn.head_dim + values, values, gdn.n_value_heads, gdn.n_value_heads]
-        shard.caches.slots.fill_(255)  # NaN, wherever nothing was written
-        shard.caches.n_stored.zero_()
+        ctx.caches.slots.fill_(255)  # NaN, wherever nothing was written
+        ctx.caches.n_stored.zero_()
 
     def inputs(self, n_rows):
         return torch.randn(n_rows, sum(self.sizes))
 
     def __call__(self, inputs, spans, width=None):
-        parts = inputs.to(self.shard.seats.device).split(self.sizes, 1)
-        y = self.recurrence(*parts, batch_of(self.shard, spans, width)).to_float().cpu()
+        parts = inputs.to(self.ctx.requests.device).split(self.sizes, 1)
+        y = self.recurrence(*parts, batch_of(self.ctx, spans, width)).to_float().cpu()
         for slot, position, n_live in spans:
             if n_live:
-                self.shard.caches.n_stored[slot] = position + (1 if width else n_live)
+                self.ctx.caches.n_stored[slot] = position + (1 if width else n_live)
         return y
 
 
 def layers(folder, gpu, dim):
     torch.manual_seed(0)
-    return map(Layer, shard_pair(folder, gpu, {"n_key_heads": 2, "n_value_heads": 6, "gdn_dim": dim}))
+    return map(Layer, context_pair(folder, gpu, {"n_key_heads": 2, "n_value_heads": 6, "gdn_dim": dim}))
 
 
 @pytest.mark.parametrize(("dim", "n_taps"), [(32, 9), (64, 2), (128, 4)])
@@ -48,7 +48,7 @@ def test_kernel_matches_twin(tmp_path, gpu, monkeypatch, dim, n_taps):
         ([(0, 73, 1), (1, 6, 1)], 1),
     ]
     for spans, width in passes:
-        inputs = twin.inputs(batch_of(twin.shard, spans, width).n_rows)
+        inputs = twin.inputs(batch_of(twin.ctx, spans, width).n_rows)
         assert relative_error(kernel(inputs, spans, width), twin(inputs, spans, width)) < 2e-3
 
 

@@ -6,7 +6,7 @@ import transformers
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkRouter
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
-from htserve.layers.batch import Batch, Run
+from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.router import Chooser
 from htserve.planning.config import MoeConfig
 
@@ -16,7 +16,7 @@ CONFIGS = {
     "deepseek v3": MoeConfig(256, 8, "sigmoid", normalize=True, scale=2.5, n_groups=8, n_groups_used=4),
     "ragged": MoeConfig(70, 16, "sigmoid", normalize=False, n_groups=5, n_groups_used=2),
 }
-RUNS = [Run(0, 30, 30, 0, 0, 0), Run(30, 7, 2, 0, 1, 1), Run(37, 3, 0, 0, 0, 0)]
+RUNS = [SeqSpan(0, 30, 30, 0, 0, 0), SeqSpan(30, 7, 2, 0, 1, 1), SeqSpan(37, 3, 0, 0, 0, 0)]
 N_LIVE, N_ROWS = 32, 40
 
 

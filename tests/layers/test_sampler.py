@@ -9,27 +9,29 @@ from transformers import generation
 
 from htserve.layers.sampler import Sampler, draw
 from htserve.messages import Admit, Constraint, Sampling
-from tests.layers.shards import shard_pair
+from tests.layers.contexts import context_pair
 
 N_VOCAB = 1000
 
 
 @pytest.fixture
-def shards(tmp_path, gpu):
-    return shard_pair(tmp_path, gpu, {"n_vocab": N_VOCAB})
+def contexts(tmp_path, gpu):
+    return context_pair(tmp_path, gpu, {"n_vocab": N_VOCAB})
 
 
-def seat(shard, index, sampling, tokens=(1, 2, 3), n_prompt=2, constraint=None):
-    shard.seats.admit(Admit(index, index, list(tokens), n_prompt, 0, 500, sampling, [], constraint))
+def admit(ctx, index, sampling, tokens=(1, 2, 3), n_prompt=2, constraint=None):
+    ctx.requests.admit(Admit(index, index, list(tokens), n_prompt, 0, 500, sampling, [], constraint))
 
 
-def sample(shard, logits, drafts, masks=None):
-    """Seat i verifies drafts[i]."""
-    seats, width = shard.seats, len(drafts[0]) + 1
-    padded = seats.upload([(row + [-1] * 7)[:7] for row in drafts])
-    batch = seats.window(seats.upload(range(len(drafts))), padded, 0, width)
-    picks = shard.empty(batch.n_rows, dtype=torch.int32)
-    Sampler(shard)(logits.to(seats.device, copy=True), batch, picks, None if masks is None else masks.to(seats.device))
+def sample(ctx, logits, drafts, masks=None):
+    """Request i verifies drafts[i]."""
+    requests, width = ctx.requests, len(drafts[0]) + 1
+    padded = requests.upload([(row + [-1] * 7)[:7] for row in drafts])
+    batch = requests.window(requests.upload(range(len(drafts))), padded, 0, width)
+    picks = ctx.empty(batch.n_rows, dtype=torch.int32)
+    Sampler(ctx)(
+        logits.to(requests.device, copy=True), batch, picks, None if masks is None else masks.to(requests.device)
+    )
     return picks.tolist()
 
 
@@ -43,7 +45,7 @@ def sample(shard, logits, drafts, masks=None):
         Sampling(temperature=1.0, min_p=0.1),
     ],
 )
-def test_draws_follow_the_distribution(shards, sampling):
+def test_draws_follow_the_distribution(contexts, sampling):
     logits = 1.5 * torch.randn(1, 30, generator=torch.Generator().manual_seed(0))
     warpers = [
         generation.TemperatureLogitsWarper(sampling.temperature),
@@ -51,8 +53,8 @@ def test_draws_follow_the_distribution(shards, sampling):
     ]
     warpers += [generation.TopPLogitsWarper(sampling.top_p), generation.MinPLogitsWarper(sampling.min_p)]
     odds = generation.LogitsProcessorList(warpers)(None, logits.clone()).softmax(-1)[0].numpy()
-    seat(shards[0], 0, sampling)
-    record, draws = shards[0].seats.host_records[0], []
+    admit(contexts[0], 0, sampling)
+    record, draws = contexts[0].requests.host_records[0], []
     for seed in range(60):
         record["seed"] = seed
         draws += [draw(logits[0].double().numpy(), record, position) for position in range(100)]
@@ -62,7 +64,7 @@ def test_draws_follow_the_distribution(shards, sampling):
     assert chi_squared < freedom + 4 * (2 * freedom) ** 0.5
 
 
-def test_penalties_count_the_output_and_the_earlier_drafts(shards):
+def test_penalties_count_the_output_and_the_earlier_drafts(contexts):
     """Token 5 is in the prompt, 6 in the output and 7 is drafted twice. Each loses as soon as it is penalized."""
     logits = torch.zeros(3, N_VOCAB)
     logits[:, 5:9] = torch.tensor([4.0, 3.9, 3.8, 3.0])
@@ -72,24 +74,24 @@ def test_penalties_count_the_output_and_the_earlier_drafts(shards):
         (Sampling(0, repetition_penalty=1.5), [7, 8, 8]),
         (Sampling(0, presence_penalty=2), [5, 5, 5]),
     ]
-    for shard in shards:
+    for ctx in contexts:
         for sampling, expected in cases:
-            seat(shard, 0, sampling, tokens=[5, 1, 6])
-            assert sample(shard, logits, [[7, 7]]) == expected
+            admit(ctx, 0, sampling, tokens=[5, 1, 6])
+            assert sample(ctx, logits, [[7, 7]]) == expected
 
 
-def test_ties_go_to_the_lowest_token_and_nan_never_wins(shards):
+def test_ties_go_to_the_lowest_token_and_nan_never_wins(contexts):
     logits = torch.full((1, N_VOCAB), -1.0)
     logits[0, [3, 700, 900]] = torch.tensor([torch.nan, 0.0, 0.0])
-    for shard in shards:
-        seat(shard, 0, Sampling(0))
-        assert sample(shard, logits, [[]]) == [700]
-        seat(shard, 0, Sampling(1, top_k=5, top_p=0.5))
-        assert 0 <= sample(shard, torch.full_like(logits, torch.nan), [[]])[0] < N_VOCAB
+    for ctx in contexts:
+        admit(ctx, 0, Sampling(0))
+        assert sample(ctx, logits, [[]]) == [700]
+        admit(ctx, 0, Sampling(1, top_k=5, top_p=0.5))
+        assert 0 <= sample(ctx, torch.full_like(logits, torch.nan), [[]])[0] < N_VOCAB
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_kernels_match_the_twin(shards, seed):
+def test_kernels_match_the_twin(contexts, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     for index in range(4):
         sampling = Sampling(
@@ -103,9 +105,9 @@ def test_kernels_match_the_twin(shards, seed):
             logit_bias=rng.choice([{}, {N_VOCAB - 1: 4.0}]),
         )
         tokens = [rng.randrange(N_VOCAB) for _ in range(400)]
-        for shard in shards:
-            seat(shard, index, sampling, tokens, 100, Constraint("") if index == 3 else None)
+        for ctx in contexts:
+            admit(ctx, index, sampling, tokens, 100, Constraint("") if index == 3 else None)
     logits = rng.choice([0.01, 1, 4]) * torch.randn(12, N_VOCAB, generator=generator)
     masks = torch.randint(-(2**31), 2**31, (12, 32), dtype=torch.int32, generator=generator)
     drafts = [logits[3 * index + 2].topk(2).indices.tolist() for index in range(4)]
-    assert sample(shards[1], logits, drafts, masks) == sample(shards[0], logits, drafts, masks)
+    assert sample(contexts[1], logits, drafts, masks) == sample(contexts[0], logits, drafts, masks)

@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.layers.experts import MixtureOfExperts
 from htserve.layers.latent_attention import LatentAttention
 from htserve.layers.quantization.gguf import Activations
 from tests.builders import models
-from tests.driving import load_shard, plan_for
+from tests.driving import load_context, plan_for
 from tests.emulator import CompilingGpu
-from tests.layers.shards import batch_of, relative_error
+from tests.layers.contexts import batch_of, relative_error
 from tests.models.sparse import REAL_LATENT
 
 LAYER = 1
@@ -35,7 +35,7 @@ class Meeting:
             self.turn.acquire()
 
 
-class ThreadGroup(Group):
+class ThreadCommunicator(Communicator):
     def __init__(self, rank, meeting):
         self.rank, self.size, self.meeting = rank, len(meeting.offers), meeting
 
@@ -59,35 +59,37 @@ def shards_of(path, gpu, **options):
         options["rank_gpu_id"] = ("0",) * len(options.get("rank_tp_ratio", [1]))
     plan = plan_for(path, gpu, **options)
     meeting = Meeting(len(plan.ranks))
-    shards = [replace(load_shard(path, plan, gpu, i), group=ThreadGroup(i, meeting)) for i in range(len(plan.ranks))]
-    for shard in shards:
-        shard.seats.page_tables[:2, :2] = torch.tensor([[3, 1], [0, 2]])
-        shard.caches.pages.fill_(255)  # NaN, wherever nothing was written
-    return shards
+    contexts = [
+        replace(load_context(path, plan, gpu, i), group=ThreadCommunicator(i, meeting)) for i in range(len(plan.ranks))
+    ]
+    for ctx in contexts:
+        ctx.requests.page_tables[:2, :2] = torch.tensor([[3, 1], [0, 2]])
+        ctx.caches.pages.fill_(255)  # NaN, wherever nothing was written
+    return contexts
 
 
-def outputs(shards, kind):
+def outputs(contexts, kind):
     """What every rank gives for a prefill pass and for verify windows, padding included."""
-    meeting = shards[0].group.meeting
+    meeting = contexts[0].group.meeting
 
-    def run(shard):
+    def seq(ctx):
         results = []
         with meeting.turn:
             try:
-                if shard.seats.device.type == "cuda":
+                if ctx.requests.device.type == "cuda":
                     torch.cuda.synchronize()  # makes the context current in this thread
-                layer = kind(shard, shard.rank.layers[LAYER])
+                layer = kind(ctx, ctx.rank.layers[LAYER])
                 for spans, width in PASSES:
-                    batch, generator = batch_of(shard, spans, width), torch.Generator().manual_seed(len(results))
-                    x = torch.randn(batch.n_rows, shard.config.n_embd, generator=generator).half().float()
-                    results.append(layer(Activations.of(shard.gpu, x.to(shard.seats.device), batch.tiled), batch).cpu())
+                    batch, generator = batch_of(ctx, spans, width), torch.Generator().manual_seed(len(results))
+                    x = torch.randn(batch.n_rows, ctx.config.n_embd, generator=generator).half().float()
+                    results.append(layer(Activations.of(ctx.gpu, x.to(ctx.requests.device), batch.tiled), batch).cpu())
             except Exception:
                 meeting.barrier.abort()
                 raise
         return results
 
-    with ThreadPoolExecutor(len(shards)) as threads:
-        return list(threads.map(run, shards))
+    with ThreadPoolExecutor(len(contexts)) as threads:
+        return list(threads.map(seq, contexts))
 
 
 def assert_all_match(ranks, expected, tolerance):
@@ -108,9 +110,9 @@ def test_latent_kernels_match_one_ranks_twins(tmp_path, gpu, joined, kv_dtype, s
     models.build("deepseek2", path, rope="yarn", quantized=True, mtp=False, joined_kv=joined, config=REAL_LATENT)
     (expected,) = outputs(shards_of(path, None, kv_cache_dtype=kv_dtype), LatentAttention)
     for device in None, gpu:
-        shards = shards_of(path, device, kv_cache_dtype=kv_dtype, **split)
-        assert sorted(len(shard.rank.layers[LAYER].heads) for shard in shards) == ([0, 2, 3] if split else [5])
-        assert_all_match(outputs(shards, LatentAttention), expected, 5e-3)
+        contexts = shards_of(path, device, kv_cache_dtype=kv_dtype, **split)
+        assert sorted(len(ctx.rank.layers[LAYER].heads) for ctx in contexts) == ([0, 2, 3] if split else [5])
+        assert_all_match(outputs(contexts, LatentAttention), expected, 5e-3)
 
 
 @pytest.mark.parametrize("on_kernels", [False, True])
@@ -119,12 +121,12 @@ def test_every_rank_follows_the_first_ranks_router(tmp_path, gpu, on_kernels):
     path, device = tmp_path / "model.gguf", gpu if on_kernels else None
     models.build("deepseek2", path, quantized=True, mtp=False, config=REAL_LATENT)
     (expected,) = outputs(shards_of(path, device), MixtureOfExperts)
-    shards = shards_of(path, device, rank_tp_ratio=(1, 0.001, 9))
-    assert [len(shard.rank.layers[LAYER].experts) for shard in shards] == [2, 0, 14]
-    for shard in shards[1:]:
-        (router,) = shard.rank.layout.matrices[f"blk.{LAYER}.ffn_gate_inp"]
-        shard.weights.buffer[router.offset : router.offset + router.n_bytes] = 0
-    assert_all_match(outputs(shards, MixtureOfExperts), expected, 1e-4)
+    contexts = shards_of(path, device, rank_tp_ratio=(1, 0.001, 9))
+    assert [len(ctx.rank.layers[LAYER].experts) for ctx in contexts] == [2, 0, 14]
+    for ctx in contexts[1:]:
+        (router,) = ctx.rank.layout.matrices[f"blk.{LAYER}.ffn_gate_inp"]
+        ctx.weights.buffer[router.offset : router.offset + router.n_bytes] = 0
+    assert_all_match(outputs(contexts, MixtureOfExperts), expected, 1e-4)
 
 
 @pytest.mark.parametrize(("arch", "joined", "kv_dtype"), [("sm_86", False, "f16"), ("sm_120", True, "q8_0")])
@@ -132,6 +134,6 @@ def test_kernels_compile_for_consumer_cards_and_launch_within_their_limits(tmp_p
     path = tmp_path / "model.gguf"
     config = REAL_LATENT | {"n_routed_experts": 64, "num_experts_per_tok": 16}
     models.build("deepseek2", path, quantized=True, mtp=False, joined_kv=joined, config=config)
-    shards = shards_of(path, CompilingGpu(arch), kv_cache_dtype=kv_dtype)
+    contexts = shards_of(path, CompilingGpu(arch), kv_cache_dtype=kv_dtype)
     for kind in LatentAttention, MixtureOfExperts:
-        outputs(shards, kind)
+        outputs(contexts, kind)

@@ -89,8 +89,8 @@ def test_drafts_have_the_logits_of_the_plain_layer(tmp_path, gpu, on_kernels, mo
     sample = drafter._sample
 
     def spy(logits, batch, *outputs):
-        if (run := batch.host_runs[0]).n_live:
-            calls.append((run.position, batch.tokens[0].item(), logits[0, : model.config.vocab_size].cpu()))
+        if (seq := batch.host_seqs[0]).n_live:
+            calls.append((seq.position, batch.tokens[0].item(), logits[0, : model.config.vocab_size].cpu()))
         sample(logits, batch, *outputs)
 
     drafter._sample = spy

@@ -50,7 +50,7 @@ def check_memory(plan, options):
     assert len({rank.key for rank in plan.ranks}) == len(plan.ranks)
     assert plan.context_length == (options.context_length or plan.context_length) <= total_tokens(plan)
     assert 0 <= total_tokens(plan) - (options.max_total_tokens or total_tokens(plan)) < plan.page_tokens
-    assert plan.buckets[-1] == plan.n_seats == (options.max_running_requests or plan.n_seats) < plan.n_slots
+    assert plan.buckets[-1] == plan.max_running == (options.max_running_requests or plan.max_running) < plan.n_slots
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -84,7 +84,7 @@ def test_one_24_gb_card_holds_a_long_context_with_no_flags(header):
     plan = make_plan(header(), parse_cards("RTX 4090"), Options())
     assert plan.context_length > 45_000
     assert (plan.drafter, plan.chunk_tokens) == ("mtp", 2048)
-    assert plan.n_slots - plan.n_seats >= 4
+    assert plan.n_slots - plan.max_running >= 4
 
 
 def test_spread_kv_gives_the_reference_rig_900_000_tokens(header):
@@ -99,8 +99,8 @@ def test_spread_kv_gives_the_reference_rig_900_000_tokens(header):
 def test_kv_is_spread_unasked_only_when_the_tokens_asked_for_need_it(header):
     one_head = header(shape=Shape(n_kv_heads=1, mtp=False), quant="Q8_0")  # 128 bytes a token, which one card holds
     cards = parse_cards("RTX 3060,RTX 3060")
-    assert not make_plan(one_head, cards, Options(max_total_tokens=8 * GIB // 128)).kv_spread
-    assert make_plan(one_head, cards, Options(max_total_tokens=16 * GIB // 128)).kv_spread
+    assert not make_plan(one_head, cards, Options(max_total_tokens=8 * GIB // 128)).context_parallel
+    assert make_plan(one_head, cards, Options(max_total_tokens=16 * GIB // 128)).context_parallel
 
 
 def test_a_dense_model_is_weighed_by_bandwidth_and_its_reason_gives_the_same_plan(header):
@@ -124,7 +124,7 @@ def test_cards_that_would_not_help_are_left_alone(header, small):
 
 def test_a_sparse_model_too_large_for_one_card_is_staged_with_the_fastest_card_last(header):
     plan = make_plan(header(shape=QWEN_35B_A3B), parse_cards("RTX 5080,RTX 3060"), Options())
-    assert plan.staged
+    assert plan.pipeline_parallel
     assert [rank.card.name for rank in plan.ranks] == ["RTX 3060", "RTX 5080"]
 
 
@@ -171,7 +171,7 @@ def test_automatic_shares_leave_room_for_a_large_reserve(header):
 def test_cpu_plans_are_modest_and_bounded_by_the_host(header):
     checkpoint = header(shape=Shape(context_length=100_000), quant="Q8_0")
     plan = make_plan(checkpoint, [], Options())
-    assert (plan.device, plan.context_length, plan.n_seats, plan.chunk_tokens) == ("cpu", 8192, 4, 256)
+    assert (plan.device, plan.context_length, plan.max_running, plan.chunk_tokens) == ("cpu", 8192, 4, 256)
     assert plan.ranks[0].budget.workspace == 0
     assert make_plan(checkpoint, [], Options(context_length=50_000)).context_length == 50_000
     with pytest.raises(UserError, match=r"the host has 64\.0 GiB.*fp32"):

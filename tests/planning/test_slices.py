@@ -26,14 +26,14 @@ def indices(spans):
 
 
 def random_options(rng, n_layers):
-    staged = rng.random() < 0.3
-    n_ranks = rng.randint(1, min(8, n_layers) if staged else 8)
+    pipeline_parallel = rng.random() < 0.3
+    n_ranks = rng.randint(1, min(8, n_layers) if pipeline_parallel else 8)
 
     def ratio():
         return tuple(rng.choice([1, 2, 3, rng.uniform(0.01, 10)]) for _ in range(n_ranks))
 
     ratios = {"rank_layer_ratio": ratio()}
-    if not staged:
+    if not pipeline_parallel:
         ratios = {"rank_tp_ratio": ratio(), "rank_vocab_ratio": rng.choice([None, ratio()])}
         ratios["rank_kv_ratio"] = rng.choice([None, None, "auto", ratio()])
     place = rng.choice([{"device": "cpu"}, {"rank_gpu_id": ("0",) * n_ranks}])
@@ -62,7 +62,7 @@ def check_ownership(checkpoint, plan):
         block = int(name.split(".")[1]) if name.startswith("blk.") else None
         if name == "rope_freqs.weight" or (block == plan.config.n_layers and plan.drafter != "mtp"):
             expected = 0
-        elif plan.staged:
+        elif plan.pipeline_parallel:
             last_needs_it = plan.drafter == "mtp" or "output.weight" not in owners
             expected = 1 + (name == "token_embd.weight" and last_needs_it)
         elif WITH_ANY_HEADS.search(name):
@@ -99,7 +99,7 @@ def check_shares(plan):
                 n_heads, dim = len(layer.heads), config.latent.value_dim if config.latent else attention.head_dim
                 group = attention.n_heads // attention.n_kv_heads
                 assert {head // group for head in indices([layer.heads])} == set(indices([layer.kv_heads]))
-                n_cached = attention.n_kv_heads if plan.kv_spread else len(layer.kv_heads)
+                n_cached = attention.n_kv_heads if plan.context_parallel else len(layer.kv_heads)
                 page += n_cached * len(rank.page_share) * row_bytes
             assert (output[0].n_columns if output else 0) == n_heads * dim
             experts = matrices.get(f"blk.{layer.index}.ffn_down_exps")
@@ -113,7 +113,7 @@ def check_shares(plan):
         assert heads[index] == list(range(gdn.n_key_heads if index in config.recurrent_layers else attention.n_heads))
     shares = [rank.page_share for rank in plan.ranks]
     assert all(shares)
-    assert list(indices(shares if plan.kv_spread else set(shares))) == list(range(plan.page_tokens))
+    assert list(indices(shares if plan.context_parallel else set(shares))) == list(range(plan.page_tokens))
 
 
 def check(checkpoint, options):

@@ -3,7 +3,7 @@
 import pytest
 
 from htserve.checkpoint import open_checkpoint
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.messages import Admit, Chunk, Decode, Prefill, Sampling, Step
 from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
@@ -18,13 +18,13 @@ from tests.emulator import CompilingGpu
 def test_a_step_compiles_and_launches(tmp_path, arch, shape, kv_dtype, drafter):
     path, gpu = build_header(tmp_path / "model.gguf", shape, n_layers=4, n_vocab=1024), CompilingGpu(arch)
     plan = plan_for(path, gpu, kv_cache_dtype=kv_dtype, speculative_algorithm=drafter, speculative_num_steps=7)
-    shard = Memory(plan, plan.ranks[0], gpu).shard(Group.solo())
-    shard.seats.window = zeroed(shard.seats.window)
-    runner = Runner(shard, Group.solo(), MaskFactory(open_checkpoint(path)))
+    ctx = Memory(plan, plan.ranks[0], gpu).ctx(Communicator.solo())
+    ctx.requests.window = zeroed(ctx.requests.window)
+    runner = Runner(ctx, Communicator.solo(), MaskFactory(open_checkpoint(path)))
     gpu.finish()
     runner.launch(Step([Admit(0, 0, [1] * 40, 40, 0, 99, Sampling(), [], None)], Prefill([Chunk(0, 0, 40, True)])))
-    for seats in [0], [0] * plan.n_seats:
-        runner.launch(Step([], Decode(seats, 7)))
+    for req_indices in [0], [0] * plan.max_running:
+        runner.launch(Step([], Decode(req_indices, 7)))
 
 
 def zeroed(window):
@@ -32,7 +32,7 @@ def zeroed(window):
 
     def with_zero_runs(*arguments):
         batch = window(*arguments)
-        batch.runs.zero_()
+        batch.seqs.zero_()
         return batch
 
     return with_zero_runs

@@ -1,4 +1,4 @@
-"""Ends, pauses, prefix hits and grammars with drafts on, against plain decoding with none of them."""
+"""Ends, preemptions, prefix hits and grammars with drafts on, against plain decoding with none of them."""
 
 import json
 
@@ -9,7 +9,7 @@ from htserve.messages import Admit, Constraint, Sampling
 from htserve.text.lark import Rules
 from htserve.text.tokenizer import load_tokenizer
 from tests.builders.synthetic import build_quick
-from tests.driving import Driver, load_shard, plan_for
+from tests.driving import Driver, load_context, plan_for
 
 PROMPT = [256 + 7 * index % 300 for index in range(100)]
 SAMPLED = {"temperature": 0.9, "seed": 3, "frequency_penalty": 0.3}
@@ -57,18 +57,18 @@ def test_drafts_stop_at_the_end_of_a_context_of_whole_pages(quick):
 
 
 def test_a_stage_without_recurrent_layers_keeps_the_last_hidden_row_of_a_hit(quick):
-    shard = load_shard(quick, plan_for(quick, speculative_algorithm="mtp", rank_layer_ratio=(3, 1)), rank=1)
-    shard.caches.last_hidden[2] = 1.0
-    shard.seats.admit(Admit(0, 2, PROMPT, 100, 60, 200, Sampling(), [], None))
-    assert shard.caches.last_hidden[2].all()
+    ctx = load_context(quick, plan_for(quick, speculative_algorithm="mtp", rank_layer_ratio=(3, 1)), rank=1)
+    ctx.caches.last_hidden[2] = 1.0
+    ctx.requests.admit(Admit(0, 2, PROMPT, 100, 60, 200, Sampling(), [], None))
+    assert ctx.caches.last_hidden[2].all()
 
 
-def test_paused_requests_resume_with_the_same_tokens(quick, plain):
+def test_preempted_requests_resume_with_the_same_tokens(quick, plain):
     driver = Driver(quick, context_length=256, max_total_tokens=448, speculative_algorithm="mtp")
     for _ in range(4):
         driver.submit(PROMPT, 150, **SAMPLED)
     assert [reply.tokens for reply in driver.finish().values()] == [plain.tokens] * 4
-    assert driver.scheduler.load.paused > 0
+    assert driver.scheduler.load.preempted > 0
 
 
 @pytest.mark.parametrize("on_kernels", [False, True])

@@ -4,7 +4,7 @@ import random
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from htserve.messages import Admit, CopyPage, CopySlot, Decode, Logprobs, MapPages, StepResult, Submit, Yield
+from htserve.messages import Admit, CopyPage, CopySlot, Decode, Logprobs, MapPages, SeqOutput, StepResult, Submit
 from htserve.planning.config import AttentionConfig, ModelConfig, Rope
 from htserve.planning.plan import Budget, Layout, Plan, RankPlan, Span
 from htserve.scheduling.scheduler import Scheduler
@@ -13,14 +13,14 @@ N_VOCAB = 40
 EMPTY = 0  # the hash of no tokens
 
 
-def make_plan(*, recurrent=True, n_ranks=1, page_tokens=16, n_pages=1024, n_seats=4, n_spare=4, **fields):
+def make_plan(*, recurrent=True, n_ranks=1, page_tokens=16, n_pages=1024, max_running=4, n_spare=4, **fields):
     attention = AttentionConfig(1, 1, 32, 1.0, Rope((), interleaved=False))
     config = ModelConfig("simulated", 2, 32, N_VOCAB, 1 << 20, 1e-6, attention, frozenset([0] if recurrent else []))
     nothing = Layout({}, {}, 0), Budget(*[0] * len(Budget.__struct_fields__))
     ranks = tuple(RankPlan(i, f"cpu-{i}", None, (), None, Span(), Span(), 0, 0, *nothing) for i in range(n_ranks))
     defaults = {
         "device": "cuda",
-        "staged": False,
+        "pipeline_parallel": False,
         "context_length": n_pages * page_tokens,
         "chunk_tokens": 256,
         "drafter": "mtp",
@@ -30,13 +30,13 @@ def make_plan(*, recurrent=True, n_ranks=1, page_tokens=16, n_pages=1024, n_seat
         files=(),
         config=config,
         ranks=ranks,
-        kv_spread=False,
+        context_parallel=False,
         kv_dtype="f16",
         page_tokens=page_tokens,
         n_pages=n_pages,
-        n_seats=n_seats,
-        n_slots=n_seats + (n_spare if recurrent else 0),
-        buckets=(*(size for size in (1, 2, 4, 8) if size < n_seats), n_seats),
+        max_running=max_running,
+        n_slots=max_running + (n_spare if recurrent else 0),
+        buckets=(*(size for size in (1, 2, 4, 8) if size < max_running), max_running),
         **defaults | fields,
     )
 
@@ -60,7 +60,7 @@ def answer(submit):
 
 
 @dataclass
-class Seat:
+class DeviceRequest:
     admit: Admit
     tokens: list[int]
     hashes: list[int]
@@ -75,7 +75,7 @@ class Device:
         self.acceptance = acceptance
         self.pages = [[None] * plan.page_tokens for _ in range(plan.n_pages)]
         self.slots = [None] * plan.n_slots
-        self.seats = {}
+        self.requests = {}
         self.results = deque()
         self._random = random.Random(seed)
 
@@ -86,18 +86,18 @@ class Device:
         for order in step.setup:
             self._set_up(order)
         if isinstance(step.work, Decode):
-            seats = step.work.seats
+            req_indices = step.work.req_indices
             assert step.work.n_drafts in self.plan.draft_depths
-            yields = [self._decode(seat, step.work.n_drafts) for seat in seats]
+            outputs = [self._decode(number, step.work.n_drafts) for number in req_indices]
         else:
             chunks = step.work.chunks
-            seats = [chunk.seat for chunk in chunks]
+            req_indices = [chunk.req_index for chunk in chunks]
             assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.plan.chunk_tokens
-            yields = self._prefill(chunks)
-        assert len({self.seats[seat].admit.slot for seat in seats}) == len(seats) > 0
+            outputs = self._prefill(chunks)
+        assert len({self.requests[number].admit.slot for number in req_indices}) == len(req_indices) > 0
         for order in step.saves:
             self._set_up(order)
-        self.results.append(StepResult(yields, self.seconds(step.work), 0.001))
+        self.results.append(StepResult(outputs, self.seconds(step.work), 0.001))
         assert len(self.results) <= max(2, len(self.plan.ranks) + 1)
 
     def collect(self):
@@ -106,16 +106,18 @@ class Device:
     def _set_up(self, order):
         match order:
             case Admit():
-                assert 0 <= order.seat < self.plan.n_seats and order.n_cached < len(order.tokens) < order.limit
-                assert self.plan.config.recurrent_layers or order.slot == order.seat
-                self.seats[order.seat] = Seat(order, list(order.tokens), prefix_hashes(order.tokens), order.n_cached)
+                assert 0 <= order.req_index < self.plan.max_running and order.n_cached < len(order.tokens) < order.limit
+                assert self.plan.config.recurrent_layers or order.slot == order.req_index
+                self.requests[order.req_index] = DeviceRequest(
+                    order, list(order.tokens), prefix_hashes(order.tokens), order.n_cached
+                )
                 if not order.n_cached:
                     self.slots[order.slot] = EMPTY
             case MapPages():
-                seat = self.seats[order.seat]
-                assert order.first == len(seat.table) and min(order.pages) >= 0
-                seat.table += order.pages
-                assert (len(seat.table) - 1) * self.plan.page_tokens < seat.admit.limit - 1
+                request = self.requests[order.req_index]
+                assert order.first == len(request.table) and min(order.pages) >= 0
+                request.table += order.pages
+                assert (len(request.table) - 1) * self.plan.page_tokens < request.admit.limit - 1
             case CopyPage():
                 self.pages[order.target] = list(self.pages[order.source])
             case CopySlot():
@@ -124,56 +126,62 @@ class Device:
 
     def _prefill(self, chunks):
         for chunk in chunks:  # a pass's chunks run side by side, so none may need what another writes
-            seat = self.seats[chunk.seat]
-            assert seat.n_consumed == chunk.start < chunk.stop <= len(seat.admit.tokens)
-            assert chunk.samples == (chunk.stop == len(seat.admit.tokens))
-            self._read(seat)
+            request = self.requests[chunk.req_index]
+            assert request.n_consumed == chunk.start < chunk.stop <= len(request.admit.tokens)
+            assert chunk.samples == (chunk.stop == len(request.admit.tokens))
+            self._read(request)
         for chunk in chunks:
-            self._consume(self.seats[chunk.seat], chunk.stop)
-        return [self._yield(chunk.seat, [self._sample(self.seats[chunk.seat])]) for chunk in chunks if chunk.samples]
+            self._consume(self.requests[chunk.req_index], chunk.stop)
+        return [
+            self._output(chunk.req_index, [self._sample(self.requests[chunk.req_index])])
+            for chunk in chunks
+            if chunk.samples
+        ]
 
     def _decode(self, number, n_drafts):
-        seat, tokens = self.seats[number], []
-        if seat.ended:
-            return Yield(number, [])
-        assert seat.n_consumed == len(seat.tokens) - 1 >= len(seat.admit.tokens)
-        self._read(seat)
-        for position in range(seat.n_consumed, min(seat.n_consumed + n_drafts + 1, seat.admit.limit - 1)):
-            self._write(seat, position, "a rejected draft")
-        while not tokens or (not seat.ended and len(tokens) <= n_drafts and self._random.random() < self.acceptance):
-            self._consume(seat, len(seat.tokens))
-            tokens.append(self._sample(seat))
-        return self._yield(number, tokens, n_drafts)
+        request, tokens = self.requests[number], []
+        if request.ended:
+            return SeqOutput(number, [])
+        assert request.n_consumed == len(request.tokens) - 1 >= len(request.admit.tokens)
+        self._read(request)
+        for position in range(request.n_consumed, min(request.n_consumed + n_drafts + 1, request.admit.limit - 1)):
+            self._write(request, position, "a rejected draft")
+        while not tokens or (not request.ended and len(tokens) <= n_drafts and self._random.random() < self.acceptance):
+            self._consume(request, len(request.tokens))
+            tokens.append(self._sample(request))
+        return self._output(number, tokens, n_drafts)
 
-    def _yield(self, number, tokens, n_drafted=0):
-        admit = self.seats[number].admit
-        if admit.constraint and len(self.seats[number].tokens) > admit.n_prompt + 3:
+    def _output(self, number, tokens, n_drafted=0):
+        admit = self.requests[number].admit
+        if admit.constraint and len(self.requests[number].tokens) > admit.n_prompt + 3:
             self.slots[admit.slot] = None
-            return Yield(number, [], error=admit.constraint.grammar)
+            return SeqOutput(number, [], error=admit.constraint.grammar)
         logprobs = None if admit.sampling.top_logprobs is None else [Logprobs(-token, []) for token in tokens]
-        return Yield(number, tokens, n_drafted, logprobs)
+        return SeqOutput(number, tokens, n_drafted, logprobs)
 
-    def _read(self, seat):
-        held = [cell for page in seat.table for cell in self.pages[page]]
-        assert held[: seat.n_consumed] == seat.hashes[: seat.n_consumed], "it reads the KV of other tokens"
-        if self.plan.config.recurrent_layers and not seat.admit.constraint:
-            assert self.slots[seat.admit.slot] == (seat.hashes[seat.n_consumed - 1] if seat.n_consumed else EMPTY)
+    def _read(self, request):
+        held = [cell for page in request.table for cell in self.pages[page]]
+        assert held[: request.n_consumed] == request.hashes[: request.n_consumed], "it reads the KV of other tokens"
+        if self.plan.config.recurrent_layers and not request.admit.constraint:
+            assert self.slots[request.admit.slot] == (
+                request.hashes[request.n_consumed - 1] if request.n_consumed else EMPTY
+            )
 
-    def _write(self, seat, position, value):
+    def _write(self, request, position, value):
         index, offset = divmod(position, self.plan.page_tokens)
-        self.pages[seat.table[index]][offset] = value
+        self.pages[request.table[index]][offset] = value
 
-    def _consume(self, seat, stop):
-        for position in range(seat.n_consumed, stop):
-            self._write(seat, position, seat.hashes[position])
-        seat.n_consumed = stop
-        self.slots[seat.admit.slot] = seat.hashes[stop - 1]
+    def _consume(self, request, stop):
+        for position in range(request.n_consumed, stop):
+            self._write(request, position, request.hashes[position])
+        request.n_consumed = stop
+        self.slots[request.admit.slot] = request.hashes[stop - 1]
 
-    def _sample(self, seat):
-        token = pick(seat.hashes[-1], seat.admit.sampling.seed)
-        seat.tokens.append(token)
-        seat.hashes.append(hash((seat.hashes[-1], token)))
-        seat.ended = token in seat.admit.end_tokens or len(seat.tokens) == seat.admit.limit
+    def _sample(self, request):
+        token = pick(request.hashes[-1], request.admit.sampling.seed)
+        request.tokens.append(token)
+        request.hashes.append(hash((request.hashes[-1], token)))
+        request.ended = token in request.admit.end_tokens or len(request.tokens) == request.admit.limit
         return token
 
 
@@ -223,8 +231,8 @@ class Rig:
 
     def audit(self):
         """Every page and slot has one owner, and the device really holds all that the tree offers."""
-        cache, running = self.scheduler.seating.cache, self.scheduler.seating.running.values()
-        users = Counter(node for seated in running for node in seated.lease.nodes)
+        cache, running = self.scheduler.admission.cache, self.scheduler.admission.running.values()
+        users = Counter(node for active in running for node in active.lease.nodes)
         nodes, states, todo = [], [], [(cache.root, EMPTY)]
         while todo:
             parent, digest = todo.pop()
@@ -239,7 +247,7 @@ class Rig:
                 assert node.n_users == users[node] and (node in cache.idle) == (not users[node])
                 nodes.append(node)
                 todo.append((node, hashes[-1]))
-        private = [page for seated in running for page in seated.lease.pages[len(seated.lease.nodes) :]]
+        private = [page for active in running for page in active.lease.pages[len(active.lease.nodes) :]]
         assert sorted([node.page for node in nodes] + private + cache.free_pages) == list(range(self.plan.n_pages))
         assert set(cache.idle) <= set(nodes) and set(states) == set(cache.states)
         slots = [holder.slot for holder in (*states, *running)] + cache.free_slots

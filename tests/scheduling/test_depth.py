@@ -18,7 +18,7 @@ COSTS = {  # of a step, by its rows and its drafts
 
 class Server:
     def __init__(self, cost, n_requests=1, seed=0):
-        self.chooser = DepthChooser(make_plan(n_seats=8, draft_depths=DEPTHS))
+        self.chooser = DepthChooser(make_plan(max_running=8, draft_depths=DEPTHS))
         self.batch = [Acceptance() for _ in range(n_requests)]
         self.cost = lambda depth: COSTS[cost](n_requests * (depth + 1), depth)
         self.rng = random.Random(seed)
@@ -27,7 +27,7 @@ class Server:
 
     def run(self, acceptance, n_steps, growth=1.0):
         """Returns its expected speed as a share of the best fixed depth's."""
-        yields = {depth: sum(acceptance**i for i in range(depth + 1)) for depth in DEPTHS}
+        outputs = {depth: sum(acceptance**i for i in range(depth + 1)) for depth in DEPTHS}
         depths = []
         for _ in range(n_steps):
             depths.append(self.chooser.choose(self.batch))
@@ -35,8 +35,8 @@ class Server:
             self.slowdown *= growth
             if len(self.launched) == 2:
                 self.collect(self.launched.popleft(), acceptance)
-        speed = sum(map(yields.get, depths)) / sum(map(self.cost, depths))
-        return speed / max(yields[depth] / self.cost(depth) for depth in DEPTHS)
+        speed = sum(map(outputs.get, depths)) / sum(map(self.cost, depths))
+        return speed / max(outputs[depth] / self.cost(depth) for depth in DEPTHS)
 
     def collect(self, depth, acceptance):
         self.chooser.record_time(len(self.batch), depth, self.cost(depth) * self.slowdown * self.rng.gauss(1, 0.01))

@@ -42,7 +42,7 @@ def test_a_next_turn_starts_at_the_end_of_the_reply(recurrent):
 
 
 def test_a_system_prompt_outlives_a_long_conversation_and_side_requests():
-    rig = Rig(make_plan(n_seats=1, n_spare=4, n_pages=4096))
+    rig = Rig(make_plan(max_running=1, n_spare=4, n_pages=4096))
     system, history = text(0, 500), []
     for turn in range(1, 20):
         expected = len(system) + len(history) if history else 0
@@ -53,7 +53,7 @@ def test_a_system_prompt_outlives_a_long_conversation_and_side_requests():
 
 
 def test_states_that_nobody_asks_for_any_more_make_room():
-    rig = Rig(make_plan(n_seats=1, n_spare=3))
+    rig = Rig(make_plan(max_running=1, n_spare=3))
     for name in range(3):
         chat(rig, text(name, 2000), text(10, 90))
     for turn in range(1, 12):
@@ -110,12 +110,12 @@ def test_a_stop_string_cuts_the_cache_at_its_token(recurrent, n_kept, finished):
 
 
 @both_kinds
-def test_a_paused_request_resumes_from_what_is_left_of_its_cache(recurrent):
+def test_a_preempted_request_resumes_from_what_is_left_of_its_cache(recurrent):
     rig = Rig(make_plan(recurrent=recurrent, n_pages=20))
     ids = [rig.submit(text(name, 100), 62) for name in range(2)]
     rig.drain()
     assert [rig.tokens(id) for id in ids] == [answer(submit) for submit in rig.submits]
-    assert rig.scheduler.load.paused == 1
+    assert rig.scheduler.load.preempted == 1
     assert n_prefilled(rig) < 200 + 62
 
 

@@ -17,10 +17,10 @@ def random_plan(rng):
     return make_plan(
         recurrent=rng.random() < 0.6,
         n_ranks=n_ranks,
-        staged=n_ranks > 1,
+        pipeline_parallel=n_ranks > 1,
         page_tokens=page_tokens,
         n_pages=rng.choice([192, 320, 640]) // page_tokens,
-        n_seats=rng.randint(1, 6),
+        max_running=rng.randint(1, 6),
         n_spare=rng.choice([0, 1, 4]),
         chunk_tokens=rng.choice([24, 64, 256]),
         draft_depths=rng.choice([(0,), (3,), (7,), (0, 1, 2, 4)]),
@@ -91,14 +91,14 @@ def random_rig(rng):
 
 @pytest.mark.parametrize("seeds", [range(start, start + 25) for start in range(0, 100, 25)], ids=str)
 def test_random_traffic_gets_the_right_tokens_and_leaks_nothing(seeds):
-    n_paused = n_hits = 0
+    n_preempted = n_hits = 0
     for seed in seeds:
         rng = random.Random(seed)
         rig = random_rig(rng)
         drive(rig, rng)
-        n_paused += rig.scheduler.load.paused
+        n_preempted += rig.scheduler.load.preempted
         n_hits += sum(outputs[0].n_cached > 0 for outputs in rig.outputs.values() if outputs)
-    assert n_paused > 10 and n_hits > 50, "the traffic no longer reaches the hard cases"
+    assert n_preempted > 10 and n_hits > 50, "the traffic no longer reaches the hard cases"
 
 
 @pytest.mark.parametrize("moved", [False, True])
@@ -111,7 +111,9 @@ def test_an_image_restores_into_pools_of_any_size(seed, moved):
 
     n_pages = rng.choice([old.plan.n_pages, old.plan.n_pages // 2 + 1])
     n_slots = rng.choice([old.plan.n_slots, 1])
-    plan = replace(old.plan, n_pages=n_pages, context_length=n_pages * old.plan.page_tokens, n_seats=1, n_slots=n_slots)
+    plan = replace(
+        old.plan, n_pages=n_pages, context_length=n_pages * old.plan.page_tokens, max_running=1, n_slots=n_slots
+    )
     new = Rig(plan)
     image = stored.fitted(n_pages, n_slots) if moved else stored
     for source, target in zip(stored.pages, image.pages, strict=False):

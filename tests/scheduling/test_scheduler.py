@@ -9,13 +9,13 @@ from tests.scheduling.simulation import Device, Rig, make_plan
 from tests.scheduling.test_prefix_reuse import text
 
 
-def borders(rig, prompt):
+def chunk_ends(rig, prompt):
     """Where the prompt's chunks ended."""
     prompts, stops = {}, []
     for step in rig.steps:
-        prompts |= {order.seat: order.tokens for order in step.setup if isinstance(order, Admit)}
+        prompts |= {order.req_index: order.tokens for order in step.setup if isinstance(order, Admit)}
         if isinstance(step.work, Prefill):
-            stops += [chunk.stop for chunk in step.work.chunks if prompts[chunk.seat] == prompt]
+            stops += [chunk.stop for chunk in step.work.chunks if prompts[chunk.req_index] == prompt]
     return stops
 
 
@@ -37,7 +37,7 @@ def runs(rig, kind):
 def test_a_prompt_is_cut_only_where_that_pays(length, points, expected):
     rig = Rig(make_plan(chunk_tokens=2048))
     rig.run(text(0, length), branch_points=points)
-    assert borders(rig, text(0, length)) == expected
+    assert chunk_ends(rig, text(0, length)) == expected
 
 
 def test_neighbours_do_not_move_a_prompts_borders():
@@ -45,8 +45,8 @@ def test_neighbours_do_not_move_a_prompts_borders():
     for name, length in enumerate([30, 100, 700, 333]):
         rig.submit(text(name, length), 50)
     rig.drain()
-    assert borders(rig, text(2, 700)) == [256, 512, 700]
-    assert borders(rig, text(3, 333)) == [256, 333]
+    assert chunk_ends(rig, text(2, 700)) == [256, 512, 700]
+    assert chunk_ends(rig, text(3, 333)) == [256, 333]
 
 
 def test_short_prompts_share_a_pass():
@@ -64,7 +64,7 @@ def test_a_long_prompt_starves_neither_decoding_nor_a_short_prompt():
     long, short = rig.submit(text(1, 5120)), rig.submit(text(2, 256))
     while not rig.outputs[short]:
         rig.turn()
-    assert len(borders(rig, text(1, 5120))) <= 2
+    assert len(chunk_ends(rig, text(1, 5120))) <= 2
     while not rig.outputs[long]:
         rig.turn()
     assert set(runs(rig, Prefill)) == {1} and max(runs(rig, Decode)) == 2
@@ -79,7 +79,7 @@ def test_the_next_step_is_launched_before_a_result_is_needed():
 
 
 def test_layer_stages_are_kept_full_of_chunks():
-    rig = Rig(make_plan(n_ranks=3, staged=True))
+    rig = Rig(make_plan(n_ranks=3, pipeline_parallel=True))
     rig.submit(text(0, 256 * 9))
     for _ in range(4):
         rig.turn()

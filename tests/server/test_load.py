@@ -39,7 +39,7 @@ def test_a_client_that_leaves_cancels_its_work(front, stream, script):
 
 def test_a_full_queue_refuses_the_whole_request_and_then_recovers(front):
     front.ranks.script, front.ranks.ending = "", "hang"
-    room = front.engine.plan.n_seats + MAX_WAITING
+    room = front.engine.plan.max_running + MAX_WAITING
     with ExitStack() as stack:
         for n in (128, 128, room - 257):
             stack.enter_context(send(front, n=n))

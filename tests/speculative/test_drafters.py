@@ -11,7 +11,7 @@ from htserve.speculative.ngram import LONGEST, SHORTEST, Ngram
 from tests.builders import models
 from tests.builders.synthetic import build_quick
 from tests.driving import Driver
-from tests.layers.shards import shard_pair
+from tests.layers.contexts import context_pair
 
 SAMPLINGS = [
     {},
@@ -60,18 +60,21 @@ def test_mtp_drafts_what_transformers_layers_would(tmp_path, name):
     driver = Driver(tmp_path / "model.gguf", changes={"chunk_tokens": 70}, speculative_algorithm="mtp")
     prompt = np.random.default_rng(0).integers(0, 600, 150).tolist()
     driver.generate(prompt, 1, branch_points=[149])
-    seats, drafted = driver.shard.seats, []
-    window = seats.window
+    requests, drafted = driver.ctx.requests, []
+    window = requests.window
 
-    def spy(seat_ids, drafts, start, stop):
+    def spy(req_indices, drafts, start, stop):
         if stop - start > 1:
-            seat = seat_ids[0]
+            req_index = req_indices[0]
             drafted.append(
-                (seats.history[seat, : seats.host_records[seat]["length"] + 1].tolist(), drafts[0, 0].item())
+                (
+                    requests.history[req_index, : requests.host_records[req_index]["length"] + 1].tolist(),
+                    drafts[0, 0].item(),
+                )
             )
-        return window(seat_ids, drafts, start, stop)
+        return window(req_indices, drafts, start, stop)
 
-    seats.window = spy
+    requests.window = spy
     assert driver.generate(prompt, 8).n_cached > 100
     assert len(drafted) > 4
     for tokens, draft in drafted:
@@ -111,11 +114,11 @@ def copied(tokens, depth):
 
 def test_ngram_copies_the_longest_and_latest_match(tmp_path, gpu):
     rng = random.Random(0)
-    for shard in shard_pair(tmp_path, gpu, {}, context_length=2048):
+    for ctx in context_pair(tmp_path, gpu, {}, context_length=2048):
         for length in 1, 3, 4, 9, 40, 300, 1500:
             histories = [[rng.randrange(n_kinds) for _ in range(length)] for n_kinds in (1, 2, 5, 100)]
-            for seat, tokens in enumerate(histories):
-                shard.seats.admit(Admit(seat, seat, tokens, length, 0, 2048, Sampling(), [], None))
-            drafts = shard.empty(4, 7, dtype=torch.int32)
-            Ngram(shard).propose(shard.seats.upload([0, 1, 2, 3]), drafts, 5, None)
+            for req_index, tokens in enumerate(histories):
+                ctx.requests.admit(Admit(req_index, req_index, tokens, length, 0, 2048, Sampling(), [], None))
+            drafts = ctx.empty(4, 7, dtype=torch.int32)
+            Ngram(ctx).propose(ctx.requests.upload([0, 1, 2, 3]), drafts, 5, None)
             assert drafts[:, :5].tolist() == [copied(tokens, 5) for tokens in histories]

@@ -2,7 +2,7 @@
 #pragma once
 #include "cuda/prelude.cuh"
 
-constexpr int SLOTS = USED + 1;  // a token's choices; the last is the shared expert
+constexpr int CHOICES = USED + 1;  // a token's choices; the last is the shared expert
 
 struct Choice {
   int expert;  // -1 for padding

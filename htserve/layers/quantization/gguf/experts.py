@@ -47,13 +47,13 @@ class PlainExperts:
     def __call__(self, x: Activations, choices: Tensor) -> Tensor:
         experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
         outputs = torch.zeros(*experts.shape, x.n_columns)
-        for ffns, slots, first in self._kinds:
-            places = experts[:, slots] - first
+        for ffns, columns, first in self._kinds:
+            places = experts[:, columns] - first
             for place in places.unique().tolist():
                 if ffns and 0 <= place < len(ffns.gate.data):
                     chosen = (places == place).nonzero(as_tuple=True)
                     rows, (gate, up, down) = x.data[chosen[0]], (stack.data[place] for stack in ffns)
-                    outputs[:, slots][chosen] = linear(silu(linear(rows, gate)) * linear(rows, up), down)
+                    outputs[:, columns][chosen] = linear(silu(linear(rows, gate)) * linear(rows, up), down)
         return (outputs * weights[..., None]).sum(1)
 
 
@@ -73,15 +73,15 @@ class DirectExperts:
 
     def __call__(self, x: Activations, choices: Tensor) -> Tensor:
         assert x.tiled
-        n_tokens, n_slots, _ = choices.shape
+        n_tokens, n_choices, _ = choices.shape
         hidden = (
-            Activations.empty(self._gpu, n_tokens * (n_slots - 1), self._width, tiled=True).data,
+            Activations.empty(self._gpu, n_tokens * (n_choices - 1), self._width, tiled=True).data,
             Activations.empty(self._gpu, n_tokens, self._shared_width, tiled=True).data,
         )
         y = torch.empty(n_tokens, x.n_columns, device=self._gpu.device)
         height = row_tiles(max(self._width, self._shared_width))
-        self._gate_up((n_tokens * n_slots, height), 64 * self.SLICES, choices, *self._owned, x.data, *hidden)
-        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_slots, choices, *self._owned, *hidden, y)
+        self._gate_up((n_tokens * n_choices, height), 64 * self.SLICES, choices, *self._owned, x.data, *hidden)
+        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_choices, choices, *self._owned, *hidden, y)
         return y
 
 

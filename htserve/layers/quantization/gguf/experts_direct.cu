@@ -23,57 +23,57 @@ DEV void multiply_row(const Stack& w, int matrix, int row, int first, int step, 
   if (lane % 4 == 0) out[lane / 4] = sums[0][0][0], out[lane / 4 + 8] = sums[0][0][2];
 }
 
-// Which matrix of its stack a slot's choice is, or -1 if this rank has nothing to do for it.
-DEV int matrix_of(int expert, int slot, Owned owned, const Stack& w) {
-  return slot < USED ? owned.place(expert) : w.height ? expert : -1;
+// Which matrix of its stack a token's nth choice is, or -1 if this rank has nothing to do for it.
+DEV int matrix_of(int expert, int nth, Owned owned, const Stack& w) {
+  return nth < USED ? owned.place(expert) : w.height ? expert : -1;
 }
 
-// silu(gate x) * up x, to row token * USED + slot of `hidden`, or to the token's row of `shared_hidden`.
-// Grid (tokens * SLOTS, rows of tiles).
+// silu(gate x) * up x, to row token * USED + nth of `hidden`, or to the token's row of `shared_hidden`.
+// Grid (tokens * CHOICES, rows of tiles).
 extern "C" __global__ void __launch_bounds__(64 * SLICES)
 gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_gate), STACK_PARAMETERS(shared_up),
         const Choice* choices, OWNED_PARAMETERS, const u16* x, u16* hidden, u16* shared_hidden) {
   __shared__ float partial[2][SLICES][16];
-  const int warp = warp_index(), is_up = warp / SLICES, token = blockIdx.x / SLOTS, slot = blockIdx.x % SLOTS;
-  const bool routed = slot < USED;
+  const int warp = warp_index(), is_up = warp / SLICES, token = blockIdx.x / CHOICES, nth = blockIdx.x % CHOICES;
+  const bool routed = nth < USED;
   const Stack w = routed ? (is_up ? STACK(up) : STACK(gate)) : (is_up ? STACK(shared_up) : STACK(shared_gate));
   prepare_formats<TYPES>();
   wait_for_previous_kernel();
   let_next_kernel_start();  // in this order, so that `down` may read the choices as soon as it starts
 
-  const int matrix = matrix_of(choices[blockIdx.x].expert, slot, OWNED, w), row = blockIdx.y;
+  const int matrix = matrix_of(choices[blockIdx.x].expert, nth, OWNED, w), row = blockIdx.y;
   if (matrix < 0 || row >= w.height) return;
   multiply_row(w, matrix, row, warp % SLICES, SLICES, x, token, partial[is_up][warp % SLICES]);
   __syncthreads();
   if (threadIdx.x >= 16) return;
   float gate = 0, up = 0;
   UNROLL for (int s = 0; s < SLICES; s++) gate += partial[0][s][threadIdx.x], up += partial[1][s][threadIdx.x];
-  const int columns = (w.height + 15) / 16 * 256, place = routed ? token * USED + slot : token;
+  const int columns = (w.height + 15) / 16 * 256, place = routed ? token * USED + nth : token;
   u16* target = routed ? hidden : shared_hidden;
   target[activation_index(columns, 1, place, 16 * row + threadIdx.x)] = to_half(silu(gate) * up);
 }
 
-// The down projections, and their weighted sum in the order of the slots. A warp takes a slot.
+// The down projections, and their weighted sum in the order of the choices. A warp takes a choice.
 // Grid (tokens, rows of tiles).
-extern "C" __global__ void __launch_bounds__(32 * SLOTS)
+extern "C" __global__ void __launch_bounds__(32 * CHOICES)
 down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choices, OWNED_PARAMETERS, const u16* hidden,
      const u16* shared_hidden, float* y) {
-  __shared__ float partial[SLOTS][16], weights[SLOTS];
-  const int slot = warp_index(), token = blockIdx.x, row = blockIdx.y;
-  const bool routed = slot < USED;
+  __shared__ float partial[CHOICES][16], weights[CHOICES];
+  const int nth = warp_index(), token = blockIdx.x, row = blockIdx.y;
+  const bool routed = nth < USED;
   const Stack w = routed ? STACK(down) : STACK(shared_down);
   let_next_kernel_start();
   prepare_formats<TYPES>();
 
-  const Choice* choice = choices + token * SLOTS + slot;
-  const int matrix = matrix_of(__ldcg(&choice->expert), slot, OWNED, w);
-  if (threadIdx.x % 32 == 0) weights[slot] = __ldcg(&choice->weight);
-  const int place = routed ? token * USED + slot : token;
-  multiply_row(w, matrix, row, 0, 1, routed ? hidden : shared_hidden, place, partial[slot]);
+  const Choice* choice = choices + token * CHOICES + nth;
+  const int matrix = matrix_of(__ldcg(&choice->expert), nth, OWNED, w);
+  if (threadIdx.x % 32 == 0) weights[nth] = __ldcg(&choice->weight);
+  const int place = routed ? token * USED + nth : token;
+  multiply_row(w, matrix, row, 0, 1, routed ? hidden : shared_hidden, place, partial[nth]);
   wait_for_previous_kernel();
   __syncthreads();
   if (threadIdx.x >= 16) return;
   float sum = 0;
-  UNROLL for (int s = 0; s < SLOTS; s++) sum = fmaf(weights[s], partial[s][threadIdx.x], sum);
+  UNROLL for (int s = 0; s < CHOICES; s++) sum = fmaf(weights[s], partial[s][threadIdx.x], sum);
   y[(token * gridDim.y + row) * 16 + threadIdx.x] = sum;
 }

@@ -27,7 +27,7 @@ deal(const Choice* choices, int n_tokens, OWNED_PARAMETERS, int* order, Job* job
   const auto for_each_pair = [&](auto body) {
     for (int token = threadIdx.x; token < n_tokens; token += THREADS) {
       int matrices[USED];
-      UNROLL for (int s = 0; s < USED; s++) matrices[s] = OWNED.place(choices[token * SLOTS + s].expert);
+      UNROLL for (int s = 0; s < USED; s++) matrices[s] = OWNED.place(choices[token * CHOICES + s].expert);
       UNROLL for (int s = 0; s < USED; s++) if (matrices[s] >= 0) body(token * USED + s, matrices[s]);
     }
     __syncthreads();
@@ -55,7 +55,7 @@ combine(const Choice* choices, OWNED_PARAMETERS, const uint4* outputs, const flo
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (word >= n_words) return;
-  choices += token * SLOTS;
+  choices += token * CHOICES;
   uint4 words[USED];
   UNROLL for (int s = 0; s < USED; s++)
     words[s] = OWNED.place(choices[s].expert) < 0 ? uint4{} : outputs[(i64)(token * USED + s) * n_words + word];

@@ -1,5 +1,5 @@
 // What the kernels of the experts' prefill share. A *pair* is a token and one of its routed choices, numbered
-// token * USED + slot. `order` lists the pairs of this rank's experts, expert by expert.
+// token * USED + nth. `order` lists the pairs of this rank's experts, expert by expert.
 #pragma once
 #include "layers/quantization/gguf/choices.cuh"
 

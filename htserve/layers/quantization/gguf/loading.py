@@ -12,7 +12,7 @@ from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS, column_tiles, row_tiles, tiled_bytes
 from htserve.cuda import Gpu
-from htserve.cuda.staging import SLOT_BYTES, StagingRing, Transfer, sender
+from htserve.cuda.staging import BUFFER_BYTES, StagingRing, Transfer, sender
 from htserve.errors import UserError
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.linear import floats
@@ -28,7 +28,7 @@ def load_weights(
 ) -> None:
     """Sets every byte of the uint8 `buffer`, the same way each time. `progress` hears the share done, up to 1."""
     parts = {part.offset: part for parts in layout.matrices.values() for part in parts if part.n_bytes}  # some are tied
-    piece_bytes = max([SLOT_BYTES, *(TILE_ROWS * row_bytes(part.type, part.n_columns) for part in parts.values())])
+    piece_bytes = max([BUFFER_BYTES, *(TILE_ROWS * row_bytes(part.type, part.n_columns) for part in parts.values())])
     work = [piece for part in parts.values() for piece in pieces(checkpoint, part, piece_bytes)]
 
     buffer[: layout.n_bytes].zero_()

@@ -1,8 +1,8 @@
 // Where a product goes, and the order of its sums.
 //
-// A matrix's columns of tiles are dealt out in turn to its slices, whose number depends only on its shape. A slice is
-// one chain of tensor-core steps from zero, and the slices are then added from first to last. Every kernel keeps to
-// that order, so neither the batch nor the choice of kernel changes a bit of a token's result.
+// Split-K in a fixed order: a matrix's columns of tiles go in turn to its slices, whose number depends only on its
+// shape. A slice is one chain of tensor-core steps from zero, and the slices are added from first to last. Every kernel
+// keeps to that order, so neither the batch nor the choice of kernel changes a bit of a token's result.
 #pragma once
 #include "layers/floats.cuh"
 #include "layers/quantization/gguf/activations.cuh"

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-class Group:
+class Communicator:
     """Every rank makes the same calls in the same order, on contiguous tensors whose elements have 4 or 8 bytes.
 
     This class is itself the group of one rank. On a GPU the tensor operations are queued on the current stream, and
@@ -14,8 +14,8 @@ class Group:
     size = 1
 
     @staticmethod
-    def solo() -> "Group":
-        return Group()
+    def solo() -> "Communicator":
+        return Communicator()
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums fp32 `x` over the ranks in place, and returns it. Every rank gets the same bits.

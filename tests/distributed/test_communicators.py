@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from htserve.cuda import Gpu
-from htserve.distributed import Group, connect
+from htserve.distributed import Communicator, connect
 from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES
 from htserve.distributed.exchange import LANES, Exchange, ExchangeTimeout, SharedMemory, shared_bytes
 from htserve.distributed.rendezvous import check_link
@@ -24,7 +24,9 @@ SIZES = [0, 1, 2, 511, 513, 2 * LANES + 3, 4 * LANES + 700, MAX_EAGER_EXCHANGE_B
 def join(rank, size, folder, kind):
     gpu = {"gloo": lambda: None, "emulator": EmulatedGpu, "card": Gpu}[kind]()
     ranks = [SimpleNamespace(card=SimpleNamespace(uuid="one card") if kind == "card" else None)] * size
-    return connect(SimpleNamespace(ranks=ranks, staged=True), rank, folder, gpu), gpu.device if gpu else "cpu"
+    return connect(
+        SimpleNamespace(ranks=ranks, pipeline_parallel=True), rank, folder, gpu
+    ), gpu.device if gpu else "cpu"
 
 
 def same_bits(a, b):
@@ -104,13 +106,13 @@ def test_a_missed_deadline_ends_the_wait_and_stops_every_rank(gpu):
 
 
 def test_a_link_that_damages_data_is_refused():
-    class Noisy(Group):
+    class Noisy(Communicator):
         def all_gather(self, x):
             return x[None] + 1
 
-    check_link(Group.solo(), torch.device("cpu"), staged=True)
+    check_link(Communicator.solo(), torch.device("cpu"), pipeline_parallel=True)
     with pytest.raises(UserError, match="damaged"):
-        check_link(Noisy(), torch.device("cpu"), staged=True)
+        check_link(Noisy(), torch.device("cpu"), pipeline_parallel=True)
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])

@@ -8,44 +8,44 @@ from pathlib import Path
 from msgspec import DecodeError, msgpack
 from torch import Tensor
 
-from htserve.distributed import Group
+from htserve.distributed import Communicator
 from htserve.errors import UserError
 from htserve.hibernate.blobs import OpenBlob, Rows
 from htserve.hibernate.manifest import Blob, Damaged, Identity, Manifest, ModelFile, Shard, cache_layout
 from htserve.hibernate.model_files import ModelFiles
-from htserve.hibernate.stash import Cache, Stash, n_tokens
 from htserve.hibernate.store import Snapshot, Store
+from htserve.hibernate.swap import Cache, SwappedCache, n_tokens
 from htserve.hibernate.together import by_leader, together
 from htserve.planning.caches import CACHE_VERSION
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
 
 
-class Parking:
+class Snapshotter:
     """Every rank calls the constructor, `park` and both `find`s together. The rest is a rank's own business."""
 
-    def __init__(self, plan: Plan, group: Group, model: ModelFiles, folder: Path) -> None:
-        self._plan, self._group, self._store = plan, group, Store(folder)
-        self._card = plan.ranks[group.rank].key
-        self._files: tuple[ModelFile, ...] = by_leader(group, lambda: self._identify(model), tuple[ModelFile, ...])
+    def __init__(self, plan: Plan, comm: Communicator, model: ModelFiles, folder: Path) -> None:
+        self._plan, self._comm, self._store = plan, comm, Store(folder)
+        self._card = plan.ranks[comm.rank].key
+        self._files: tuple[ModelFile, ...] = by_leader(comm, lambda: self._identify(model), tuple[ModelFile, ...])
         self._identity = Identity.of(plan, self._files)
         self._snapshot = self._store.snapshot(self._identity)
         self._bad_weights: Blob | None = None
 
     def find_weights(self) -> Manifest | str:
         """The snapshot for this plan, or why there is none. Rank 0 looks, since another server may be parking."""
-        found: Manifest | str = by_leader(self._group, self._look, Manifest | str)
+        found: Manifest | str = by_leader(self._comm, self._look, Manifest | str)
         return found
 
     def find_cache(self) -> Manifest | None:
         """The snapshot to take conversations from. They outlast the weights' arrangement, so it may be another."""
-        found: Manifest | None = by_leader(self._group, self._look_for_cache, Manifest | None)
+        found: Manifest | None = by_leader(self._comm, self._look_for_cache, Manifest | None)
         return found
 
     def parked_weights(self) -> Blob | None:
         """This rank's, if the folder has them at this moment and they are not known to be damaged."""
         manifest = self._look()
-        blob = None if isinstance(manifest, str) else manifest.shards[self._group.rank].weights
+        blob = None if isinstance(manifest, str) else manifest.shards[self._comm.rank].weights
         return blob if blob and blob != self._bad_weights and self._snapshot.holds(blob) else None
 
     def read_weights(self, blob: Blob | None, weights: Tensor, progress: Callable[[float], None]) -> None:
@@ -59,7 +59,7 @@ class Parking:
             self._bad_weights = blob
             raise
 
-    def open_cache(self, manifest: Manifest) -> Stash:
+    def open_cache(self, manifest: Manifest) -> SwappedCache:
         """Raises `Damaged`."""
         if misfit := self._cache_misfit(manifest):
             raise Damaged(misfit)
@@ -68,11 +68,11 @@ class Parking:
             image = msgpack.decode(snapshot.read(manifest.tree), type=CacheImage)
         except (OSError, DecodeError) as error:
             raise Damaged(f"{manifest.tree.name} cannot be read ({error})") from None
-        return _open(snapshot, image, manifest.shards[self._group.rank])
+        return _open(snapshot, image, manifest.shards[self._comm.rank])
 
-    def park(self, weights: Tensor | None, cache: Cache | Stash) -> Stash:
+    def park(self, weights: Tensor | None, cache: Cache | SwappedCache) -> SwappedCache:
         """Publishes a snapshot and returns the cache as it lies there, or raises `UserError` and changes nothing."""
-        opened: list[Stash] = []
+        opened: list[SwappedCache] = []
 
         def write_shard() -> Shard:
             parked = self.parked_weights()
@@ -84,12 +84,12 @@ class Parking:
 
         try:
             with ExitStack() as lock:
-                by_leader(self._group, lambda: lock.enter_context(self._store.writing(self._snapshot)))
-                shards = together(self._group, write_shard, Shard)
-                by_leader(self._group, lambda: self._publish(shards, cache.image))
+                by_leader(self._comm, lambda: lock.enter_context(self._store.writing(self._snapshot)))
+                shards = together(self._comm, write_shard, Shard)
+                by_leader(self._comm, lambda: self._publish(shards, cache.image))
         except (UserError, OSError) as error:
-            for stash in opened:
-                stash.close()
+            for swapped in opened:
+                swapped.close()
             raise UserError(
                 f"Cannot park in {self._store.folder}: {error}. What was parked before is intact."
             ) from None
@@ -152,8 +152,8 @@ class Parking:
         )
 
 
-def _open(snapshot: Snapshot, image: CacheImage, shard: Shard) -> Stash:
+def _open(snapshot: Snapshot, image: CacheImage, shard: Shard) -> SwappedCache:
     with ExitStack() as on_failure:
         blobs = [OpenBlob(blob, on_failure.enter_context(snapshot.open(blob))) for blob in (shard.pages, shard.slots)]
         on_failure.pop_all()
-    return Stash(image, *blobs)
+    return SwappedCache(image, *blobs)

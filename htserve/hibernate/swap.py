@@ -1,4 +1,4 @@
-"""A rank's share of the prefix cache while it is off the device: in a snapshot's files, or in host memory."""
+"""A rank's share of the prefix cache while it is swapped out: in a snapshot's files, or in host memory."""
 
 import os
 import re
@@ -24,7 +24,7 @@ class Cache(NamedTuple):
     slots: Rows
 
 
-class Stash(NamedTuple):
+class SwappedCache(NamedTuple):
     """Row i of `pages` is the page of the image's node i, and `slots` alike."""
 
     image: CacheImage

@@ -1,0 +1,68 @@
+// Opens and closes a decode step. requests.py describes both kernels. One block a sequence.
+#include "layers/batch.cuh"
+
+// This kernel lets no other start early. So later ones may read the spans, and whatever earlier passes wrote, before
+// they wait.
+extern "C" __global__ void window(const RequestRecord* records, const int* history, int history_stride,
+                                  const int* req_indices, const int* drafts, int start, int width, SeqSpan* seqs,
+                                  int* tokens) {
+  wait_for_previous_kernel();
+  const int index = blockIdx.x, lane = threadIdx.x, req_index = req_indices[index];
+  SeqSpan seq = {index * width, width, 0, 0, 0, 0};
+  int token = 0;
+  if (req_index >= 0) {
+    const int length = records[req_index].length;
+    const int offered = lane == 0            ? history[req_index * history_stride + length]
+                        : lane <= MAX_DRAFTS ? drafts[index * MAX_DRAFTS + lane - 1]
+                                             : -1;
+    const int n_offered = min(__ffs(__ballot_sync(~0u, offered < 0)) - 1, records[req_index].limit - 1 - length);
+    const int n_live = max(min(n_offered - start, width), 0);
+    seq = {index * width, width, n_live, length + start, req_index, records[req_index].slot};
+    token = shfl(offered, (lane + start) % 32);
+  }
+  if (lane < width) tokens[seq.first_row + lane] = lane < seq.n_live ? token : 0;
+  if (lane == 0) seqs[index] = seq;
+  __threadfence();
+}
+
+struct Outcome {
+  int n_tokens, n_drafted, tokens[MAX_DRAFTS + 1];
+};
+
+extern "C" __global__ void commit(const SeqSpan* seqs, const int* tokens, const int* picks, RequestRecord* records,
+                                  int* history, int history_stride, int* counts, int first_token, int n_own_tokens,
+                                  int* n_stored, const float4* hidden, float* last_hidden, int n_embd, i64 slot_stride,
+                                  Outcome* outcomes) {
+  __shared__ int n_accepted;
+  wait_for_previous_kernel();
+  const SeqSpan seq = seqs[blockIdx.x];
+  if (threadIdx.x < 32) {  // a lane a row
+    const int lane = threadIdx.x;
+    RequestRecord& request = records[seq.req_index];
+    const bool live = lane < seq.n_live && seq.position == request.length;
+    const int pick = live ? picks[seq.first_row + lane] : -1;
+    bool ends = false;
+    UNROLL for (int i = 0; i < MAX_END_TOKENS; i++) ends |= pick == request.end_tokens[i];
+    const bool last = live && (ends || lane + 1 == seq.n_live || pick != tokens[seq.first_row + lane + 1]);
+    const int n = __ffs(__ballot_sync(~0u, last));
+    if (lane < n) {
+      outcomes[blockIdx.x].tokens[lane] = history[seq.req_index * history_stride + seq.position + 1 + lane] = pick;
+      if (pick >= first_token && pick < first_token + n_own_tokens)
+        atomicAdd(&counts[seq.req_index * n_own_tokens + pick - first_token], ONE_GENERATED);
+    }
+    if (lane == n - 1) {
+      request.length = seq.position + n;
+      if (ends) request.limit = seq.position + n + 1;
+    }
+    if (lane == 0) {
+      outcomes[blockIdx.x].n_tokens = n_accepted = n;
+      outcomes[blockIdx.x].n_drafted = max(seq.n_live - 1, 0);
+      if (seq.n_live) n_stored[seq.slot * slot_stride] = seq.position + 1;
+    }
+  }
+  __syncthreads();
+  if (!hidden || !seq.n_live) return;
+  const float4* row = hidden + (seq.first_row + max(n_accepted - 1, 0)) * (n_embd / 4);
+  float4* kept = reinterpret_cast<float4*>(last_hidden + seq.slot * slot_stride);
+  for (int i = threadIdx.x; i < n_embd / 4; i += blockDim.x) kept[i] = row[i];
+}
