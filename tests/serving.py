@@ -4,6 +4,7 @@ with serving(model, "--rank-tp-ratio", "2,1", "--device", "cpu") as server:
     httpx.post(f"{server.url}/v1/completions", json={"prompt": [1, 2, 3]})
 """
 
+import itertools
 import re
 import subprocess
 import sys
@@ -49,9 +50,9 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, env=None, ready=True):
+def serving(model, *flags, env=None, ready=True, command=HTSERVE):
     """Yields a `Server` on a free loopback port: once it is ready, or with `ready=False` once it listens."""
-    command = [*HTSERVE, "serve", str(model), "--port", "0", *map(str, flags)]
+    command = [*command, "serve", str(model), "--port", "0", *map(str, flags)]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         server = Server(process, Path(log.name))
@@ -60,3 +61,12 @@ def serving(model, *flags, env=None, ready=True):
             yield server
         finally:
             server.stop()
+
+
+def placed(*flags):
+    """`flags`, and those that put every rank on the first card, or on the CPU if there is none."""
+    import torch  # slow, and most tests do without
+
+    ratios = [ratio for flag, ratio in itertools.pairwise(flags) if flag in ("--rank-tp-ratio", "--rank-layer-ratio")]
+    n_ranks = ratios[0].count(",") + 1 if ratios else 1
+    return *flags, *(("--rank-gpu-id", ",".join("0" * n_ranks)) if torch.cuda.is_available() else ("--device", "cpu"))

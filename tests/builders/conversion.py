@@ -63,7 +63,7 @@ def write_gguf(
 
     types = itertools.cycle(["Q8_0", "F16", "Q8_0", "Q8_0", "F16"] if quantized else ["F32"])
     tensors = {}
-    for name, place in places.items():
+    for name, place in sorted(places.items()):
         values = weights[place].numpy()
         if name.endswith("ssm_a"):
             values = -np.exp(values)
@@ -105,12 +105,12 @@ def _flatten(model):
     for name, tensor in tensors.items():
         stop = start + tensor.numel()
         tensor.data = weights[start:stop].view(tensor.shape)
-        places[_gguf_name(name, model.config.num_hidden_layers)] = torch.arange(start, stop).view(tensor.shape)
+        places[gguf_name(name, model.config.num_hidden_layers)] = torch.arange(start, stop).view(tensor.shape)
         start = stop
     return weights, places
 
 
-def _gguf_name(name, n_layers):
+def gguf_name(name, n_layers):
     pattern = r"(?:(mtp)\.(?:layers\.0\.)?|model\.layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?"
     mtp, layer, stem, suffix = re.fullmatch(pattern, name).groups()
     prefix = f"blk.{n_layers}." if mtp else f"blk.{layer}." if layer else ""

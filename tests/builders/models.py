@@ -6,7 +6,8 @@ import math
 import torch
 import transformers
 
-from tests.builders.conversion import write_gguf
+from tests.builders import seeded
+from tests.builders.conversion import gguf_name, write_gguf
 
 # Named cases that between them take every path through the loader and the layers: `build(path=path, **CASES[name])`.
 CASES = {
@@ -58,6 +59,17 @@ LATENT = {
     "n_shared_experts": 2,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 64,
+}
+# DeepSeek's own head sizes, which take the attention kernel's halved path.
+REAL_LATENT = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "hidden_size": 160,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
 }
 CONFIGS = {
     "llama": ("LlamaConfig", {"head_dim": 32}),
@@ -115,7 +127,7 @@ def build(
     if mtp and architecture in ("qwen35", "qwen35moe", "deepseek2"):
         _add_mtp(model, mtp_vocabulary)
     model.eval().requires_grad_(False)
-    _randomize(model, torch.Generator().manual_seed(seed))
+    _randomize(model, architecture, seed)
     write_gguf(model, architecture, path, **layout)
     return model
 
@@ -147,12 +159,18 @@ def _add_mtp(model, own_vocabulary):
         mtp.embed_tokens = mtp.head = None
 
 
-def _randomize(model, generator):
-    """Every weight matters to the output, and no activation grows or dies from layer to layer."""
+def _randomize(model, architecture, seed):
+    """Every weight matters to the output, and no activation grows or dies from layer to layer.
+
+    A tensor depends only on the seed and its GGUF name: not on transformers' initial values, names or order.
+    """
     for name, tensor in model.state_dict().items():
-        noise = torch.randn(tensor.shape, generator=generator)
-        if "norm" in name:  # about the module's own start, which is 0 where it scales by 1 + w
-            tensor.add_(0.2 * noise)
+        if name == "lm_head.weight" and model.config.tie_word_embeddings:
+            continue
+        noise = torch.from_numpy(seeded.normal(tensor.shape, seed, gguf_name(name, model.config.num_hidden_layers)))
+        if "norm" in name:
+            adds_one = architecture.startswith("qwen35") and "linear_attn" not in name  # it scales by 1 + w
+            tensor.copy_(0.2 * noise + (0 if adds_one else 1))
         elif name.endswith("A_log"):
             tensor.copy_(noise - 2)
         elif tensor.ndim == 1:

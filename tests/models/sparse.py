@@ -1,115 +1,78 @@
-"""What tests of the sparse models share: above all, a comparison with transformers that allows for near ties."""
+"""Makes a transformers model use the experts that the engine chose.
 
-import httpx
-import numpy as np
+Where two experts nearly tie, fp16 rounding may choose either, and that moves logprobs by tenths. So the choice and the
+arithmetic are checked apart. A choice must be the one that the model's own router makes of logits within the tolerance
+of its own. The model then weighs and runs those experts itself, and the logprobs must match with no further allowance.
+"""
+
+from contextlib import ExitStack, contextmanager
+
 import torch
-
-from tests.builders import models
-from tests.serving import serving
-
-TWINS, KERNELS = 0.02, 0.06  # how far a logprob may be off
-NUDGE, N_NUDGES, MAX_TIES = 0.005, 192, 12  # a nudge is a few times what rounding leaves in a router's input
-# DeepSeek's own head sizes, which take the attention kernel's halved path.
-REAL_LATENT = {
-    "num_hidden_layers": 2,
-    "num_attention_heads": 5,
-    "num_key_value_heads": 5,
-    "hidden_size": 160,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-}
+from torch.nn.functional import linear, pad
+from torch.overrides import TorchFunctionMode
 
 
-def prompt_of(length):
-    return np.random.default_rng(length).integers(0, 590, length).tolist()
+class Routing:
+    """What a `RouterLog` holds so far."""
 
+    def __init__(self, log, tolerance):
+        self._logits, self._experts = map(torch.from_numpy, log.read())
+        self._tolerance = tolerance
+        assert self._logits.isfinite().all(), "a router's logits are not finite"
 
-class NearTies:
-    """Makes a transformers model settle chosen near ties between experts the other way, by nudging a router's input."""
+    def find(self, logits):
+        """The engine's logits and experts for the reference's `logits`, [rows, n_experts].
 
-    def __init__(self, model):
-        self.routers = [module for name, module in model.model.named_modules() if name.endswith("mlp.gate")]
-        self.inputs, self.nudges = {}, []
-
-    def __enter__(self):
-        self.hooks = [router.register_forward_pre_hook(self.nudge) for router in self.routers]
-        return self
-
-    def __exit__(self, *error):
-        for hook in self.hooks:
-            hook.remove()
-
-    def nudge(self, router, arguments):
-        x = self.inputs[router] = arguments[0].flatten(0, -2).clone()
-        for its_router, row, nudge in self.nudges:
-            x[row] += nudge if its_router is router else 0
-        return x
-
-    def candidates(self):
-        """The nudges that change a choice of the last pass, closest ties first.
-
-        Each is the smallest that does, since it also disturbs the chosen experts' weights.
+        Its logits identify a row, whatever chunk, window or rank it was in. Of a row computed twice, the later counts.
         """
-        found, generator = [], torch.Generator().manual_seed(0)
-        for router in self.routers:
-            x = self.inputs[router]
-            sizes = torch.linspace(0, NUDGE, N_NUDGES)[:, None, None] * x.std(1, keepdim=True)
-            nudges = torch.randn(N_NUDGES, *x.shape, generator=generator) * sizes
-            before, after = (router.forward(rows)[2].sort().values for rows in (x, (x + nudges).flatten(0, 1)))
-            flips = (after.unflatten(0, (N_NUDGES, -1)) != before).any(2).int()
-            for row in flips.any(0).nonzero()[:, 0]:
-                found.append((flips[:, row].sum().item(), (router, row, nudges[flips[:, row].argmax(), row])))
-        return [nudge for _, nudge in sorted(found, key=lambda entry: -entry[0])]
+        distances = torch.cdist(logits.float(), self._logits, p=torch.inf)
+        error = distances.amin(1).max()
+        assert error < self._tolerance, f"a router's logit is off by {error:.3f}"
+        latest = ((distances < self._tolerance) * torch.arange(len(self._logits))).amax(1)
+        return self._logits[latest], self._experts[latest]
 
 
-def assert_matches(model, prompt, tokens, tops, tolerance):
-    """`tops` has pairs of token and logprob for each generated token, and every one must be the model's.
+@contextmanager
+def same_experts(model, log, tolerance):
+    """Within this, `model` follows the choices in `log`, and raises AssertionError at one that no near tie explains."""
+    routing = Routing(log, tolerance)
 
-    Where two experts nearly tie, fp16 rounding may choose the other, which moves logprobs by tenths. So the model may
-    settle such ties either way.
-    """
+    def follow(router, inputs, _):
+        logits, experts = routing.find(linear(inputs[0].flatten(0, -2), router.weight))
+        assert _same_sets(_choice(router, logits), experts), "an expert was chosen that is not among the top k"
+        with _ForcedTopK(len(router.weight), experts):
+            result = router.forward(*inputs)
+        assert torch.equal(result[2], experts), "this router does not choose by torch.topk"
+        return result
 
-    def errors():
-        rows = models.logits(model, prompt + tokens).log_softmax(-1)[len(prompt) - 1 : -1]
-        return torch.stack([row[token] - got for row, top in zip(rows, tops, strict=True) for token, got in top])
-
-    with NearTies(model) as ties:
-        for _ in range(MAX_TIES):
-            if (worst := (least := errors()).abs().max()) < tolerance:
-                return
-            for nudge in ties.candidates():
-                ties.nudges.append(nudge)
-                if errors().norm() < 0.9 * least.norm():
-                    break
-                ties.nudges.pop()
-            else:
-                break
-    raise AssertionError(f"a logprob is off by {worst:.3f}, with {len(ties.nudges)} ties settled the other way")
+    with ExitStack() as hooks:
+        for name, module in model.model.named_modules():
+            if name.endswith("mlp.gate"):
+                hooks.enter_context(module.register_forward_hook(follow))
+        yield
 
 
-def assert_reply_matches(model, prompt, reply, tolerance):
-    assert_matches(model, prompt, reply.tokens, [step.top for step in reply.logprobs], tolerance)
+def _choice(router, logits):
+    """The experts that `router` takes for these logits, by its own rules on groups and biases."""
+    weight = router.weight
+    router.weight = torch.nn.Parameter(torch.eye(*weight.shape), requires_grad=False)
+    try:
+        return router.forward(pad(logits, (0, weight.shape[1] - len(weight))))[2]
+    finally:
+        router.weight = weight
 
 
-def serving_split(path, flag, ratio, *flags):
-    """A fixed depth keeps the windows, and so the CPU's rounding, the same from run to run."""
-    n_ranks = ratio.count(",") + 1
-    place = ("--rank-gpu-id", ",".join("0" * n_ranks)) if torch.cuda.is_available() else ("--device", "cpu")
-    return serving(path, flag, ratio, *flags, *place, "--max-running-requests", 4, "--speculative-num-steps", 3)
+def _same_sets(left, right):
+    return torch.equal(left.sort().values, right.sort().values)
 
 
-def complete(server, prompt):
-    body = {"prompt": prompt, "max_tokens": 12, "ignore_eos": True, "logprobs": 3, "temperature": 1, "seed": 1}
-    body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=300, trust_env=False).raise_for_status().json()
+class _ForcedTopK(TorchFunctionMode):
+    """A top k over all experts gives `experts`. One over groups is left as it is."""
 
+    def __init__(self, n_experts, experts):
+        self._shape, self._experts = (len(experts), n_experts), experts
 
-def assert_server_matches(server, model, prompt):
-    (choice,) = complete(server, prompt)["choices"]
-    tops = [
-        [(int(key.removeprefix("token_id:")), logprob) for key, logprob in top.items()]
-        for top in choice["logprobs"]["top_logprobs"]
-    ]
-    assert_matches(model, prompt, choice["token_ids"], tops, KERNELS if torch.cuda.is_available() else TWINS)
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.topk and arguments[0].shape == self._shape:
+            return arguments[0].gather(1, self._experts), self._experts
+        return function(*arguments, **options or {})

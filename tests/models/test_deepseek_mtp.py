@@ -8,15 +8,18 @@ import torch
 from torch.nn.functional import silu
 
 from tests.builders import models
+from tests.builders.seeded import prompt_of
+from tests.comparing import max_error
 from tests.driving import Driver
-from tests.models.sparse import KERNELS, TWINS, prompt_of
+from tests.models.logprobs import KERNELS, TWINS
+from tests.models.sparse import Routing, same_experts
 
 N_DRAFTS = 2
 
 
 class PlainMtp:
-    def __init__(self, path, config):
-        self.config, prefix = config, f"blk.{config.num_hidden_layers}."
+    def __init__(self, path, config, routing):
+        self.config, self.routing, prefix = config, routing, f"blk.{config.num_hidden_layers}."
         self.w = {
             tensor.name.removeprefix(prefix).removesuffix(".weight"): torch.tensor(
                 gguf.dequantize(tensor.data, tensor.tensor_type), dtype=torch.float64
@@ -26,12 +29,12 @@ class PlainMtp:
         }
 
     def __call__(self, tokens, previous):
-        """Its normed states and logits, given each token and the state before it."""
+        """The last token's normed state and logits, given each token and the state before it."""
         w = self.w
         embedded = self.norm(w["nextn.embed_tokens"][tokens], "nextn.enorm")
         x = torch.cat([embedded, self.norm(previous, "nextn.hnorm")], 1) @ w["nextn.eh_proj"].T
-        x = x + self.attention(self.norm(x, "attn_norm"))
-        x = x + torch.stack([self.experts(row) for row in self.norm(x, "ffn_norm")])
+        x = (x + self.attention(self.norm(x, "attn_norm")))[-1]
+        x = x + self.experts(self.norm(x, "ffn_norm"))
         x = self.norm(x, "nextn.shared_head_norm")
         return x, x @ w["nextn.shared_head_head"].T
 
@@ -57,9 +60,11 @@ class PlainMtp:
         return torch.cat(heads, 1) @ w["attn_output"].T
 
     def experts(self, x):
+        """It chooses by the engine's logits, which must be near its own, so that a tie falls the same way."""
         w, config = self.w, self.config
-        scores = (w["ffn_gate_inp"] @ x).sigmoid()
-        merit = (scores + w["exp_probs_b.bias"]).tolist()
+        logits = w["ffn_gate_inp"] @ x
+        scores, ((engines_logits,), _) = logits.sigmoid(), self.routing.find(logits[None])
+        merit = (engines_logits.sigmoid() + w["exp_probs_b.bias"]).tolist()
         groups = [group.tolist() for group in torch.arange(len(merit)).chunk(config.n_group)]
         groups.sort(key=lambda group: sum(sorted(merit[expert] for expert in group)[-2:]))
         allowed = [expert for group in groups[-config.topk_group :] for expert in group]
@@ -78,11 +83,10 @@ class PlainMtp:
 
 
 @pytest.mark.parametrize("on_kernels", [False, True])
-def test_drafts_have_the_logits_of_the_plain_layer(tmp_path, gpu, on_kernels, monkeypatch):
+def test_drafts_have_the_logits_of_the_plain_layer(tmp_path, gpu, routers, on_kernels):
     """The layer's cache is filled by prefill chunks and by verified windows, and its second draft follows its first."""
     path, calls = tmp_path / "model.gguf", []
     model = models.build("deepseek2", path, quantized=True, mtp_vocabulary=True, config={"num_hidden_layers": 2})
-    monkeypatch.setattr("htserve.runtime.runner.Runner.capture", lambda runner: None)  # a graph would skip the spy
     options = {"speculative_algorithm": "mtp", "speculative_num_steps": N_DRAFTS, "max_running_requests": 1}
     driver = Driver(path, gpu if on_kernels else None, changes={"chunk_tokens": 16}, **options)
     drafter = driver.runner._model._drafter
@@ -96,12 +100,15 @@ def test_drafts_have_the_logits_of_the_plain_layer(tmp_path, gpu, on_kernels, mo
     drafter._sample = spy
     prompt = prompt_of(25)
     tokens = prompt + driver.generate(prompt, 7).tokens
-    plain, trunk = PlainMtp(path, model.config), model.model(torch.tensor([tokens])).last_hidden_state[0].double()
-    before, errors = torch.cat([torch.zeros_like(trunk[:1]), trunk]), []
+    tolerance = KERNELS if on_kernels else TWINS
+    with same_experts(model, routers, tolerance):
+        trunk = model.model(torch.tensor([tokens[:-1]])).last_hidden_state[0].double()
+    plain = PlainMtp(path, model.config, Routing(routers, tolerance))
+    before = torch.cat([torch.zeros_like(trunk[:1]), trunk])
+    assert len(calls) >= 8
     for (position, _, first), (next_position, draft, second) in zip(calls[:8:2], calls[1:8:2], strict=True):
         known = position + 1
-        states, logits = plain(tokens[:known], before[:known])
-        _, next_logits = plain([*tokens[:known], draft], torch.cat([before[:known], states[-1:]]))
+        state, logits = plain(tokens[:known], before[:known])
+        _, next_logits = plain([*tokens[:known], draft], torch.cat([before[:known], state[None]]))
         assert next_position == known
-        errors += (first - logits[-1]).abs().max().item(), (second - next_logits[-1]).abs().max().item()
-    assert len(errors) == 8 and max(errors) < (KERNELS if on_kernels else TWINS)
+        assert max_error(first, logits) < tolerance and max_error(second, next_logits) < tolerance

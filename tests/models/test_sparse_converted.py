@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from tests.builders import conversion, models
+from tests.builders.seeded import prompt_of
 from tests.builders.writer import TEMPLATE, tokenizer_keys
 from tests.driving import Driver
-from tests.models.sparse import KERNELS, TWINS, assert_reply_matches, assert_server_matches, prompt_of, serving_split
+from tests.models.logprobs import KERNELS, SERVED, TWINS, complete, completion_error, reply_error, serving_split
+from tests.models.sparse import same_experts
 
 CONVERTER, QUANTIZER = shutil.which("convert_hf_to_gguf.py"), shutil.which("llama-quantize")
 pytestmark = pytest.mark.skipif(not (CONVERTER and QUANTIZER), reason="needs convert_hf_to_gguf.py and llama-quantize")
@@ -69,10 +71,13 @@ def convert(folder, case):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_quantized_file_gives_the_models_logprobs(tmp_path, gpu, name):
+def test_a_quantized_file_gives_the_models_logprobs(tmp_path, gpu, routers, name):
     path, model = convert(tmp_path, CASES[name])
-    for device, prompt, n_tokens in (None, prompt_of(140), 12), (gpu, prompt_of(12), 6):
+    for device, prompt, n_tokens, tolerance in (None, prompt_of(140), 12, TWINS), (gpu, prompt_of(12), 6, KERNELS):
         reply = Driver(path, device).generate(prompt, n_tokens, temperature=1.0, top_logprobs=5)
-        assert_reply_matches(model, prompt, reply, KERNELS if device else TWINS)
-    with serving_split(path, "--rank-tp-ratio", "2,1,1") as server:
-        assert_server_matches(server, model, prompt_of(140))
+        with same_experts(model, routers, tolerance):
+            assert reply_error(model, prompt, reply) < tolerance
+    with serving_split(path, "--rank-tp-ratio", "2,1,1", command=routers.command()) as server:
+        completion = complete(server, prompt_of(140))
+    with same_experts(model, routers, SERVED):
+        assert completion_error(model, prompt_of(140), completion) < SERVED

@@ -3,7 +3,9 @@
 import pytest
 
 from tests.builders import models
-from tests.models.sparse import assert_server_matches, complete, prompt_of, serving_split
+from tests.builders.seeded import prompt_of
+from tests.models.logprobs import SERVED, complete, completion_error, serving_split
+from tests.models.sparse import same_experts
 
 SPLITS = {
     "qwen3moe": ("qwen3moe", "--rank-tp-ratio", "2,1,1"),
@@ -14,23 +16,42 @@ SPLITS = {
 }
 
 
+def assert_completion_matches(model, routers, prompt, completion):
+    with same_experts(model, routers, SERVED):
+        assert completion_error(model, prompt, completion) < SERVED
+
+
 @pytest.mark.parametrize("name", SPLITS)
-def test_a_split_gives_the_models_logprobs(tmp_path, name):
+def test_a_split_gives_the_models_logprobs(tmp_path, routers, name):
     case, *flags = SPLITS[name]
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[case])
-    with serving_split(tmp_path / "model.gguf", *flags) as server:
-        for length in 300, 1:
-            assert_server_matches(server, model, prompt_of(length))
+    with serving_split(tmp_path / "model.gguf", *flags, command=routers.command()) as server:
+        for prompt in prompt_of(300), prompt_of(1):
+            assert_completion_matches(model, routers, prompt, complete(server, prompt))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SPLITS)
+def test_graphs_change_no_bit_of_a_split(tmp_path, routers, name):
+    """Ranks whose routers are recorded run without them."""
+    case, *flags = SPLITS[name]
+    models.build(path=tmp_path / "model.gguf", **models.CASES[case])
+    choices = []
+    for options in {"command": routers.command()}, {}:
+        with serving_split(tmp_path / "model.gguf", *flags, **options) as server:
+            choices.append(complete(server, prompt_of(1))["choices"])
+    assert choices[0] == choices[1]
 
 
 @pytest.mark.parametrize("case", ["qwen35moe", "deepseek-v3"])
-def test_a_conversation_goes_on_after_a_restart(tmp_path, case):
+def test_a_conversation_goes_on_after_a_restart(tmp_path, routers, case):
     path, prompt = tmp_path / "model.gguf", prompt_of(150)
     model = models.build(path=path, **models.CASES[case])
     flags = "--rank-tp-ratio", "2,1", "--hibernate-dir", tmp_path / "parked"
-    with serving_split(path, *flags) as server:
+    with serving_split(path, *flags, command=routers.command()) as server:
         next_turn = [*prompt, *complete(server, prompt)["choices"][0]["token_ids"], 500, 501]
         assert server.stop() == 0
-    with serving_split(path, *flags) as server:
-        assert complete(server, next_turn)["usage"]["prompt_tokens_details"]["cached_tokens"] >= 128
-        assert_server_matches(server, model, next_turn)
+    with serving_split(path, *flags, command=routers.command()) as server:
+        completion = complete(server, next_turn)
+    assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] >= 128
+    assert_completion_matches(model, routers, next_turn, completion)

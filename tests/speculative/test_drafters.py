@@ -2,13 +2,13 @@
 
 import random
 
-import numpy as np
 import pytest
 import torch
 
 from htserve.messages import Admit, Sampling
 from htserve.speculative.ngram import LONGEST, SHORTEST, Ngram
 from tests.builders import models
+from tests.builders.seeded import prompt_of
 from tests.builders.synthetic import build_quick
 from tests.driving import Driver
 from tests.layers.contexts import context_pair
@@ -58,7 +58,7 @@ def test_mtp_drafts_what_transformers_layers_would(tmp_path, name):
     """After chunks, after a prefix hit and after verified windows, each of which must leave it the right state."""
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[name])
     driver = Driver(tmp_path / "model.gguf", changes={"chunk_tokens": 70}, speculative_algorithm="mtp")
-    prompt = np.random.default_rng(0).integers(0, 600, 150).tolist()
+    prompt = prompt_of(150)
     driver.generate(prompt, 1, branch_points=[149])
     requests, drafted = driver.ctx.requests, []
     window = requests.window
