@@ -5,13 +5,12 @@ from collections.abc import Collection
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware import Middleware
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from htserve import __version__
 from htserve.engine import QueueFull, Unavailable
 from htserve.errors import UserError
-from htserve.server import routes
+from htserve.server import routes, web
 from htserve.server.errors import ApiError, api_error
 from htserve.server.guards import KeyGuard, SiteGuard
 from htserve.server.intake import Intake
@@ -35,9 +34,8 @@ def make_app(service: Service, host: str, api_key: str | None, allowed_hosts: Co
         ],
     )
     app.state.service = service
-    for module in (chat, completions, responses, messages, routes):
+    for module in (chat, completions, responses, messages, routes, web):
         app.include_router(module.router)
-    app.mount("/page", StaticFiles(directory=routes.PAGE))
     for kind in (HTTPException, UserError, QueueFull, Unavailable, Exception):
         app.add_exception_handler(kind, _refuse)
     return app

@@ -1,16 +1,13 @@
 """The routes that generate nothing. Of these only `/wake` wakes the server."""
 
 import asyncio
-from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse
 from msgspec import Meta, Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from htserve.errors import UserError
-from htserve.hibernate.store import Store
 from htserve.server.intake import read_body
 from htserve.server.schema import takes
 from htserve.server.service import MAX_COUNTED_TOKENS, Served, Service
@@ -18,8 +15,7 @@ from htserve.server.status import loading_status, status_of
 from htserve.server.wire import Json
 from htserve.text.tokenizer import PromptTooLong
 
-PAGE = Path(__file__).with_name("page")
-PAGE_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+MODALITIES = {"input_modalities": ["text"], "output_modalities": ["text"]}  # as OpenRouter and llama-server put it
 
 router = APIRouter()
 
@@ -33,11 +29,6 @@ class DetokenizeRequest(Struct):
     tokens: Annotated[list[int], Meta(max_length=MAX_COUNTED_TOKENS)]
 
 
-@router.get("/", include_in_schema=False)
-async def page() -> Response:
-    return FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
-
-
 @router.get("/health")
 async def health(service: Served) -> Response:
     """200 once the server can serve, asleep included. Before that, 503 with its progress."""
@@ -47,8 +38,7 @@ async def health(service: Served) -> Response:
 
 @router.get("/status")
 async def status(service: Served) -> Response:
-    folder = service.engine.hibernate_dir
-    return Json(status_of(service, await asyncio.to_thread(Store(folder).parked) if folder else []))
+    return Json(await status_of(service))
 
 
 @router.get("/metrics")
@@ -105,4 +95,4 @@ async def hibernate(service: Served) -> Response:
 
 def _model_card(service: Service) -> dict[str, object]:
     card = {"id": service.model, "object": "model", "created": service.created, "owned_by": "htserve"}
-    return card | {"max_model_len": service.engine.plan.context_length}
+    return card | {"max_model_len": service.engine.plan.context_length, "architecture": MODALITIES}

@@ -1,13 +1,15 @@
 """What `/status` says."""
 
+import asyncio
 from typing import Literal
 
 from msgspec import Struct
 
 from htserve import __version__
 from htserve.engine import Engine, State
-from htserve.hibernate.store import Parked
+from htserve.hibernate.store import Parked, Store
 from htserve.planning.plan import Budget, DrafterKind, RankPlan
+from htserve.server.gauges import Gauges, read_gauges
 from htserve.server.meter import Tokens
 from htserve.server.service import Service
 
@@ -27,6 +29,7 @@ class RankStatus(Struct):
     weight_bytes: int
     card_bytes: int | None
     budget: Budget
+    gauges: Gauges | None  # of its card
 
 
 class SpeculationStatus(Struct):
@@ -74,8 +77,11 @@ def loading_status(engine: Engine) -> LoadingStatus | None:
     return LoadingStatus(last.stage, last.fraction)
 
 
-def status_of(service: Service, parked: list[Parked]) -> Status:
-    engine, plan, load = service.engine, service.engine.plan, service.engine.load
+async def status_of(service: Service) -> Status:
+    engine, plan = service.engine, service.engine.plan
+    parked = await asyncio.to_thread(Store(engine.hibernate_dir).parked) if engine.hibernate_dir else []
+    gauges = {uuid: await asyncio.to_thread(read_gauges, uuid) for uuid in set(plan.sharing.uuids)}
+    load = engine.load
     return Status(
         version=__version__,
         model=service.model,
@@ -84,7 +90,7 @@ def status_of(service: Service, parked: list[Parked]) -> Status:
         boot=engine.boot,
         context_length=plan.context_length,
         max_running_requests=plan.max_running,
-        ranks=[_rank_status(rank, engine.pids) for rank in plan.ranks],
+        ranks=[_rank_status(rank, engine.pids, gauges) for rank in plan.ranks],
         speculation=SpeculationStatus(plan.drafter, load.drafted, load.accepted),
         load=LoadStatus(load.running, load.waiting, load.preempted, load.busy_seconds, load.stalled_seconds),
         kv=KvStatus(*(n * plan.page_tokens for n in (plan.n_pages, load.used_pages, load.cached_pages))),
@@ -93,7 +99,7 @@ def status_of(service: Service, parked: list[Parked]) -> Status:
     )
 
 
-def _rank_status(rank: RankPlan, pids: list[int]) -> RankStatus:
+def _rank_status(rank: RankPlan, pids: list[int], gauges: dict[str, Gauges]) -> RankStatus:
     card = rank.card
     return RankStatus(
         index=rank.index,
@@ -103,4 +109,5 @@ def _rank_status(rank: RankPlan, pids: list[int]) -> RankStatus:
         weight_bytes=rank.layout.n_bytes,
         card_bytes=card.total_bytes if card else None,
         budget=rank.budget,
+        gauges=gauges[card.uuid] if card else None,
     )

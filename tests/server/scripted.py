@@ -146,8 +146,8 @@ class Front:
 
 
 @contextmanager
-def scripted_front(model, api_key=None, allowed_hosts=()):
-    listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+def scripted_front(model, api_key=None, allowed_hosts=(), port=0):
+    listener = socket.create_server(("127.0.0.1", port), backlog=512)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     front = Front(model, f"http://127.0.0.1:{listener.getsockname()[1]}", api_key)
     server = HttpServer(make_app(front.service, "127.0.0.1", api_key, allowed_hosts))
