@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
-from htserve.checkpoint.files import SIDECAR_PREFIX, model_name, part_names
+from htserve.checkpoint.files import SIDECAR_PREFIX, model_name, part_names, sidecar_folders
 from htserve.errors import UserError
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
-COMPANION = re.compile(rf"^({SIDECAR_PREFIX}|dflash-|eagle3-|imatrix)|mmproj", re.IGNORECASE)
+COMPANION = re.compile(rf"^({SIDECAR_PREFIX}|dflash-|dspark-|eagle3-|imatrix)|mmproj", re.IGNORECASE)
+QUANT = re.compile(r"\b[IT]?Q\d_", re.IGNORECASE)
+RECIPE = re.compile(r"\b(UD|i1)-", re.IGNORECASE)  # marks a quantizer's own variant of a quant
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
 NEEDED_SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
 SETTINGS = (*NEEDED_SETTINGS, "chat_template.jinja", "chat_template.json")
@@ -23,9 +25,10 @@ def list_files(folder: Path) -> list[str]:
 
 
 def model_files(names: Iterable[str]) -> list[str]:
-    """One name for each GGUF model: that of its first part."""
-    ggufs = (name for name in names if name.endswith(".gguf") and not COMPANION.search(PurePosixPath(name).name))
-    return sorted({first for name in ggufs for first in part_names(name)[:1]})
+    """One name for each GGUF model: that of its first part. Where it is there both whole and split, the whole file."""
+    firsts = {first for name in filter(_is_model, names) for first in part_names(name)[:1]}
+    longest_first = sorted(sorted(firsts), key=len, reverse=True)
+    return sorted({model_name(name): name for name in longest_first}.values())
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
@@ -38,13 +41,15 @@ def has_all_weights(names: Iterable[str]) -> bool:
 
 
 def matching(models: Sequence[str], quant: str) -> list[str]:
-    """The models whose names end in `quant`; without one, those of the first default that any has, or else all."""
+    """The models that `quant` names best; without one, those of the first default that any has, or else all."""
     if not quant:
         return next(filter(None, (matching(models, default) for default in DEFAULT_QUANTS)), list(models))
-    wanted = model_name(quant)
-    ending = re.compile(rf"(^|[-._/]){re.escape(wanted)}$", re.IGNORECASE)
-    whole = [model for model in models if model_name(model) == wanted]  # it may also be the end of a longer name
-    return whole or [model for model in models if ending.search(model_name(model))]
+    wanted = re.escape(model_name(quant))
+    whole_name, ending, word = f"^{wanted}$", f"(?i)(^|[-._/]){wanted}$", f"(?i)(^|[-._/]){wanted}[-./]"
+    for pattern in whole_name, ending, word:
+        if matches := [model for model in models if re.search(pattern, model_name(model))]:
+            return _without_variants(matches)
+    return []
 
 
 def choose_model(place: str, names: Iterable[str], quant: str) -> str:
@@ -59,7 +64,24 @@ def choose_model(place: str, names: Iterable[str], quant: str) -> str:
     raise UserError(f"{place} {fault}. After a colon, give the end of one of these names: {choices}.")
 
 
-def choose_sidecar(names: Iterable[str], model: str) -> list[str]:
-    """At most one MTP file from beside the model."""
-    prefix = str(PurePosixPath(model).with_name(SIDECAR_PREFIX))
-    return matching(sorted(name for name in names if name.startswith(prefix) and name.endswith(".gguf")), "")[:1]
+def choose_sidecar(names: Sequence[str], model: str) -> list[str]:
+    """At most one MTP file, from the nearest folder that has any."""
+    for folder in sidecar_folders(PurePosixPath(model)):
+        prefix = str(folder / SIDECAR_PREFIX)
+        if found := sorted(name for name in names if name.startswith(prefix) and name.endswith(".gguf")):
+            return matching(found, "")[:1]
+    return []
+
+
+def _is_model(path: str) -> bool:
+    """An importance matrix is a GGUF file too. A model that was quantized with one also names its quant."""
+    name = PurePosixPath(path).name
+    is_imatrix = "imatrix" in name.lower() and not QUANT.search(name)
+    return name.endswith(".gguf") and not is_imatrix and not COMPANION.search(name)
+
+
+def _without_variants(models: Sequence[str]) -> list[str]:
+    """Leaves out M-UD-Q4_K_M where there is M-Q4_K_M."""
+    names = {model: PurePosixPath(model_name(model)).name for model in models}
+    plain = {name for name in names.values() if not RECIPE.search(name)}
+    return [model for model, name in names.items() if name in plain or RECIPE.sub("", name) not in plain]

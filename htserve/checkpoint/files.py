@@ -2,10 +2,10 @@
 
 import mmap
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.header import Header, TensorInfo, read_header
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 SIDECAR_PREFIX = "mtp-"
+SIDECAR_FOLDER = "MTP"
+
+AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 
 class Checkpoint:
@@ -43,31 +46,52 @@ class Checkpoint:
 
     def data(self, name: str) -> "NDArray[np.uint8]":
         """The tensor's bytes, mapped read-only, in its own shape but with the last dimension in bytes."""
+        tensor = self.tensors[name]
+        flat = self._bytes(tensor.file, tensor.offset, tensor.n_bytes)
+        return flat.reshape(*tensor.shape[:-1], row_bytes(tensor.type, tensor.shape[-1]))
+
+    def _bytes(self, file: Path, offset: int, n_bytes: int) -> "NDArray[np.uint8]":
         import numpy as np
 
-        tensor = self.tensors[name]
-        if tensor.file not in self._maps:
-            with tensor.file.open("rb") as file:
-                self._maps[tensor.file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        flat = np.frombuffer(self._maps[tensor.file], np.uint8, tensor.n_bytes, tensor.offset)
-        return flat.reshape(*tensor.shape[:-1], row_bytes(tensor.type, tensor.shape[-1]))
+        if file not in self._maps:
+            with file.open("rb") as opened:
+                self._maps[file] = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(self._maps[file], np.uint8, n_bytes, offset)
+
+
+Check = Callable[[Checkpoint], object]  # raises `UserError` for a model that is of no use
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Opens a file or any part of a split one, with the best matching sidecar if it has no MTP layer of its own."""
     parts = _read_parts(read_header(path.absolute()))  # not resolved: the hub's cache links names to nameless blobs
+    return Checkpoint(*with_sidecar(parts, _sidecar_candidates(parts[0].path), read_header))
+
+
+def with_sidecar(
+    parts: list[Header], candidates: Iterable[Path], read: Callable[[Path], Header]
+) -> tuple[list[Header], list[str]]:
+    """Adds the first candidate that holds the MTP layer which the parts lack. Also returns notes on that choice."""
     if any(map(_has_mtp, parts)):
-        return Checkpoint(parts)
+        return parts, []
     notes = []
-    for candidate in _sidecar_candidates(parts[0].path):
+    for candidate in candidates:
         try:
-            sidecar = read_header(candidate)
+            sidecar = read(candidate)
             if _continues(sidecar, parts[0].metadata):
-                return Checkpoint([*parts, sidecar], [f"The MTP layer comes from {candidate.name}."])
+                return [*parts, sidecar], [f"The MTP layer comes from {candidate.name}."]
             notes.append(f"{candidate.name} is not this model's MTP layer, and is not used.")
         except UserError as error:
             notes.append(f"{candidate.name!r} is not used. {error}")
-    return Checkpoint(parts, notes)
+    return parts, notes
+
+
+def sidecar_folders(model: AnyPath) -> list[AnyPath]:
+    """Nearest first. A model in a folder that is named for its quant shares the sidecars of the folder above."""
+    folder = model.parent
+    in_quant_folder = folder.name and model_name(model.name).lower().endswith(folder.name.lower())
+    homes = [folder, folder.parent] if in_quant_folder else [folder]
+    return [place for home in homes for place in (home, home / SIDECAR_FOLDER)]
 
 
 def model_name(name: str) -> str:
@@ -124,7 +148,8 @@ def _sidecar_candidates(model: Path) -> list[Path]:
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(name.lower(), model.name.lower(), strict=False))
         return len(list(shared))
 
-    return sorted(sorted(model.parent.glob(f"{SIDECAR_PREFIX}*.gguf")), key=likeness, reverse=True)
+    found = [path for folder in sidecar_folders(model) for path in sorted(folder.glob(f"{SIDECAR_PREFIX}*.gguf"))]
+    return sorted(found, key=likeness, reverse=True)
 
 
 def _continues(sidecar: Header, trunk: Metadata) -> bool:

@@ -27,6 +27,10 @@ MAX_DIMENSIONS = 4
 TYPE_NAMES = {block.id: name for name, block in BLOCKS.items()}
 
 
+class CutShort(UserError):
+    """The data ends inside the header."""
+
+
 class TensorInfo(Struct, frozen=True):
     name: str
     type: str  # a key of `BLOCKS`
@@ -48,18 +52,29 @@ def read_header(path: Path) -> Header:
         if path.exists() and not path.is_file():
             raise UserError(f"{path} is not a regular file. Name a .gguf file.")
         with path.open("rb") as file:
-            if file.read(len(MAGIC)) != MAGIC:
-                raise UserError(f"{path} is not a GGUF file. Name a .gguf file, or download this one again.")
+            _check_magic(path, file.read(len(MAGIC)))  # before mapping it, which an empty file would fail
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+                return parse_header(path, data, len(data))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
+def parse_header(path: Path, start: bytes | mmap.mmap, file_bytes: int) -> Header:
+    """From the `start` of a file that has `file_bytes` in all. Raises `CutShort` if the header goes on beyond that."""
+    _check_magic(path, start[: len(MAGIC)])
+    return _Parser(path, start, file_bytes).header()
+
+
+def _check_magic(path: Path, magic: bytes) -> None:
+    if magic != MAGIC:
+        raise UserError(f"{path} is not a GGUF file. Name a .gguf file, or download this one again.")
+
+
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: bytes | mmap.mmap, file_bytes: int) -> None:
         self.path = path
         self.data = data
+        self.file_bytes = file_bytes
         self.position = len(MAGIC)
         self.n_strings = 0
 
@@ -132,9 +147,9 @@ class _Parser:
                 raise self.damaged(f"{before.name!r} overlaps {after.name!r}")
         if misplaced := [tensor.name for tensor in tensors if tensor.offset % alignment]:
             raise self.damaged(f"{misplaced[0]!r} is not aligned")
-        if ordered and (needed := ordered[-1].offset + ordered[-1].n_bytes) > len(self.data):
+        if ordered and (needed := ordered[-1].offset + ordered[-1].n_bytes) > self.file_bytes:
             raise UserError(
-                f"{self.path} is truncated: it has {len(self.data):,} of {needed:,} bytes. Download it again."
+                f"{self.path} is truncated: it has {self.file_bytes:,} of {needed:,} bytes. Download it again."
             )
 
     def name(self) -> str:
@@ -157,8 +172,8 @@ class _Parser:
             raise self.damaged(f"its header is over {MAX_HEADER_BYTES >> 20} MiB")
         return self.data[start : self.position]
 
-    def cut_short(self) -> UserError:
-        return UserError(f"{self.path} is truncated or damaged: it ends inside its header. Download it again.")
+    def cut_short(self) -> CutShort:
+        return CutShort(f"{self.path} is truncated or damaged: it ends inside its header. Download it again.")
 
     def damaged(self, fault: str) -> UserError:
         return UserError(f"{self.path} is damaged: {fault}. Download it again.")

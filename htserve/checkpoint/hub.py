@@ -19,12 +19,12 @@ from htserve.checkpoint.choosing import (
     model_files,
     weight_files,
 )
-from htserve.checkpoint.files import part_names
+from htserve.checkpoint.files import Check, part_names
 from htserve.errors import UserError
 
 
-def fetch(repository: str, quant: str) -> Path:
-    return _cached(repository, quant) or _downloaded(repository, quant)
+def fetch(repository: str, quant: str, check: Check | None) -> Path:
+    return _cached(repository, quant) or _downloaded(repository, quant, check)
 
 
 def _cached(repository: str, quant: str) -> Path | None:
@@ -42,7 +42,7 @@ def _cached(repository: str, quant: str) -> Path | None:
     return None
 
 
-def _downloaded(repository: str, quant: str) -> Path:
+def _downloaded(repository: str, quant: str, check: Check | None) -> Path:
     with _hub_errors(repository):
         info = huggingface_hub.model_info(repository, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
     names = [file.rfilename for file in info.siblings or ()]
@@ -55,7 +55,15 @@ def _downloaded(repository: str, quant: str) -> Path:
 
     if model_files(names) or not weight_files(names):
         model = choose_model(repository, names, quant)
-        return download([*choose_sidecar(names, model), *reversed(part_names(model))])
+        parts, sidecars = part_names(model), choose_sidecar(names, model)
+        if check:
+            from htserve.checkpoint.remote import RemoteCheckpoint
+
+            with _hub_errors(repository):
+                remote = RemoteCheckpoint(repository, info.sha, parts, sidecars)
+                check(remote)
+            sidecars = [name for name in sidecars if Path(name) in remote.files]
+        return download([*sidecars, *reversed(parts)])
 
     from htserve.checkpoint.conversion import check_convertible, converted
 
@@ -71,6 +79,8 @@ def _hub_errors(repository: str) -> Iterator[None]:
 
     try:
         yield
+    except UserError as error:
+        raise UserError(f"{repository} is not downloaded: {error}") from None
     except GatedRepoError as error:
         raise UserError(f"{repository} is gated. Accept its terms on the hub, then run: hf auth login") from error
     except (RepositoryNotFoundError, HFValidationError) as error:

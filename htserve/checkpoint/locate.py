@@ -4,13 +4,17 @@ import re
 from pathlib import Path
 
 from htserve.checkpoint.choosing import choose_model, list_files, model_files, weight_files
+from htserve.checkpoint.files import Check
 from htserve.errors import UserError
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def resolve(model: str) -> Path:
-    """`model` is a file, or a folder or a hub name with an optional :QUANT. Downloads and converts what it must."""
+def resolve(model: str, before_download: Check | None = None) -> Path:
+    """`model` is a file, or a folder or a hub name with an optional :QUANT. Downloads and converts what it must.
+
+    `before_download` sees a GGUF model while it is still on the hub, and may refuse it.
+    """
     name, quant = model.rsplit(":", 1) if ":" in model else (model, "")
     try:
         whole, path = Path(model), Path(name)
@@ -25,7 +29,7 @@ def resolve(model: str) -> Path:
 
     from htserve.checkpoint.hub import fetch
 
-    return fetch(name, quant)
+    return fetch(name, quant, before_download)
 
 
 def _in_folder(folder: Path, quant: str) -> Path:

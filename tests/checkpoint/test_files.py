@@ -84,6 +84,18 @@ def test_the_sidecar_named_most_like_the_model_adds_its_block_and_nothing_else(t
     assert values(checkpoint) == values(Checkpoint.from_files(checkpoint.files)) == expected
 
 
+@pytest.mark.parametrize(
+    ("model_folder", "sidecar_folder", "is_found"),
+    [(".", "MTP", True), ("Q4", ".", True), ("Q4", "MTP", True), ("other", ".", False)],
+)
+def test_a_sidecar_is_found_where_repositories_keep_it(tmp_path, model_folder, sidecar_folder, is_found):
+    for folder in model_folder, sidecar_folder:
+        (tmp_path / folder).mkdir(exist_ok=True)
+    model = write(tmp_path / model_folder / "M-Q4.gguf", ["output.weight"])
+    sidecar = write_sidecar(tmp_path / sidecar_folder / "mtp-M-Q8.gguf")
+    assert open_checkpoint(model).files == ((model, sidecar) if is_found else (model,))
+
+
 def test_sidecars_of_other_models_and_damaged_ones_are_passed_over_with_a_note(tmp_path):
     model = write(tmp_path / "model.gguf", ["output.weight"])
     write_sidecar(tmp_path / "mtp-deeper.gguf", block=3)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from htserve.checkpoint import resolve
+from htserve.checkpoint.files import part_names
 from htserve.errors import UserError
 
 COMMIT = "a" * 40
@@ -19,7 +20,7 @@ FILES = [
     "M-BF16.gguf",
     "M-F16.gguf",
     "mmproj-M-F16.gguf",
-    "mtp-M-Q8_0.gguf",
+    "MTP/mtp-M-Q8_0.gguf",
     "Q6_K/M-Q6_K-00001-of-00002.gguf",
     "Q6_K/M-Q6_K-00002-of-00002.gguf",
     "model.safetensors",
@@ -59,6 +60,34 @@ def test_a_listed_name_or_a_files_name_picks_that_model(tmp_path):
     assert resolve(f"{tmp_path}:M-Q4_K_M") == tmp_path / FILES[0]
     assert resolve(f"{tmp_path}:old/M-Q4_K_M") == tmp_path / "old/M-Q4_K_M.gguf"
     assert resolve(f"{tmp_path}:M-Q6_K-00002-of-00002.gguf") == tmp_path / FILES[6]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "names"),
+    [
+        *(
+            (suffix, ["m-q4_k_m.gguf", *part_names("m-q4_k_m-00001-of-00002.gguf")])
+            for suffix in ("", ":m-q4_k_m.gguf")
+        ),
+        *((suffix, ["M-Q4_K_M-imat.gguf", "M-Q8_0-imat.gguf"]) for suffix in ("", ":Q4_K_M")),
+        (":IQ3_S", ["M-IQ3_S-mtp.gguf", "M-IQ3_XS-mtp.gguf"]),
+        (":IQ3_S", ["M-IQ3_S.gguf", "M-IQ3_S-mtp.gguf"]),
+        (":Q2_K", ["M-Q2_K-imat.gguf", "M-Q2_K_L-imat.gguf"]),
+        ("", ["M-Q5_K_M.gguf", "M-imatrix.gguf", "M.imatrix.gguf", "M-BF16-imatrix.gguf", "dspark-M-Q8_0.gguf"]),
+        ("", ["M-IQ4_XS-imatrix.gguf", "imatrix.gguf"]),
+        *((suffix, ["M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf"]) for suffix in ("", ":Q4_K_M")),
+        (":UD-Q4_K_M", ["M-UD-Q4_K_M.gguf", "M-Q4_K_M.gguf"]),
+        ("", ["Q4_K_M/M-Q4_K_M-00001-of-00001.gguf", "M-UD-Q4_K_M.gguf"]),
+        ("", ["M.Q4_K_M.gguf", "M.i1-Q4_K_M.gguf"]),
+    ],
+)
+def test_layouts_of_real_repositories_give_their_first_file(tmp_path, suffix, names):
+    assert resolve(f"{fill(tmp_path, names)}{suffix}") == tmp_path / names[0]
+
+
+def test_a_shorter_name_does_not_win_over_another_model(tmp_path):
+    with pytest.raises(UserError, match="several models"):
+        resolve(str(fill(tmp_path, ["M-4B-Q4_K_M.gguf", "M-4B-Instruct-Q4_K_M.gguf"])))
 
 
 def test_hidden_files_are_not_models(tmp_path):
@@ -118,7 +147,7 @@ def test_hub_models_are_downloaded_whole_and_then_need_no_network(tmp_path):
     snapshot = Path(default).parent
     held = {path.read_text() for path in snapshot.rglob("*.gguf")}
     assert (Path(default).read_text(), Path(split).read_text()) == (FILES[0], FILES[6])
-    assert held == {FILES[0], "mtp-M-Q8_0.gguf", FILES[6], FILES[7]}
+    assert held == {FILES[0], FILES[5], FILES[6], FILES[7]}
     assert "has no Q2_K" in absent
     assert "no such model on the hub" in unknown
 
