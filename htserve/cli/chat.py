@@ -17,13 +17,22 @@ Turn = dict[str, str]
 def chat(flags: Namespace) -> None:
     client = Client(flags.url, flags.api_key)
     model = client.model()
-    if flags.message is None and sys.stdin.isatty():
+    if flags.message is None and sys.stdin and sys.stdin.isatty():
         _converse(client, model)
         return
-    message = sys.stdin.buffer.read().decode(errors="replace") if flags.message is None else flags.message
+    message = "\n\n".join(filter(None, [flags.message, _piped_text()]))
     if not message.strip():
         raise UserError("The message is empty. Give one as an argument or on standard input.")
     _reply(client, model, [{"role": "user", "content": message}])
+
+
+def _piped_text() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        return sys.stdin.buffer.read().decode(errors="replace")
+    except OSError:  # nohup leaves an input that cannot be read
+        return ""
 
 
 def _converse(client: Client, model: str) -> None:

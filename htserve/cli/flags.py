@@ -37,7 +37,7 @@ def make_parser() -> Parser:
     plan.add_argument("--json", action="store_true", help="print JSON")
 
     chat = command("chat", "chat:chat", _add_client_flags, "Chat with a running server.")
-    chat.add_argument("message", nargs="?", help="answer this and exit (default: piped input)")
+    chat.add_argument("message", nargs="?", help="answer this, followed by any piped input, and exit")
     bench = command("bench", "bench:bench", _add_client_flags, "Time any OpenAI-compatible server.")
     bench.add_argument("--cases", type=_names, metavar="NAMES", help="such as decode,prefill-4k (default: all five)")
     status = command("status", "status:status", _add_client_flags, "Show a server's state, load and snapshots.")

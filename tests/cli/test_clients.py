@@ -31,7 +31,13 @@ def test_a_pipe_gets_the_answer_alone_and_no_terminal_commands(front, run, monke
     assert "user\nTwo\nlines\ufffd" in front.prompt
 
 
-def test_an_empty_message_is_refused_without_reading_the_input(run):
+def test_a_message_and_piped_text_are_both_sent(front, run, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"A long text.\n")))
+    run("chat", "Sum this up.")
+    assert "user\nSum this up.\n\nA long text.\n<|im_end|>" in front.prompt
+
+
+def test_an_empty_message_is_refused(run):
     assert "is empty" in run("chat", "", status=1)
 
 
