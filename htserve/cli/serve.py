@@ -7,18 +7,18 @@ import logging
 import signal
 import socket
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 
 from rich.console import Console
 
-from htserve.checkpoint import Checkpoint, open_checkpoint, resolve
+from htserve.checkpoint import Checkpoint, Metadata, open_checkpoint, resolve
 from htserve.checkpoint.files import model_name
 from htserve.cli.plan_view import plan_json, print_plan
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
 from htserve.planning import Options, find_cards, make_plan, parse_cards
-from htserve.planning.plan import Plan
+from htserve.planning.plan import Plan, Sharing
 
 BACKLOG = 1024
 
@@ -26,7 +26,9 @@ log = logging.getLogger("htserve")
 
 
 def plan(flags: Namespace) -> None:
-    _, planned = _planned(flags, flags.cards)
+    template = _template(flags)
+    checkpoint, planned = _planned(flags, template, flags.cards)
+    _check_front(checkpoint.metadata, template)
     if flags.json:
         print(json.dumps(plan_json(planned), indent=2))
     else:
@@ -37,8 +39,8 @@ def serve(flags: Namespace) -> None:
     """The order is for speed: first whatever can be refused, then the ranks, and the slow imports while they load."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     listener = _listen(flags.host, flags.port)
-    template = _read_template(flags.chat_template) if flags.chat_template else None
-    checkpoint, planned = _planned(flags)
+    template = _template(flags)
+    checkpoint, planned = _planned(flags, template)
     if flags.hibernate_dir:
         Store(flags.hibernate_dir).prepare()
 
@@ -75,13 +77,39 @@ def serve(flags: Namespace) -> None:
         asyncio.run(life)
 
 
-def _planned(flags: Namespace, cards: str | None = None) -> tuple[Checkpoint, Plan]:
+def _planned(flags: Namespace, template: str | None, cards: str | None = None) -> tuple[Checkpoint, Plan]:
     given = {name: getattr(flags, name) for name in Options.__struct_fields__}
     options = Options(**{name: value for name, value in given.items() if value is not None})
-    checkpoint = open_checkpoint(resolve(flags.model))
-    found = [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
-    parked = Store(flags.hibernate_dir).splits(checkpoint.files) if flags.hibernate_dir else []
-    return checkpoint, make_plan(checkpoint, found, options, parked)
+
+    def plan_for(checkpoint: Checkpoint, parked: Sequence[Sharing] = ()) -> Plan:
+        found = [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
+        return make_plan(checkpoint, found, options, parked)
+
+    def before_download(checkpoint: Checkpoint) -> None:
+        plan_for(checkpoint)
+        _check_front(checkpoint.metadata, template)
+
+    store = Store(flags.hibernate_dir) if flags.hibernate_dir else None
+    if store:
+        store.check()
+    checkpoint = open_checkpoint(resolve(flags.model, before_download))
+    return checkpoint, plan_for(checkpoint, store.splits(checkpoint.files) if store else ())
+
+
+def _check_front(metadata: Metadata, template: str | None) -> None:
+    """Refuses what `serve` would while it builds the tokenizer, the chat and the service, but builds none of them."""
+    from htserve.server.settings import recommended_sampling
+    from htserve.text.template import Template
+    from htserve.text.vocabulary import find_end_tokens, is_sentencepiece, load_merges, load_vocabulary
+    from htserve.text.words import word_rule
+
+    if not is_sentencepiece(metadata):
+        word_rule(metadata)
+    find_end_tokens(metadata, load_vocabulary(metadata))
+    load_merges(metadata)
+    if template is None:
+        Template(metadata.string("tokenizer.chat_template", ""), {})
+    recommended_sampling(metadata)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -101,8 +129,9 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"Cannot read the chat template: {error}. Name a Jinja file in UTF-8.") from None
+def _template(flags: Namespace) -> str | None:
+    if not flags.chat_template:
+        return None
+    from htserve.text.template_file import read_template
+
+    return read_template(flags.chat_template)

@@ -107,13 +107,20 @@ class Store:
 
     def prepare(self) -> None:
         """Refuses at start-up what would otherwise fail at shutdown, and cost the conversations."""
-        require_utf8(self.folder)
+        self.check()
         try:
             self._make_folder()
         except OSError as error:
             raise UserError(f"Cannot use {self.folder}: {error.strerror}. Give --hibernate-dir a folder.") from None
-        if not os.access(self.folder, os.R_OK | os.W_OK | os.X_OK):
-            raise UserError(f"Cannot write to {self.folder}. Change its permissions, or give another --hibernate-dir.")
+
+    def check(self) -> None:
+        """What `prepare` would refuse, found without making the folder."""
+        require_utf8(self.folder)
+        nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise UserError(f"{nearest} is not a folder. Give --hibernate-dir a folder.")
+        if not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+            raise UserError(f"Cannot write to {nearest}. Change its permissions, or give another --hibernate-dir.")
 
     def snapshot(self, identity: Identity) -> Snapshot:
         return Snapshot(self.folder / f"snapshot-{value_hash(identity)}")

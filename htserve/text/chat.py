@@ -117,7 +117,8 @@ class Chat:
         return self._constrainer.for_format(output_format)
 
     def close(self) -> None:
-        """Ends the process that tries grammars, and with it the calls that wait for it."""
+        """Fails the calls that are still rendering, or that wait for the process that tries grammars."""
+        self._template.close()
         self._constrainer.close()
 
     def _check(self, conversation: Conversation) -> None:

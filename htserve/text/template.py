@@ -1,7 +1,9 @@
 """A model's chat template: untrusted Jinja, run in a sandbox that offers what transformers offers."""
 
+import io
 import json
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -9,6 +11,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from htserve.errors import UserError
@@ -16,30 +19,69 @@ from htserve.text.quoting import GUARD, unquote
 
 Turn = dict[str, Any]  # a message as templates read it
 
+MAX_RENDER_SECONDS = 10
+MAX_PROMPT_CHARS = 1 << 26  # twice what the largest request can become by quoting
+_DEADLINE = "render deadline"  # no template can spell a name with a space, or so assign to it
+_REPEATING = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)  # every loop and recursion passes through one
+
 
 class Template:
+    """Safe to share between threads."""
+
     def __init__(self, source: str, token_names: Mapping[str, str]) -> None:
         """`token_names` are variables such as `bos_token`."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters.update(tojson=_to_json, check_deadline=self._check_deadline)
         environment.globals.update(token_names, raise_exception=_raise_exception, strftime_now=_strftime_now)
+        self._closed = False
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(_with_deadline_checks(environment.parse(source)))
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
-            raise UserError(f"the chat template is not valid Jinja ({error}); give one with --chat-template") from None
+            fault = f"line {error.lineno}: {error.message}" if isinstance(error, jinja2.TemplateSyntaxError) else error
+            raise UserError(f"the chat template is not valid Jinja ({fault}); give one with --chat-template") from None
 
     def render(
         self, turns: list[Turn], tools: list[dict[str, Any]] | None = None, variables: Mapping[str, Any] | None = None
     ) -> str:
         """The prompt for the reply to `turns`. Its users' strings must have been quoted."""
         own = {"messages": turns, "tools": tools or None, "add_generation_prompt": True}
+        deadline = time.monotonic() + MAX_RENDER_SECONDS
         try:
-            return self._template.render({**(variables or {}), **own})
+            return _joined(self._template.generate({**(variables or {}), **own, _DEADLINE: deadline}))
         except Exception as error:  # a template can fail in any way that Python can
             reason = unquote(str(error))[:400]
             raise UserError(f"the model's chat template cannot take this conversation: {reason}") from None
+
+    def close(self) -> None:
+        """Fails the renders that are running, so that a server that is stopping need not wait for them."""
+        self._closed = True
+
+    @jinja2.pass_context
+    def _check_deadline(self, context: Context, _: None) -> None:
+        if self._closed:
+            raise TimeoutError("the server is shutting down")
+        if time.monotonic() > context[_DEADLINE]:
+            raise TimeoutError(f"it has not finished within {MAX_RENDER_SECONDS} seconds")
+
+
+def _with_deadline_checks(tree: nodes.Template) -> nodes.Template:
+    """A thread cannot be stopped from outside, so each body that can run again and again starts by asking."""
+    for node in list(tree.find_all(_REPEATING)):
+        assert isinstance(node, _REPEATING)
+        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_deadline", [], [], None, None))
+        node.body.insert(0, check.set_lineno(node.lineno).set_environment(tree.environment))
+    return tree
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    prompt = io.StringIO()
+    for piece in pieces:
+        if prompt.tell() + len(piece) > MAX_PROMPT_CHARS:
+            raise OverflowError(f"it writes more than {MAX_PROMPT_CHARS:,} characters")
+        prompt.write(piece)
+    return prompt.getvalue()
 
 
 class _GenerationTag(Extension):

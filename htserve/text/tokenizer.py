@@ -17,7 +17,7 @@ from htserve.text.vocabulary import (
     load_vocabulary,
     named_token,
 )
-from htserve.text.words import WORD_RULES, WordRule
+from htserve.text.words import WordRule, word_rule
 
 SLICE_CHARS = 1 << 16
 CHARS_PER_TOKEN = 6  # more than prose or code has, so a text with this many for each allowed token is suspect
@@ -36,7 +36,7 @@ class Tokenizer:
     """Safe to share between threads."""
 
     def __init__(self, metadata: Metadata) -> None:
-        rule = None if is_sentencepiece(metadata) else _word_rule(metadata)
+        rule = None if is_sentencepiece(metadata) else word_rule(metadata)
         self.vocabulary = load_vocabulary(metadata)
         self.n_vocab = len(self.vocabulary.pieces)
         self.end_tokens = find_end_tokens(metadata, self.vocabulary)
@@ -99,16 +99,6 @@ class Tokenizer:
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """Raises `UserError` for a kind of tokenizer that htserve does not know."""
     return Tokenizer(checkpoint.metadata)
-
-
-def _word_rule(metadata: Metadata) -> WordRule:
-    name = metadata.string(KEY + "pre", "default")
-    if name not in WORD_RULES:
-        raise UserError(
-            f"{metadata.source} has the pre-tokenizer {name!r}, which htserve does not know. Convert the model again "
-            f"if the file is old, or use one with: {', '.join(sorted(WORD_RULES))}."
-        )
-    return WORD_RULES[name]
 
 
 def _build_backend(

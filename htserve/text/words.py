@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from htserve.checkpoint import Metadata
+from htserve.errors import UserError
+
 
 @dataclass(frozen=True)
 class WordRule:
@@ -42,3 +45,13 @@ WORD_RULES = {
     "deepseek-coder": WordRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
     "deepseek-v3": WordRule((r"\p{N}{1,3}", r"[\u4E00-\u9FA5\u3040-\u30FF]+", _DEEPSEEK3)),
 }
+
+
+def word_rule(metadata: Metadata) -> WordRule:
+    name = metadata.string("tokenizer.ggml.pre", "default")
+    if name not in WORD_RULES:
+        raise UserError(
+            f"{metadata.source} has the pre-tokenizer {name!r}, which htserve does not know. Convert the model again "
+            f"if the file is old, or use one with: {', '.join(sorted(WORD_RULES))}."
+        )
+    return WORD_RULES[name]

@@ -1,0 +1,70 @@
+"""A template is another's program: it is stopped when it runs away, and tried before it replaces the model's."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from htserve.errors import UserError
+from htserve.text import template as module
+from htserve.text.template import Template
+from htserve.text.template_file import read_template
+from tests.builders.writer import TEMPLATE
+
+TURNS = [{"role": "user", "content": "Hi"}] * 60
+LOOPS = "{% for a in messages %}" * 8 + "{% endfor %}" * 8
+RUNAWAYS = [
+    LOOPS,
+    "{% for a in messages recursive %}{% if loop.depth < 9 %}{{ loop(messages) }}{% endif %}{% endfor %}",
+    "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(messages | length) }}",
+]
+
+
+@pytest.mark.parametrize("source", RUNAWAYS)
+def test_a_template_that_runs_away_on_a_long_chat_is_stopped(monkeypatch, source):
+    template = Template(source + "done", {})
+    assert template.render(TURNS[:1]) == "done"
+    monkeypatch.setattr(module, "MAX_RENDER_SECONDS", 0.05)
+    with pytest.raises(UserError, match=r"not finished within 0\.05 seconds"):
+        template.render(TURNS)
+
+
+def test_a_template_that_writes_without_end_is_stopped():
+    template = Template(LOOPS.replace("{% endfor %}", "{{ a.content }}{% endfor %}", 1), {})
+    with pytest.raises(UserError, match="writes more than 67,108,864 characters"):
+        template.render([{"role": "user", "content": "a" * 100_000}] * 60)
+
+
+def test_closing_ends_a_render():
+    template = Template(LOOPS, {})
+    with ThreadPoolExecutor(1) as pool:
+        rendering = pool.submit(template.render, TURNS)
+        template.close()
+    assert "shutting down" in str(rendering.exception())
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("User: {prompt}\nAssistant:", "never shows the user's text"),
+        ("User: {{ prompt }}\nAssistant:", "never shows the user's text"),
+        ("chatml\n", "never shows the user's text"),
+        ("", "never shows the user's text"),
+        ("{{ prompt.strip() }}", "'prompt' is undefined"),
+        (json.dumps({"chat_template": TEMPLATE}), "is JSON"),
+        (json.dumps(TEMPLATE), "is JSON"),
+        ("User:\n\n{{ .Prompt }}", "line 3: unexpected '.'"),
+        ("\n{{ messages | shout }}", "line 2: No filter named 'shout'"),
+    ],
+)
+def test_a_file_that_is_no_chat_template_is_refused(tmp_path, source, words):
+    (tmp_path / "template").write_text(source)
+    with pytest.raises(UserError, match=words):
+        read_template(tmp_path / "template")
+
+
+@pytest.mark.parametrize("demand", ["true", "tools", "messages[0].role == 'system'"])
+def test_a_template_may_insist_on_tools_or_a_system_message(tmp_path, demand):
+    source = f"{{% if not {demand} %}}{{{{ raise_exception('No.') }}}}{{% endif %}}{TEMPLATE}"
+    (tmp_path / "template").write_text(source, encoding="utf-8-sig")
+    assert read_template(tmp_path / "template") == source
