@@ -6,6 +6,14 @@ as a missing value does through `zip` and broadcasting. Here each of them is an 
 
 import torch
 
+SERVED_NAN = -9999.0  # JSON has no NaN or infinity, so a server sends this logprob for them
+
+
+def assert_finite(values):
+    """For results that are compared only with each other."""
+    values = torch.as_tensor(values)
+    assert (values.isfinite() & (values != SERVED_NAN)).all(), "a value is not finite"
+
 
 def max_error(got, expected):
     """The largest absolute difference. Takes tensors, arrays and nested lists."""
@@ -20,7 +28,7 @@ def relative_error(got, expected):
 
 
 def _checked(got, expected):
-    got, expected = (torch.asarray(x, dtype=torch.float64, device="cpu", copy=True) for x in (got, expected))
+    got, expected = (torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in (got, expected))
     assert got.shape == expected.shape, f"the result has shape {list(got.shape)}, not {list(expected.shape)}"
     assert got.isfinite().all(), "the result is not finite"
     assert expected.isfinite().all(), "the reference is not finite"

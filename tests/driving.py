@@ -14,6 +14,7 @@ from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
 from htserve.scheduling.scheduler import Scheduler
 from htserve.text.masks import MaskFactory
+from tests.comparing import assert_finite
 
 SMALL = {"context_length": 512, "max_total_tokens": 2048, "max_running_requests": 4, "speculative_algorithm": "none"}
 
@@ -50,15 +51,16 @@ class Driver:
             gc.collect()  # an earlier driver's graphs may not be freed during a capture
             self.runner.capture()
         self.scheduler = Scheduler(self.plan)
-        self._n_submitted = 0
+        self._wants_logprobs = {}  # by id
 
     def submit(self, prompt, max_tokens, end_tokens=(), constraint=None, branch_points=(), **sampling):
-        """Greedy unless it is given a temperature."""
-        self._n_submitted += 1
-        sampling = Sampling(**{"temperature": 0.0} | sampling)
+        """Greedy unless it is given a temperature. Logprobs are always computed, since they show a NaN."""
+        id = len(self._wants_logprobs) + 1
+        self._wants_logprobs[id] = "top_logprobs" in sampling
+        sampling = Sampling(**{"temperature": 0.0, "top_logprobs": 0} | sampling)
         fields = list(prompt), max_tokens, sampling, list(end_tokens), constraint, list(branch_points)
-        self.scheduler.submit(Submit(self._n_submitted, *fields))
-        return self._n_submitted
+        self.scheduler.submit(Submit(id, *fields))
+        return id
 
     def finish(self):
         """Runs until all that was submitted has ended, and returns the replies by id."""
@@ -71,7 +73,8 @@ class Driver:
                 assert output.error is None, output.error
                 reply = replies.setdefault(output.id, Reply())
                 reply.tokens += output.tokens
-                reply.logprobs += output.logprobs or []
+                assert_finite([step.chosen for step in output.logprobs or []])
+                reply.logprobs += (self._wants_logprobs[output.id] and output.logprobs) or []
                 reply.n_cached, reply.finish = output.n_cached, output.finish
         return replies
 

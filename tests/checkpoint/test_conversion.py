@@ -12,6 +12,7 @@ from htserve.errors import UserError
 from htserve.planning.architectures import read_config
 from htserve.text.tokenizer import load_tokenizer
 from tests.builders.models import build
+from tests.comparing import max_error
 
 TEXT = "It's 2048 o'clock, naïve   Wörld!\n\n\tdef twice(x): return x * 2  # 日本 🙂"
 CORPUS = [TEXT.replace("🙂", ""), "the quick brown fox returns twice to the world, at 12 or 20 o'clock"] * 3
@@ -79,7 +80,7 @@ def test_a_converted_model_has_the_weights_settings_and_tokens_of_its_source(tmp
     for name, tensor in ours.tensors.items():
         expected = floats(reference, name)
         assert tensor.type == ("Q8_0" if expected.ndim == 2 else "F32")
-        assert np.abs(floats(ours, name) - expected).max() < 0.01 * np.abs(expected).max()
+        assert max_error(floats(ours, name), expected) < 0.01 * np.abs(expected).max()
 
     config, expected = read_config(ours), read_config(reference)
     assert config.attention.rope.frequencies == pytest.approx(expected.attention.rope.frequencies, rel=1e-5)

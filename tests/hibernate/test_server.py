@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from htserve.hibernate.store import Store
+from tests.comparing import assert_finite
 from tests.serving import HTSERVE, ROOT, serving
 
 PROMPT = list(range(300, 450))
@@ -39,6 +40,7 @@ def complete(server, prompt, max_tokens=6):
     fields = {"temperature": 0, "logprobs": 0, "return_token_ids": True}
     answer = call(server, "/v1/completions", prompt=prompt, max_tokens=max_tokens, **fields)
     choice, n_cached = answer["choices"][0], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert_finite(choice["logprobs"]["token_logprobs"])
     return choice["token_ids"], choice["logprobs"]["token_logprobs"], n_cached
 
 

@@ -31,7 +31,3 @@ def batch_of(ctx, spans, width=None):
 
 def live_rows(batch):
     return torch.cat([torch.arange(seq.first_row, seq.first_row + seq.n_live) for seq in batch.host_seqs])
-
-
-def relative_error(got, expected):
-    return ((got.cpu() - expected).norm() / expected.norm()).item()

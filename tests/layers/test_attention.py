@@ -7,7 +7,8 @@ from htserve.layers.kv_cache import KvCache
 from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.rotary import Rotary
 from htserve.planning.plan import Span
-from tests.layers.contexts import batch_of, context_pair, live_rows, relative_error
+from tests.comparing import relative_error
+from tests.layers.contexts import batch_of, context_pair, live_rows
 
 SHAPES = {
     "27b": {"n_heads": 6, "n_kv_heads": 1, "head_dim": 256},

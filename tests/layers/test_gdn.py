@@ -7,7 +7,8 @@ import torch
 
 from htserve.layers.gdn import Recurrence
 from tests.builders import synthetic
-from tests.layers.contexts import batch_of, context_pair, relative_error
+from tests.comparing import relative_error
+from tests.layers.contexts import batch_of, context_pair
 
 
 class Layer:

@@ -13,9 +13,10 @@ from htserve.layers.latent_attention import LatentAttention
 from htserve.layers.quantization.gguf import Activations
 from tests.builders import models
 from tests.builders.models import REAL_LATENT
+from tests.comparing import relative_error
 from tests.driving import load_context, plan_for
 from tests.emulator import CompilingGpu
-from tests.layers.contexts import batch_of, relative_error
+from tests.layers.contexts import batch_of
 
 LAYER = 1
 PASSES = [([(0, 0, 70), (1, 0, 3)], None), ([(0, 70, 4), (1, 3, 2), (0, 0, 0)], 4)]

@@ -4,7 +4,7 @@ import httpx
 import torch
 
 from tests.builders import models
-from tests.comparing import max_error
+from tests.comparing import assert_finite, max_error
 from tests.serving import placed, serving
 
 TWINS, KERNELS = 0.02, 0.06  # how far a logprob may be off
@@ -45,4 +45,7 @@ def complete(server, prompt, **fields):
     """A completion with all that `completion_error` reads."""
     body = {"prompt": prompt, "max_tokens": 12, "ignore_eos": True, "logprobs": 3, "temperature": 1, "seed": 1}
     body |= {"return_token_ids": True, "return_tokens_as_token_ids": True, **fields}
-    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=300, trust_env=False).raise_for_status().json()
+    response = httpx.post(f"{server.url}/v1/completions", json=body, timeout=300, trust_env=False)
+    completion = response.raise_for_status().json()
+    assert_finite(completion["choices"][0]["logprobs"]["token_logprobs"])
+    return completion

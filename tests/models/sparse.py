@@ -11,6 +11,8 @@ import torch
 from torch.nn.functional import linear, pad
 from torch.overrides import TorchFunctionMode
 
+from tests.comparing import assert_finite
+
 
 class Routing:
     """What a `RouterLog` holds so far."""
@@ -18,13 +20,14 @@ class Routing:
     def __init__(self, log, tolerance):
         self._logits, self._experts = map(torch.from_numpy, log.read())
         self._tolerance = tolerance
-        assert self._logits.isfinite().all(), "a router's logits are not finite"
+        assert_finite(self._logits)
 
     def find(self, logits):
         """The engine's logits and experts for the reference's `logits`, [rows, n_experts].
 
         Its logits identify a row, whatever chunk, window or rank it was in. Of a row computed twice, the later counts.
         """
+        assert_finite(logits)
         distances = torch.cdist(logits.float(), self._logits, p=torch.inf)
         error = distances.amin(1).max()
         assert error < self._tolerance, f"a router's logit is off by {error:.3f}"

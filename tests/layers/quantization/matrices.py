@@ -67,8 +67,3 @@ def random_rows(gpu, n_tokens, n_columns):
     """Values that fp16 holds exactly."""
     rows = torch.randn(n_tokens, n_columns, generator=torch.Generator().manual_seed(n_tokens)).half().float()
     return rows.to(gpu.device) if gpu else rows
-
-
-def error(actual, expected):
-    assert actual.shape == expected.shape
-    return ((actual.cpu().double() - expected).norm() / expected.norm()).nan_to_num(1).item() if actual.numel() else 0

@@ -6,7 +6,8 @@ import torch
 from htserve.layers.quantization.gguf import Activations, calibration
 from htserve.layers.quantization.gguf.calibration import Calibration, Prefill
 from htserve.layers.quantization.gguf.launches import BUCKETS, Prefetch, candidates
-from tests.layers.quantization.matrices import error, random_rows, random_weights
+from tests.comparing import relative_error
+from tests.layers.quantization.matrices import random_rows, random_weights
 
 
 @pytest.mark.parametrize(("gated", "n_columns"), [(True, 768), (False, 1280), (False, 2304)])
@@ -37,7 +38,7 @@ def test_sums_in_half_precision(gpu, tmp_path):
     linear.half_sums = True
     expected = x.cpu().double() @ matrix.double().T
     assert expected.abs().max() > 65504
-    assert error(linear(Activations.of(gpu, x, tiled=False))[0], expected) < 5e-3
+    assert relative_error(linear(Activations.of(gpu, x, tiled=False))[0], expected) < 5e-3
 
 
 def test_the_fastest_choices_are_measured_once(gpu, tmp_path, monkeypatch):

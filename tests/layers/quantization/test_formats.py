@@ -5,7 +5,8 @@ import torch
 from htserve.checkpoint.blocks import BLOCKS
 from htserve.checkpoint.tiles import tiled_bytes
 from htserve.layers.quantization.gguf import Activations
-from tests.layers.quantization.matrices import error, random_rows, random_weights
+from tests.comparing import relative_error
+from tests.layers.quantization.matrices import random_rows, random_weights
 
 
 @pytest.mark.parametrize("type", BLOCKS)
@@ -26,7 +27,7 @@ def test_every_type_matches_the_gguf_package(type, gpu, tmp_path):
     x = random_rows(gpu, 3, n_columns)
     for tiled in True, False:
         (y,) = linear(Activations.of(gpu, x, tiled))
-        assert error(y, x.cpu().double() @ expected.double().T) < 1e-3
+        assert relative_error(y, x.cpu().double() @ expected.double().T) < 1e-3
 
 
 def test_tiles_take_the_bytes_of_their_blocks():

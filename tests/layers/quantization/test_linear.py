@@ -3,7 +3,8 @@ import torch
 from torch.nn.functional import silu
 
 from htserve.layers.quantization.gguf import Activations
-from tests.layers.quantization.matrices import error, random_rows, random_weights
+from tests.comparing import relative_error
+from tests.layers.quantization.matrices import random_rows, random_weights
 
 MIXED = [("Q6_K", 72), ("Q4_K", 48), ("Q4_K", 0), ("F32", 6), ("Q6_K", 6)]
 
@@ -19,7 +20,7 @@ def test_parts_of_mixed_types(device, tmp_path, n_tokens, tiled):
     x = random_rows(device, n_tokens, 1280)
     products = weights.linear("w")(Activations.of(device, x, tiled))
     for y, matrix in zip(products, matrices, strict=True):
-        assert error(y, x.cpu().double() @ matrix.double().T) < 1e-3
+        assert relative_error(y, x.cpu().double() @ matrix.double().T) < 1e-3
         assert y.data_ptr() % 16 == 0 and y.stride(0) == products[0].stride(0)
 
 
@@ -28,7 +29,7 @@ def test_gated(device, tmp_path, n_tokens, tiled):
     weights, (gate, up) = random_weights(tmp_path, device, [("Q4_K", 41), ("Q6_K", 41)], 512)
     x = random_rows(device, n_tokens, 512)
     y = weights.linear("w").gated(Activations.of(device, x, tiled))
-    assert error(y.to_float(), silu(x.cpu() @ gate.T) * (x.cpu() @ up.T)) < 2e-3
+    assert relative_error(y.to_float(), silu(x.cpu() @ gate.T) * (x.cpu() @ up.T)) < 2e-3
     assert y.tiled == tiled and y.data.count_nonzero() == y.to_float().count_nonzero()  # the padding is still zero
 
 
@@ -67,7 +68,7 @@ def test_a_norm_between_two_products(gpu, tmp_path, n_tokens, size):
 
     zeros = stream.new_zeros(n_tokens, dtype=torch.int64)
     y = first.linear("w").add_and_norm(Activations.of(gpu, x, tiled=True), stream, weight, 1e-6, zeros)
-    assert error(stream, total) < 1e-3 and error(y.to_float(), normed) < 2e-3
-    assert error(second.linear("w")(y)[0], normed @ gate.double().T) < 2e-3
+    assert relative_error(stream, total) < 1e-3 and relative_error(y.to_float(), normed) < 2e-3
+    assert relative_error(second.linear("w")(y)[0], normed @ gate.double().T) < 2e-3
     expected = silu(normed @ gate.double().T) * (normed @ up.double().T)
-    assert error(second.linear("w").gated(y).to_float(), expected) < 4e-3
+    assert relative_error(second.linear("w").gated(y).to_float(), expected) < 4e-3

@@ -5,7 +5,8 @@ import torch
 from htserve.errors import UserError
 from htserve.layers.quantization.gguf import Activations, Weights, load_weights, loading
 from htserve.planning.plan import Layout, Part, Span, Vector
-from tests.layers.quantization.matrices import error, load, part_bytes, random_rows, write_tensors
+from tests.comparing import relative_error
+from tests.layers.quantization.matrices import load, part_bytes, random_rows, write_tensors
 
 ROWS, COLUMNS = (Span(50, 73), Span(3, 3), Span(1, 20)), (Span(512, 768), Span(0, 256))
 
@@ -35,7 +36,7 @@ def test_a_rank_gets_its_slices(gpu, tmp_path, monkeypatch, on_gpu, piece_bytes)
     views = Weights(Layout(singles, {}, layout.n_bytes), weights.buffer, weights.workspace, device)
     for i in range(3):
         expected = joined(joined(values["experts"][1 + i], ROWS, 0), COLUMNS, 1)
-        assert error(views.linear(str(i)).dequantize(), expected) < 1e-3
+        assert relative_error(views.linear(str(i)).dequantize(), expected) < 1e-3
 
     again, shares = torch.full_like(weights.buffer, 7), []
     load_weights(checkpoint, layout, again, device, shares.append)
@@ -56,8 +57,8 @@ def test_the_largest_q4_k_weights(gpu, tmp_path):
 
     head, expected = load_steps_of(3.99, "output")
     x = random_rows(gpu, 3, 256)
-    assert error(head(Activations.of(gpu, x, tiled=True))[0], x.cpu() @ expected.T) < 1e-3
+    assert relative_error(head(Activations.of(gpu, x, tiled=True))[0], x.cpu() @ expected.T) < 1e-3
     with pytest.raises(UserError, match="w has neighbouring weights that differ by 60"):
         load_steps_of(4.01, "token_embd", "output")
     embedding, expected = load_steps_of(4000, "token_embd")
-    assert error(embedding.lookup(torch.arange(16, dtype=torch.int32, device=gpu.device), 0), expected) < 1e-3
+    assert relative_error(embedding.lookup(torch.arange(16, dtype=torch.int32, device=gpu.device), 0), expected) < 1e-3

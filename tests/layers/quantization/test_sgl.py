@@ -8,7 +8,8 @@ from htserve.errors import UserError
 from htserve.layers.quantization.gguf import Activations
 from htserve.planning import Options, make_plan, parse_cards, sgl
 from tests.builders.synthetic import Shape, build_header
-from tests.layers.quantization.matrices import error, random_rows, random_weights
+from tests.comparing import relative_error
+from tests.layers.quantization.matrices import random_rows, random_weights
 
 
 @pytest.mark.gpu
@@ -20,11 +21,11 @@ def test_sgl_kernel_matches_the_gguf_package(gpu, tmp_path, type):
     linear, x = weights.linear("w"), random_rows(gpu, 3, n_columns)
     expected = x.cpu().double() @ matrix.double().T
     ids = torch.tensor([2, 0, 40], dtype=torch.int32, device=gpu.device)
-    assert error(linear.dequantize(), matrix) < 2e-3
-    assert error(linear.lookup(ids, 0), torch.stack([matrix[2], matrix[0], 0 * matrix[0]])) < 2e-3
-    assert error(linear(Activations.of(gpu, x, tiled=False))[0], expected) < 2e-3
-    assert error(linear(Activations.of(gpu, x, tiled=True))[0], expected) < 2e-2
-    assert error(linear.select(ids[:1], Activations.of(gpu, x, tiled=True))[:, :5], expected[:, 32:]) < 3e-2
+    assert relative_error(linear.dequantize(), matrix) < 2e-3
+    assert relative_error(linear.lookup(ids, 0), torch.stack([matrix[2], matrix[0], 0 * matrix[0]])) < 2e-3
+    assert relative_error(linear(Activations.of(gpu, x, tiled=False))[0], expected) < 2e-3
+    assert relative_error(linear(Activations.of(gpu, x, tiled=True))[0], expected) < 2e-2
+    assert relative_error(linear.select(ids[:1], Activations.of(gpu, x, tiled=True))[:, :5], expected[:, 32:]) < 3e-2
 
 
 @pytest.mark.gpu
@@ -33,7 +34,7 @@ def test_sgl_kernel_gates(gpu, tmp_path):
     weights, (gate, up) = random_weights(tmp_path, gpu, [("Q4_K", 41), ("F16", 41)], 512, repacked=False)
     x = random_rows(gpu, 3, 512)
     y = weights.linear("w").gated(Activations.of(gpu, x, tiled=True)).to_float()
-    assert error(y, silu(x.cpu() @ gate.T) * (x.cpu() @ up.T)) < 2e-2
+    assert relative_error(y, silu(x.cpu() @ gate.T) * (x.cpu() @ up.T)) < 2e-2
 
 
 def test_blocks_stay_in_their_order(gpu, tmp_path):

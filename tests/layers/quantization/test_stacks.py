@@ -10,7 +10,8 @@ from htserve.layers.quantization.gguf.experts import DirectExperts, GroupedExper
 from htserve.layers.quantization.gguf.heads import HeadLinear
 from htserve.layers.quantization.gguf.stack import Stack
 from htserve.planning.plan import Layout, Part, Span
-from tests.layers.quantization.matrices import error, load, part_bytes, random_rows, write_tensors
+from tests.comparing import relative_error
+from tests.layers.quantization.matrices import load, part_bytes, random_rows, write_tensors
 
 N_EXPERTS, N_USED = 6, 2
 MIXED = ("Q8_0", "F16", "Q4_0", "Q8_0", "Q8_0", "F16")  # gate, up and down; then the shared expert's
@@ -105,7 +106,7 @@ def test_a_decoded_token_has_the_same_bits_in_any_batch(gpu, tmp_path):
     layer = Layer(tmp_path, gpu, MIXED, 2336, 32, 544, Span(0, N_EXPERTS))
     x, choices = layer.inputs(4)
     together = layer.run(layer.direct, x, choices, tiled=True)
-    assert error(together, layer.expected(x, choices)) < 2e-3
+    assert relative_error(together, layer.expected(x, choices)) < 2e-3
     assert torch.equal(layer.run(layer.direct, x[3:], choices[3:], tiled=True), together[3:])
 
 
@@ -114,7 +115,10 @@ def test_outputs_beyond_fp16_survive_prefill(gpu, tmp_path):
     x, choices = layer.inputs(4)
     x *= 400
     expected = layer.expected(x, choices)
-    assert expected.abs().max() > 65504 and error(layer.run(layer.grouped, x, choices, tiled=True), expected) < 2e-3
+    assert (
+        expected.abs().max() > 65504
+        and relative_error(layer.run(layer.grouped, x, choices, tiled=True), expected) < 2e-3
+    )
 
 
 def check_heads(folder, gpu, type, n_columns, transposed):
@@ -125,7 +129,10 @@ def check_heads(folder, gpu, type, n_columns, transposed):
     n_inputs = 160 if transposed else n_columns
     x = random_rows(gpu, 11, 3 * (n_inputs + 32)).unflatten(1, (3, -1))[..., :n_inputs]
     y = linear(x)
-    assert error(y, torch.einsum("thr,hrc->thc" if transposed else "thc,hrc->thr", x.cpu().double(), matrices)) < 1e-3
+    assert (
+        relative_error(y, torch.einsum("thr,hrc->thc" if transposed else "thc,hrc->thr", x.cpu().double(), matrices))
+        < 1e-3
+    )
     assert not gpu or torch.equal(linear(x[9:10]), y[9:10])
 
 
