@@ -1,6 +1,7 @@
 // Exchanges between ranks through pinned host memory, for cards that have no peer-to-peer access.
 //
-// Macros: SIZE, the number of ranks; LANES, the threads in the largest grid.
+// Macros: SIZE, the number of ranks; LANES, the threads in the largest grid; SHARED_BYTES and EPOCHS_BYTES,
+// what exchange.py allocates for those structs.
 //
 // A cell is two 8-byte words, each 32 bits of data beside the epoch in which they were written. A word arrives whole,
 // so its reader needs no flag and no fence, and every cell has one writer, so there are no atomics.
@@ -19,14 +20,15 @@ struct Link {
   Cell receipts[LANES];  // the receiver's: the last epoch that it has read
 };
 
-// Laid out again by `shared_bytes` in exchange.py.
 struct Shared {
   Cell missed[LANES];  // [rank], set once it has given up waiting; the rest keeps the buffers aligned
   Outbox to_all[SIZE];
   Link links[SIZE][SIZE];  // [sender][receiver]
 };
+static_assert(sizeof(Shared) == SHARED_BYTES);
 
 struct Epochs { u32 to_all[LANES], sent[SIZE][LANES], received[SIZE][LANES]; };
+static_assert(sizeof(Epochs) == EPOCHS_BYTES);
 
 constexpr u64 MILLISECOND = 1000000;
 

@@ -53,8 +53,9 @@ class Exchange(Communicator):
         self._missed = memory.words[: 2 * size : 2].numpy()
         self._deadline_seconds = deadline_seconds
         self._epochs = torch.zeros(1 + 2 * size, LANES, dtype=torch.int32, device=gpu.device)
+        sizes = {"SHARED_BYTES": shared_bytes(size), "EPOCHS_BYTES": self._epochs.nbytes}
         self._all_reduce, self._all_gather, self._send, self._receive = (
-            gpu.kernel(SOURCE, name, SIZE=size, LANES=LANES)
+            gpu.kernel(SOURCE, name, SIZE=size, LANES=LANES, **sizes)
             for name in ("all_reduce", "all_gather", "send_to", "receive_from")
         )
 

@@ -1,4 +1,4 @@
-// Where a Gated DeltaNet value head finds its inputs and its state. Macros: DIM, RING.
+// Where a Gated DeltaNet value head finds its inputs and its state. Macros: DIM, RING, STATE_BYTES.
 #pragma once
 #include "layers/batch.cuh"
 #include "layers/floats.cuh"
@@ -11,6 +11,7 @@ struct State {
   float matrix[DIM][DIM];  // [key, value]
   Inputs ring[RING];
 };
+static_assert(sizeof(State) == STATE_BYTES);  // as planning/caches.py lays it out
 
 #define HEAD_PARAMETERS                                                                                      \
   const SeqSpan *seqs, const float *qkv, const float *beta, const float *alpha, int row_stride, int n_key_heads, \

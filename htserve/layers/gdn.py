@@ -52,7 +52,8 @@ class Recurrence:
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
         if ctx.gpu:
-            macros = {"DIM": self._dim, "RING": self._rings.shape[2]}
+            state_bytes = self._matrices[0, 0].nbytes + self._rings[0, 0].nbytes
+            macros = {"DIM": self._dim, "RING": self._rings.shape[2], "STATE_BYTES": state_bytes}
             self._recurrence = ctx.gpu.kernel(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
             self._finish = ctx.gpu.kernel(FINISH_SOURCE, "finish", **macros)
 

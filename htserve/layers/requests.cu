@@ -1,5 +1,9 @@
 // Opens and closes a decode step. requests.py describes both kernels. One block a sequence.
+// Macros: SEQ_SPAN_BYTES, RECORD_BYTES and OUTCOME_BYTES, the sizes that Python gives these structs.
 #include "layers/batch.cuh"
+
+static_assert(sizeof(SeqSpan) == SEQ_SPAN_BYTES);
+static_assert(sizeof(RequestRecord) == RECORD_BYTES);
 
 // This kernel lets no other start early. So later ones may read the spans, and whatever earlier passes wrote, before
 // they wait.
@@ -28,6 +32,7 @@ extern "C" __global__ void window(const RequestRecord* records, const int* histo
 struct Outcome {
   int n_tokens, n_drafted, tokens[MAX_DRAFTS + 1];
 };
+static_assert(sizeof(Outcome) == OUTCOME_BYTES);
 
 extern "C" __global__ void commit(const SeqSpan* seqs, const int* tokens, const int* picks, RequestRecord* records,
                                   int* history, int history_stride, int* counts, int first_token, int n_own_tokens,

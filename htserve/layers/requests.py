@@ -24,6 +24,11 @@ RECORD = np.dtype(
     + [("seed", "u8"), ("end_tokens", "i4", MAX_END_TOKENS)]
 )
 OUTCOME = np.dtype([("n_tokens", "i4"), ("n_drafted", "i4"), ("tokens", "i4", MAX_DRAFTS + 1)])
+STRUCT_BYTES = {
+    "SEQ_SPAN_BYTES": 4 * len(SeqSpan._fields),
+    "RECORD_BYTES": RECORD.itemsize,
+    "OUTCOME_BYTES": OUTCOME.itemsize,
+}
 
 
 class RequestTable:
@@ -38,8 +43,8 @@ class RequestTable:
         self._recurrent = bool(plan.config.recurrent_layers)
         self._slots = [0] * plan.max_running
         if gpu:
-            self._window = gpu.kernel(SOURCE, "window")
-            self._commit = gpu.kernel(SOURCE, "commit")
+            self._window = gpu.kernel(SOURCE, "window", **STRUCT_BYTES)
+            self._commit = gpu.kernel(SOURCE, "commit", **STRUCT_BYTES)
 
     def _table(self, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)

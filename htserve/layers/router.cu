@@ -1,8 +1,10 @@
 // From a router's logits to choices: see router.py. A warp takes a row. Grid (width / WARPS, sequences).
-// Macros: EXPERTS, USED, GROUPS, GROUPS_USED, SIGMOID, NORMALIZE.
+// Macros: EXPERTS, USED, GROUPS, GROUPS_USED, SIGMOID, NORMALIZE, CHOICE_BYTES.
 #include "layers/batch.cuh"
 #include "layers/floats.cuh"
 #include "layers/quantization/gguf/choices.cuh"
+
+static_assert(sizeof(Choice) == CHOICE_BYTES);  // as router.py allocates it
 
 constexpr int WARPS = 4, PER_LANE = (EXPERTS + 31) / 32, GROUP_SIZE = EXPERTS / GROUPS;
 

@@ -9,6 +9,7 @@ from htserve.cuda import Gpu
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.quantization.gguf.experts import CHOICE_WORDS
 from htserve.planning.config import MoeConfig
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -25,7 +26,7 @@ class Router:
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         """Choices, as quantization/gguf/experts.py describes them."""
-        choices = self._ctx.empty(batch.n_rows, self._n_choices, 2, dtype=torch.int32)
+        choices = self._ctx.empty(batch.n_rows, self._n_choices, CHOICE_WORDS, dtype=torch.int32)
         if self._ctx.tp.rank == 0:
             self._choose(choices, batch, *self._logits(x))
         return self._ctx.tp.broadcast(choices, 0)
@@ -43,6 +44,7 @@ class Chooser:
         self._kernel = gpu and gpu.kernel(
             SOURCE, "choose", EXPERTS=config.n_experts, USED=config.n_used, GROUPS=config.n_groups,
             GROUPS_USED=config.n_groups_used, SIGMOID=self._sigmoid, NORMALIZE=config.normalize,
+            CHOICE_BYTES=4 * CHOICE_WORDS,
         )  # fmt: skip
 
     def __call__(self, choices: Tensor, batch: Batch, logits: Tensor, shared_logits: Tensor | None = None) -> None:

@@ -22,6 +22,7 @@ from htserve.layers.quantization.gguf.weights import Weights
 from htserve.planning.plan import Span
 
 HERE = Path(__file__).parent
+CHOICE_WORDS, JOB_WORDS = 2, 4  # the int32s in `struct Choice` and `struct Job`
 
 
 class Ffns(NamedTuple):
@@ -96,7 +97,7 @@ class GroupedExperts:
         self._shared = None
         if prefix + "ffn_down_shexp" in weights:
             self._shared = weights.linear(prefix + "ffn_gate_up_shexp"), weights.linear(prefix + "ffn_down_shexp")
-        macros = {"USED": n_used, "JOB_PAIRS": self.JOB_PAIRS}
+        macros = {"USED": n_used, "JOB_PAIRS": self.JOB_PAIRS, "JOB_BYTES": 4 * JOB_WORDS}
         self._deal = gpu.kernel(HERE / "experts_jobs.cu", "deal", **macros)
         self._combine = gpu.kernel(HERE / "experts_jobs.cu", "combine", **macros)
         self._routed = find_ffns(weights, prefix, "exps", len(owned))
@@ -119,7 +120,7 @@ class GroupedExperts:
         device, n_pairs = self._gpu.device, x.n_tokens * self._n_used
         n_jobs = n_pairs // self.JOB_PAIRS + min(n_pairs, self._owned[1])  # each expert may leave one job part full
         order = torch.empty(n_pairs, dtype=torch.int32, device=device)
-        jobs = torch.empty(n_jobs, 4, dtype=torch.int32, device=device)
+        jobs = torch.empty(n_jobs, JOB_WORDS, dtype=torch.int32, device=device)
         self._deal((1,), 1024, choices, x.n_tokens, *self._owned, order, jobs, n_jobs)
 
         hidden = Activations.empty(self._gpu, n_pairs, width, tiled=False)

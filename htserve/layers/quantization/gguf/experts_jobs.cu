@@ -1,5 +1,5 @@
 // Before and after the grouped products: deals the pairs into jobs, and sums each token's results.
-// Macros: USED, JOB_PAIRS.
+// Macros: USED, JOB_PAIRS, JOB_BYTES.
 #include "layers/floats.cuh"
 #include "layers/quantization/gguf/experts_jobs.cuh"
 
