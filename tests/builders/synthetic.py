@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import gguf
 import numpy as np
 
+from tests.builders import seeded
 from tests.builders import writer as gguf_writer
 
 N_TAPS = 4
@@ -39,11 +40,11 @@ def build_quick(path, *, noise=0.1, seed=0, ends=False, template=gguf_writer.TEM
     The embedding dominates the residual stream and the MTP layer hands it through, so drafts are accepted often:
     less often as `noise`, the layers' share of the stream, grows.
     """
-    shape, rng = Shape(**shape), np.random.default_rng(seed)
+    shape = Shape(**shape)
     writer = _start(path, shape, template=template, metadata=metadata)
     embedding_std = 0.5 * math.sqrt(2 * shape.n_layers) / noise
     for name, dims in tensor_shapes(shape).items():
-        values = rng.standard_normal(dims) / math.sqrt(dims[-1])
+        values = seeded.normal(dims, seed, name) / math.sqrt(dims[-1])
         if name.endswith("norm.weight"):
             values = np.ones(dims)
         elif name.endswith("ssm_a"):

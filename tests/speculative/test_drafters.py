@@ -87,10 +87,11 @@ def test_a_shortlist_limits_the_drafts_and_follows_the_conversation(tmp_path, mo
     monkeypatch.setattr("htserve.planning.plan.SHORTLIST_TILES", 20)
     monkeypatch.setattr("htserve.scheduling.shortlist.MAX_MISS_RATE", 1.0)
     path, device = build_quick(tmp_path / "model.gguf", n_vocab=2000, noise=0.02), gpu if on_kernels else None
-    plain = Driver(path, device).generate([300], 5).tokens
+    plain = Driver(path, device).generate([301], 5).tokens
+    assert min(plain) >= 20 * 16, "no token of the reply starts out on the list"
     driver, accepted = Driver(path, device, speculative_algorithm="mtp"), []
     for _ in range(2):
-        assert driver.generate([300], 5).tokens == plain
+        assert driver.generate([301], 5).tokens == plain
         accepted.append(driver.scheduler.load.accepted)
     assert accepted == [0, 3]
 
