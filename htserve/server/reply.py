@@ -13,6 +13,7 @@ from htserve.messages import Logprobs, Output
 from htserve.text.conversation import ArgumentsDelta, CallStart, Event, ReasoningDelta, TextDelta
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.reply import ReplyParser
+from htserve.text.values import is_json
 
 BlockKind = Literal["reasoning", "text", "call"]
 Finish = Literal["stop", "length", "tool_calls"]
@@ -81,13 +82,18 @@ class Choice:
             self.n_cached = output.n_cached
         if any(block.kind == "reasoning" for block, _ in pieces):
             self.n_reasoning = len(self.tokens)
-        self.finish = "tool_calls" if self.ended and any(block.kind == "call" for block in self.blocks) else finish
+        self.finish = self._reason_to_stop() if finish == "stop" else finish
         return Delta(self, first, pieces, tokens, logprobs, self.finish, self.ended)
+
+    def _reason_to_stop(self) -> Finish:
+        """Of the protocols' reasons, only "length" tells a client that a call is unfinished."""
+        calls = [block for block in self.blocks if block.kind == "call"]
+        return "stop" if not calls else "tool_calls" if is_json(calls[-1].text) else "length"
 
     def _parse(self, text: str, *, last: bool) -> list[Event]:
         if self._parser is None:
             return [TextDelta(text)] if text else []
-        return self._parser.feed(text) + (self._parser.finish() if last else [])
+        return self._parser.feed(text) + (self._parser.finish(is_cut=not self.ended) if last else [])
 
     def _extend(self, event: Event) -> tuple[Block, str]:
         if isinstance(event, CallStart):

@@ -106,6 +106,7 @@ class Chat:
             thought=None if begun else thought,
             dialect=dialect if offered or not constraint else None,
             schemas={tool.name: tool.parameters for tool in conversation.tools},
+            offered_only=constraint is not None,
             max_calls=0 if choice.mode == "none" else None if choice.parallel else 1,
             verbatim=output_format is not None,
             leading_space=self._tokenizer.adds_space and not (begun or constraint),

@@ -98,7 +98,8 @@ def _answer_rule(
     rules: Rules, dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice, output_format: OutputFormat | None
 ) -> str:
     call = rules.either(_call_rule(rules, dialect, tool) for tool in tools)
-    calls = dialect.calls_rule(rules, call, parallel=choice.parallel and choice.name is None)
+    parallel = choice.parallel and choice.name is None
+    calls = dialect.calls_rule(rules, call, parallel=parallel)
     opener = rules.text(dialect.opener)
     if choice.mode == "required":
         return f"{opener} {calls}"
@@ -106,7 +107,11 @@ def _answer_rule(
         return rules.either([f"{opener} {calls}", _format_rule(rules, output_format)])
     if dialect.place == "start":
         return rules.either([f"{opener} {calls}", r"/(\s*[^{\s](?s:.*))?/"])
-    return rules.either([f"{rules.text_through(dialect.opener)} {calls}", ANY_TEXT])
+    options = [f"{rules.text_through(dialect.opener)} {calls}", ANY_TEXT]
+    if dialect.bare_opener:
+        bare_calls = dialect.bare_calls_rule(rules, call, parallel=parallel)
+        options.append(f"{rules.text_through(dialect.bare_opener)} {bare_calls}")
+    return rules.either(options)
 
 
 def _call_rule(rules: Rules, dialect: Dialect, tool: Tool) -> str:

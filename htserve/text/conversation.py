@@ -98,7 +98,7 @@ class CallStart:
 
 @dataclass(frozen=True)
 class ArgumentsDelta:
-    """Of the latest call. Its fragments add up to a JSON object, unless the reply was cut short."""
+    """Of the latest call. Its fragments add up to a JSON object, unless the call was left unfinished."""
 
     text: str
 

@@ -5,25 +5,35 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal
 
-from htserve.text.arguments import (
-    NAME,
-    CallWriter,
-    read_json_arguments,
-    read_json_string,
-    read_json_value,
-    read_xml_arguments,
-)
+from htserve.text.calls import NAME, CallWriter
+from htserve.text.json_calls import read_json_arguments, read_json_call
 from htserve.text.lark import Rules, literal
 from htserve.text.scanner import Reads, Scanner
-from htserve.text.schemas import Schema, json_string
+from htserve.text.schemas import Schema
+from htserve.text.values import json_string
+from htserve.text.xml_calls import Element, XmlReader, XmlTags
 from htserve.text.xml_grammar import xml_arguments
+
+QWEN_TAGS = XmlTags(
+    call=Element("<tool_call>", "</tool_call>"),
+    function=Element("<function=", "</function>"),
+    parameter=Element("<parameter=", "</parameter>"),
+    stems=("</tool", "</func", "</invoke", "</param", "</arg", "</value"),
+)
+_NEWLINE = literal("\n")
 
 
 class Dialect(ABC):
     signature: str  # a pattern for what its templates make of a call to `probe_tool`
     opener: str
+    bare_opener: str | None = None  # what a call starts with when the model forgets the opener
     place: Literal["line", "anywhere", "start"]  # a call starts a line, may follow any text, or is the whole reply
     markers: tuple[str, ...]  # its parts that may be tokens of their own
+    elements: tuple[Element, ...] = ()  # a closer of these that closes nothing is left out of the text
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, self.bare_opener) if self.bare_opener else (self.opener,)
 
     @abstractmethod
     def read(self, scanner: Scanner, call: CallWriter) -> Reads[bool]:
@@ -37,40 +47,54 @@ class Dialect(ABC):
     def calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
         """The grammar of a reply's calls after its first opener, where `call` is any tool's `call_rule`."""
 
+    def bare_calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
+        """The same after a bare opener, for a dialect that has one."""
+        raise NotImplementedError
+
 
 class _Tagged(Dialect):
-    opener = "<tool_call>"
+    tags = QWEN_TAGS
+    opener = tags.call.opener
     place = "line"
-    markers = ("<tool_call>", "</tool_call>")
+    markers = tags.call
+    elements = tags.elements
 
     def read(self, scanner: Scanner, call: CallWriter) -> Reads[bool]:
         """Models mix up the two styles that share these tags, so both are read whichever the template asks for."""
-        yield from scanner.accept("<tool_call>")
-        if (yield from scanner.expect("<function=")):
-            name = yield from scanner.run(NAME)
-            if not ((yield from scanner.accept(">")) and call.start(name.strip())):
-                return False
-            is_whole = yield from read_xml_arguments(scanner, call)
+        reader = XmlReader(self.tags, scanner, call)
+        while (yield from scanner.expect(self.opener)):
+            yield from reader.skip_closers()
+        if (yield from scanner.expect(self.tags.function.opener)):
+            is_whole = yield from reader.read_function()
         else:
-            is_whole = yield from _read_json_call(scanner, call)
-        if not (yield from scanner.expect("</tool_call>")) and scanner.ran_out:
-            scanner.at = len(scanner.text)
+            is_whole = yield from read_json_call(scanner, call, (self.opener, *self.tags.closers))
+        yield from reader.skip_closers()
         return is_whole
 
     def calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
-        newline = literal("\n")
-        body = rules.rule(f"{newline} {call} {newline} {rules.text('</tool_call>')}")
-        return f"{body} ({newline} {rules.text(self.opener)} {body})*" if parallel else body
+        body = self._body_rule(rules, call)
+        return f"{body} ({_NEWLINE} {rules.text(self.opener)} {body})*" if parallel else body
+
+    def _body_rule(self, rules: Rules, call: str) -> str:
+        return rules.rule(f"{_NEWLINE} {literal(self.bare_opener or '')} {call} {self._closer_rule(rules)}")
+
+    def _closer_rule(self, rules: Rules) -> str:
+        return f"{_NEWLINE} {rules.text(self.tags.call.closer)}"
 
 
 class QwenXml(_Tagged):
     """<tool_call> <function=NAME> <parameter=KEY> VALUE </parameter> </function> </tool_call>"""
 
     signature = r"<tool_call>\s*<function=probe_tool>\s*<parameter="
+    bare_opener = QWEN_TAGS.function.opener
 
     def call_rule(self, rules: Rules, name: str, schema: Schema, *, lenient: bool) -> str:
-        header = literal(f"<function={name}>\n")
-        return f'{header} {xml_arguments(rules, schema, lenient=lenient)} "</function>"'
+        header = literal(f"{name}>\n")
+        return f"{header} {xml_arguments(rules, schema, lenient=lenient)} {literal(self.tags.function.closer)}"
+
+    def bare_calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
+        first = f"{call} ({self._closer_rule(rules)})?"
+        return f"{first} ({_NEWLINE} {rules.text(self.opener)} {self._body_rule(rules, call)})*" if parallel else first
 
 
 class JsonInTags(_Tagged):
@@ -91,8 +115,10 @@ class Llama3(Dialect):
     markers = ()
 
     def read(self, scanner: Scanner, call: CallWriter) -> Reads[bool]:
-        while (is_whole := (yield from _read_json_call(scanner, call))) and (yield from scanner.expect(";", "{")):
-            scanner.at -= scanner.text[scanner.at - 1] == "{"
+        while is_whole := (yield from read_json_call(scanner, call, (";",), is_marked=False)):
+            yield from scanner.expect(";")
+            if not (yield from scanner.sees("{")):
+                break
         return is_whole
 
     def call_rule(self, rules: Rules, name: str, schema: Schema, *, lenient: bool) -> str:
@@ -108,18 +134,23 @@ class _Mistral(Dialect):
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
     def read(self, scanner: Scanner, call: CallWriter) -> Reads[bool]:
-        yield from scanner.accept("[TOOL_CALLS]")
-        if (yield from scanner.expect("[")):
-            while (is_whole := (yield from _read_json_call(scanner, call))) and (yield from scanner.expect(",")):
+        while (yield from scanner.expect(self.opener)):
+            pass
+        if (yield from scanner.sees("[", "{")):
+            yield from scanner.expect("[")
+            while is_whole := (yield from read_json_call(scanner, call, ("]",))):
+                yield from scanner.expect(",")
+                if not (yield from scanner.sees("{")):
+                    break
+            while (yield from scanner.expect("]", "}")):
                 pass
-            yield from scanner.expect("]")
             return is_whole
         name = yield from scanner.run(NAME)
         if (yield from scanner.accept("[CALL_ID]")):
             yield from scanner.run(NAME)
         if not ((yield from scanner.accept("[ARGS]")) and call.start(name.strip())):
             return False
-        return (yield from read_json_arguments(scanner, call))
+        return (yield from read_json_arguments(scanner, call, (self.opener,)))
 
 
 class MistralList(_Mistral):
@@ -157,40 +188,3 @@ def find_dialect(rendered_probe: str) -> Dialect | None:
 def _members(rules: Rules, name: str, key: str, schema: Schema, lenient: bool) -> str:
     header = literal(f'"name": {json_string(name)}, "{key}": ')
     return f"{header} {rules.json(schema, lenient=lenient)}"
-
-
-def _read_json_call(scanner: Scanner, call: CallWriter) -> Reads[bool]:
-    """Reads an object with a name and arguments, in either order. The call starts once it is sure to be one."""
-    if not (yield from scanner.expect("{")):
-        return False
-    name, arguments_at, is_started, n_others = "", None, False, 0
-    while (token := (yield from scanner.expect('"', "}"))) == '"':
-        key = yield from read_json_string(scanner)
-        if not (yield from scanner.expect(":")):
-            return False
-        if key == "name" and (yield from scanner.expect('"')):
-            name = yield from read_json_string(scanner)
-        elif key not in ("arguments", "parameters") or is_started:
-            n_others += key not in ("type", "id")
-            if n_others and not is_started:
-                return False
-            yield from read_json_value(scanner)
-        elif name:
-            is_started = call.start(name)
-            if not (is_started and (yield from read_json_arguments(scanner, call))):
-                return False
-        else:
-            arguments_at = scanner.at
-            yield from read_json_value(scanner)
-        yield from scanner.expect(",")
-    if is_started:
-        return True  # with its arguments whole, a forgotten last brace does no harm
-    if not (token and call.start(name)):
-        return False
-    if arguments_at is None:
-        call.close()
-        return True
-    end, scanner.at = scanner.at, arguments_at
-    is_whole = yield from read_json_arguments(scanner, call)
-    scanner.at = end
-    return is_whole

@@ -1,17 +1,15 @@
 """Splits a reply, as it streams, into its thought, its text and its tool calls."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from htserve.text.arguments import CallWriter
+from htserve.text.calls import CallWriter
 from htserve.text.conversation import ArgumentsDelta, CallStart, Event, ReasoningDelta, TextDelta
 from htserve.text.dialects import Dialect
+from htserve.text.markdown import Place, place_after
 from htserve.text.scanner import Reads, Scanner
 from htserve.text.schemas import Schema
 from htserve.text.thoughts import Thought
-
-_FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -21,6 +19,7 @@ class ReplyFormat:
     thought: Thought | None = None
     dialect: Dialect | None = None
     schemas: Mapping[str, Schema] = field(default_factory=dict)  # of the tools, by name
+    offered_only: bool = False  # a grammar binds the calls, so what names another tool is none
     max_calls: int | None = None  # later calls are read and left out
     verbatim: bool = False  # a grammar binds the text, so none of it is trimmed or taken for a call
     leading_space: bool = False  # SentencePiece starts a text with a space that is no part of it
@@ -41,6 +40,9 @@ class _Trimmed:
             self._skips_blanks = False
         self._blanks = text[len(body) :]
 
+    def drop_blanks(self) -> None:
+        self._blanks = ""
+
     def flush(self) -> None:
         if self._blanks:
             self._emit(self._blanks)
@@ -49,8 +51,9 @@ class _Trimmed:
 class ReplyParser:
     """The events add up to the same reply however the text is cut into chunks.
 
-    Call syntax where a call belongs is streamed as a call, once it has named an offered tool. Elsewhere (in a thought,
-    in a code block, in the middle of a line) it is a call only if it is complete and nothing follows it.
+    Call syntax where a call belongs is streamed as a call, once it has named a tool. In a fenced code block it is text.
+    Elsewhere (in a thought, in the middle of a line) it is a call only if it is whole and ends the model's turn.
+    Nothing is read after a call that is not whole, so only the last call of a reply can be unfinished.
     """
 
     def __init__(self, reply_format: ReplyFormat) -> None:
@@ -66,9 +69,9 @@ class ReplyParser:
         events, self._events = self._events, []
         return events
 
-    def finish(self) -> list[Event]:
-        """The events that were held back. Call it once, whatever ended the reply."""
-        self._scanner.ended = True
+    def finish(self, *, is_cut: bool = False) -> list[Event]:
+        """The events that were held back. Call it once, with `is_cut` unless the model itself ended the reply."""
+        self._scanner.ended, self._scanner.is_cut = True, is_cut
         return self.feed("")
 
     def _emit(self, event: Event) -> None:
@@ -89,7 +92,10 @@ class ReplyParser:
         has_thought = thought and (thought.is_open or (yield from scanner.expect(thought.tags.opener)))
         if thought and has_thought:
             yield from self._read_thought(thought)
-            yield from scanner.accept(thought.tags.gap) if self._format.verbatim else scanner.blanks()
+            if self._format.verbatim:
+                yield from scanner.accept(thought.tags.gap)
+            while not self._format.verbatim and (yield from scanner.expect(thought.tags.closer)):
+                pass  # white space, and a closer that is doubled
         else:
             scanner.at = 0
             if self._format.leading_space:
@@ -98,7 +104,7 @@ class ReplyParser:
         if dialect and (dialect.place == "start" or self._format.verbatim):
             start = scanner.at
             yield from scanner.blanks()
-            if not ((yield from self._sees_opener(dialect)) and (yield from self._read_call(dialect))):
+            if not ((yield from scanner.sees(dialect.opener)) and (yield from self._read_call(dialect))):
                 scanner.at = start
                 dialect = None
         if dialect:
@@ -109,7 +115,7 @@ class ReplyParser:
     def _read_thought(self, thought: Thought) -> Reads[None]:
         scanner, dialect, closer = self._scanner, self._format.dialect, thought.tags.closer
         out = _Trimmed(lambda text: self._emit(ReasoningDelta(text)), skips_blanks=True)
-        openers = [dialect.opener] if dialect and dialect.place != "start" else []
+        openers = dialect.openers if dialect and dialect.place != "start" else ()
         while (found := (yield from scanner.until((closer, *openers), out.write))) in openers and dialect:
             scanner.at -= len(found)
             if not (yield from self._read_final_calls(dialect, closer)):
@@ -119,55 +125,60 @@ class ReplyParser:
         scanner = self._scanner
         start = scanner.at
         out = _Trimmed(self._emit_text, skips_blanks=self._n_calls > 0)
-        while opener := (yield from scanner.until([] if dialect.place == "start" else [dialect.opener], out.write)):
-            scanner.at -= len(opener)
-            is_in_place = _is_in_place(dialect, scanner.text[start : scanner.at])
-            if (yield from self._read_call(dialect) if is_in_place else self._read_final_calls(dialect)):
+        openers_of = {closer: opener for opener, closer in dialect.elements}
+        tags = () if dialect.place == "start" else (*dialect.openers, *openers_of)
+        while tag := (yield from scanner.until(tags, out.write)):
+            scanner.at -= len(tag)
+            text = scanner.text[start : scanner.at]
+            place = place_after(text)
+            is_in_refused_call = tag == dialect.bare_opener and text.rstrip().endswith(dialect.opener)
+            if tag in dialect.openers and not is_in_refused_call and (yield from self._read_calls_at(place, dialect)):
                 start, out = scanner.at, _Trimmed(self._emit_text, skips_blanks=True)
+                continue
+            scanner.at += len(tag)
+            may_stray = place is Place.LINE_START or (place is Place.MID_LINE and self._n_calls > 0)
+            if may_stray and tag in openers_of and openers_of[tag] not in text:
+                out.drop_blanks()
             else:
-                out.write((yield from scanner.accept(opener)))
+                out.write(tag)
         out.flush()
 
-    def _sees_opener(self, dialect: Dialect) -> Reads[bool]:
-        opener = yield from self._scanner.accept(dialect.opener)
-        self._scanner.at -= len(opener)
-        return bool(opener)
+    def _read_calls_at(self, place: Place, dialect: Dialect) -> Reads[bool]:
+        if place is Place.LINE_START or (place is Place.MID_LINE and dialect.place == "anywhere"):
+            return (yield from self._read_call(dialect))
+        return place is not Place.FENCE and (yield from self._read_final_calls(dialect))
 
     def _read_call(self, dialect: Dialect) -> Reads[bool]:
         """Streams the call that starts here. If there is none, reads nothing."""
-        scanner, call = self._scanner, CallWriter(self._format.schemas, self._emit)
+        scanner, call = self._scanner, self._call_writer(self._emit)
         start, scanner.ran_out = scanner.at, False
         is_whole = yield from dialect.read(scanner, call)
-        if not is_whole and scanner.ran_out and (call.n_calls or dialect.place != "start"):
-            scanner.at = len(scanner.text)  # the stump of a call is no text to show
-        elif not call.n_calls:
+        if not call.n_calls and (dialect.place == "start" or not scanner.ran_out):
             scanner.at = start
             return False
+        if not is_whole or (
+            yield from scanner.ends_within(dialect.opener, *(opener for opener, _ in dialect.elements))
+        ):
+            scanner.at = len((yield from scanner.whole()))  # the remains of a call are no text to show
         return True
 
     def _read_final_calls(self, dialect: Dialect, closer: str | None = None) -> Reads[bool]:
-        """Reads calls that are whole and end the reply, but for the thought's `closer`. Otherwise reads nothing."""
+        """Reads calls that are whole and end the turn, but for the thought's `closer`. Otherwise reads nothing."""
         scanner = self._scanner
         events: list[Event] = []
-        call = CallWriter(self._format.schemas, events.append)
+        call = self._call_writer(events.append)
         start, scanner.ran_out, is_whole = scanner.at, False, True
-        while is_whole and (yield from self._sees_opener(dialect)):
+        while is_whole and (yield from scanner.sees(*dialect.openers)):
             is_whole = yield from dialect.read(scanner, call)
-            yield from scanner.blanks()
         if is_whole and closer:
             is_whole = closer not in scanner.text[start : scanner.at]  # else a draft has run on into the answer
-            yield from scanner.accept(closer)
-            yield from scanner.blanks()
-        if not is_whole or (yield from scanner.peek()):
+            yield from scanner.expect(closer)
+        if not (is_whole and (yield from scanner.at_end_of_turn())):
             scanner.at = start
             return False
         for event in events:
             self._emit(event)
         return True
 
-
-def _is_in_place(dialect: Dialect, text_before: str) -> bool:
-    line = text_before.rpartition("\n")[2]
-    if len(_FENCE.findall(text_before)) % 2 or line.count("`") % 2:
-        return False
-    return dialect.place == "anywhere" or not line.strip()
+    def _call_writer(self, emit: Callable[[Event], None]) -> CallWriter:
+        return CallWriter(self._format.schemas, emit, offered_only=self._format.offered_only)

@@ -37,9 +37,10 @@ def first_partial_match(text: str, needles: Iterable[str], start: int = 0) -> in
 
 
 class Scanner:
-    def __init__(self) -> None:
-        self.text = ""
-        self.ended = False
+    def __init__(self, text: str = "", *, ended: bool = False) -> None:
+        self.text = text
+        self.ended = ended
+        self.is_cut = False  # it was ended by a limit or a stop string, and not by the model
         self.at = 0  # a parser may set it back to read something again
         self.ran_out = False  # something that was looked for was cut off by the end
 
@@ -77,6 +78,31 @@ class Scanner:
         """Like `accept`, after any white space."""
         yield from self.blanks()
         return (yield from self.accept(*literals))
+
+    def sees(self, *literals: str) -> Reads[str]:
+        """Like `expect`, but reads nothing."""
+        start = self.at
+        found = yield from self.expect(*literals)
+        self.at = start
+        return found
+
+    def ends_within(self, *literals: str) -> Reads[bool]:
+        """Whether the text ends before any of `literals` that may come next is complete. Reads nothing."""
+        if (yield from self.sees(*literals)) or not self.ended:
+            return False
+        rest = self.text[self.at :].lstrip()
+        return any(literal.startswith(rest) for literal in literals)
+
+    def at_end_of_turn(self) -> Reads[bool]:
+        """Whether the model ended its turn after nothing more than white space, which is read."""
+        yield from self.blanks()
+        return not (yield from self.peek()) and not self.is_cut
+
+    def whole(self) -> Reads[str]:
+        """All of the text, once it has ended. Reads nothing."""
+        while not self.ended:
+            yield
+        return self.text
 
     def until(self, needles: Iterable[str], sink: Callable[[str], None]) -> Reads[str]:
         """Hands `sink` the text up to the first needle, then reads and returns that needle, or "" at the end."""

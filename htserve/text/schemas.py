@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import msgspec
-
 Schema = dict[str, Any]
 
 MAX_ALTERNATIVES = 256  # references can be circular, or multiply at each level
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them, so models write them
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
@@ -53,29 +50,13 @@ def argument_types(schema: Schema, key: str) -> set[str]:
         if isinstance(option.get("type"), str):
             types.add(option["type"])
         elif values := listed_values(option):
-            types.update(map(_type_name, values))
+            types.update(map(type_name, values))
         else:
             return set()
     return types | {"integer"} if "number" in types else types
 
 
-def as_json(text: str, types: set[str]) -> str:
-    """An argument that was written bare: as JSON if it reads as a value that may stand here, or else as a string."""
-    literal = _PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
-        name = _type_name(msgspec.json.decode(literal))
-    except (msgspec.DecodeError, RecursionError):
-        return json_string(text)
-    if "string" in types and (name == "string" or name not in types):
-        return json_string(text)
-    return literal
-
-
-def json_string(text: str) -> str:
-    return msgspec.json.encode(text).decode()
-
-
-def _type_name(value: Any) -> str:
+def type_name(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 

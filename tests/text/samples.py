@@ -9,6 +9,7 @@ import tokenizers
 
 from htserve.checkpoint import open_checkpoint
 from htserve.text.conversation import ArgumentsDelta, CallStart, ReasoningDelta, TextDelta, Tool
+from htserve.text.reply import ReplyParser
 
 CONTROL = [
     "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>",
@@ -141,3 +142,15 @@ def gather(events):
             case _:
                 raise AssertionError(f"an empty event: {event}")
     return thought, text, calls
+
+
+def read_reply(text, reply_format, is_cut=False):
+    """What `gather` makes of a reply, which must be the same whole, character by character and in random chunks."""
+    cuts = sorted(random.Random(text).choices(range(len(text) + 1), k=4))
+    results = []
+    for chunks in ([text], text, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]):
+        parser = ReplyParser(reply_format)
+        events = [event for chunk in chunks for event in parser.feed(chunk)]
+        results.append(gather(events + parser.finish(is_cut=is_cut)))
+    assert results[0] == results[1] == results[2]
+    return results[0]

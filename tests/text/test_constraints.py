@@ -145,6 +145,13 @@ def test_the_models_own_way_to_call_is_allowed(chat, allows, template):
     assert allows(shaped, call) and allows(shaped, '{"a": 1}') and not allows(shaped, "Hello")
 
 
+def test_a_strict_tool_binds_a_call_that_lacks_its_opener(chat, allows):
+    prompt = chat("xml").prepare(replace(ASK, tools=(replace(WEATHER, strict=True),)))
+    bare = "Let me look.\n" + CALLS["xml"].removeprefix("<tool_call>\n")
+    assert allows(prompt, bare) and allows(prompt, bare.removesuffix("\n</tool_call>"))
+    assert allows(prompt, f"{bare}\n{CALLS['xml']}") and not allows(prompt, bare.replace("days", "weeks"))
+
+
 def test_a_required_call_cannot_hide_in_the_thought(chat, allows):
     prompt = chat("xml").prepare(replace(ASK, tools=(WEATHER,), tool_choice=ToolChoice("required"), thinking=True))
     assert allows(prompt, "Hm\n</think>\n\n" + CALLS["xml"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from htserve.text.dialects import DIALECTS, Llama3, MistralNamed, QwenXml
 from htserve.text.reply import ReplyFormat, ReplyParser
 from htserve.text.thoughts import THOUGHT_TAGS, Thought
-from tests.text.samples import WEATHER, gather
+from tests.text.samples import WEATHER, gather, read_reply
 
 OPEN, OPTIONAL = Thought(THOUGHT_TAGS[0], is_open=True), Thought(THOUGHT_TAGS[0], is_open=False)
 SCHEMAS = {"get_weather": WEATHER.parameters, "ping": {}}
@@ -16,26 +16,21 @@ XML = (
     "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n"
     "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
 )
+BARE = XML.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
 ARGUMENTS = '{"city": "Oslo", "days": 3}'
 JSON = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
 CALL, PING = ("get_weather", ARGUMENTS), ("ping", "{}")
 
 
-def parse(text, dialect=None, schemas=SCHEMAS, **fields):
-    """The reply, which must be the same whole, character by character and in random chunks."""
-    cuts = sorted(random.Random(text).choices(range(len(text) + 1), k=4))
-    results = []
-    for chunks in ([text], text, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]):
-        parser = ReplyParser(ReplyFormat(dialect=dialect or QwenXml(), schemas=schemas, **fields))
-        results.append(gather([*(event for chunk in chunks for event in parser.feed(chunk)), *parser.finish()]))
-    assert results[0] == results[1] == results[2]
-    return results[0]
+def parse(text, dialect=None, schemas=SCHEMAS, is_cut=False, **fields):
+    return read_reply(text, ReplyFormat(dialect=dialect or QwenXml(), schemas=schemas, **fields), is_cut)
 
 
 @pytest.mark.parametrize(
     ("thought", "reply", "want"),
     [
         (OPEN, "Hm.\n</think>\n\nFive. ", ("Hm.", "Five. ", [])),
+        (OPEN, "Hm.\n</think>\n</think>\n\nFive.", ("Hm.", "Five.", [])),
         (OPEN, "Hm, </thi", ("Hm, </thi", "", [])),
         (OPEN, "a</think>b</think>", ("a", "b</think>", [])),
         (OPTIONAL, "\n<think>\nHm.\n</think>\n\nFive.", ("Hm.", "Five.", [])),
@@ -60,7 +55,18 @@ def test_thoughts(thought, reply, want):
         "It ends with <tool_call>",
         f"Like so:\n```xml\n{XML}\n```",
         f"Write `{XML}` to call it.",
-        XML.replace("get_weather", "example"),
+        XML.replace("get_weather", "the tool's name"),
+        "<function=ping> is how it starts, and\n</function> how it ends.",
+        "It ends with </tool_call>.",
+        f"````md\nLike so:\n```xml\n{XML}\n```\n````\nSee?",
+        f"~~~\n```\n{XML}\n```\n~~~",
+        f"```\n``` no closer\n{XML}\n```",
+        f"```\n    ```\n{XML}\n```",
+        f"<details>\n```\n{XML}\n```\n</details>",
+        "- ```\n  " + XML.replace("\n", "\n  ") + "\n  ```",
+        "Like so:\n\n    " + XML.replace("\n", "\n    ") + "\n\nSee?",
+        f"```xml\n{XML}",
+        f"```\n{BARE}\n```",
     ],
 )
 def test_prose_about_calls_is_prose(prose):
@@ -71,6 +77,13 @@ def test_prose_about_calls_is_prose(prose):
     ("dialect", "reply", "text", "calls"),
     [
         (QwenXml, f"Checking. {XML}", "Checking.", [CALL]),
+        (QwenXml, f"Let me look.\n{BARE}", "Let me look.", [CALL]),
+        (QwenXml, f"Let me look. {BARE}", "Let me look.", [CALL]),
+        (QwenXml, f"{BARE}\n</tool_call>\n{XML}\n{BARE}\nDone.", "Done.", [CALL] * 3),
+        (QwenXml, f"````\n```\n````\n{XML}\nDone.", "````\n```\n````Done.", [CALL]),
+        (QwenXml, f"```a``` is a span.\n{XML}\nDone.", "```a``` is a span.Done.", [CALL]),
+        (QwenXml, f"Hm.\n</function>\n{XML}\nDone.</tool_call>", "Hm.Done.", [CALL]),
+        (QwenXml, f"<tool_call>\n<function=get_weather>{ARGUMENTS}</function>\n</tool_call>", "", [CALL]),
         (QwenXml, f"{XML}\nDone.", "Done.", [CALL]),
         (QwenXml, XML.removesuffix("</tool_call>"), "", [CALL]),
         (QwenXml, XML.replace("\n", ""), "", [CALL]),
@@ -83,6 +96,7 @@ def test_prose_about_calls_is_prose(prose):
         (Llama3, JSON.replace("arguments", "parameters").replace("3", '"3"'), "", [CALL]),
         (Llama3, f'{{"type": "function", {JSON[1:]}; {JSON}', "", [CALL, CALL]),
         (Llama3, '{"name": "Ann", "age": 3}', '{"name": "Ann", "age": 3}', []),
+        (Llama3, '{"name": "Ann"}', '{"name": "Ann"}', []),
         (Llama3, f"Send {JSON}", f"Send {JSON}", []),
         (Llama3, '{"na', '{"na', []),
         (MistralNamed, f'[TOOL_CALLS] [{JSON[:-1]}, "id": "abc"}}, {JSON}]', "", [CALL, CALL]),
@@ -116,6 +130,16 @@ def test_calls(dialect, reply, text, calls):
         ({"$ref": "#/$defs/word"}, "true", "true"),
         ({"$ref": "#/$defs/loop"}, "[1]", [1]),
         ({"type": "array"}, '[1, {"a": null}]', [1, {"a": None}]),
+        ({"type": "array"}, '[{"new": " a\nb\n\n"}]', [{"new": " a\nb\n\n"}]),
+        ({"type": "array"}, "[{'on': True, 'or': None, 'a': 'it\\'s'}]", [{"on": True, "or": None, "a": "it's"}]),
+        ({"type": "object"}, '{on: true, all: ["a\nb",],}', {"on": True, "all": ["a\nb"]}),
+        ({"type": "array"}, r'["\d+ C:\users", "\\d \/",]', ["\\d+ C:\\users", "\\d /"]),
+        ({"type": "array"}, '["say "hi" now"]', '["say "hi" now"]'),
+        ({"type": "array"}, '["a" "b"]', '["a" "b"]'),
+        ({"type": "array"}, "[1, 2", "[1, 2"),
+        ({"type": "array"}, "[NaN,]", "[NaN,]"),
+        ({"type": "array"}, "{'a': 1}", "{'a': 1}"),
+        ({"type": ["array", "string"]}, "[1,]", "[1,]"),
         (True, "hello", "hello"),
     ],
 )
@@ -123,6 +147,26 @@ def test_the_schema_types_a_bare_value(schema, written, value):
     tool = {"properties": {"x": schema}, "$defs": {"word": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}}
     reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
     assert parse(reply, schemas={"f": tool})[2] == [("f", json.dumps({"x": value}))]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "reply"),
+    [
+        (QwenXml, XML),
+        (QwenXml, BARE),
+        (QwenXml, f"<tool_call>{JSON}</tool_call>"),
+        (Llama3, JSON),
+        (MistralNamed, f"[TOOL_CALLS][{JSON}]"),
+        (MistralNamed, f"[TOOL_CALLS]get_weather[ARGS]{ARGUMENTS}"),
+    ],
+)
+def test_a_call_to_a_tool_that_was_not_offered_is_passed_on_unless_a_grammar_binds_the_reply(dialect, reply):
+    assert parse(reply, dialect(), schemas={"ping": {}}) == ("", "", [CALL])
+    assert parse(reply, dialect(), schemas={"ping": {}}, offered_only=True) == ("", reply, [])
+
+
+def test_an_example_at_the_token_limit_is_no_call():
+    assert parse(f"Write {XML}", is_cut=True) == ("", f"Write {XML}", [])
 
 
 def test_sloppy_json_strings_are_mended():
@@ -133,7 +177,7 @@ def test_sloppy_json_strings_are_mended():
 @pytest.mark.parametrize(("whole", "end"), [(XML, "</function>"), (f"<tool_call>\n{JSON}\n</tool_call>", "3}")])
 def test_a_call_that_is_cut_off_shows_no_markup_and_is_not_valid(whole, end):
     for length in range(len("<tool_call>"), len(whole)):
-        _, text, calls = parse(whole[:length])
+        _, text, calls = parse(whole[:length], is_cut=True)
         assert text == ""
         assert (calls == [CALL]) == (end in whole[:length])
         assert calls == [CALL] or not any(arguments.endswith("}") for _, arguments in calls)
