@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from htserve.checkpoint.files import Checkpoint, with_sidecar

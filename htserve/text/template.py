@@ -2,8 +2,10 @@
 
 import io
 import json
+import threading
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -19,9 +21,10 @@ from htserve.text.quoting import GUARD, unquote
 
 Turn = dict[str, Any]  # a message as templates read it
 
-MAX_RENDER_SECONDS = 10
+MAX_RENDER_SECONDS = 20
+QUICK_SECONDS = 0.5  # slower renders take turns, since each thread that spins keeps the GIL from all other work
 MAX_PROMPT_CHARS = 1 << 26  # twice what the largest request can become by quoting
-_DEADLINE = "render deadline"  # no template can spell a name with a space, or so assign to it
+_PACE = "render pace"  # no template can spell a name with a space, or so assign to it
 _REPEATING = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)  # every loop and recursion passes through one
 
 
@@ -33,11 +36,11 @@ class Template:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        environment.filters.update(tojson=_to_json, check_deadline=self._check_deadline)
+        environment.filters.update(tojson=_to_json, check_pace=_check_pace)
         environment.globals.update(token_names, raise_exception=_raise_exception, strftime_now=_strftime_now)
-        self._closed = False
+        self._slow_turn, self._closed = threading.Lock(), threading.Event()
         try:
-            self._template = environment.from_string(_with_deadline_checks(environment.parse(source)))
+            self._template = environment.from_string(_with_pace_checks(environment, source))
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
             fault = f"line {error.lineno}: {error.message}" if isinstance(error, jinja2.TemplateSyntaxError) else error
             raise UserError(f"the chat template is not valid Jinja ({fault}); give one with --chat-template") from None
@@ -47,31 +50,51 @@ class Template:
     ) -> str:
         """The prompt for the reply to `turns`. Its users' strings must have been quoted."""
         own = {"messages": turns, "tools": tools or None, "add_generation_prompt": True}
-        deadline = time.monotonic() + MAX_RENDER_SECONDS
         try:
-            return _joined(self._template.generate({**(variables or {}), **own, _DEADLINE: deadline}))
+            with closing(_Pace(self._slow_turn, self._closed)) as pace:
+                return _joined(self._template.generate({**(variables or {}), **own, _PACE: pace}))
         except Exception as error:  # a template can fail in any way that Python can
             reason = unquote(str(error))[:400]
             raise UserError(f"the model's chat template cannot take this conversation: {reason}") from None
 
     def close(self) -> None:
         """Fails the renders that are running, so that a server that is stopping need not wait for them."""
-        self._closed = True
+        self._closed.set()
 
-    @jinja2.pass_context
-    def _check_deadline(self, context: Context, _: None) -> None:
-        if self._closed:
+
+class _Pace:
+    """Holds one render to its time."""
+
+    def __init__(self, slow_turn: threading.Lock, closed: threading.Event) -> None:
+        self._slow_turn, self._closed = slow_turn, closed
+        self._start, self._has_turn = time.monotonic(), False
+
+    def check(self) -> None:
+        seconds = time.monotonic() - self._start
+        if self._closed.is_set():
             raise TimeoutError("the server is shutting down")
-        if time.monotonic() > context[_DEADLINE]:
+        if seconds > MAX_RENDER_SECONDS:
             raise TimeoutError(f"it has not finished within {MAX_RENDER_SECONDS} seconds")
+        if seconds > QUICK_SECONDS and not self._has_turn:
+            self._has_turn = self._slow_turn.acquire(timeout=MAX_RENDER_SECONDS - seconds)
+
+    def close(self) -> None:
+        if self._has_turn:
+            self._slow_turn.release()
 
 
-def _with_deadline_checks(tree: nodes.Template) -> nodes.Template:
-    """A thread cannot be stopped from outside, so each body that can run again and again starts by asking."""
+@jinja2.pass_context
+def _check_pace(context: Context, _: None) -> None:
+    context[_PACE].check()
+
+
+def _with_pace_checks(environment: jinja2.Environment, source: str) -> nodes.Template:
+    """A thread cannot be stopped from outside, so each body that can run again and again starts with a check."""
+    tree = environment.parse(source)
     for node in list(tree.find_all(_REPEATING)):
         assert isinstance(node, _REPEATING)
-        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_deadline", [], [], None, None))
-        node.body.insert(0, check.set_lineno(node.lineno).set_environment(tree.environment))
+        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_pace", [], [], None, None))
+        node.body.insert(0, check.set_lineno(node.lineno).set_environment(environment))
     return tree
 
 

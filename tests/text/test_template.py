@@ -1,6 +1,7 @@
 """A template is another's program: it is stopped when it runs away, and tried before it replaces the model's."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +34,19 @@ def test_a_template_that_writes_without_end_is_stopped():
     template = Template(LOOPS.replace("{% endfor %}", "{{ a.content }}{% endfor %}", 1), {})
     with pytest.raises(UserError, match="writes more than 67,108,864 characters"):
         template.render([{"role": "user", "content": "a" * 100_000}] * 60)
+
+
+def test_slow_renders_take_turns(monkeypatch):
+    monkeypatch.setattr(module, "QUICK_SECONDS", 0)
+    template, seen = Template("{% for _ in messages %}{{ note(name) }}{% endfor %}", {}), []
+
+    def note(name):
+        seen.append(name)
+        time.sleep(0.001)  # lets the other thread run
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda name: template.render(TURNS, None, {"note": note, "name": name}), "ab"))
+    assert "".join(seen) in ("a" * 60 + "b" * 60, "b" * 60 + "a" * 60)
 
 
 def test_closing_ends_a_render():
