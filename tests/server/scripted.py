@@ -17,7 +17,7 @@ from htserve.engine import Engine
 from htserve.messages import Arrivals, Cancel, Control, Done, Load, Logprobs, Output, Progress, Ready
 from htserve.planning import Options, make_plan
 from htserve.server.app import make_app
-from htserve.server.run import HttpServer
+from htserve.server.connections import HttpServer
 from htserve.server.service import Service
 from htserve.server.settings import recommended_sampling
 from htserve.text.chat import Chat
@@ -150,7 +150,7 @@ def scripted_front(model, api_key=None, allowed_hosts=(), port=0):
     listener = socket.create_server(("127.0.0.1", port), backlog=512)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     front = Front(model, f"http://127.0.0.1:{listener.getsockname()[1]}", api_key)
-    server = HttpServer(make_app(front.service, "127.0.0.1", api_key, allowed_hosts))
+    server = front.server = HttpServer(make_app(front.service, "127.0.0.1", api_key, allowed_hosts))
 
     async def serve():
         await front.engine.start()
