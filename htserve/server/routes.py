@@ -1,6 +1,5 @@
 """The routes that generate nothing. Of these only `/wake` wakes the server."""
 
-import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
@@ -59,9 +58,9 @@ async def model(name: str, service: Served) -> Response:
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeRequest))
 async def tokenize(request: Request, service: Served) -> Response:
-    body, encode = await read_body(request, TokenizeRequest), service.tokenizer.encode
+    body = await read_body(request, TokenizeRequest)
     try:
-        tokens = await asyncio.to_thread(encode, body.prompt, add_bos=body.add_special_tokens, limit=MAX_COUNTED_TOKENS)
+        tokens = await service.tokenize(body.prompt, add_bos=body.add_special_tokens)
     except PromptTooLong as error:  # this limit is not the context's
         raise UserError(str(error)) from None
     return Json({"tokens": tokens})
@@ -70,7 +69,7 @@ async def tokenize(request: Request, service: Served) -> Response:
 @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
 async def detokenize(request: Request, service: Served) -> Response:
     body = await read_body(request, DetokenizeRequest)
-    return Json({"prompt": await asyncio.to_thread(service.tokenizer.decode, body.tokens)})
+    return Json({"prompt": await service.detokenize(body.tokens)})
 
 
 @router.post("/sleep")

@@ -1,9 +1,7 @@
 """The one path from a request, of any protocol, to the engine."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, NamedTuple
 
 from fastapi import Depends, Request
@@ -11,10 +9,11 @@ from fastapi import Depends, Request
 from htserve.engine import Engine
 from htserve.errors import UserError
 from htserve.messages import Constraint, Sampling, Submit
+from htserve.server.lanes import Lane
 from htserve.server.meter import Meter
 from htserve.server.reply import Reply
 from htserve.server.settings import Settings
-from htserve.text.chat import Chat, Prompt
+from htserve.text.chat import Chat
 from htserve.text.conversation import Conversation, OutputFormat
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.reply import ReplyParser
@@ -40,10 +39,11 @@ class Service:
         self.meter = Meter(engine)
         self._chat, self._defaults = chat, defaults
         self._max_prompt = engine.plan.context_length - 1
-        self._grammar_threads = ThreadPoolExecutor()  # these may queue for trials, which must hold up no other request
+        self._plain_lane, self._grammar_lane, self._counting_lane = Lane(), Lane(), Lane()
 
     async def chat(self, protocol: str, conversation: Conversation, settings: Settings) -> Reply:
-        prompt = await self._prepare(conversation, self._max_prompt)
+        lane = self._grammar_lane if conversation.promises_a_form else self._plain_lane
+        prompt = await lane.run(conversation, lambda: self._chat.prepare(conversation, self._max_prompt))
 
         def readers() -> tuple[Detokenizer, ReplyParser]:
             return prompt.detokenizer(settings.stop), prompt.parser()
@@ -64,16 +64,21 @@ class Service:
             constraint = self._chat.constrain(output_format) if output_format else None
             return [_Job(self._prompt_tokens(prompt), [], constraint, readers) for prompt in prompts]
 
-        threads = self._grammar_threads if output_format else None
-        jobs = await asyncio.get_running_loop().run_in_executor(threads, prepare)
+        jobs = await (self._grammar_lane if output_format else self._plain_lane).run(prompts, prepare)
         return await self._start("completions", jobs, settings)
 
     async def count(self, conversation: Conversation) -> int:
-        return len((await self._prepare(conversation, MAX_COUNTED_TOKENS)).tokens)
+        return await self._counting_lane.run(
+            conversation, lambda: len(self._chat.prepare(conversation, MAX_COUNTED_TOKENS).tokens)
+        )
 
-    async def _prepare(self, conversation: Conversation, limit: int) -> Prompt:
-        threads = self._grammar_threads if conversation.promises_a_form else None
-        return await asyncio.get_running_loop().run_in_executor(threads, self._chat.prepare, conversation, limit)
+    async def tokenize(self, text: str, *, add_bos: bool) -> list[int]:
+        return await self._counting_lane.run(
+            text, lambda: self.tokenizer.encode(text, add_bos=add_bos, limit=MAX_COUNTED_TOKENS)
+        )
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return await self._counting_lane.run(tokens, lambda: self.tokenizer.decode(tokens))
 
     def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
         tokens = self.tokenizer.encode(prompt, limit=self._max_prompt) if isinstance(prompt, str) else prompt

@@ -5,7 +5,6 @@ import json
 import logging
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -13,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from htserve.engine import MAX_WAITING
 from htserve.messages import Loading
+from htserve.server.lanes import LONG_CHARS, N_SHORT_THREADS
 from tests.server.scripted import N_CACHED, wait_until
 
 
@@ -54,7 +54,7 @@ def test_a_full_queue_refuses_the_whole_request_and_then_recovers(front):
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
 def test_grammars_that_wait_for_their_trials_hold_up_no_other_request(front, monkeypatch, path):
-    n_threads, waiting, tried = ThreadPoolExecutor()._max_workers, [], threading.Event()
+    n_threads, waiting, tried = N_SHORT_THREADS, [], threading.Event()
     messages = [{"role": "user", "content": "Hi"}]
 
     def fault(_, grammar):
@@ -69,6 +69,33 @@ def test_grammars_that_wait_for_their_trials_hold_up_no_other_request(front, mon
             stack.enter_context(send(front, path, messages=messages, regex="a"))
         wait_until(lambda: len(waiting) == n_threads)
         assert front.http.post(path, json={"prompt": "Hi", "messages": messages}).is_success
+
+
+def test_long_texts_are_counted_one_at_a_time_and_hold_up_no_other_request(front, monkeypatch):
+    encode, counting, finish = front.tokenizer.encode_quoted, [], threading.Event()
+
+    def slow_for_long_texts(text, *places, **options):
+        if len(text) > LONG_CHARS:
+            counting.append(text)
+            finish.wait()
+        return encode(text, *places, **options)
+
+    def messages(text):
+        return [{"role": "user", "content": text}]
+
+    monkeypatch.setattr(front.tokenizer, "encode_quoted", slow_for_long_texts)
+    with ExitStack() as stack:
+        stack.callback(finish.set)
+        long = {"messages": messages("word " * 15_000), "prompt": "word " * 15_000}
+        links = [
+            stack.enter_context(send(front, path, **long)) for path in ["/v1/messages/count_tokens", "/tokenize"] * 3
+        ]
+        wait_until(lambda: counting)
+        for path in "/v1/messages/count_tokens", "/v1/chat/completions", "/tokenize":
+            assert front.http.post(path, json={"messages": messages("Hi"), "prompt": "Hi"}).is_success
+        assert len(counting) == 1
+        finish.set()
+        assert [link.getresponse().status for link in links] == [200] * 6
 
 
 def test_comments_keep_a_silent_stream_alive(front, monkeypatch):
