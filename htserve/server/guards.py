@@ -43,18 +43,22 @@ class SiteGuard:
 
 
 class KeyGuard:
-    """Wants the key on every route but health: as a bearer token, as `x-api-key`, or as a browser's password."""
+    """Wants the key as a bearer token, as `x-api-key`, or as the password of Basic authentication."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, answer = scope["path"], self._app
-        if path != "/health" and not any(hmac.compare_digest(key, self._key) for key in _keys(Headers(scope=scope))):
+        if not _is_public(path) and not any(hmac.compare_digest(key, self._key) for key in _keys(Headers(scope=scope))):
             message = "The API key is missing or wrong. Send the one given to --api-key as 'Authorization: Bearer KEY'."
-            challenge = 'Basic realm="htserve", charset="UTF-8"' if path == "/" else "Bearer"
-            answer = ApiError(401, message, code="invalid_api_key").response(path, {"WWW-Authenticate": challenge})
+            answer = ApiError(401, message, code="invalid_api_key").response(path, {"WWW-Authenticate": "Bearer"})
         await answer(scope, receive, send)
+
+
+def _is_public(path: str) -> bool:
+    """The page's files are the same on every server, and must load before the page can ask for the key."""
+    return path in ("/health", "/") or path.startswith("/page/")
 
 
 def _keys(headers: Headers) -> list[bytes]:

@@ -146,21 +146,20 @@ def guarded(model):
         yield front
 
 
-def test_the_key_guards_every_route_but_health(guarded):
+def test_the_key_guards_every_route_but_health_and_the_pages_files(guarded):
     paths = guarded.http.get("/openapi.json", headers={"x-api-key": "secret"}).json()["paths"]
     assert set(GENERATING) < set(paths)
-    for path in [*paths, "/", "/page/chat.js", "/openapi.json", "/health/"]:
+    for path in [*paths, "/", "/page/chat.js", "/markdown", "/openapi.json", "/health/"]:
         method = next(iter(paths.get(path, ["get"])))
         for wrong in ({}, {"Authorization": "Bearer secre"}, {"Authorization": "Basic ="}, {"x-api-key": b"s\xe9cret"}):
             status = guarded.http.request(method, path, json=HI, headers=wrong).status_code
-            assert status == (200 if path == "/health" else 401), path
+            assert status == (200 if path in ("/health", "/", "/page/chat.js") else 401), path
 
 
 def test_each_kind_of_client_can_give_the_key(guarded):
     assert guarded.openai.models.list().data[0].id == "scripted"
     assert guarded.anthropic.messages.count_tokens(model="any", messages=HI["messages"]).input_tokens
-    assert guarded.http.get("/").headers["WWW-Authenticate"].startswith("Basic")
-    assert guarded.http.get("/", auth=("anyone", "secret")).is_success
+    assert guarded.http.get("/status", auth=("anyone", "secret")).is_success
 
 
 @pytest.mark.parametrize(

@@ -1,79 +1,37 @@
-import { byId, call, element } from "./common.js";
+// A chat is a tree of messages, so that an edit or a retry adds a version and erases nothing.
+//
+//   chat      { id, updatedAt, messages, leaf }: `leaf` is the id of the last message on screen
+//   message   { id, parent, role, content }: `id` is its index in `messages`, and a first question's `parent` is null
+//   question  also { images }, as data URLs
+//   reply     also what replies.js records. Each question has at least one, so along a branch the two take turns.
 
-const log = byId("log");
-let messages = [];
-let running = null; // the AbortController of the reply being written
-
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (unfinished + read.value).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
-  }
+export function newChat() {
+  const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36); // randomUUID needs HTTPS
+  return { id, updatedAt: Date.now(), messages: [], leaf: null };
 }
 
-function describe(usage, firstSeconds, allSeconds) {
-  const facts = [`${usage.completion_tokens} tokens`, `first after ${firstSeconds.toFixed(2)} s`];
-  if (usage.completion_tokens > 1) {
-    facts.push(`${Math.round((usage.completion_tokens - 1) / (allSeconds - firstSeconds))} a second`);
-  }
-  facts.push(`${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`);
-  return facts.join(" · ");
+/** Adds a message below the one with the id `parent`, and shows its branch. */
+export function add(chat, parent, fields) {
+  const message = { ...fields, id: chat.messages.length, parent };
+  chat.messages.push(message);
+  Object.assign(chat, { leaf: message.id, updatedAt: Date.now() });
+  return message;
 }
 
-async function ask(content) {
-  const [thought, answer, note] = ["thought", "answer", "usage"].map((name) => element("p", name));
-  log.append(element("p", "user", content), element("div", "reply", thought, answer, note));
-  log.scrollTop = log.scrollHeight;
-
-  const history = messages;
-  const question = { role: "user", content };
-  const body = { messages: [...history, question], stream: true, stream_options: { include_usage: true } };
-  if (!byId("think").checked) body.reasoning_effort = "none";
-  const start = performance.now();
-  let first;
-  try {
-    const request = { method: "POST", body: JSON.stringify(body), signal: running.signal };
-    for await (const chunk of chunks(await call("v1/chat/completions", request))) {
-      if (chunk.error) throw new Error(chunk.error.message);
-      const seconds = (performance.now() - start) / 1000;
-      const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      const delta = chunk.choices[0]?.delta ?? {};
-      first ??= seconds;
-      if (delta.reasoning_content) thought.append(delta.reasoning_content);
-      if (delta.content) answer.append(delta.content);
-      if (chunk.usage) note.append(describe(chunk.usage, first, seconds));
-      if (following) log.scrollTop = log.scrollHeight;
-    }
-  } catch (error) {
-    if (error.name !== "AbortError") note.replaceWith(element("p", "error", error.message));
-  }
-  if (answer.textContent) history.push(question, { role: "assistant", content: answer.textContent });
+/** The messages from the first down to the one with this id. */
+export function branch(chat, id = chat.leaf) {
+  const messages = [];
+  for (; id !== null; id = chat.messages[id].parent) messages.push(chat.messages[id]);
+  return messages.reverse();
 }
 
-byId("composer").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (running) return running.abort();
-  const content = byId("prompt").value.trim();
-  if (!content) return;
-  byId("prompt").value = "";
-  byId("send").textContent = "Stop";
-  running = new AbortController();
-  await ask(content);
-  running = null;
-  byId("send").textContent = "Send";
-});
+export const versionsOf = (chat, message) => chat.messages.filter((other) => other.parent === message.parent);
 
-byId("prompt").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) byId("composer").requestSubmit();
-});
+/** Shows this message, and the newest version of each one after it. */
+export function showVersion(chat, message) {
+  chat.leaf = message.id;
+  const newestChild = () => chat.messages.findLast((other) => other.parent === chat.leaf);
+  for (let child = newestChild(); child; child = newestChild()) chat.leaf = child.id;
+}
 
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  log.replaceChildren();
-});
+export const titleOf = (chat) => branch(chat)[0].content.trim().slice(0, 80) || "An image";

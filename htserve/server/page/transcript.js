@@ -1,0 +1,51 @@
+// The open chat's messages.
+
+import { branch } from "./chat.js";
+import { currentChat } from "./current.js";
+import { button, byId, element } from "./dom.js";
+import { on } from "./events.js";
+import { QuestionView } from "./question.js";
+import { ReplyView } from "./reply.js";
+import { chats } from "./storage.js";
+
+const log = byId("log");
+const views = new WeakMap();
+
+const divider = element(
+  "div.divider",
+  element("p", "The model no longer reads the messages above, which did not fit its context."),
+  button(".plain", "Put them back", putBack),
+);
+
+function putBack() {
+  const chat = currentChat();
+  chat.messages[chat.leaf].nLeftOut = 0; // the next reply starts from this
+  chats.set(chat.id, chat);
+}
+
+function viewOf(chat, message) {
+  if (!views.has(message)) {
+    views.set(message, new (message.role === "user" ? QuestionView : ReplyView)(chat, message));
+    views.get(message).node.id = `message-${message.id}`;
+  }
+  return views.get(message);
+}
+
+function draw() {
+  const chat = currentChat();
+  const messages = chat ? branch(chat) : [];
+  const nLeftOut = messages.at(-1)?.nLeftOut;
+  const nodes = messages.map((message, place) => {
+    const view = viewOf(chat, message);
+    view.draw();
+    view.node.classList.toggle("left-out", place < nLeftOut);
+    return view.node;
+  });
+  if (nLeftOut) nodes.splice(nLeftOut, 0, divider);
+  for (const node of [...log.children]) if (!nodes.includes(node)) node.remove();
+  nodes.forEach((node, place) => log.children[place] === node || log.insertBefore(node, log.children[place] ?? null));
+  byId("welcome").hidden = Boolean(chat);
+}
+
+on(["open", "chats", "status", "preferences"], draw);
+on(["reply"], (reply) => views.get(reply)?.draw());

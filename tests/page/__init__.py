@@ -1,0 +1,1 @@
+"""The page at `/`, in headless Chromium over the scripted ranks."""
