@@ -64,11 +64,21 @@ class Cancel(Message, frozen=True):
 Action = Literal["sleep", "wake", "hibernate", "shutdown"]
 
 
+class Stamp(Struct, frozen=True):
+    """Changes whenever a file's content does, since no program can set a ctime. Manifests on disk hold these too."""
+
+    inode: int
+    n_bytes: int
+    mtime_ns: int
+    ctime_ns: int
+
+
 class Control(Message, frozen=True):
     """Carried out by every rank once running requests have finished. Rank 0 answers with `Done`."""
 
     id: int
     action: Action
+    stamps: list[Stamp] = []  # under which the model's files are known to hold what they held at the start
 
 
 # Ranks to the front
@@ -135,6 +145,7 @@ class Load(Struct, frozen=True):
     waiting: int = 0
     used_pages: int = 0
     cached_pages: int = 0
+    evicted_pages: int = 0  # since the cache was last filled, at the start or on waking
     preempted: int = 0
     drafted: int = 0
     accepted: int = 0

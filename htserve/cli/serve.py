@@ -67,7 +67,7 @@ def serve(flags: Namespace) -> None:
     app = make_app(service, flags.host, flags.api_key, flags.allow_host)
     url = _url(listener)
     print_plan(planned, Console())
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
     log.info("Listening on %s", url)
     if not flags.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:

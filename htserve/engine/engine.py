@@ -3,16 +3,22 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from msgspec.structs import replace
+from zmq import ZMQError
 
 from htserve.engine.generation import Generation, QueueFull, Unavailable
+from htserve.engine.journal import Journal
+from htserve.engine.pinning import PinnedModel
 from htserve.engine.ranks import Ranks
 from htserve.errors import UserError
+from htserve.hibernate.store import Store
 from htserve.messages import Action, Arrivals, Cancel, Control, Done, Load, Loading, Notice, Progress, Ready, Submit
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import ToFront
@@ -20,6 +26,9 @@ from htserve.runtime.channel import ToFront
 MAX_WAITING = 256  # requests beyond those that are running
 MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
+BACKOFF_SECONDS = 3.0  # after a restart that failed, times the restarts so far
+FAILED_WAKE_SECONDS = 30.0  # for so long it counts as a fault; a proxy that heeds that must get to try again
+VERDICT_SECONDS = 0.5  # `fault` waits no longer for a hash
 
 State = Literal["loading", "ready", "asleep"]
 
@@ -37,6 +46,8 @@ class Engine:
         self.loading: dict[int, Loading] = {}  # each rank's latest report
         self.load = Load()
 
+        store = Store(hibernate_dir) if hibernate_dir else None
+        self._model, self._journal = PinnedModel(plan, store), Journal(plan.page_tokens, store)
         self._sleep_idle_seconds = sleep_idle_seconds
         self._ranks: Ranks | None = None
         self._ids = itertools.count()
@@ -44,9 +55,12 @@ class Engine:
         self._held: dict[int, Submit] = {}  # of those, the ones not yet sent, as while the ranks load or wake
         self._answers: dict[int, asyncio.Future[None]] = {}
         self._turn = asyncio.Lock()  # held while the ranks change state; requests queue behind it
-        self._settled = asyncio.Event()  # the ranks have loaded, or never will
+        self._settled = asyncio.Event()  # the ranks have loaded, or none are being started
         self._given_up = asyncio.Event()
         self._end: str | None = None  # why nothing will be served any more
+        self._resting = False  # it went to sleep, and no ranks have been ready since
+        self._last_failure = ""  # why the latest ranks were lost
+        self._failed_wake = "", -math.inf  # why, and when
         self._ready_at: float | None = None
         self._active_at = time.monotonic()
         self._earlier_load = Load()  # the totals of ranks that are gone
@@ -58,15 +72,18 @@ class Engine:
 
     def spawn(self) -> None:
         """Starts the processes, so that they load while the caller does its own imports."""
-        self._ranks = self._ranks or Ranks(self.plan, self.hibernate_dir)
+        try:
+            self._ranks = self._ranks or Ranks(self.plan, self.hibernate_dir)
+        except (OSError, ZMQError) as error:
+            raise UserError(f"The ranks cannot start: {error}.") from None
 
     async def start(self) -> None:
         """Returns once the ranks are ready. Raises `UserError` with the reason if they fail first."""
-        self.spawn()
         self._run(self._supervise())
         await self._settled.wait()
         if self._end:
             raise UserError(self._end)
+        self._model.start_hashing()  # only now, so that it takes no time from loading
         if self._sleep_idle_seconds is not None:
             self._run(self._sleep_when_idle(self._sleep_idle_seconds))
 
@@ -76,16 +93,26 @@ class Engine:
         assert self._end
         return self._end
 
+    async def fault(self) -> str | None:
+        """Why a server that sleeps would fail to wake, as far as that is known."""
+        if self.state != "asleep":
+            return None
+        reason, failed_at = self._failed_wake
+        return reason if time.monotonic() < failed_at + FAILED_WAKE_SECONDS else await self._model_fault()
+
     async def stop(self) -> None:
-        """Ends the requests, parks if there is a folder for it, and leaves no process. Cancel it to skip parking."""
-        parks = self.hibernate_dir and self.state != "loading" and not self._end
+        """Ends the requests, parks if there is a folder for it, and leaves no process.
+
+        Raises `UserError` at the end if the parking failed. Cancel it to skip the parking.
+        """
+        parks = self.hibernate_dir and self._ranks and self.state != "loading" and not self._end
         self._refuse_all("The server is shutting down.")
         try:
             if parks:
                 async with self._turn:
                     await self._order("shutdown")
         except Unavailable as error:
-            log.warning("Could not park: %s", error)
+            raise UserError(f"The server stopped without parking. {error}") from None
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -128,28 +155,67 @@ class Engine:
         await asyncio.shield(in_turn())  # the ranks go through with it even if the caller leaves
 
     async def _reach(self, action: Action) -> None:
+        await self._settle()
+        if action == "wake":
+            await self._wake()
+        elif action == "hibernate" or self.state != "asleep":
+            if not self._ranks:
+                await self._wake()
+            await self._order(action)
+        self._active_at = time.monotonic()
+
+    async def _settle(self) -> None:
         while not self._settled.is_set():
             await self._settled.wait()
         if self._end:
             raise Unavailable(self._end)
-        goal: State = "ready" if action == "wake" else "asleep"
-        if self.state != goal or action == "hibernate":
-            await self._order(action)
-            if self.state == "loading":
-                raise Unavailable("The ranks are restarting.")
-            self.state = goal
-        self._active_at = time.monotonic()
+
+    async def _wake(self) -> None:
+        if self.state == "ready":
+            return
+        try:
+            await (self._order("wake") if self._ranks else self._replace_lost_ranks())
+        except Unavailable as error:
+            if not await self._model_fault():  # that one is known to last, and known when it ends
+                self._failed_wake = str(error), time.monotonic()
+            raise
+        self._failed_wake = "", -math.inf
+
+    async def _replace_lost_ranks(self) -> None:
+        async with self._journal.recording("wake"):
+            self.state = "loading"
+            self._settled.clear()
+            self._run(self._supervise())
+            await self._settle()
+            if self._resting:
+                raise Unavailable(self._last_failure)
 
     async def _order(self, action: Action) -> None:
-        if not self._ranks or self.state == "loading":
-            raise Unavailable("The ranks are restarting.")
-        control = Control(next(self._ids), action)
-        answer = self._answers[control.id] = asyncio.get_running_loop().create_future()
-        self._ranks.send(control)
-        try:
-            await answer
-        finally:
-            del self._answers[control.id]
+        with suppress(UserError):  # whether they can do without the model's files is for the ranks to say
+            await self._model.verify()
+        async with self._journal.recording(action):
+            if not (ranks := self._ranks) or self.state == "loading":
+                raise Unavailable(self._last_failure)
+            control = Control(next(self._ids), action, self._model.stamps)
+            answer = self._answers[control.id] = asyncio.get_running_loop().create_future()
+            ranks.send(control)
+            try:
+                await answer
+            finally:
+                del self._answers[control.id]
+            if self._ranks is not ranks:
+                raise Unavailable(self._last_failure)
+            self._resting = action != "wake"
+            self.state = "asleep" if self._resting else "ready"
+
+    async def _model_fault(self) -> str | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(VERDICT_SECONDS):
+                try:
+                    await self._model.verify()
+                except UserError as error:
+                    return None if self._ranks and await self._model.is_parked() else str(error)
+        return None
 
     async def _release_held(self) -> None:
         async with self._turn:
@@ -170,6 +236,7 @@ class Engine:
                     self._active_at = time.monotonic()
                 elif time.monotonic() >= self._active_at + seconds:
                     self._active_at = time.monotonic()
+                    log.info("No request has come for %g s.", seconds)
                     try:
                         await self._reach("sleep")
                     except Unavailable as error:
@@ -197,29 +264,50 @@ class Engine:
         self._fail(list(self._generations), reason)
         self._settled.set()
 
+    def _give_up(self, reason: str) -> None:
+        self._refuse_all(reason)
+        self._given_up.set()
+
     # The ranks
 
     async def _supervise(self) -> None:
+        """Replaces ranks that fail, unless the server sleeps: new ones would take the cards that it has handed back."""
         n_restarts = 0
         while True:
-            assert self._ranks
-            reason = await self._ranks.watch(self._receive, lambda: len(self._generations) > len(self._held))
-            if self._ready_at is not None and time.monotonic() - self._ready_at > HEALTHY_SECONDS:
+            reason = await self._run_ranks()
+            ready_at = self._ready_at
+            if ready_at is not None and time.monotonic() - ready_at > HEALTHY_SECONDS:
                 n_restarts = 0
             await self._drop_ranks(reason)
             if self._end:
                 return
-            if self.boot is None or n_restarts == MAX_RESTARTS:
-                self._refuse_all(reason if self.boot is None else f"The ranks keep failing. {reason}")
-                self._given_up.set()
+            if self._resting:
+                log.error("%s The server stays asleep, and starts new ranks when it wakes.", reason)
+                self._settled.set()
                 return
+            if self.boot is None or n_restarts == MAX_RESTARTS:
+                self._give_up(reason if self.boot is None else f"The ranks keep failing. {reason}")
+                return
+            log.error("%s Restarting the ranks (%d of %d).", reason, n_restarts + 1, MAX_RESTARTS)
+            if ready_at is None:
+                await asyncio.sleep(n_restarts * BACKOFF_SECONDS)
             n_restarts += 1
-            log.error("%s Restarting the ranks (%d of %d).", reason, n_restarts, MAX_RESTARTS)
-            self.spawn()
+
+    async def _run_ranks(self) -> str:
+        """Starts them, unless `spawn` has, and returns why they failed."""
+        try:
+            if not self._ranks:
+                await self._model.verify()
+                self.spawn()
+            assert self._ranks
+            return await self._ranks.watch(self._receive, lambda: len(self._generations) > len(self._held))
+        except UserError as error:
+            return str(error)
 
     async def _drop_ranks(self, reason: str) -> None:
         ranks, self._ranks = self._ranks, None
-        self.state, self.loading, self._ready_at = "loading", {}, None
+        self.state = "asleep" if self._resting else "loading"
+        self.loading, self._ready_at, self._last_failure = {}, None, reason
         self.load = self._earlier_load = replace(self.load, running=0, waiting=0, used_pages=0, cached_pages=0)
         if not self._end:
             self._settled.clear()
@@ -234,6 +322,7 @@ class Engine:
         match message:
             case Progress():
                 self.load = _with_totals(message.load, self._earlier_load)
+                self._journal.follow(message.load)
                 for output in message.outputs:
                     if generation := self._generations.get(output.id):
                         generation.deliver(output)
@@ -248,7 +337,8 @@ class Engine:
             case Loading():
                 self.loading[message.rank] = message
             case Ready():
-                self.state, self.boot = "ready", message.boot
+                self._model.require_untouched()  # or else they may have loaded another
+                self.state, self.boot, self._resting = "ready", message.boot, False
                 self._ready_at = self._active_at = time.monotonic()
                 self._settled.set()
             case Notice():
@@ -257,7 +347,14 @@ class Engine:
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        """Without one of its tasks the server would only seem to run."""
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("The engine failed.", exc_info=error)
+            self._give_up(f"The engine failed: {error!r}.")
 
 
 def _with_totals(load: Load, earlier: Load) -> Load:

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import zmq
@@ -33,33 +34,27 @@ log = logging.getLogger("htserve")
 
 class Ranks:
     def __init__(self, plan: Plan, hibernate_dir: Path | None) -> None:
+        """Raises `OSError` or `ZMQError` if the system refuses, and then leaves nothing behind."""
         self._plan = plan
         fits = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_DIR_BYTES
         self._folder = Path(tempfile.mkdtemp(prefix="htserve-", dir=None if fits else "/tmp"))
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._context = zmq.Context()
         self._kill = weakref.finalize(self, _kill, self._processes, self._folder)  # at the latest when Python exits
-
-        (self._folder / PLAN_FILE).write_bytes(msgpack.encode(plan))
-        for rank in plan.ranks:
-            arguments = [
-                str(value) for value in (os.getpid(), self._folder, rank.index, hibernate_dir) if value is not None
-            ]
-            self._processes.append(
-                subprocess.Popen(
-                    [*RANK_COMMAND, *arguments],
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _environment(plan, rank),
-                    stdin=subprocess.DEVNULL,
-                    process_group=0,  # out of Ctrl-C's reach
-                )
-            )
-        self._leader = Outbox(self._context, self._folder, rank_name(0))
-        self._inbox = zmq.asyncio.Context.shadow(self._context).socket(zmq.PULL)
-        self._inbox.bind(address(self._folder, FRONT))
+        with ExitStack() as on_failure:
+            on_failure.callback(self._kill)
+            (self._folder / PLAN_FILE).write_bytes(msgpack.encode(plan))
+            self._processes.extend(_spawn(plan, rank, self._folder, hibernate_dir) for rank in plan.ranks)
+            self._context = zmq.Context()
+            on_failure.callback(self._context.destroy, linger=0)
+            self._leader = Outbox(self._context, self._folder, rank_name(0))
+            self._inbox = zmq.asyncio.Context.shadow(self._context).socket(zmq.PULL)
+            on_failure.callback(self._inbox.close, linger=0)
+            self._inbox.bind(address(self._folder, FRONT))
+            on_failure.pop_all()
 
         # Silences are counted in ticks rather than read off a clock: a front that was suspended blames no rank.
         self._silences = [0.0] * len(plan.ranks)
-        self._max_silence = LOADING_SILENCE_SECONDS
+        self._is_ready = False
         self._since_progress = 0.0
 
     @property
@@ -102,7 +97,7 @@ class Ranks:
                     return message.reason
                 case Ready():
                     self._silences = [0.0] * len(self._silences)
-                    self._max_silence = SILENCE_SECONDS
+                    self._is_ready = True
                 case Progress():
                     self._since_progress = 0.0
             receive(message)
@@ -112,10 +107,13 @@ class Ranks:
             await asyncio.sleep(TICK_SECONDS)
             if death := self._death():
                 return death
+            if not self._is_ready and not self._folder.exists():  # later, all sockets are connected
+                return f"The ranks cannot start: {self._folder} was removed."
+            max_silence = SILENCE_SECONDS if self._is_ready else LOADING_SILENCE_SECONDS
             for rank in range(len(self._silences)):
                 self._silences[rank] += TICK_SECONDS
-                if self._silences[rank] > self._max_silence:
-                    return f"Rank {rank} stalled: it has not answered for {self._max_silence:.0f} s."
+                if self._silences[rank] > max_silence:
+                    return f"Rank {rank} stalled: it has not answered for {max_silence:.0f} s."
             self._since_progress = self._since_progress + TICK_SECONDS if has_work() else 0.0
             if self._since_progress > STALL_SECONDS:
                 if self._plan.device == "cuda":
@@ -130,6 +128,16 @@ class Ranks:
             if code is not None:
                 return f"Rank {rank} died ({signal.strsignal(-code) if code < 0 else f'exit status {code}'})."
         return None
+
+
+def _spawn(plan: Plan, rank: RankPlan, folder: Path, hibernate_dir: Path | None) -> subprocess.Popen[bytes]:
+    arguments = [str(value) for value in (os.getpid(), folder, rank.index, hibernate_dir) if value is not None]
+    return subprocess.Popen(
+        [*RANK_COMMAND, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _environment(plan, rank),
+        stdin=subprocess.DEVNULL,
+        process_group=0,  # out of Ctrl-C's reach
+    )
 
 
 def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from htserve.checkpoint.tiles import REPACK_VERSION
 from htserve.errors import UserError
 from htserve.hibernate.hashing import value_hash
+from htserve.messages import Stamp
 from htserve.planning.plan import Layout, Plan, RankPlan, Sharing, Span
 
 BLOB_NAME = r"\A[\w-]+\.[0-9a-f]{16}\.(weights|pages|slots|tree|draft)\Z"  # owner, a random tag, kind
@@ -27,15 +28,6 @@ class Blob(Struct, frozen=True):
     name: Annotated[str, Meta(pattern=BLOB_NAME)]
     n_bytes: int
     hash: str
-
-
-class Stamp(Struct, frozen=True):
-    """Changes whenever a file's content does, since no program can set a ctime."""
-
-    inode: int
-    n_bytes: int
-    mtime_ns: int
-    ctime_ns: int
 
 
 class ModelFile(Struct, frozen=True):

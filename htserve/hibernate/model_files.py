@@ -5,18 +5,23 @@ from pathlib import Path
 
 from htserve.errors import UserError
 from htserve.hibernate.hashing import file_hash
-from htserve.hibernate.manifest import ModelFile, Stamp
+from htserve.hibernate.manifest import ModelFile
+from htserve.messages import Stamp
 
 
 class ModelFiles:
     def __init__(self, paths: Sequence[str]) -> None:
-        self._stamps = {path: _stamp(path) for path in map(Path, paths)}
+        self._stamps = {path: stamp_of(path) for path in map(Path, paths)}
+
+    def accept(self, stamps: Sequence[Stamp]) -> None:
+        """The front has found that under these stamps the files hold the same bytes."""
+        self._stamps.update(zip(self._stamps, stamps, strict=False))
 
     def require_unchanged(self) -> None:
         """Call it before reading them, and again after."""
         for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
-                raise UserError(f"{path} has changed since the server started. Restart the server.")
+            if stamp_of(path) != stamp:
+                raise changed(path)
 
     def identify(self, known: Iterable[ModelFile]) -> tuple[ModelFile, ...]:
         """Reads only the files whose stamps are not `known`."""
@@ -29,7 +34,11 @@ class ModelFiles:
         return files
 
 
-def _stamp(path: Path) -> Stamp:
+def changed(path: Path) -> UserError:
+    return UserError(f"{path} has changed since the server started. Restart the server, or put the file back.")
+
+
+def stamp_of(path: Path) -> Stamp:
     try:
         status = path.stat()
     except OSError as error:

@@ -145,6 +145,14 @@ class Store:
             for manifest in self.manifests()
         ]
 
+    def has_weights(self, identity: Identity) -> bool:
+        snapshot = self.snapshot(identity)
+        return any(
+            all(shard.weights and snapshot.holds(shard.weights) for shard in manifest.shards)
+            for manifest in self.manifests()
+            if manifest.identity == identity
+        )
+
     def splits(self, files: Sequence[Path]) -> list[Sharing]:
         """Of the snapshots whose model has files of these sizes, newest first. The ranks compare the content."""
         sizes = [file.stat().st_size for file in files]

@@ -88,6 +88,7 @@ def follow(plan: Plan, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
 def _carry_out(worker: Worker, control: Control, scheduler: Scheduler | None) -> str | None:
     """Returns why it could not be done. The ranks agree on that, and are then as they were before."""
     image = scheduler.export_cache() if scheduler else None
+    worker.model_files.accept(control.stamps)
     try:
         match control.action:
             case "sleep":

@@ -22,7 +22,7 @@ class Worker:
         self, plan: Plan, rank: int, folder: Path, hibernate_dir: Path | None, report: Callable[[Message], None]
     ) -> None:
         torch.set_grad_enabled(False)
-        model_files = ModelFiles(plan.files)
+        self.model_files = ModelFiles(plan.files)
         grammars = MaskFactory(Checkpoint.from_files(plan.files))
         gpu = Gpu() if plan.device == "cuda" else None
         self._world = connect(plan, rank, folder, gpu)
@@ -40,7 +40,7 @@ class Worker:
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
         grammars.wait()
-        self.residency = Residency(plan, model_files, memory, self._world, gpu, hibernate_dir, report)
+        self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
 
     def launch(self, step: Step) -> None:
         self._runner.launch(step)

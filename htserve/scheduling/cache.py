@@ -43,6 +43,7 @@ class PrefixCache:
         self.free_slots = list(reversed(range(n_slots)))
         self.idle: OrderedDict[Node, None] = OrderedDict()  # without users; oldest first, children before parents
         self.states: list[State] = []
+        self.n_evicted_pages = 0
         self._floor = 0
 
     @property
@@ -69,6 +70,7 @@ class PrefixCache:
         while len(lease.pages) < n_pages:
             if not self.free_pages:
                 self._cut(next(iter(self.idle)), 0)
+                self.n_evicted_pages += 1
             lease.pages.append(self.free_pages.pop())
 
     def publish(self, lease: Lease, tokens: list[int], length: int) -> None:

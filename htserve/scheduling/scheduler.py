@@ -68,6 +68,7 @@ class Scheduler:
             waiting=len(self.admission.waiting),
             used_pages=self._plan.n_pages - cache.n_available,
             cached_pages=len(cache.idle),
+            evicted_pages=cache.n_evicted_pages,
             preempted=self._n_preempted,
             drafted=self._n_drafted,
             accepted=self._n_accepted,

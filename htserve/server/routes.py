@@ -14,6 +14,7 @@ from htserve.server.status import loading_status, status_of
 from htserve.server.wire import Json
 from htserve.text.tokenizer import PromptTooLong
 
+CANNOT_WAKE = "The server cannot wake. POST /wake says why."  # the reason may name a path, and /health takes no key
 MODALITIES = {"input_modalities": ["text"], "output_modalities": ["text"]}  # as OpenRouter and llama-server put it
 
 router = APIRouter()
@@ -30,9 +31,11 @@ class DetokenizeRequest(Struct):
 
 @router.get("/health")
 async def health(service: Served) -> Response:
-    """200 once the server can serve, asleep included. Before that, 503 with its progress."""
+    """200 once the server can serve, asleep included. Otherwise 503, with its progress or why it cannot wake."""
+    fault = await service.engine.fault()
     loading = loading_status(service.engine)
-    return Json({"state": service.engine.state, "loading": loading}, 503 if loading else 200)
+    report = {"state": service.engine.state, "loading": loading} | ({"fault": CANNOT_WAKE} if fault else {})
+    return Json(report, 503 if loading or fault else 200)
 
 
 @router.get("/status")

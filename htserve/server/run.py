@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -15,14 +16,21 @@ from htserve.server.connections import HttpServer
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 DRAIN_SECONDS = 2
 
+log = logging.getLogger("htserve")
+
 
 async def run(app: FastAPI, engine: Engine, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Raises `UserError` if the ranks cannot start or keep failing. A second signal skips the parking."""
+    """Raises `UserError` if the ranks cannot start, keep failing or cannot park. A second signal skips the parking."""
     main = asyncio.current_task()
     assert main
+
+    def on_signal(number: signal.Signals) -> None:
+        log.info("Stopping on %s.", number.name)
+        main.cancel()
+
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup is obeyed
-            asyncio.get_running_loop().add_signal_handler(number, main.cancel)
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     server = HttpServer(app)
     serving = asyncio.create_task(server.serve([listener]))
     try:
@@ -33,9 +41,17 @@ async def run(app: FastAPI, engine: Engine, listener: socket.socket, on_ready: C
         main.uncancel()
     finally:
         server.should_exit = True
-        with contextlib.suppress(asyncio.CancelledError):
-            await engine.stop()
-            await asyncio.wait([serving], timeout=DRAIN_SECONDS)
-        server.hang_up()
-        with contextlib.suppress(asyncio.CancelledError):
-            await serving
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                await engine.stop()
+        finally:
+            await _drain(server, serving)
+            log.info("Exiting.")
+
+
+async def _drain(server: HttpServer, serving: asyncio.Task[None]) -> None:
+    with contextlib.suppress(asyncio.CancelledError):
+        await asyncio.wait([serving], timeout=DRAIN_SECONDS)
+    server.hang_up()
+    with contextlib.suppress(asyncio.CancelledError):
+        await serving

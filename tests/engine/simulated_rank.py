@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from htserve.errors import UserError
+from htserve.hibernate.model_files import ModelFiles
 from htserve.messages import Loading
 from htserve.scheduling.image import CacheImage
 from tests.scheduling.simulation import Device
@@ -20,8 +21,8 @@ def is_on(switch):
 
 
 class Residency:
-    def __init__(self, rank, hibernate_dir):
-        self.rank, self.hibernate_dir, self.asleep = rank, hibernate_dir, False
+    def __init__(self, rank, hibernate_dir, model_files):
+        self.rank, self.hibernate_dir, self.model_files, self.asleep = rank, hibernate_dir, model_files, False
 
     def boot(self):
         return "cold", CacheImage()
@@ -34,10 +35,13 @@ class Residency:
         if is_on("memory-taken"):
             raise UserError("Another program holds the memory.")
         assert self.asleep
+        self.model_files.require_unchanged()
         self.asleep = False
         return self.image
 
     def park(self, image):
+        if is_on("disk-full"):
+            raise UserError("The disk is full.")
         if image:
             (self.hibernate_dir / "pages").write_text(str(len(image.pages)))
 
@@ -49,7 +53,10 @@ class Residency:
 class Worker(Device):
     def __init__(self, plan, rank, folder, hibernate_dir, report):
         super().__init__(plan)
-        self.residency = Residency(rank, hibernate_dir)
+        while is_on("slow-start"):
+            time.sleep(0.01)
+        self.model_files = ModelFiles(plan.files)
+        self.residency = Residency(rank, hibernate_dir, self.model_files)
         report(Loading(rank, "weights", 0.5))
         if is_on("bad-file"):
             raise UserError("The file has changed.")

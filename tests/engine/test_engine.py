@@ -35,6 +35,7 @@ def in_event_loop(test):
 def switches(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(ranks, "RANK_COMMAND", (sys.executable, "-m", "tests.engine.simulated_rank", str(tmp_path)))
+    monkeypatch.setattr("htserve.engine.engine.BACKOFF_SECONDS", 0.1)
     return tmp_path
 
 

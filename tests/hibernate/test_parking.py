@@ -1,6 +1,7 @@
 """However parking ends, the folder holds a whole snapshot: the previous one or the new one."""
 
 import errno
+import asyncio
 import itertools
 import os
 import resource
@@ -12,6 +13,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from htserve.engine.journal import Journal
 from htserve.errors import UserError
 from htserve.hibernate import store
 from htserve.hibernate.store import N_KEPT, Store
@@ -163,3 +165,13 @@ def test_old_snapshots_are_pruned_and_the_users_files_stay(model, folder, tmp_pa
     assert [parked.cards for parked in Store(folder).parked()] == [[f"GPU-{i}"] for i in range(N_KEPT + 1, 1, -1)]
     assert all(path.read_text() == "mine" for path in [*theirs, elsewhere / weights.name])
     assert [path.name for path in oldest.iterdir()] == ["my.weights"]
+
+
+def test_the_log_names_the_snapshot_that_parking_evicts(model, folder, caplog):
+    async def park(card):
+        async with Journal(16, Store(folder)).recording("shutdown"):
+            Rig(model, folder, cards=[f"GPU-{card}"]).order("park")
+        return caplog.text.count("Evicted the snapshot of model.gguf")
+
+    caplog.set_level("INFO", "htserve")
+    assert [asyncio.run(park(card)) for card in range(N_KEPT + 1)] == [0] * N_KEPT + [1]

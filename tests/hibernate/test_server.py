@@ -1,6 +1,8 @@
 """Hibernation as a user meets it: through a real server, on the card when there is one."""
 
 import random
+import re
+import shutil
 import subprocess
 import threading
 import time
@@ -13,6 +15,7 @@ import torch
 
 from htserve.hibernate.store import Store
 from tests.comparing import assert_finite
+from tests.hibernate.rig import flip_bit
 from tests.serving import HTSERVE, ROOT, serving
 
 PROMPT = list(range(300, 450))
@@ -136,3 +139,28 @@ def test_a_card_that_is_taken_gives_503_and_a_later_request_succeeds(model):
             torch.cuda.empty_cache()
         assert refused.status_code == 503 and "Another program holds the memory" in refused.text
         assert complete(server, PROMPT)[0] == expected
+
+
+def test_a_model_that_changes_under_a_sleeping_server(model, folder):
+    def health():
+        return httpx.get(f"{server.url}/health", trust_env=False).status_code
+
+    with serving(model, *flags(), "--hibernate-dir", folder) as server:
+        expected, _, _ = complete(server, PROMPT)
+        call(server, "/sleep")
+        model.touch()
+        assert complete(server, PROMPT)[0] == expected
+
+        call(server, "/sleep")
+        flip_bit(model)
+        assert health() == 503
+        flip_bit(model)
+        call(server, "/hibernate")
+        flip_bit(model)
+        assert health() == 200 and complete(server, PROMPT)[0] == expected, "the snapshot has the weights"
+
+        shutil.rmtree(folder)
+        folder.touch()
+        assert server.stop() == 1
+        assert re.search(r"^\d{4}-\d\d-\d\d [\d:]{8} Stopping on SIGTERM\.$", server.log, re.MULTILINE)
+        assert "Exiting.\nhtserve: The server stopped without parking." in server.log

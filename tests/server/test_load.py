@@ -137,6 +137,7 @@ def test_only_generation_wakes_and_a_failed_wake_is_a_503(front):
     front.ranks.control_error = "Another program holds the card's memory."
     refused = complete(front, stream=True)
     assert (refused.status_code, refused.json()["error"]["message"]) == (503, front.ranks.control_error)
+    assert front.http.get("/health").status_code == 503
     front.ranks.control_error = None
     assert complete(front).is_success and front.http.get("/status").json()["state"] == "ready"
 
