@@ -3,8 +3,9 @@
 import asyncio
 import functools
 import json
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +19,7 @@ from htserve.server.errors import ApiError
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 100
 UPLOAD_SECONDS = 60
+MAX_IGNORED_NAMES = 256  # in the log
 TOO_DEEP = f"The request's JSON is nested more than {MAX_NESTING} levels deep."
 # Where each protocol and other servers ask for a format. Ignored like any unknown field, it would go unenforced.
 FORMAT_FIELDS = (
@@ -27,6 +29,9 @@ FORMAT_FIELDS = (
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 _type_info: Callable[[type], inspect.Type] = functools.cache(inspect.type_info)
+_ignored = {"model"}  # the one model answers to any name, which is not news
+
+log = logging.getLogger("htserve")
 
 
 class Intake:
@@ -124,9 +129,17 @@ def _without_nulls(value: Any, kind: inspect.Type) -> Any:
         case inspect.ListType(item_type=inner), list():
             return [_without_nulls(item, inner) if isinstance(item, dict) else item for item in value]
         case inspect.StructType(fields=fields), dict():
+            _log_ignored(value.keys() - {field.name for field in fields})
             given = (field for field in fields if value.get(field.name) is not None)
             return {field.name: _without_nulls(value[field.name], field.type) for field in given}
     return value
+
+
+def _log_ignored(names: Iterable[str]) -> None:
+    """Once for each name, so that whoever wonders why a field has no effect finds it in the log."""
+    for name in sorted({name[:60] for name in names} - _ignored)[: max(0, MAX_IGNORED_NAMES - len(_ignored))]:
+        _ignored.add(name)
+        log.info("Requests carry the field %r, which is ignored.", name)
 
 
 def _cleaned(value: Any, levels: int) -> Any:

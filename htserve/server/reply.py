@@ -10,12 +10,14 @@ from typing import Literal
 from htserve.engine import Generation
 from htserve.errors import UserError
 from htserve.messages import Logprobs, Output
+from htserve.server.budget import BudgetedGeneration
 from htserve.text.conversation import ArgumentsDelta, CallStart, Event, ReasoningDelta, TextDelta
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.reply import ReplyParser
 from htserve.text.values import is_json
 
 BlockKind = Literal["reasoning", "text", "call"]
+Source = Generation | BudgetedGeneration
 Finish = Literal["stop", "length", "tool_calls"]
 
 
@@ -120,7 +122,7 @@ class Reply:
         self.error: Exception | None = None
         self.started_at = self.first_at = self.last_at = time.monotonic()
         self._n_per_prompt, self._on_close = n_per_prompt, on_close
-        self._generations: list[Generation] = []
+        self._generations: list[Source] = []
         self._readers: list[asyncio.Task[None]] = []
         self._deltas: asyncio.Queue[Delta | Exception] = asyncio.Queue()
 
@@ -132,7 +134,7 @@ class Reply:
     def n_generated(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
 
-    def add(self, generation: Generation, detokenizer: Detokenizer, parser: ReplyParser | None) -> None:
+    def add(self, generation: Source, detokenizer: Detokenizer, parser: ReplyParser | None) -> None:
         self.choices.append(Choice(len(self.choices), detokenizer, parser))
         self._generations.append(generation)
         self._readers.append(asyncio.create_task(self._read(generation, self.choices[-1])))
@@ -153,7 +155,7 @@ class Reply:
             n_unfinished -= delta.finish is not None
             yield delta
 
-    async def _read(self, generation: Generation, choice: Choice) -> None:
+    async def _read(self, generation: Source, choice: Choice) -> None:
         try:
             async for output in generation:
                 if output.error is not None:

@@ -1,5 +1,6 @@
 """The routes that generate nothing. Of these only `/wake` wakes the server."""
 
+from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
@@ -50,7 +51,8 @@ async def metrics(service: Served) -> Response:
 
 @router.get("/v1/models")
 async def models(service: Served) -> Response:
-    return Json({"object": "list", "data": [_model_card(service)]})
+    page = {"has_more": False, "first_id": service.model, "last_id": service.model}
+    return Json({"object": "list", "data": [_model_card(service)]} | page)
 
 
 @router.get("/v1/models/{name:path}")
@@ -96,5 +98,8 @@ async def hibernate(service: Served) -> Response:
 
 
 def _model_card(service: Service) -> dict[str, object]:
+    """In OpenAI's terms and in Anthropic's, since both ask at the same path."""
     card = {"id": service.model, "object": "model", "created": service.created, "owned_by": "htserve"}
+    card |= {"type": "model", "display_name": service.model, "lifecycle": "active"}
+    card |= {"created_at": datetime.fromtimestamp(service.created, UTC)}
     return card | {"max_model_len": service.engine.plan.context_length, "architecture": MODALITIES}

@@ -9,11 +9,12 @@ from fastapi import Depends, Request
 from htserve.engine import Engine
 from htserve.errors import UserError
 from htserve.messages import Constraint, Sampling, Submit
+from htserve.server.budget import BudgetedGeneration
 from htserve.server.lanes import Lane
 from htserve.server.meter import Meter
 from htserve.server.reply import Reply
 from htserve.server.settings import Settings
-from htserve.text.chat import Chat
+from htserve.text.chat import Chat, ThinkingBudget
 from htserve.text.conversation import Conversation, OutputFormat
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.reply import ReplyParser
@@ -28,6 +29,7 @@ class _Job(NamedTuple):
     branch_points: list[int]
     constraint: Constraint | None
     readers: Callable[[], tuple[Detokenizer, ReplyParser | None]]
+    budget: ThinkingBudget | None = None
 
 
 class Service:
@@ -48,7 +50,7 @@ class Service:
         def readers() -> tuple[Detokenizer, ReplyParser]:
             return prompt.detokenizer(settings.stop), prompt.parser()
 
-        job = _Job(prompt.tokens, prompt.branch_points, prompt.constraint, readers)
+        job = _Job(prompt.tokens, prompt.branch_points, prompt.constraint, readers, prompt.budget)
         return await self._start(protocol, [job], settings)
 
     async def complete(
@@ -102,7 +104,10 @@ class Service:
                 for sampling in samplings:
                     readers = job.readers()
                     submit = Submit(0, job.tokens, limit, sampling, end_tokens, job.constraint, job.branch_points)
-                    reply.add(self.engine.generate(submit), *readers)
+                    if job.budget:
+                        reply.add(BudgetedGeneration(self.engine, submit, job.budget), *readers)
+                    else:
+                        reply.add(self.engine.generate(submit), *readers)
         except Exception:
             reply.close()
             raise

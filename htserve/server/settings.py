@@ -18,6 +18,7 @@ RECOMMENDED = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repet
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 TokenLimit = Annotated[int, Meta(ge=-1, description="-1 is no limit.")]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
@@ -30,12 +31,25 @@ class SamplingFields(Struct, kw_only=True):
     top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1, description="0 and -1 are off.")] | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: Repetition | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: Annotated[int, Meta(description="-1 draws one at random.")] = -1
     ignore_eos: bool = False
+    # llama.cpp's names
+    repeat_penalty: Repetition | None = None
+    n_predict: TokenLimit | None = None
+    reasoning_budget_tokens: TokenLimit | None = None
+    thinking_budget_tokens: TokenLimit | None = None
+
+    def __post_init__(self) -> None:
+        self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
+
+    def thinking_budget(self, own: int | None = None) -> int | None:
+        """The smallest budget that is given, in these fields or in the protocol's `own`."""
+        budgets = own, self.reasoning_budget_tokens, self.thinking_budget_tokens
+        return min((budget for budget in budgets if budget is not None and budget >= 0), default=None)
 
 
 @dataclass(frozen=True)
@@ -47,12 +61,13 @@ class Settings:
     top_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        if self.max_tokens == 0:
+        if 0 in (self.max_tokens, self.fields.n_predict):
             raise UserError("The token limit must be at least 1.")
 
     def token_limit(self, room: int) -> int:
         """Agents ask for tens of thousands of tokens whatever the context, so a generous limit is clamped."""
-        return room if self.max_tokens is None or self.max_tokens < 0 else min(self.max_tokens, room)
+        limits = room, self.max_tokens, self.fields.n_predict
+        return min(limit for limit in limits if limit is not None and limit >= 0)
 
     def samplings(self, defaults: Sampling, n_vocab: int) -> list[Sampling]:
         """One for each of the `n` choices."""

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Protocol
 
 from msgspec.json import encode
@@ -13,14 +15,20 @@ from htserve.server.errors import ApiError, api_error
 from htserve.server.reply import Delta, Reply
 
 KEEP_ALIVE_SECONDS = 5.0
+COMMENT = b": keep-alive\n\n"
 
 log = logging.getLogger("htserve")
 
 
 class Writer(Protocol):
-    """Puts one reply into one protocol's words: either `whole`, or `step` for each delta and then `end` or `fail`."""
+    """Puts one reply into one protocol's words: either `whole`, or as a stream.
+
+    A stream is `begin`, then `step` for each delta and `pulse` for each silence, and then `end` or `fail`.
+    """
 
     def whole(self) -> object: ...
+    def begin(self) -> bytes: ...
+    def pulse(self) -> bytes: ...
     def step(self, delta: Delta) -> bytes: ...
     def end(self) -> bytes: ...
     def fail(self, error: ApiError) -> bytes: ...
@@ -47,7 +55,7 @@ class Json(Response):
 
 
 class EventStream(Response):
-    """Sends comments while there is nothing else to send, so that no proxy or client gives up on a long prefill."""
+    """Sends pulses while there is nothing else to send, so that no proxy or client gives up on a long prefill."""
 
     def __init__(self, reply: Reply, writer: Writer) -> None:
         self.status_code, self.media_type, self.background = 200, "text/event-stream", None
@@ -56,22 +64,29 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         quiet = True
+        in_order = asyncio.Lock()  # events may be numbered, so they go out as they are written
+
+        async def say(write: Callable[[], bytes]) -> bool:
+            async with in_order:
+                if events := write():
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            return bool(events)
 
         async def keep_alive() -> None:
             nonlocal quiet
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 if quiet:
-                    await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                    await say(self._writer.pulse)
                 quiet = True
 
         pulse = asyncio.create_task(keep_alive())
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            await say(self._writer.begin)
             async for delta in self._reply.deltas():
-                if events := self._writer.step(delta):
+                if await say(partial(self._writer.step, delta)):
                     quiet = False
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
             last = self._writer.end()
         except Exception as error:  # the status is out, so the failure can only be the stream's last event
             refusal = api_error(error, scope["path"])

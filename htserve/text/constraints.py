@@ -48,7 +48,7 @@ class Constrainer:
             answer = _answer_rule(rules, dialect, tools, choice, output_format)
             return Constraint(self._checked(rules, _after_thought(rules, thought, answer)))
 
-        tools = [tool for tool in tools if choice.name in (None, tool.name)]
+        tools = [tool for tool in tools if choice.allows(tool.name)]
         try:
             return build(tools)
         except Stopped:  # each tool alone could take as long again

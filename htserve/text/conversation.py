@@ -22,6 +22,7 @@ class Message:
     reasoning: str = ""  # an assistant's thought
     tool_calls: tuple[ToolCall, ...] = ()  # an assistant's
     tool_call_id: str = ""  # the call that a tool message answers
+    name: str = ""  # of the user who speaks, or of the tool that answers
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # with "required", the one tool to call
     parallel: bool = True  # whether a reply may hold several calls
+    allowed: frozenset[str] | None = None  # the tools that may be called, if not all; the prompt still lists all
+
+    def allows(self, name: str) -> bool:
+        return self.name in (None, name) and (self.allowed is None or name in self.allowed)
 
 
 @dataclass(frozen=True)
@@ -68,14 +73,22 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice()
     output_format: OutputFormat | None = None
     thinking: bool | None = None  # None leaves it to `template_kwargs`, and then to the template
+    effort: str | None = None  # a level such as "low", for a template that reads one
+    thinking_budget: int | None = None  # the tokens after which a thought is closed
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    continue_last: bool = False  # the reply goes on from the text of the last message, if that is an assistant's
+    continue_last: bool = False  # the reply goes on from the last message, if that is an assistant's
+
+    @property
+    def offered(self) -> tuple[Tool, ...]:
+        """The tools that the prompt lists."""
+        return () if self.tool_choice.mode == "none" else self.tools
 
     @property
     def promises_a_form(self) -> bool:
         """Whether a grammar may have to bind the reply."""
         strict = any(tool.strict for tool in self.tools)
-        return strict or self.tool_choice.mode == "required" or self.output_format is not None
+        is_chosen = self.tool_choice.mode == "required" or self.tool_choice.allowed is not None
+        return strict or is_chosen or self.output_format is not None
 
 
 # A reply streams as these events. None of them holds an empty string.

@@ -9,7 +9,10 @@ from htserve.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Control tokens yield no text. For a chat reply, take the one from `Prompt.detokenizer`."""
+    """Control tokens yield no text, and one that a stop string spells ends it.
+
+    For a chat reply, take the one from `Prompt.detokenizer`.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,9 @@ class Detokenizer:
             self.n_kept += 1
             if token not in self._hidden:
                 parts.append(self._release(self._decoder.decode(self._pieces[token])))
+            elif stop := self._stop_that_spells(token):
+                parts.append(self.finish())
+                self.stopped_by = stop
         return "".join(parts)
 
     def finish(self) -> str:
@@ -47,6 +53,10 @@ class Detokenizer:
             return ""
         rest, self._held = self._held + self._decoder.decode(b"", final=True), ""
         return rest
+
+    def _stop_that_spells(self, token: int) -> str | None:
+        spelling = self._pieces[token].decode()
+        return next((string for string in self._stop if spelling in string), None)
 
     def _release(self, new: str) -> str:
         text, start = self._held + new, 0

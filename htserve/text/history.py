@@ -16,7 +16,7 @@ from htserve.text.conversation import Message, ToolCall
 from htserve.text.quoting import quote, well_formed
 from htserve.text.template import Turn
 from htserve.text.thoughts import ThoughtTags
-from htserve.text.traits import Traits
+from htserve.text.traits import ThoughtForm, Traits
 
 FILLER = "..."  # a turn that the template demands and nobody took; some refuse an empty one
 # Claude Code opens its system prompt with this line, whose hash differs in every request and would defeat the cache.
@@ -27,7 +27,7 @@ def to_turns(history: Sequence[Message], traits: Traits, *, with_tools: bool) ->
     """The template's `messages`, quoted."""
     opening = list(takewhile(lambda message: message.role == "system", history))
     system = _join(*(_BILLING_HEADER.sub("", message.text) for message in opening))
-    messages = [_split_thought(message, traits.thought_tags) for message in history[len(opening) :]]
+    messages = [split_thought(_signed(message), traits.thought_tags) for message in history[len(opening) :]]
     messages = _merge(messages, ("assistant",))
     messages = [
         message for message in messages if message.role in ("user", "tool") or message.text or message.tool_calls
@@ -50,19 +50,28 @@ def to_turns(history: Sequence[Message], traits: Traits, *, with_tools: bool) ->
     elif system:
         messages.insert(0, Message("user", system))
     names = {call.id: call.name for message in messages for call in message.tool_calls}
-    return [quote(_turn(message, names)) for message in messages]
+    return [quote(_turn(message, names, traits.thought_form)) for message in messages]
+
+
+def split_thought(message: Message, tags: ThoughtTags | None, *, may_be_open: bool = False) -> Message:
+    """Some clients keep a thought in the text, tags and all."""
+    if message.role != "assistant" or tags is None or not message.text.lstrip().startswith(tags.opener):
+        return message
+    thought, closer, text = message.text.lstrip().removeprefix(tags.opener).partition(tags.closer)
+    if closer:
+        return replace(message, text=text.lstrip(), reasoning=message.reasoning or thought.strip())
+    return replace(message, text="", reasoning=thought.lstrip()) if may_be_open else message
 
 
 def _join(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _split_thought(message: Message, tags: ThoughtTags | None) -> Message:
-    """Some clients keep a thought in the text, tags and all."""
-    if message.role != "assistant" or tags is None or not message.text.lstrip().startswith(tags.opener):
-        return message
-    thought, closer, text = message.text.lstrip().removeprefix(tags.opener).partition(tags.closer)
-    return replace(message, text=text.lstrip(), reasoning=message.reasoning or thought.strip()) if closer else message
+def _signed(message: Message) -> Message:
+    """Templates show no names, and several users must be told apart."""
+    return (
+        replace(message, text=f"{message.name}: {message.text}") if message.role == "user" and message.name else message
+    )
 
 
 def _merge(messages: Iterable[Message], roles: tuple[str, ...]) -> list[Message]:
@@ -128,14 +137,15 @@ def _take_turns(messages: Iterable[Message]) -> Iterator[Message]:
         yield message
 
 
-def _turn(message: Message, names: dict[str, str]) -> Turn:
+def _turn(message: Message, names: dict[str, str], thought_form: ThoughtForm) -> Turn:
     turn: Turn = {"role": message.role, "content": message.text}
     if message.reasoning:
-        turn["reasoning_content"] = message.reasoning
+        turn |= thought_form(message.reasoning, message.text)
     if message.tool_calls:
         turn["tool_calls"] = list(map(_call, message.tool_calls))
     if message.role == "tool":
-        turn |= {"tool_call_id": _short_id(message.tool_call_id), "name": names.get(message.tool_call_id, "")}
+        name = names.get(message.tool_call_id, message.name)
+        turn |= {"tool_call_id": _short_id(message.tool_call_id), "name": name}
     return turn
 
 

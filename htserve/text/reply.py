@@ -114,7 +114,7 @@ class ReplyParser:
 
     def _read_thought(self, thought: Thought) -> Reads[None]:
         scanner, dialect, closer = self._scanner, self._format.dialect, thought.tags.closer
-        out = _Trimmed(lambda text: self._emit(ReasoningDelta(text)), skips_blanks=True)
+        out = _Trimmed(lambda text: self._emit(ReasoningDelta(text)), skips_blanks=not thought.is_begun)
         openers = dialect.openers if dialect and dialect.place != "start" else ()
         while (found := (yield from scanner.until((closer, *openers), out.write))) in openers and dialect:
             scanner.at -= len(found)

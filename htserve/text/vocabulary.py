@@ -17,14 +17,18 @@ from htserve.errors import UserError
 from htserve.messages import MAX_END_TOKENS
 
 KEY = "tokenizer.ggml."
-CACHE_VERSION = 1  # goes up whenever a table's contents change
+CACHE_VERSION = 2  # goes up whenever a table's contents change
 SPACE = "▁"  # as SentencePiece writes it
 TAG = re.compile(r"<.+>|\[.+\]")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Files often name only one of the tokens that end a turn.
+END_NAMES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # the last three end a file in a repository's text
+# Files often name only one of the tokens that end a text. llama.cpp ends one at these too.
 END_MARKERS = (
     "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>", "<|EOT|>",
-    "<｜end▁of▁sentence｜>",  # noqa: RUF001
+    "<｜end▁of▁sentence｜>", "<|eot|>", "<EOT>", "[EOT]", "[EOS]", "<eos>", "<end_of_turn>", "<turn|>",  # noqa: RUF001
+    "<end_of_utterance>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|ifm|im_end|>",
+    "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]",
+    "<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>", "<|plamo:file_separator|>",
 )  # fmt: skip
 
 Table = TypeVar("Table")
@@ -77,7 +81,7 @@ def named_token(metadata: Metadata, name: str) -> int | None:
 
 
 def find_end_tokens(metadata: Metadata, vocabulary: Vocabulary) -> list[int]:
-    found = [named_token(metadata, name) for name in ("eos", "eot", "eom")]
+    found = [named_token(metadata, name) for name in END_NAMES]
     found += map(vocabulary.markers.get, END_MARKERS)
     tokens = [token for token in dict.fromkeys(found) if token is not None]
     if not tokens:

@@ -26,6 +26,7 @@ from tests.builders import writer
 
 N_VOCAB, CONTEXT, N_CACHED = 4000, 4096, 2
 TEMPLATE = (
+    "{% if reasoning_effort %}Effort: {{ reasoning_effort }}{% endif %}"
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}"
@@ -66,7 +67,10 @@ def wait_until(condition):
 
 
 class ScriptedRanks:
-    """Says `script` in runs of 1, 2 and 3 tokens, as speculation does, and then ends as `ending` says."""
+    """Says `script` in runs of 1, 2 and 3 tokens, as speculation does, and then ends as `ending` says.
+
+    The script is a text, or a function from the prompt to one.
+    """
 
     pids = (4321,)
 
@@ -100,7 +104,8 @@ class ScriptedRanks:
                 self._receive(Done(message.id, self.control_error))
 
     async def _recite(self, submit):
-        tokens = self._tokenizer.encode(self.script)
+        script = self.script(self._tokenizer.decode(submit.prompt)) if callable(self.script) else self.script
+        tokens = self._tokenizer.encode(script)
         if self.ending == "stop":
             tokens = tokens + submit.end_tokens[:1] if submit.end_tokens else itertools.cycle(tokens)
         tokens, sizes = list(itertools.islice(tokens, submit.max_tokens)), itertools.cycle([1, 2, 3])

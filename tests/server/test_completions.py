@@ -17,9 +17,9 @@ def chat(front, messages=HI, **fields):
     return front.openai.chat.completions.create(model="any", messages=messages, **fields)
 
 
-def chunks(front, **fields):
+def chunks(front, path="/v1/completions", **fields):
     """Not validated, since the client's type for a text completion has no room for an unfinished chunk."""
-    lines = front.http.post("/v1/completions", json=fields | {"stream": True}).text.split("\n\n")
+    lines = front.http.post(path, json=fields | {"stream": True}).text.split("\n\n")
     assert lines[-2:] == ["data: [DONE]", ""]
     return [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
 
@@ -44,6 +44,47 @@ def test_thought_text_and_calls_are_the_same_whole_and_streamed(front):
 def test_a_call_that_is_cut_short_says_length(front):
     front.ranks.script = call_text("add", '{"a": 1000000000}')
     assert chat(front, tools=TOOLS, max_tokens=50).choices[0].finish_reason == "length"
+
+
+def test_a_custom_tool_round_trips(front):
+    front.ranks.script = call_text("patch", '{"diff": "a\\nb"}')
+    grammar = {"type": "grammar", "grammar": {"syntax": "lark", "definition": "start: /a/"}}
+    tools = [{"type": "custom", "custom": {"name": "patch", "format": grammar}}]
+    message = chat(front, tools=tools).choices[0].message
+    assert message.tool_calls[0].custom.to_dict() == {"name": "patch", "input": "a\nb"}
+    chat(front, [*HI, message.to_dict()], tools=tools)
+    assert "start: /a/" in front.prompt and '{"input": "a\\nb"}' in front.prompt
+    deltas = [part["choices"][0]["delta"] for part in chunks(front, "/v1/chat/completions", messages=HI, tools=tools)]
+    assert "".join(call["custom"]["input"] for delta in deltas for call in delta.get("tool_calls", [])) == "a\nb"
+
+
+def test_allowed_tools_stay_in_the_prompt_and_bind_the_calls(front):
+    functions = [ADD, {"name": "subtract"}]
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "add"}}]}
+    tools = [{"type": "function", "function": function} for function in functions]
+    chat(front, tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "add"}, {"type": "mcp"}]}
+    tools = [{"type": "function"} | function for function in functions]
+    front.openai.responses.create(model="any", input="Hi", tools=tools, tool_choice=choice)
+    first, second = front.ranks.submits
+    assert (first.prompt, first.constraint) == (second.prompt, second.constraint) and "subtract" in front.prompt
+    assert "add" in first.constraint.grammar and "subtract" not in first.constraint.grammar
+
+
+def test_a_final_message_is_continued_when_that_is_asked_for(front):
+    messages = [*HI, {"role": "assistant", "content": "The answer is"}]
+    for asked in (True, False):
+        chat(front, messages, extra_body={"continue_final_message": asked})
+        assert front.prompt.endswith("The answer is") == asked
+        front.openai.responses.create(model="any", input=messages, extra_body={"continue_final_message": asked})
+        assert front.prompt.endswith("The answer is") == asked
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"])
+def test_llama_cpps_names_are_honoured(front, path):
+    front.http.post(path, json={"messages": HI, "input": "Hi", "prompt": "Hi", "repeat_penalty": 1.5, "n_predict": 40})
+    (submit,) = front.ranks.submits
+    assert (submit.sampling.repetition_penalty, submit.max_tokens) == (1.5, 40)
 
 
 @pytest.mark.parametrize("at", range(1, 8))
@@ -147,6 +188,12 @@ def test_text_completion_of_token_ids(front):
     assert (choice.text, choice.finish_reason, choice.token_ids) == ("12", "stop", ids)
     assert choice.logprobs.top_logprobs == [{f"token_id:{token}": -0.5} for token in ids]
     assert choice.logprobs.text_offset == [0, 1, 2]
+
+
+def test_a_stop_string_that_spells_a_control_token_ends_the_text(front):
+    front.ranks.script = "return x<|im_start|>other.py"
+    choice = front.openai.completions.create(model="any", prompt="A", stop="<|im_start|>", max_tokens=99).choices[0]
+    assert (choice.text, choice.finish_reason) == ("return x", "stop")
 
 
 def test_several_prompts_echoed_and_streamed(front):

@@ -79,3 +79,9 @@ def test_a_failure_in_the_stream_is_an_error_event(front):
     front.ranks.ending = "error"
     with pytest.raises(anthropic.APIStatusError, match="too complex"):
         streamed(front)
+
+
+def test_the_list_of_models_validates(front):
+    page = front.anthropic.models.list()
+    assert [model.display_name for model in page] == ["scripted"] and page.has_more is False
+    assert front.anthropic.models.retrieve("any").created_at.timestamp() == front.service.created

@@ -42,13 +42,16 @@ def nested(depth):
         ("/v1/responses", {"response_format": {"type": "json_object"}}, 400, "takes text.format"),
         ("/v1/messages", {"regex": "a"}, 400, "takes output_config.format"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "images"),
+        ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "images"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "images"),
+        ("/v1/responses", {"tool_choice": {"type": "allowed_tools", "mode": "required"}}, 400, "allows no"),
         ("/v1/completions", {"prompt": ""}, 400, "empty"),
         ("/v1/completions", {"prompt": [1, N_VOCAB]}, 400, "unknown token"),
         ("/v1/completions", {"prompt": [1, "a"]}, 400, "mixture"),
         ("/v1/completions", {"prompt": ["a", "b"], "n": 100}, 400, "at most 128"),
         ("/v1/completions", {"echo": True, "logprobs": 1}, 400, "echo"),
         ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "input_schema"),
-        ("/v1/responses", {"input": [{"type": "computer_call"}]}, 400, "computer_call"),
+        ("/v1/responses", {"input": [{"content": "Hi"}]}, 400, "needs the role"),
         ("/v1/responses", {"tools": [{"type": "function"}]}, 400, "needs a name"),
         ("/v1/responses", {"tools": [{"type": "local_shell"}]}, 400, "as a function"),
         ("/detokenize", {"tokens": [-1]}, 400, "-1"),
@@ -71,6 +74,14 @@ def test_a_refusal_names_its_cause(front, path, body, status, words):
 def test_another_protocols_field_is_ignored_if_it_asks_for_no_format(front, path):
     fields = {"response_format": {"type": "text"}, "text": {"verbosity": "low"}, "output_config": {"effort": "low"}}
     assert front.http.post(path, json=HI | fields | {"grammar": ""}).is_success
+
+
+def test_an_ignored_field_is_logged_once(front, caplog):
+    with caplog.at_level("INFO", "htserve"):
+        for _ in range(2):
+            front.http.post(CHAT, json=HI | {"model": "any", "dry_base": 2, "stream_options": {"dry_run": 1}, "n": 1})
+    logged = [record.args[0] for record in caplog.records if "is ignored" in record.message]
+    assert logged.count("dry_base") == logged.count("dry_run") == 1 and {"model", "n"}.isdisjoint(logged)
 
 
 def test_numbers_may_be_spelled_loosely_but_text_stays_text(front):

@@ -1,10 +1,12 @@
 """OpenAI's Responses, through the official client, which validates every object and event."""
 
+import itertools
 import json
 
 import openai
 import pytest
 
+from htserve.server import wire
 from tests.server.scripted import N_CACHED, call_text
 
 ADD = {"type": "function", "name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
@@ -21,7 +23,10 @@ def streamed(front, input="Hi", **fields):
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert [event.item for event in events if event.type == "response.output_item.done"] == response.output
     for item in response.output:
-        deltas = "".join(event.delta for event in events if event.type.endswith(".delta") and event.item_id == item.id)
+        own = [event for event in events if event.type.endswith(".delta") and event.item_id == item.id]
+        deltas = "".join(event.delta for event in own if "summary" not in event.type)
+        summary = "".join(event.delta for event in own if "summary" in event.type)
+        assert summary == "".join(part.text for part in getattr(item, "summary", []))
         fields = item.model_dump()
         assert deltas == (item.content[0].text if "content" in fields else fields.get("arguments", fields.get("input")))
     return response
@@ -40,6 +45,29 @@ def test_thought_text_and_call(front, ask):
     assert reply.usage.input_tokens_details.cached_tokens == N_CACHED
     assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens / 2
     assert "web_search" not in front.prompt
+
+
+@both
+def test_a_thought_is_its_own_summary_if_one_is_asked_for(front, ask):
+    front.ranks.script = "<think>\nSums.\n</think>\n\nFive."
+    assert [part.text for part in ask(front, reasoning={"summary": "auto"}).output[0].summary] == ["Sums."]
+    assert ask(front).output[0].summary == []
+
+
+def test_real_events_come_before_the_first_token(front, monkeypatch):
+    front.ranks.script, front.ranks.ending = "", "hang"
+    monkeypatch.setattr(wire, "KEEP_ALIVE_SECONDS", 0.01)
+    with whole(front, stream=True) as stream:
+        events = list(itertools.islice(stream, 4))
+    assert [event.type for event in events] == ["response.created", *["response.in_progress"] * 3]
+    assert [event.sequence_number for event in events] == [0, 1, 2, 3]
+
+
+@both
+@pytest.mark.parametrize("arguments", ['{"patch": "a b"}', '{"n": 1, "patch": "a b"}', '"a b"'])
+def test_a_custom_tool_gets_the_only_string_under_any_key(front, ask, arguments):
+    front.ranks.script = call_text("patch", arguments)
+    assert ask(front, tools=[{"type": "custom", "name": "patch"}]).output[0].input == "a b"
 
 
 @both

@@ -1,10 +1,12 @@
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from htserve.errors import UserError
+from htserve.text.chat import Chat
 from htserve.text.conversation import Conversation, Message, Regex, Tool, ToolCall, ToolChoice
 from htserve.text.tokenizer import PromptTooLong
 from tests.text.samples import CONTROL, PING, TAGS, TEMPLATES, WEATHER, WITH_TOOLS, gather, mixed_text
@@ -157,6 +159,64 @@ def test_a_begun_reply_goes_on(chat, rendered):
     assert rendered("xml", *messages, continue_last=True) == rendered("xml", HI, thinking=False) + "Well,"
     parser = chat("xml").prepare(Conversation(messages, continue_last=True)).parser()
     assert gather(parser.feed(" no.") + parser.finish()) == ("", " no.", [])
+
+
+@pytest.mark.parametrize("template", ["xml", "json"])
+def test_a_begun_thought_goes_on_and_a_finished_one_is_kept(chat, rendered, template):
+    for begun in (Message("assistant", reasoning="Hm,"), Message("assistant", "<think>\nHm,")):
+        assert rendered(template, HI, begun, continue_last=True).endswith("assistant\n<think>\nHm,")
+        parser = chat(template).prepare(Conversation((HI, begun), continue_last=True)).parser()
+        assert gather(parser.feed(" no.</think>No.") + parser.finish()) == (" no.", "No.", [])
+    prompt = rendered(template, HI, Message("assistant", "Well,", "Hm."), continue_last=True)
+    assert prompt.endswith("assistant\n<think>\nHm.\n</think>\n\nWell,")
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [("low", "low"), ("minimal", "low"), ("Medium", "medium"), ("high", "xhigh"), ("max", "xhigh"), ("odd", "xhigh")],
+)
+def test_an_effort_becomes_the_nearest_level_that_the_template_takes(rendered, asked, given):
+    template = (
+        "{% set level = reasoning_effort | default('xhigh') %}{% if enable_thinking is not false %}"
+        "{{ level if level in ('xhigh', 'medium', 'low') else raise_exception('No such level.') }}{% endif %}"
+    )
+    assert rendered(template, HI, effort=asked) == given
+    assert rendered(template, HI, effort=asked, template_kwargs={"reasoning_effort": "minimal"}) == "low"
+
+
+def test_a_budget_of_nothing_turns_thinking_off(rendered):
+    assert rendered("xml", HI, thinking=True, thinking_budget=0) == rendered("xml", HI, thinking=False)
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "{{ '[THINK]' + m.reasoning + '[/THINK]' if m.reasoning }}{{ m.content }}",
+        "{{ '[THINK]' + m.thinking + '[/THINK]' if m.thinking }}{{ m.content }}",
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for block in m.content %}"
+        "{{ block.text if block.type == 'text' else '[THINK]' + block.thinking + '[/THINK]' }}{% endfor %}{% endif %}",
+    ],
+    ids=["reasoning", "thinking", "blocks"],
+)
+def test_a_past_thought_is_given_in_the_form_that_the_template_takes(rendered, shown):
+    history = HI, Message("assistant", "So.", "Hm.", (ToolCall("a", "ping", "{}"),)), Message("tool", "pong")
+    template = TEMPLATES["mistral-named"].replace("{{ m.content }}", shown, 1)
+    assert "[/INST][THINK]Hm.[/THINK]So.[TOOL_CALLS]ping" in rendered(template, *history, tools=(PING,))
+    assert "[/INST]So.[TOOL_CALLS]ping" in rendered("mistral-named", *history, tools=(PING,))
+
+
+def test_a_files_template_for_tools_is_used_when_tools_are_offered(tokenizer, rendered):
+    metadata = {"tokenizer.chat_template": TEMPLATES["plain"], "tokenizer.chat_template.tool_use": TEMPLATES["xml"]}
+    chat = Chat(SimpleNamespace(metadata=SimpleNamespace(string=metadata.get)), tokenizer)
+    assert tokenizer.decode(chat.prepare(Conversation((HI,))).tokens) == rendered("plain", HI)
+    assert tokenizer.decode(chat.prepare(Conversation((HI,), (PING,))).tokens) == rendered("xml", HI, tools=(PING,))
+
+
+def test_a_file_that_only_names_its_template_cannot_chat(tokenizer):
+    metadata = {"tokenizer.chat_template": "mistral-v7-tekken"}
+    chat = Chat(SimpleNamespace(metadata=SimpleNamespace(string=metadata.get)), tokenizer)
+    with pytest.raises(UserError, match="'mistral-v7-tekken', that never shows the user's text"):
+        chat.prepare(Conversation((HI,)))
 
 
 def test_tool_choice_none_offers_no_tools(rendered):

@@ -152,6 +152,14 @@ def test_a_strict_tool_binds_a_call_that_lacks_its_opener(chat, allows):
     assert allows(prompt, f"{bare}\n{CALLS['xml']}") and not allows(prompt, bare.replace("days", "weeks"))
 
 
+@pytest.mark.parametrize("template", WITH_TOOLS)
+def test_only_allowed_tools_can_be_called(chat, allows, template):
+    for name in ("get_weather", "ping"):
+        choice = ToolChoice(allowed=frozenset({name}))
+        prompt = chat(template).prepare(replace(ASK, tools=(WEATHER, PING), tool_choice=choice))
+        assert allows(prompt, "Hello") and allows(prompt, CALLS[template]) == (name == "get_weather")
+
+
 def test_a_required_call_cannot_hide_in_the_thought(chat, allows):
     prompt = chat("xml").prepare(replace(ASK, tools=(WEATHER,), tool_choice=ToolChoice("required"), thinking=True))
     assert allows(prompt, "Hm\n</think>\n\n" + CALLS["xml"])

@@ -41,6 +41,13 @@ def test_only_a_possible_stop_is_held_back(tokenizer):
     assert detokenizer.feed(tokenizer.encode("?")) == "lo?"
 
 
+@pytest.mark.parametrize("stop", ["[INST]", "\n[INST]user"])
+def test_a_control_token_that_a_stop_string_spells_ends_the_text(tokenizer, stop):
+    detokenizer = Detokenizer(tokenizer, [stop, "x!"])
+    assert stream(detokenizer, tokenizer.encode("[ARGS]return x[INST]other.py")) == "return x"
+    assert (detokenizer.stopped_by, detokenizer.n_kept) == (stop, len(tokenizer.encode("[ARGS]return x[INST]")))
+
+
 @pytest.mark.parametrize(
     ("template", "reply", "kept"),
     [

@@ -1,7 +1,7 @@
 """OpenAI's chat completions."""
 
 from collections import defaultdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
@@ -14,52 +14,65 @@ from htserve.server.protocols.common import (
     CompletionFrames,
     Effort,
     Name,
-    Part,
     TopLogprobs,
-    arguments_text,
-    text_of,
+    choice_among,
     thinking_of,
 )
+from htserve.server.protocols.custom_tools import custom_arguments, custom_input, custom_tool
+from htserve.server.protocols.parts import Part, json_text, note, refuse_unreadable, text_of, thought_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Served, Service
 from htserve.server.settings import TokenLimit
 from htserve.server.wire import answer
-from htserve.text.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from htserve.text.conversation import Conversation, Message, Role, Tool, ToolCall, ToolChoice
 
+ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"developer": "system", "function": "tool"}
 TEXT_FIELDS = {"text": "content", "reasoning": "reasoning_content"}
 
 router = APIRouter()
 
 
-class CalledFunction(Struct):
-    name: str
+class Called(Struct):
+    name: str = ""
     arguments: Any = ""
+    input: Any = ""  # a custom tool's
 
 
 class ChatCall(Struct):
-    function: CalledFunction
-    id: str | None = None
+    id: str = ""
+    type: str = "function"
+    function: Called | None = None
+    custom: Called | None = None
 
     def parsed(self) -> ToolCall:
-        return ToolCall(self.id or "", self.function.name, arguments_text(self.function.arguments))
+        if self.custom:
+            return ToolCall(self.id, self.custom.name, custom_arguments(self.custom.input))
+        called = self.function or Called(self.type)
+        return ToolCall(self.id, called.name, json_text(called.arguments))
 
 
 class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Part] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[ChatCall] | None = None
-    tool_call_id: str | None = None
+    name: str = ""
+    refusal: str = ""
+    audio: Any = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    tool_calls: list[ChatCall] = []
+    function_call: Called | None = None  # the deprecated form of a call, which the role "function" answers
+    tool_call_id: str = ""
 
     def parsed(self) -> Message:
+        calls = [*self.tool_calls, *([ChatCall(function=self.function_call)] if self.function_call else [])]
         return Message(
-            "system" if self.role == "developer" else self.role,
-            text_of(self.content, from_tool=self.role == "tool"),
-            self.reasoning_content or self.reasoning or "",
-            tuple(call.parsed() for call in self.tool_calls or []),
-            self.tool_call_id or "",
+            ROLES[self.role],
+            text_of(self.content) or self.refusal or (note("audio") if self.audio else ""),
+            text_of(self.reasoning_content or self.reasoning) or thought_of(self.content),
+            tuple(call.parsed() for call in calls),
+            self.tool_call_id,
+            self.name,
         )
 
 
@@ -73,9 +86,46 @@ class Function(Struct):
         return Tool(self.name, self.description or "", self.parameters or {}, bool(self.strict))
 
 
+class Custom(Struct):
+    name: Name
+    description: str | None = None
+    format: dict[str, Any] = {}
+
+    def parsed(self) -> Tool:
+        match self.format:
+            case {"grammar": {"definition": str(grammar)}}:
+                return custom_tool(self.name, self.description, grammar)
+        return custom_tool(self.name, self.description, None)
+
+
 class ChatTool(Struct):
-    function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def parsed(self) -> Tool:
+        if (tool := self.function or self.custom) is None:
+            raise UserError(f"A tool of the type {self.type} needs the field {self.type}, with its name.")
+        return tool.parsed()
+
+
+class AllowedTools(Struct):
+    tools: list[ChatTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class NamedChoice(Struct):
+    type: Literal["function", "custom", "allowed_tools"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def parsed(self, *, parallel: bool) -> ToolChoice:
+        if allowed := self.allowed_tools:
+            return choice_among([tool.parsed().name for tool in allowed.tools], allowed.mode, parallel=parallel)
+        if (tool := self.function or self.custom) is None:
+            raise UserError(f"A tool_choice of the type {self.type} needs the field {self.type}.")
+        return ToolChoice("required", tool.name, parallel=False)
 
 
 class ChatRequest(CompletionFields, kw_only=True):
@@ -85,26 +135,32 @@ class ChatRequest(CompletionFields, kw_only=True):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: list[ChatTool] = []
-    tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     functions: Annotated[list[Any], Meta(description="Refused: use tools.")] = []
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
         if self.functions:
             raise UserError("The deprecated functions field is not supported. Send them as tools.")
-        if isinstance(self.tool_choice, ChatTool):
-            choice = ToolChoice("required", self.tool_choice.function.name, parallel=False)
+        if self.messages[-1].role == "user" and not self.tools:
+            refuse_unreadable(self.messages[-1].content)
+        if isinstance(self.tool_choice, NamedChoice):
+            choice = self.tool_choice.parsed(parallel=self.parallel_tool_calls)
         else:
             choice = ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
         return Conversation(
             messages=tuple(message.parsed() for message in self.messages),
-            tools=tuple(tool.function.parsed() for tool in self.tools),
+            tools=tuple(tool.parsed() for tool in self.tools),
             tool_choice=choice,
             output_format=self.output_format(),
             thinking=thinking_of(self.reasoning_effort),
+            effort=self.reasoning_effort,
+            thinking_budget=self.thinking_budget(),
             template_kwargs=self.chat_template_kwargs,
+            continue_last=self.continue_final_message,
         )
 
 
@@ -122,7 +178,8 @@ class ChatWriter(CompletionFrames):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(reply, body, {"id": f"chatcmpl-{reply.id}", "object": kind, "model": service.model})
         self._body, self._tokenizer = body, service.tokenizer
-        self._calls: dict[int, list[Block]] = defaultdict(list)  # those already announced, by choice
+        self._custom = {tool.custom.name for tool in body.tools if tool.custom}
+        self._sent: dict[int, dict[Block, str]] = defaultdict(dict)  # by choice, the arguments of each call so far
 
     def whole(self) -> object:
         return self.document([self._choice(choice.whole(), "message") for choice in self._reply.choices])
@@ -139,23 +196,26 @@ class ChatWriter(CompletionFrames):
 
     def _message(self, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": ""} if delta.first else {}
-        calls: dict[Block, dict[str, Any]] = {}
+        arguments: dict[Block, str] = {}
         for block, text in delta.pieces:
             if block.kind == "call":
-                calls[block] = calls.get(block) or self._call(block, self._calls[delta.choice.index])
-                calls[block]["function"]["arguments"] += text
+                arguments[block] = arguments.get(block, "") + text
             else:
                 message[TEXT_FIELDS[block.kind]] = message.get(TEXT_FIELDS[block.kind], "") + text
-        if calls:
-            message |= {"content": message.get("content") or None, "tool_calls": list(calls.values())}
+        if calls := [self._call(block, text, self._sent[delta.choice.index]) for block, text in arguments.items()]:
+            message |= {"content": message.get("content") or None, "tool_calls": calls}
         return message
 
-    def _call(self, block: Block, announced: list[Block]) -> dict[str, Any]:
-        call: dict[str, Any] = {"function": {"arguments": ""}}
-        if block not in announced:
-            announced.append(block)
-            call = {"id": f"call_{block.id}", "type": "function", "function": {"name": block.name, "arguments": ""}}
-        return {"index": announced.index(block)} | call if self._body.stream else call
+    def _call(self, block: Block, arguments: str, sent: dict[Block, str]) -> dict[str, Any]:
+        """A custom tool's input comes in one piece, since only the whole call tells which argument it is."""
+        is_new, sent[block] = block not in sent, sent.get(block, "") + arguments
+        kind, fields = "function", {"arguments": arguments}
+        if block.name in self._custom:
+            kind, fields = "custom", {"input": custom_input(sent[block])}
+        call = (
+            {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name} | fields} if is_new else {kind: fields}
+        )
+        return {"index": list(sent).index(block), **call} if self._body.stream else call
 
     def _logprobs(self, delta: Delta) -> list[dict[str, Any]]:
         steps = list(zip(delta.tokens, delta.logprobs, strict=True))

@@ -1,9 +1,9 @@
 """What several protocols spell alike."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct
 
 from htserve.errors import UserError
 from htserve.messages import MAX_TOP_LOGPROBS
@@ -11,42 +11,24 @@ from htserve.server.errors import ApiError
 from htserve.server.reply import Reply
 from htserve.server.service import MAX_CHOICES
 from htserve.server.settings import SamplingFields, Settings, Stop, Stops
-from htserve.server.wire import event
-from htserve.text.conversation import Grammar, JsonSchema, OutputFormat, Regex
+from htserve.server.wire import COMMENT, event
+from htserve.text.conversation import Grammar, JsonSchema, OutputFormat, Regex, ToolChoice
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity or NaN; as the first argument of max, it replaces both
-TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 DONE = b"data: [DONE]\n\n"
 
 Name = Annotated[str, Meta(min_length=1)]
-Effort = Annotated[str, Meta(description='"none" and "off" turn thinking off, any other on.')]
+Effort = Annotated[
+    str, Meta(description='"none" and "off" turn thinking off, any other on. A level goes to the template.')
+]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
-class Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-def text_of(content: str | Iterable[Part] | None, *, from_tool: bool = False) -> str:
-    """What a tool returned is never refused: an agent would send it again with every later turn."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in content:
-        if part.type in TEXT_PARTS or part.type == "refusal":
-            texts.append(part.text or part.refusal or "")
-        elif from_tool:
-            texts.append(f"[{part.type} left out: this model reads text only]")
-        else:
-            raise UserError(f"This server reads text only, not images, audio or files. Remove the {part.type!r} part.")
-    return "\n".join(texts)
-
-
-def arguments_text(arguments: Any) -> str:
-    """A past call's arguments come as JSON text or as a value, whichever the protocol asks for."""
-    return arguments if isinstance(arguments, str) else json.encode(arguments).decode()
+def choice_among(names: Collection[str], mode: Literal["auto", "required"], *, parallel: bool) -> ToolChoice:
+    """OpenAI's `allowed_tools`."""
+    if not names and mode == "required":
+        raise UserError("tool_choice requires a call, but allows no function or custom tool.")
+    return ToolChoice(mode, parallel=parallel, allowed=frozenset(names)) if names else ToolChoice("none")
 
 
 def thinking_of(effort: str | None) -> bool | None:
@@ -129,6 +111,12 @@ class CompletionFrames:
             "prompt_tokens_details": {"cached_tokens": reply.n_cached},
         }
         return self._head | {"choices": choices, "usage": usage}
+
+    def begin(self) -> bytes:
+        return b""
+
+    def pulse(self) -> bytes:
+        return COMMENT
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return event(self._head | {"choices": [choice]})

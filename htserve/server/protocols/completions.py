@@ -15,12 +15,14 @@ from htserve.server.service import Served, Service
 from htserve.server.settings import TokenLimit
 from htserve.server.wire import answer
 
+DEFAULT_MAX_TOKENS = 16
+
 router = APIRouter()
 
 
 class CompletionRequest(CompletionFields, kw_only=True):
     prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
-    max_tokens: TokenLimit = 16
+    max_tokens: TokenLimit | None = None
     logprobs: TopLogprobs | None = None
     echo: bool = False
     suffix: Annotated[str, Meta(description="Refused unless it is empty.")] = ""
@@ -44,7 +46,8 @@ async def completions(request: Request, service: Served) -> Response:
         raise UserError("suffix is not supported. Write the model's fill-in-the-middle tokens into the prompt.")
     if body.echo and body.logprobs is not None:
         raise UserError("The logprobs of a prompt are not computed. Leave out echo or logprobs.")
-    reply = await service.complete(body.prompts(), body.output_format(), body.settings(body.max_tokens, body.logprobs))
+    max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None and body.n_predict is None else body.max_tokens
+    reply = await service.complete(body.prompts(), body.output_format(), body.settings(max_tokens, body.logprobs))
     return await answer(reply, CompletionWriter(reply, body, service), stream=body.stream)
 
 

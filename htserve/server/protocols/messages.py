@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -9,7 +10,8 @@ from msgspec import DecodeError, Meta, Struct, json
 from htserve.errors import UserError
 from htserve.server.errors import MESSAGES_PATH, ApiError
 from htserve.server.intake import read_body
-from htserve.server.protocols.common import Format, FormatConfig, Name, Part, arguments_text, text_of
+from htserve.server.protocols.common import Effort, Format, FormatConfig, Name
+from htserve.server.protocols.parts import Part, json_text, refuse_unreadable, text_of, thought_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Served
@@ -23,37 +25,51 @@ DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 router = APIRouter()
 
 
-class ContentBlock(Part):
-    thinking: str = ""
-    id: str = ""  # of a tool_use, as are the next two
-    name: str = ""
-    input: Any = {}
-    tool_use_id: str = ""  # of a tool_result, as is the next
-    content: str | list[Part] | None = None
-
-
 class Turn(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[ContentBlock] = ""
+    content: str | list[Part] = ""
+
+    @property
+    def blocks(self) -> list[Part]:
+        return [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
 
     def parsed(self) -> Iterator[Message]:
-        """Tool results, which this protocol puts inside the user's turn, become messages before it."""
-        if isinstance(self.content, str):
-            yield Message(self.role, self.content)
-            return
-        results = [block for block in self.content if block.type == "tool_result"]
-        for result in results:
-            yield Message("tool", text_of(result.content, from_tool=True), tool_call_id=result.tool_use_id)
-        text = text_of(block for block in self.content if block.type not in NOT_TEXT)
-        uses = [block for block in self.content if block.type == "tool_use"]
-        if text or not results:
-            calls = tuple(ToolCall(use.id, use.name, arguments_text(use.input)) for use in uses)
-            yield Message(self.role, text, "".join(block.thinking for block in self.content), calls)
+        """Results become messages of their own: before the rest of a user's turn, and in place in an assistant's."""
+        blocks = self.blocks if self.role == "assistant" else sorted(self.blocks, key=_is_result, reverse=True)
+        if not blocks:
+            yield Message(self.role)
+        for are_results, run in groupby(blocks, _is_result):
+            alike = list(run)
+            yield from map(_result, alike) if are_results else [self._message(alike)]
+
+    def _message(self, blocks: list[Part]) -> Message:
+        calls = tuple(_call(block) for block in blocks if _is_call(block))
+        said = [block for block in blocks if not _is_call(block) and block.get("type") not in TOOL_CHANGES]
+        return Message(self.role, text_of(said), thought_of(blocks), calls)
+
+
+def _is_call(block: Part) -> bool:
+    return str(block.get("type")).endswith("tool_use")  # of the client's tools, Anthropic's own, or an MCP server's
+
+
+def _is_result(block: Part) -> bool:
+    return str(block.get("type")).endswith("tool_result")
+
+
+def _call(block: Part) -> ToolCall:
+    return ToolCall(text_of(block.get("id")), text_of(block.get("name")), json_text(block.get("input")))
+
+
+def _result(block: Part) -> Message:
+    text = text_of(block.get("content"))
+    if block.get("is_error") is True:
+        text = f"Error: {text or 'the tool failed.'}"
+    return Message("tool", text, tool_call_id=text_of(block.get("tool_use_id")))
 
 
 class AnthropicTool(Struct):
@@ -81,6 +97,11 @@ class AnthropicChoice(Struct, frozen=True):
 
 class Thinking(Struct):
     type: Annotated[str, Meta(description='"disabled" turns thinking off, any other on.')]
+    budget_tokens: TokenLimit | None = None
+
+
+class OutputConfig(FormatConfig):
+    effort: Effort | None = None
 
 
 class MessagesRequest(SamplingFields, kw_only=True):
@@ -92,22 +113,44 @@ class MessagesRequest(SamplingFields, kw_only=True):
     tools: list[AnthropicTool] = []
     tool_choice: AnthropicChoice = AnthropicChoice()
     thinking: Thinking | None = None
-    output_config: FormatConfig | None = None
+    output_config: OutputConfig | None = None
     output_format: Annotated[Format, Meta(description="The earlier place of output_config.format.")] | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = True
 
     def conversation(self) -> Conversation:
+        tools = self._tools()
+        if self.messages[-1].role == "user" and not tools:
+            refuse_unreadable(self.messages[-1].content)
         system = [Message("system", text)] if (text := text_of(self.system)) else []
         asked = (self.output_config.format if self.output_config else None) or self.output_format
         return Conversation(
             messages=(*system, *(message for turn in self.messages for message in turn.parsed())),
-            tools=tuple(tool.parsed() for tool in self.tools),
+            tools=tuple(tools),
             tool_choice=self.tool_choice.parsed(),
             output_format=asked.parsed() if asked else None,
             thinking=self.thinking.type != "disabled" if self.thinking else None,
+            effort=self.output_config.effort if self.output_config else None,
+            thinking_budget=self.thinking_budget(self.thinking.budget_tokens if self.thinking else None),
             template_kwargs={"thinking": False} | self.chat_template_kwargs,  # off, unless any other switch says on
-            continue_last=True,
+            continue_last=self.continue_final_message,
         )
+
+    def _tools(self) -> list[Tool]:
+        """With those that blocks of the history add and remove."""
+        tools = [tool.parsed() for tool in self.tools]
+        known = {tool.name: tool for tool in tools}
+        for block in (block for turn in self.messages for block in turn.blocks if block.get("type") in TOOL_CHANGES):
+            match block.get("tool"):
+                case {"definition": {"name": str(name), "input_schema": dict(schema)} as definition}:
+                    known[name] = Tool(name, text_of(definition.get("description")), schema)
+                case {"name": str(name)} if name in known:
+                    pass
+                case _:
+                    continue
+            tools = [tool for tool in tools if tool.name != name]
+            tools += [known[name]] if block["type"] == "tool_addition" else []
+        return tools
 
 
 @router.post(MESSAGES_PATH, openapi_extra=takes(MessagesRequest))
@@ -133,6 +176,12 @@ class MessageWriter:
     def whole(self) -> object:
         content = [_content(block, block.text) for block in self._choice.blocks]
         return self._head | {"content": content, **self._stop(), "usage": self._usage(self._reply.n_generated)}
+
+    def begin(self) -> bytes:
+        return b""
+
+    def pulse(self) -> bytes:
+        return _event("ping")
 
     def step(self, delta: Delta) -> bytes:
         events = b""
@@ -184,7 +233,7 @@ def _content(block: Block, text: str) -> dict[str, Any]:
         return {"type": "thinking", "thinking": text, "signature": block.id if text else ""}
     try:
         arguments = json.decode(text)
-    except DecodeError:  # not begun, or cut short
+    except DecodeError:  # not begun, or unfinished
         arguments = {}
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
 

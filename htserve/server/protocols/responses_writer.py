@@ -1,27 +1,19 @@
 """OpenAI's Responses: the reply, whole or as events."""
 
 import itertools
-from typing import Any, NamedTuple
-
-from msgspec import DecodeError, json
+from typing import Any
 
 from htserve.server.errors import ApiError
+from htserve.server.protocols.custom_tools import custom_input
+from htserve.server.protocols.responses_input import Callee
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.wire import event
 
 TEXT_TYPES = {"text": "output_text", "reasoning": "reasoning_text"}
 
 
-class Callee(NamedTuple):
-    """A tool as its client knows it."""
-
-    name: str
-    namespace: str | None = None
-    custom: bool = False
-
-
 class ResponseWriter:
-    def __init__(self, reply: Reply, head: dict[str, Any], callees: dict[str, Callee]) -> None:
+    def __init__(self, reply: Reply, head: dict[str, Any], callees: dict[str, Callee], *, summarizes: bool) -> None:
         self._reply, self._choice, self._callees = reply, reply.choices[0], callees
         self._head = {
             "id": f"resp_{reply.id}",
@@ -30,7 +22,7 @@ class ResponseWriter:
             "store": False,
         } | head
         self._numbers = itertools.count()
-        self._begun = False
+        self._summarizes = summarizes  # a thought is given again as its summary, the only part that many clients show
         self._open: Block | None = None
 
     def whole(self) -> dict[str, Any]:
@@ -47,13 +39,21 @@ class ResponseWriter:
             },
         }
 
+    def begin(self) -> bytes:
+        return self._event("created", response=self._response("in_progress")) + self.pulse()
+
+    def pulse(self) -> bytes:
+        """A real event, since comments do not reset Codex's idle timer."""
+        return self._event("in_progress", response=self._response("in_progress"))
+
     def step(self, delta: Delta) -> bytes:
-        events = self._begin()
+        events = b""
         for block, text in delta.pieces:
             if block is not self._open:
                 events += self._close_item() + self._open_item(block)
             if block.kind != "call":
                 events += self._text_event("delta", block, delta=text)
+                events += self._summary_event("text.delta", block, delta=text)
             elif text and not self._callee(block).custom:
                 events += self._item_event("function_call_arguments.delta", block, delta=text)
         return events
@@ -64,19 +64,16 @@ class ResponseWriter:
 
     def fail(self, error: ApiError) -> bytes:
         cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
-        return self._begin() + self._event("failed", response=self._response("failed") | {"error": cause})
+        return self._event("failed", response=self._response("failed") | {"error": cause})
 
     # Events
-
-    def _begin(self) -> bytes:
-        names, self._begun = () if self._begun else ("created", "in_progress"), True
-        return b"".join(self._event(name, response=self._response("in_progress")) for name in names)
 
     def _open_item(self, block: Block) -> bytes:
         self._open = block
         events = self._event("output_item.added", output_index=block.index, item=self._item(block, empty=True))
         if block.kind != "call":
             events += self._item_event("content_part.added", block, content_index=0, part=_part(block, ""))
+            events += self._summary_event("part.added", block, part=_summary(""))
         return events
 
     def _close_item(self) -> bytes:
@@ -86,6 +83,8 @@ class ResponseWriter:
         if block.kind != "call":
             events = self._text_event("done", block, text=block.text)
             events += self._item_event("content_part.done", block, content_index=0, part=item["content"][0])
+            events += self._summary_event("text.done", block, text=block.text)
+            events += self._summary_event("part.done", block, part=_summary(block.text))
         elif self._callee(block).custom:
             events = self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
             events += self._item_event("custom_tool_call_input.done", block, input=item["input"])
@@ -96,6 +95,11 @@ class ResponseWriter:
     def _text_event(self, stage: str, block: Block, **fields: object) -> bytes:
         fields |= {"logprobs": []} if block.kind == "text" else {}
         return self._item_event(f"{TEXT_TYPES[block.kind]}.{stage}", block, content_index=0, **fields)
+
+    def _summary_event(self, kind: str, block: Block, /, **fields: object) -> bytes:
+        if block.kind != "reasoning" or not self._summarizes:
+            return b""
+        return self._item_event(f"reasoning_summary_{kind}", block, summary_index=0, **fields)
 
     def _item_event(self, kind: str, block: Block, /, **fields: object) -> bytes:
         return self._event(kind, item_id=_item_id(block), output_index=block.index, **fields)
@@ -111,19 +115,19 @@ class ResponseWriter:
 
     def _item(self, block: Block, *, empty: bool = False) -> dict[str, Any]:
         cut = self._choice.finish == "length" and block is self._choice.blocks[-1]
-        item = {"id": _item_id(block), "status": "in_progress" if empty else "incomplete" if cut else "completed"}
+        status = "in_progress" if empty else "incomplete" if cut else "completed"
+        item: dict[str, Any] = {"id": _item_id(block), "status": status}
         if block.kind != "call":
-            kind = (
-                {"type": "message", "role": "assistant"}
-                if block.kind == "text"
-                else {"type": "reasoning", "summary": []}
-            )
-            return item | kind | {"content": [] if empty else [_part(block, block.text)]}
+            item |= {"content": [] if empty else [_part(block, block.text)]}
+            if block.kind == "text":
+                return item | {"type": "message", "role": "assistant"}
+            summary = [_summary(block.text)] if self._summarizes and not empty else []
+            return item | {"type": "reasoning", "summary": summary}
         callee, arguments = self._callee(block), "" if empty else block.text
         item |= {"call_id": f"call_{block.id}", "name": callee.name}
         item |= {"namespace": callee.namespace} if callee.namespace else {}
         if callee.custom:
-            return item | {"type": "custom_tool_call", "input": _free_text(arguments)}
+            return item | {"type": "custom_tool_call", "input": custom_input(arguments)}
         return item | {"type": "function_call", "arguments": arguments}
 
     def _callee(self, block: Block) -> Callee:
@@ -138,8 +142,5 @@ def _part(block: Block, text: str) -> dict[str, Any]:
     return {"type": TEXT_TYPES[block.kind], "text": text} | ({"annotations": []} if block.kind == "text" else {})
 
 
-def _free_text(arguments: str) -> str:
-    try:
-        return str(json.decode(arguments, type=dict).get("input", ""))
-    except DecodeError:  # not begun, or cut short
-        return ""
+def _summary(text: str) -> dict[str, Any]:
+    return {"type": "summary_text", "text": text}
