@@ -1,7 +1,7 @@
 """However parking ends, the folder holds a whole snapshot: the previous one or the new one."""
 
-import errno
 import asyncio
+import errno
 import itertools
 import os
 import resource
