@@ -10,6 +10,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from htserve.text.vocabulary import Vocabulary
 
 COMPILER_STACK_BYTES = 1 << 30  # address space, not memory; the limits on a grammar's size keep its depth within this
+MAX_BREADTH = 2048  # see `is_broader`; a mask's time grows with its square, and every running request waits for it
+# Each unit of breadth puts about four items in a row of the Earley parser, and one mask fills several rows.
+_LIMITS = LLParserLimits(
+    max_items_in_row=8 * MAX_BREADTH,
+    step_max_items=128 * MAX_BREADTH,
+    step_lexer_fuel=2048 * MAX_BREADTH,
+    verbose_errors=False,
+)
 _stack_size_lock = threading.Lock()  # Python has one such setting for the whole process
 
 
@@ -42,7 +50,7 @@ def start_matcher(index: LLTokenizer, grammar: str) -> LLMatcher:
     with ThreadPoolExecutor(1) as pool, _stack_size_lock:
         usual = threading.stack_size(COMPILER_STACK_BYTES)
         try:
-            compiled = pool.submit(LLMatcher, index, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            compiled = pool.submit(LLMatcher, index, grammar, log_level=0, limits=_LIMITS)
         finally:
             threading.stack_size(usual)
     return compiled.result()

@@ -7,8 +7,9 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from htserve.errors import UserError
+from htserve.text.guidance import MAX_BREADTH
 from htserve.text.quoting import well_formed
-from htserve.text.schemas import Schema
+from htserve.text.schemas import Schema, is_broader
 
 ANY_TEXT = "/(?s:.*)/"
 # Small models fill any white space that they are allowed with line breaks until they reach the token limit.
@@ -48,6 +49,11 @@ class Rules:
 
     def json(self, schema: Schema, *, lenient: bool = False) -> str:
         """A lenient schema lets pass the keywords that cannot be enforced."""
+        if is_broader(schema, MAX_BREADTH):  # its trial would pass, unless that point is where the text starts
+            raise UserError(
+                f"the schema offers over {MAX_BREADTH:,} optional properties and alternatives at one point; "
+                "split that object, or require some of its properties"
+            )
         options = _JSON_OPTIONS | _LENIENT if lenient else _JSON_OPTIONS
         return self.rule("%json " + _dump(schema | {"x-guidance": options}))
 

@@ -56,6 +56,38 @@ def argument_types(schema: Schema, key: str) -> set[str]:
     return types | {"integer"} if "number" in types else types
 
 
+def is_broader(root: Schema, limit: int) -> bool:
+    """Whether some value has more ways to go on: one for each object or list that it may be, and each optional key."""
+    pending: list[Any] = [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and _breadth(node, root) > limit:
+            return True
+        pending += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return False
+
+
+def _breadth(schema: Schema, root: Schema) -> int:
+    breadth, seen, pending = 0, set(), [schema]
+    while pending:
+        option = pending.pop()
+        if not isinstance(option, dict) or id(option) in seen:
+            continue
+        seen.add(id(option))
+        pending.append(_follow(option.get("$ref"), root))
+        pending += [part for key in ("anyOf", "oneOf", "allOf") for part in _as_list(option.get(key))]
+        named = option["properties"] if isinstance(option.get("properties"), dict) else {}
+        required = {key for key in _as_list(option.get("required")) if isinstance(key, str)}
+        values = listed_values(option) or ()
+        breadth += len(named.keys() - required) + sum(isinstance(value, dict | list) for value in values)
+        breadth += bool(named) or option.get("type") in ("object", "array")
+    return breadth
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
 def type_name(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
