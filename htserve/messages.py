@@ -163,6 +163,13 @@ class Progress(Message, frozen=True):
 # Rank 0 to every rank
 
 
+class Compile(Message, frozen=True):
+    """Starts compiling a grammar in the background, ahead of the steps that admit requests with it."""
+
+    grammar: str
+    evicted: str | None  # a grammar to forget, which no request has any more
+
+
 class Admit(Message, frozen=True):
     """Enters a new or resumed request into the request table. With `n_cached` 0 its slot starts from zero."""
 

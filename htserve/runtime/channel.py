@@ -13,6 +13,7 @@ from msgspec import msgpack
 from htserve.messages import (
     Arrivals,
     Cancel,
+    Compile,
     Control,
     Done,
     Failed,
@@ -30,7 +31,7 @@ FRONT = "front"
 
 ToFront = Loading | Ready | Heartbeat | Notice | Failed | Done | Progress
 ToLeader = Arrivals | Cancel | Control
-ToFollower = Step | Control
+ToFollower = Step | Compile | Control
 
 M = TypeVar("M")
 

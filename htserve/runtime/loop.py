@@ -1,14 +1,18 @@
 """What a rank does for ever: rank 0 schedules and tells the others, and all of them run the same steps."""
 
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
 from htserve.errors import UserError
-from htserve.messages import Arrivals, Cancel, Control, Done, Message, Progress, Ready, Step
+from htserve.messages import Arrivals, Cancel, Compile, Control, Done, Message, Progress, Ready, Step
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import Inbox, Outbox, ToFollower, ToLeader
+from htserve.runtime.grammars import GrammarGate, start_compiling
 from htserve.runtime.worker import Worker
 from htserve.scheduling.scheduler import Scheduler, max_steps_ahead
+
+COMPILE_POLL_SECONDS = 0.001
 
 
 class Leader:
@@ -25,23 +29,31 @@ class Leader:
         self._followers = followers
         self._report = report
         self._scheduler = Scheduler(plan)
+        self._gate = GrammarGate(worker.grammars, plan.max_running, self._broadcast)
         self._control: Control | None = None  # the front sends the next only after this one's answer
 
     def run(self) -> NoReturn:
-        scheduler = self._scheduler
+        scheduler, gate = self._scheduler, self._gate
         boot, image = self._worker.residency.boot()
         scheduler.import_cache(image)
         self._report(Ready(boot))
         self._report(Progress([], scheduler.load))
         while True:
-            while self._inbox.has_mail() or (scheduler.is_idle and not self._control):
+            while self._inbox.has_mail() or (scheduler.is_idle and not gate.held and not self._control):
                 self._take(self._inbox.receive())
+            for submit in gate.release():
+                scheduler.submit(submit)
             if step := scheduler.next_step():
                 self._broadcast(step)
                 self._worker.launch(step)
             elif not scheduler.is_idle:
                 outputs = scheduler.complete(self._worker.collect())
                 self._report(Progress(outputs, scheduler.load))
+                for output in outputs:
+                    if output.finish or output.error is not None:
+                        gate.end(output.id)
+            elif gate.held:
+                time.sleep(COMPILE_POLL_SECONDS)
             elif self._control:
                 self._obey(self._control)
 
@@ -49,8 +61,12 @@ class Leader:
         match message:
             case Arrivals():
                 for submit in message.submits:
-                    self._scheduler.submit(submit)
+                    if submit.constraint:
+                        self._gate.hold(submit)
+                    else:
+                        self._scheduler.submit(submit)
             case Cancel():
+                self._gate.end(message.id)
                 self._scheduler.cancel(message)
                 if self._scheduler.is_idle:  # no step will follow to correct the gauges
                     self._report(Progress([], self._scheduler.load))
@@ -75,6 +91,9 @@ def follow(plan: Plan, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
     n_launched = 0
     while True:
         message = inbox.receive()
+        if isinstance(message, Compile):
+            start_compiling(worker.grammars, message)
+            continue
         while n_launched > (max_steps_ahead(plan) - 1 if isinstance(message, Step) else 0):
             worker.collect()
             n_launched -= 1

@@ -23,12 +23,12 @@ class Worker:
     ) -> None:
         torch.set_grad_enabled(False)
         self.model_files = ModelFiles(plan.files)
-        grammars = MaskFactory(Checkpoint.from_files(plan.files))
+        self.grammars = MaskFactory(Checkpoint.from_files(plan.files))
         gpu = Gpu() if plan.device == "cuda" else None
         self._world = connect(plan, rank, folder, gpu)
         memory = Memory(plan, plan.ranks[rank], gpu)
         ctx = memory.context(Communicator.solo() if plan.pipeline_parallel else self._world)
-        self._runner = Runner(ctx, self._world if plan.pipeline_parallel else Communicator.solo(), grammars)
+        self._runner = Runner(ctx, self._world if plan.pipeline_parallel else Communicator.solo(), self.grammars)
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
             ctx.weights.calibrate()
@@ -39,7 +39,7 @@ class Worker:
             memory.reserve_activations()
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
-        grammars.wait()
+        self.grammars.wait()
         self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
 
     def launch(self, step: Step) -> None:

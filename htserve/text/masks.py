@@ -1,7 +1,7 @@
 """The tokens that a grammar allows, as bitmasks for a rank's sampler."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -72,19 +72,27 @@ class MaskFactory:
     """Cheap to construct: the vocabulary is prepared in the background, so make it before loading the weights."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        pool = ThreadPoolExecutor(1, thread_name_prefix="masks")
-        self._prepared = pool.submit(_prepare, checkpoint.metadata)
-        pool.shutdown(wait=False)
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="masks")
+        self._prepared = self._background.submit(_prepare, checkpoint.metadata)
+        self._compiled: dict[str, Future[LLMatcher]] = {}
 
     def wait(self) -> None:
         """Returns once the vocabulary is prepared. llguidance holds the GIL for that, so wait before serving."""
         self._prepared.result()
 
+    def compile(self, grammar: str) -> Future[LLMatcher]:
+        """In the background, without the GIL, and only once until the grammar is forgotten."""
+        if grammar not in self._compiled:
+            self._compiled[grammar] = self._background.submit(lambda: start_matcher(self._prepared.result(), grammar))
+        return self._compiled[grammar]
+
+    def forget(self, grammar: str) -> None:
+        del self._compiled[grammar]
+
     def matcher(self, constraint: Constraint, end_tokens: Sequence[int]) -> Matcher:
-        """Once the grammar is complete, only the model's end tokens and `end_tokens` are allowed."""
-        index = self._prepared.result()
-        matcher = start_matcher(index, constraint.grammar)
-        return Matcher(matcher, constraint.after_token, [*index.eos_tokens, *end_tokens])
+        """Waits for `compile`. Once the text is complete, only the model's end tokens and `end_tokens` are allowed."""
+        matcher = self.compile(constraint.grammar).result().deep_copy()
+        return Matcher(matcher, constraint.after_token, [*self._prepared.result().eos_tokens, *end_tokens])
 
 
 def _prepare(metadata: Metadata) -> LLTokenizer:

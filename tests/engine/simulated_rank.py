@@ -4,12 +4,13 @@ import runpy
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 from htserve.errors import UserError
 from htserve.hibernate.model_files import ModelFiles
-from htserve.messages import Loading
+from htserve.messages import Admit, Loading
 from htserve.scheduling.image import CacheImage
 from tests.scheduling.simulation import Device
 
@@ -50,12 +51,32 @@ class Residency:
         self.asleep, self.image = True, image
 
 
+class Grammars:
+    """Notes each compilation in a file. That of the grammar "slow" lasts while its switch is on."""
+
+    def __init__(self, rank):
+        self.notes, self.known = SWITCHES / f"compiled-{rank}", set()
+
+    def compile(self, grammar):
+        def work():
+            while grammar == "slow" and is_on("slow-compile"):
+                time.sleep(0.01)
+
+        self.known.add(grammar)
+        with self.notes.open("a") as notes:
+            print(grammar, len(self.known), file=notes)
+        return ThreadPoolExecutor(1).submit(work)
+
+    def forget(self, grammar):
+        self.known.remove(grammar)
+
+
 class Worker(Device):
     def __init__(self, plan, rank, folder, hibernate_dir, report):
         super().__init__(plan)
         while is_on("slow-start"):
             time.sleep(0.01)
-        self.model_files = ModelFiles(plan.files)
+        self.model_files, self.grammars = ModelFiles(plan.files), Grammars(rank)
         self.residency = Residency(rank, hibernate_dir, self.model_files)
         report(Loading(rank, "weights", 0.5))
         if is_on("bad-file"):
@@ -69,6 +90,9 @@ class Worker(Device):
             time.sleep(0.01)
         if is_on("deadlock") and self.residency.rank == 0:
             threading.Event().wait()
+        for change in step.setup:
+            if isinstance(change, Admit) and change.constraint:
+                assert change.constraint.grammar in self.grammars.known, "it would compile on the step loop"
         time.sleep(0.001)
         super().launch(step)
 

@@ -15,7 +15,8 @@ import pytest
 from htserve.engine import MAX_WAITING, Engine, QueueFull, Unavailable, ranks
 from htserve.engine.engine import MAX_RESTARTS
 from htserve.errors import UserError
-from htserve.messages import Sampling, Submit
+from htserve.messages import Constraint, Sampling, Submit
+from htserve.runtime.grammars import N_SPARE_GRAMMARS
 from tests.scheduling.simulation import answer, make_plan
 
 ROOT = Path(__file__).parents[2]
@@ -121,6 +122,47 @@ async def test_a_cancel_ends_the_work_and_a_late_stop_string_trims(switches):
     n_pages = engine.load.cached_pages
     generation.cancel(n_kept=16)
     await until(lambda: engine.load.cached_pages == n_pages - 3)
+    await engine.stop()
+
+
+def constrained(grammar):
+    return Submit(0, SHORT.prompt, 2, constraint=Constraint(grammar))
+
+
+def compilations(switches, rank):
+    """Each grammar that the rank compiled, and how many it then had."""
+    return [tuple(line.split()) for line in (switches / f"compiled-{rank}").read_text().splitlines()]
+
+
+@in_event_loop
+async def test_a_slow_grammar_is_compiled_once_and_holds_up_only_its_own_requests(switches):
+    engine = await started(n_ranks=2)
+    await read(engine.generate(constrained("quick")))
+    (switches / "slow-compile").touch()
+    cancelled, *choices = [engine.generate(constrained("slow")) for _ in range(8)]
+    waiting = asyncio.gather(*map(read, choices))
+    for submit in SHORT, constrained("quick"):
+        assert await read(engine.generate(submit)) == answer(submit)
+    cancelled.cancel()
+    sleeping = asyncio.create_task(engine.sleep())
+    await asyncio.sleep(0.1)
+    assert not waiting.done() and not sleeping.done()
+
+    (switches / "slow-compile").unlink()
+    assert await waiting == [answer(constrained("slow"))] * 7
+    await sleeping
+    assert compilations(switches, 0) == compilations(switches, 1) == [("quick", "1"), ("slow", "2")]
+    await engine.stop()
+
+
+@in_event_loop
+async def test_a_crowd_of_grammars_is_served_from_a_bounded_cache(switches):
+    engine = await started(n_ranks=2)
+    submits = [constrained(f"grammar-{index}") for index in range(40)]
+    assert await asyncio.gather(*(read(engine.generate(submit)) for submit in submits)) == list(map(answer, submits))
+    await engine.sleep()
+    sizes = [int(size) for _, size in compilations(switches, 0)]
+    assert (len(sizes), max(sizes)) == (40, engine.plan.max_running + N_SPARE_GRAMMARS)
     await engine.stop()
 
 

@@ -5,6 +5,7 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import jsonschema
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from htserve.errors import UserError
 from htserve.text.constraints import MAX_GBNF_RULES, MAX_WRITTEN_CHARS
 from htserve.text.conversation import Conversation, Grammar, JsonSchema, Message, Regex, Tool, ToolChoice
+from htserve.text.guidance import MAX_BREADTH, start_matcher
 from htserve.text.masks import MaskFactory
 from tests.text.samples import PING, WEATHER, WITH_TOOLS, gather
 
@@ -220,12 +222,46 @@ def test_a_grammar_beyond_the_limits_is_refused(chat, text, words):
 
 
 def test_what_would_hold_a_rank_up_is_stopped_and_the_next_grammar_is_tried(chat, allows):
-    slow = Tool("slow", "", {"properties": {f"p{n}": {"type": "integer"} for n in range(15_000)}})
-    for fields in ({"output_format": Regex("a?" * 45_000)}, {"tools": (slow,), "tool_choice": ToolChoice("required")}):
+    for tools in (), (WEATHER,):
         with pytest.raises(UserError, match="seconds to compile"):
-            chat("json").prepare(replace(ASK, **fields))
+            chat("json").prepare(replace(ASK, tools=tools, output_format=Regex("a?" * 45_000)))
         prompt = chat("json").prepare(replace(ASK, output_format=Regex("a")))
         assert allows(prompt, "a") and not allows(prompt, "b")
+
+
+def optional(keys):
+    return {"type": "object", "properties": {key: {"type": "integer"} for key in keys}}
+
+
+BROAD = {  # by name: a schema of that breadth, of which {"k7": 1} is a value
+    "one object": lambda n: optional(f"k{index}" for index in range(n - 1)),
+    "many objects": lambda n: {"anyOf": [optional([f"k{index}"]) for index in range(-(-n // 2))]},
+    "broad objects": lambda n: {"anyOf": [optional(f"k{at + i}" for i in range(63)) for at in range(0, n, 64)]},
+    "constants": lambda n: {"enum": [{f"k{index}": 1} for index in range(n)]},
+}
+
+
+@pytest.mark.parametrize("broad", BROAD.values(), ids=BROAD)
+def test_a_broad_schema_deep_in_another_is_enforced_or_refused_at_once(chat, allows, broad):
+    def prepare(breadth):
+        schema = {"type": "object", "properties": {"in": {"$ref": "#/$defs/broad"}}, "$defs": {"broad": broad(breadth)}}
+        return chat("xml").prepare(replace(ASK, output_format=JsonSchema(schema)))
+
+    prompt = prepare(MAX_BREADTH)
+    assert allows(prompt, '{"in": {"k7": 1}}') and not allows(prompt, '{"in": []}')
+    with pytest.raises(UserError, match="over 2,048 optional properties and alternatives"):
+        prepare(MAX_BREADTH + 1)
+
+
+def test_choices_share_one_compilation_and_nothing_else(checkpoint, tokenizer, chat, masks, monkeypatch):
+    compile = mock.Mock(wraps=start_matcher)
+    monkeypatch.setattr("htserve.text.masks.start_matcher", compile)
+    factory, constraint = MaskFactory(checkpoint), chat("xml").constrain(Regex("ab"))
+    ahead, behind = (factory.matcher(constraint, []) for _ in range(2))
+    ahead.advance(tokenizer.encode("a"))
+    a, b = (tokenizer.vocabulary.pieces.index(piece) for piece in (b"a", b"b"))
+    assert [masks(matcher)[0, [a, b]].tolist() for matcher in (ahead, behind)] == [[False, True], [True, False]]
+    assert compile.call_count == 1
 
 
 def test_threads_get_the_verdicts_on_their_own_grammars(chat):
