@@ -182,6 +182,7 @@ class Admit(Message, frozen=True):
     sampling: Sampling
     end_tokens: list[int]
     constraint: Constraint | None
+    rope_offset: int = 0  # a token's RoPE position less its place in the cache
 
 
 class MapPages(Message, frozen=True):

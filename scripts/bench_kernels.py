@@ -25,8 +25,9 @@ from htserve.layers.quantization.gguf.calibration import GraphStopwatch
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.launches import BUCKETS, candidates, count_slices, count_turns
 from htserve.planning.figures import MAX_WORKSPACE_BYTES
-from htserve.planning.plan import Layout, Part, Span
+from htserve.planning.plan import Layout, Part
 from htserve.planning.sgl import UNREADABLE
+from htserve.specs.span import Span
 
 SHAPES = {  # each part's rows, and the columns
     "ffn_gate_up": ((17408, 17408), 5120),
@@ -113,7 +114,7 @@ def start_compiling(gpu: Gpu, types: list[str]) -> None:
     turns = count_turns(row_tiles(sum(heights)), n_slices, True, gpu.n_sms)
     for type, bucket in itertools.product(types, BUCKETS):
         for launch in candidates(bucket, True, n_slices, turns):
-            launch.kernel(gpu, type_macros([type]), n_slices)
+            launch.kernel(gpu, type_macros([type]) | {"GLU": "swiglu"}, n_slices)
 
 
 def print_row(*cells: object) -> None:

@@ -38,7 +38,7 @@ def perplexity(checkpoint: Checkpoint, windows: list[list[int]], gpu: Gpu | None
     requests.map_pages(MapPages(0, 0, list(range(WINDOW // plan.page_tokens))))
     for tokens in windows:
         requests.admit(Admit(0, 0, tokens, len(tokens), 0, len(tokens) + 1, Sampling(), [], None))
-        batch, _, _ = requests.prefill([Chunk(0, 0, WINDOW, False)], tiled)
+        batch, _, _ = ctx.batches.prefill([Chunk(0, 0, WINDOW, False)], tiled)
         logprobs.append(model.logprobs(Commit(model.forward(batch), requests.upload(tokens[1:]), None))[:, 0, 1])
     return torch.cat(logprobs).mean().neg().exp().item()
 

@@ -22,7 +22,6 @@ def print_plan(plan: Plan, console: Console) -> None:
         sizes = (budget.weights, budget.workspace, passes, budget.states, budget.kv, budget.reserve, budget.total)
         table.add_row(Text(_place(rank)), *(f"{n_bytes / GIB:.2f}" for n_bytes in sizes))
 
-    config = plan.config
     lines = [
         f"Context {plan.context_length:,} tokens, {plan.n_pages * plan.page_tokens:,} in all ({plan.kv_dtype}); "
         f"{plan.max_running} request{'s' * (plan.max_running > 1)} at once; {_drafting(plan)}"
@@ -32,7 +31,7 @@ def print_plan(plan: Plan, console: Console) -> None:
             f"Estimated, not measured: {plan.estimate.decode:,.0f} tok/s decoding without drafts, "
             f"{round(plan.estimate.prefill, -2):,.0f} tok/s prefill"
         )
-    title = f"{Path(plan.files[0]).name}: {config.architecture}, {config.n_layers} layers{_split(plan)}"
+    title = f"{Path(plan.files[0]).name}: {plan.target.architecture}, {plan.target.n_layers} layers{_split(plan)}"
     console.print(Text(title, "bold"), soft_wrap=True)
     console.print(table)
     console.print(Text("\n".join(lines)), soft_wrap=True)
@@ -44,7 +43,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     """The summary that docs/planning.md promises to scripts."""
     return {
         "files": list(plan.files),
-        "architecture": plan.config.architecture,
+        "architecture": plan.target.architecture,
         "device": plan.device,
         "split": "layers" if plan.pipeline_parallel else "tensors" if len(plan.ranks) > 1 else "none",
         "kv_spread": plan.context_parallel,
@@ -63,7 +62,7 @@ def _rank_json(rank: RankPlan) -> dict[str, Any]:
     card = rank.card
     return {
         "card": card and {"index": card.index, "uuid": card.uuid, "name": card.name, "free_bytes": card.free_bytes},
-        "n_layers": len(rank.layers),
+        "n_layers": len(rank.layers_of("target")),
         "bytes": asdict(rank.budget),
     }
 
@@ -74,7 +73,7 @@ def _place(rank: RankPlan) -> str:
 
 def _split(plan: Plan) -> str:
     if plan.pipeline_parallel:
-        return f" in stages of {', '.join(str(len(rank.layers)) for rank in plan.ranks)}"
+        return f" in stages of {', '.join(str(len(rank.layers_of('target'))) for rank in plan.ranks)}"
     if len(plan.ranks) == 1:
         return ""
     return f" split by tensors{', KV spread' if plan.context_parallel else ''}"

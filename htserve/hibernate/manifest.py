@@ -13,7 +13,8 @@ from htserve.checkpoint.tiles import REPACK_VERSION
 from htserve.errors import UserError
 from htserve.hibernate.hashing import value_hash
 from htserve.messages import Stamp
-from htserve.planning.plan import Layout, Plan, RankPlan, Sharing, Span
+from htserve.planning.plan import Layout, Plan, RankPlan, Sharing
+from htserve.specs.span import Span
 
 BLOB_NAME = r"\A[\w-]+\.[0-9a-f]{16}\.(weights|pages|slots|tree|draft)\Z"  # owner, a random tag, kind
 
@@ -107,8 +108,7 @@ def cache_layout(plan: Plan) -> str:
 
 
 def _cache_places(rank: RankPlan) -> tuple[object, ...]:
-    shares = filter(None, (*rank.layers, rank.mtp))
-    layers = [(share.index, *_borders(share.kv_heads, share.gdn_heads), share.cache_offset) for share in shares]
+    layers = [(it.index, *_borders(it.cache.kv_heads, it.cache.state_heads), it.cache_offset) for it in rank.layers]
     return rank.page_bytes, rank.slot_bytes, _borders(rank.page_share), layers
 
 

@@ -16,9 +16,9 @@ from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Snapshot, Store
 from htserve.hibernate.swap import Cache, SwappedCache, n_tokens
 from htserve.hibernate.together import by_leader, together
-from htserve.planning.caches import CACHE_VERSION
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
+from htserve.specs.caches import CACHE_VERSION
 
 
 class Snapshotter:

@@ -2,46 +2,50 @@
 
 from torch import Tensor
 
+from htserve import specs
 from htserve.layers.batch import Batch
-from htserve.layers.context import RankContext, RowParallelLinear
+from htserve.layers.context import RankContext
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta
 from htserve.layers.rotary import Rotary
+from htserve.layers.row_parallel import RowParallelLinear
 from htserve.planning.plan import LayerShare
 
 
 class Attention:
-    """Biases, query and key norms, and an output gate apply where the file has them.
+    """A rank projects its own heads, and normally caches them too.
 
-    A rank projects its own heads, and normally caches them too. Under context parallelism it caches some tokens of
-    every head instead. Then the ranks pool their projections, attend to their own tokens, and merge the results.
+    Under context parallelism it caches some tokens of every head instead. Then the ranks pool their projections, attend
+    to their own tokens, and merge the results.
     """
 
-    def __init__(self, ctx: RankContext, share: LayerShare) -> None:
-        prefix, config = f"blk.{share.index}.", ctx.config.attention
-        self._ctx, self._share, self._config = ctx, share, config
+    finishes_norms = True
+
+    def __init__(self, ctx: RankContext, spec: specs.Attention, share: LayerShare) -> None:
+        prefix = f"blk.{share.index}."
+        self._ctx, self._spec, self._heads, self._kv_heads = ctx, spec, spec.heads(share.mixer), share.mixer
         self._context_parallel = ctx.plan.context_parallel
-        self._qkv = ctx.weights.linear(prefix + "attn_qkv") if share.heads else None
+        self._qkv = ctx.weights.linear(prefix + "attn_qkv") if share.mixer else None
         self._biases = [ctx.optional_vector(f"{prefix}attn_{part}.bias") for part in "qkv"]
         self._output = RowParallelLinear(ctx, prefix + "attn_output")
-        n_kv_heads = config.n_kv_heads if self._context_parallel else len(share.kv_heads)
+        n_kv_heads = spec.n_kv_heads if self._context_parallel else len(share.mixer)
         self._caches = bool(n_kv_heads and ctx.rank.page_share)
-        self._merge = Merge(ctx, config.head_dim)
+        self._merge = Merge(ctx, spec.head_dim)
         if self._caches:
             cache = KvCache(ctx, share, n_kv_heads)
-            self._rotary = Rotary(ctx, share.index, cache)
-            self._attend = PagedAttention(ctx, cache, config.head_dim, config.head_dim)
+            self._rotary = Rotary(ctx, spec, share.index, cache)
+            self._attend = PagedAttention(ctx, cache, spec.head_dim, spec.head_dim, spec.scale, spec.window)
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         q, k, v, gates = self._project(x, batch)
         if self._caches:
             partial = self._attend(self._rotary(q, k, v, batch), batch)
         else:
-            partial = self._ctx.empty(1, *q.shape[:2], self._config.head_dim + 4).fill_(-float("inf"))
+            partial = self._ctx.empty(1, *q.shape[:2], self._spec.head_dim + 4).fill_(-float("inf"))
         if self._context_parallel:
-            heads = self._share.heads
+            heads = self._heads
             partial = self._ctx.tp.all_gather(self._merge.to_one_split(partial))[:, :, heads.start : heads.stop]
         return self._output(self._merge(partial, gates, batch) if self._qkv else None, batch)
 
@@ -57,20 +61,20 @@ class Attention:
         for part, bias in zip(parts, self._biases, strict=True):
             if bias is not None:
                 part += bias
-        dim = self._config.head_dim
+        dim = self._spec.head_dim
         q, k, v = (part.unflatten(1, (part.shape[1] // dim, dim)) for part in parts)
-        q, gates = (q[:, 0::2], q[:, 1::2]) if self._config.gated else (q, None)
+        q, gates = (q[:, 0::2], q[:, 1::2]) if self._spec.gated else (q, None)
         if self._context_parallel:
             q, k, v = self._pool(q, k, v)
         return q, k, v, gates
 
     def _pool(self, *own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Every rank's heads. Each is zero on all ranks but one, so their sum is exact."""
-        config, share = self._config, self._share
-        sizes = [config.n_heads, config.n_kv_heads, config.n_kv_heads]
-        pooled = self._ctx.zeros(own[0].shape[0], sum(sizes), config.head_dim)
+        spec = self._spec
+        sizes = [spec.n_heads, spec.n_kv_heads, spec.n_kv_heads]
+        pooled = self._ctx.zeros(own[0].shape[0], sum(sizes), spec.head_dim)
         q, k, v = pooled.split(sizes, 1)
-        for whole, part, span in zip((q, k, v), own, (share.heads, share.kv_heads, share.kv_heads), strict=True):
+        for whole, part, span in zip((q, k, v), own, (self._heads, self._kv_heads, self._kv_heads), strict=True):
             whole[:, span.start : span.stop] = part
         self._ctx.tp.all_reduce(pooled)
         return q, k, v

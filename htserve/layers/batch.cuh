@@ -14,6 +14,7 @@ struct RequestRecord {
   int limit, slot, adjusted, constrained, top_k;
   float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
   u64 seed;
+  int rope_offset, padding;
   int end_tokens[MAX_END_TOKENS];
 };
 

@@ -13,7 +13,7 @@ class SeqSpan(NamedTuple):
     first_row: int
     n_rows: int
     n_live: int
-    position: int  # of its first row
+    position: int  # of its first row, in the request's tokens and so in its cache
     req_index: int
     slot: int
 
@@ -25,6 +25,7 @@ class SeqSpan(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # int32 [rows]
+    rope_positions: Tensor  # int32 [rows]: what RoPE turns a row by, which need not be its place in the cache
     seqs: Tensor  # int32 [sequences, fields of SeqSpan]
     width: int  # rows in the longest sequence
     decoding: bool  # rows after a sequence's first are drafts, and no row's result may depend on the batch

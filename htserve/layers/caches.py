@@ -1,10 +1,11 @@
-"""Typed views of a rank's KV pool and state pool. planning/caches.py fixes their layout."""
+"""Typed views of a rank's KV pool and state pool. specs/caches.py fixes their layout."""
 
 import torch
 from torch import Tensor
 
-from htserve.planning import caches as sizes
 from htserve.planning.plan import LayerShare, Plan
+from htserve.specs import GatedDeltaNet
+from htserve.specs import caches as sizes
 
 
 class Caches:
@@ -12,27 +13,26 @@ class Caches:
         """pages: uint8 [n_pages, page_bytes]. slots: uint8 [n_slots, slot_bytes]."""
         self.pages, self.slots = pages, slots
         self._plan = plan
-        self.headers = slots[:, : sizes.slot_header_bytes(plan.config)]
+        self.headers = slots[:, : sizes.slot_header_bytes(plan.target.n_embd)]
         # How many tokens a slot's matrices hold. Its rings hold the accepted drafts after those, which the next
         # pass replays.
         self.n_stored = self.headers[:, :4].view(torch.int32)[:, 0]
-        self.last_hidden = self.headers[:, sizes.CACHE_ALIGNMENT :].view(torch.float32)[:, : plan.config.n_embd]
+        self.last_hidden = self.headers[:, sizes.CACHE_ALIGNMENT :].view(torch.float32)[:, : plan.target.n_embd]
 
     def kv_rows(self, share: LayerShare, n_kv_heads: int, n_tokens: int) -> Tensor:
         """uint8 [n_pages, n_kv_heads, n_tokens, row bytes]."""
-        row_bytes = sizes.kv_row_bytes(sizes.kv_row_values(self._plan.config), self._plan.kv_dtype)
+        row_bytes = sizes.kv_row_bytes(share.cache.row_values, self._plan.kv_dtype)
         heads = _carve(self.pages, share.cache_offset, n_kv_heads, n_tokens * row_bytes)
         return torch.unflatten(heads, 2, (-1, row_bytes))
 
-    def gdn_heads(self, share: LayerShare, n_value_heads: int) -> tuple[Tensor, Tensor]:
+    def gdn_heads(self, gdn: GatedDeltaNet, share: LayerShare) -> tuple[Tensor, Tensor]:
         """The matrices, fp32 [n_slots, heads, key, value], and the rings, fp16 [n_slots, heads, rows, inputs]."""
-        gdn = self._plan.config.gdn
-        assert gdn is not None
-        heads = _carve(self.slots, share.cache_offset, n_value_heads, sizes.gdn_head_bytes(gdn, self._plan.max_window))
+        n_heads, head_bytes = gdn.count_value_heads(share.mixer), gdn.head_bytes(self._plan.max_window)
+        heads = _carve(self.slots, share.cache_offset, n_heads, head_bytes)
         matrix_bytes = 4 * gdn.head_dim**2
         return (
             heads[..., :matrix_bytes].view(torch.float32).unflatten(2, (-1, gdn.head_dim)),
-            heads[..., matrix_bytes:].view(torch.float16).unflatten(2, (-1, sizes.ring_row_values(gdn))),
+            heads[..., matrix_bytes:].view(torch.float16).unflatten(2, (-1, gdn.ring_row_values)),
         )
 
 

@@ -11,7 +11,7 @@ struct State {
   float matrix[DIM][DIM];  // [key, value]
   Inputs ring[RING];
 };
-static_assert(sizeof(State) == STATE_BYTES);  // as planning/caches.py lays it out
+static_assert(sizeof(State) == STATE_BYTES);  // as specs/gdn.py lays it out
 
 #define HEAD_PARAMETERS                                                                                      \
   const SeqSpan *seqs, const float *qkv, const float *beta, const float *alpha, int row_stride, int n_key_heads, \

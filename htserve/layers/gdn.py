@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from htserve import specs
 from htserve.cuda import Long
 from htserve.layers.batch import Batch, SeqSpan
-from htserve.layers.context import RankContext, RowParallelLinear
+from htserve.layers.context import RankContext
 from htserve.layers.norm import rms_norm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta
+from htserve.layers.row_parallel import RowParallelLinear
 from htserve.planning.plan import LayerShare
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -26,10 +28,12 @@ THREADS, BLOCK_COLUMNS = 128, 32  # as in gdn.cu
 
 
 class GatedDeltaNet:
-    def __init__(self, ctx: RankContext, share: LayerShare) -> None:
+    finishes_norms = True
+
+    def __init__(self, ctx: RankContext, spec: specs.GatedDeltaNet, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
-        self._input = ctx.weights.linear(prefix + "ssm_in") if share.gdn_heads else None
-        self._recurrence = Recurrence(ctx, share) if share.gdn_heads else None
+        self._input = ctx.weights.linear(prefix + "ssm_in") if share.mixer else None
+        self._recurrence = Recurrence(ctx, spec, share) if share.mixer else None
         self._output = RowParallelLinear(ctx, prefix + "ssm_out")
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
@@ -42,13 +46,11 @@ class GatedDeltaNet:
 class Recurrence:
     """The conv, the delta rule and the gated norm. Value head j pairs with key head j % n_key_heads."""
 
-    def __init__(self, ctx: RankContext, share: LayerShare) -> None:
-        config = ctx.config.gdn
-        assert config is not None
-        self._ctx, self._dim, self._n_taps = ctx, config.head_dim, config.n_taps
-        self._n_key_heads = len(share.gdn_heads)
-        self._n_heads = self._n_key_heads * config.n_value_heads // config.n_key_heads
-        self._matrices, self._rings = ctx.caches.gdn_heads(share, self._n_heads)
+    def __init__(self, ctx: RankContext, spec: specs.GatedDeltaNet, share: LayerShare) -> None:
+        self._ctx, self._dim, self._n_taps = ctx, spec.head_dim, spec.n_taps
+        self._n_key_heads = len(share.mixer)
+        self._n_heads = spec.count_value_heads(share.mixer)
+        self._matrices, self._rings = ctx.caches.gdn_heads(spec, share)
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
         if ctx.gpu:
@@ -62,7 +64,7 @@ class Recurrence:
         ctx, n_columns = self._ctx, self._n_heads * self._dim
         if not ctx.gpu:
             return Activations.of(None, self._plain(qkv, z, beta, alpha, batch), batch.tiled)
-        (taps, a, dt, norm), eps, n_stored = self._weights, ctx.config.eps, ctx.caches.n_stored
+        (taps, a, dt, norm), eps, n_stored = self._weights, ctx.target.eps, ctx.caches.n_stored
         heads = batch.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, Long(n_stored.stride(0))
         outputs, y = ctx.empty(batch.n_rows, n_columns), ctx.activations(batch, n_columns)
         grid = self._dim // BLOCK_COLUMNS, self._n_heads, batch.n_seqs
@@ -76,7 +78,7 @@ class Recurrence:
         y = torch.zeros(batch.n_rows, self._n_heads, self._dim)
         for seq in batch.live_seqs:
             y[seq.live_rows] = self._plain_seq(inputs[seq.live_rows], seq, 1 if batch.decoding else seq.n_live)
-        return rms_norm(y, self._weights[3], self._ctx.config.eps).flatten(1) * silu(z)
+        return rms_norm(y, self._weights[3], self._ctx.target.eps).flatten(1) * silu(z)
 
     def _by_head(self, channels: Tensor) -> Tensor:
         """[n, all q, all k, all v] -> [n, value heads, its q, k and v]."""
@@ -85,7 +87,7 @@ class Recurrence:
         return torch.cat([q.repeat(1, repeats, 1), k.repeat(1, repeats, 1), v], -1)
 
     def _plain_seq(self, new: Tensor, seq: SeqSpan, n_certain: int) -> Tensor:
-        (taps, a, dt, _), eps = self._weights, self._ctx.config.eps
+        (taps, a, dt, _), eps = self._weights, self._ctx.target.eps
         n_stored, n_tail = int(self._ctx.caches.n_stored[seq.slot]), self._n_taps - 1
         ring = self._rings[seq.slot, ..., : new.shape[-1]].transpose(0, 1)
         earlier = torch.arange(n_stored - n_tail, seq.position)

@@ -8,8 +8,9 @@ from torch import Tensor
 from htserve.cuda import Long
 from htserve.layers.batch import SeqSpan
 from htserve.layers.context import RankContext
-from htserve.planning.caches import KV_BLOCK, kv_row_values
-from htserve.planning.plan import LayerShare, Span
+from htserve.planning.plan import LayerShare
+from htserve.specs.caches import KV_BLOCK
+from htserve.specs.span import Span
 
 
 class KvCache:
@@ -17,7 +18,7 @@ class KvCache:
 
     def __init__(self, ctx: RankContext, share: LayerShare, n_kv_heads: int) -> None:
         self.n_kv_heads = n_kv_heads
-        self.n_values = kv_row_values(ctx.config)
+        self.n_values = share.cache.row_values
         self.quantized = ctx.plan.kv_dtype == "q8_0"
         self._page_tokens, self._share = ctx.plan.page_tokens, ctx.rank.page_share
         self._rows = ctx.caches.kv_rows(share, n_kv_heads, len(self._share))

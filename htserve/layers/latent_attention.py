@@ -6,8 +6,9 @@ multiplied by the key matrix instead, and the attended latent by the value matri
 
 from torch import Tensor
 
+from htserve import specs
 from htserve.layers.batch import Batch
-from htserve.layers.context import RankContext, RowParallelLinear
+from htserve.layers.context import RankContext
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.latent_rotary import LatentRotary
 from htserve.layers.norm import Norm
@@ -16,26 +17,27 @@ from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.heads import HeadLinear
 from htserve.layers.quantization.gguf.stack import Stack
 from htserve.layers.residual import Delta, Residual
-from htserve.planning.config import LatentConfig
+from htserve.layers.row_parallel import RowParallelLinear
 from htserve.planning.plan import LayerShare
 
 
 class LatentAttention:
     """A rank with heads computes the whole row, and normally caches it. Context parallelism is as in `Attention`."""
 
-    def __init__(self, ctx: RankContext, share: LayerShare) -> None:
-        config = ctx.config.latent
-        assert config is not None
-        self._ctx, self._heads, self._context_parallel = ctx, share.heads, ctx.plan.context_parallel
-        self._sizes = [config.kv_rank, config.rope_dim]
-        self._own = Projections(ctx, share, config) if share.heads else None
+    finishes_norms = True
+
+    def __init__(self, ctx: RankContext, spec: specs.LatentAttention, share: LayerShare) -> None:
+        self._n_heads = spec.n_heads
+        self._ctx, self._heads, self._context_parallel = ctx, share.mixer, ctx.plan.context_parallel
+        self._sizes = [spec.kv_rank, spec.rope_dim]
+        self._own = Projections(ctx, spec, share) if share.mixer else None
         self._output = RowParallelLinear(ctx, f"blk.{share.index}.attn_output")
-        self._caches = bool((self._context_parallel or share.heads) and ctx.rank.page_share)
-        self._merge = Merge(ctx, config.kv_rank)
+        self._caches = bool((self._context_parallel or share.mixer) and ctx.rank.page_share)
+        self._merge = Merge(ctx, spec.kv_rank)
         if self._caches:
             cache = KvCache(ctx, share, 1)
-            self._rotary = LatentRotary(ctx, share.index, cache)
-            self._attend = PagedAttention(ctx, cache, cache.n_values, config.kv_rank)
+            self._rotary = LatentRotary(ctx, spec.rope, share.index, cache)
+            self._attend = PagedAttention(ctx, cache, cache.n_values, spec.kv_rank, spec.scale)
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         rank, latents = self._sizes[0], self._attended(x, batch)
@@ -66,7 +68,7 @@ class LatentAttention:
         own = self._own and self._own(x, batch, with_queries)
         if own and not self._context_parallel:
             return own
-        n_heads = self._ctx.config.attention.n_heads if with_queries and self._context_parallel else 0
+        n_heads = self._n_heads if with_queries and self._context_parallel else 0
         pooled = self._ctx.zeros(batch.n_rows, n_heads + 1, sum(self._sizes))
         (q_latent, q_rope), kv = pooled[:, :-1].split(self._sizes, 2), pooled[:, -1]
         if own:
@@ -82,27 +84,27 @@ class LatentAttention:
 class Projections:
     """The matrices of a rank's heads. Older files join each head's key and value rows in `attn_kv_b`."""
 
-    def __init__(self, ctx: RankContext, share: LayerShare, config: LatentConfig) -> None:
-        prefix, weights, n_heads = f"blk.{share.index}.", ctx.weights, len(share.heads)
-        self._ctx, self._config = ctx, config
+    def __init__(self, ctx: RankContext, spec: specs.LatentAttention, share: LayerShare) -> None:
+        prefix, weights, n_heads = f"blk.{share.index}.", ctx.weights, len(share.mixer)
+        self._ctx, self._spec = ctx, spec
         self._input = weights.linear(prefix + "attn_a")
-        if config.q_rank:
+        if spec.q_rank:
             self._q_norm, self._q_b = Norm(ctx, prefix + "attn_q_a_norm"), weights.linear(prefix + "attn_q_b")
         if joined := prefix + "attn_kv_b" in weights:
             (both,) = Stack.parts(weights, prefix + "attn_kv_b", n_heads)
-            keys, values = both.split(config.nope_dim, config.value_dim)
+            keys, values = both.split(spec.nope_dim, spec.value_dim)
         else:
             (keys,), (values,) = (Stack.parts(weights, f"{prefix}attn_{part}_b", n_heads) for part in "kv")
         self._absorb = HeadLinear(ctx.gpu, keys, transposed=joined)
         self.values = HeadLinear(ctx.gpu, values)
 
     def __call__(self, x: Activations, batch: Batch, with_queries: bool) -> tuple[Tensor, Tensor, Tensor]:
-        config, (q, kv) = self._config, self._input(x)
+        spec, (q, kv) = self._spec, self._input(x)
         if not with_queries:
             no_heads = kv[:, None][:, :0]
-            return no_heads[..., : config.kv_rank], no_heads[..., config.kv_rank :], kv
-        if config.q_rank:
+            return no_heads[..., : spec.kv_rank], no_heads[..., spec.kv_rank :], kv
+        if spec.q_rank:
             (q,) = self._q_b(self._q_norm(Residual(q), batch))
-        sizes = [config.nope_dim, config.rope_dim]
+        sizes = [spec.nope_dim, spec.rope_dim]
         q_nope, q_rope = q.unflatten(1, (-1, sum(sizes))).split(sizes, 2)
         return self._absorb(q_nope), q_rope, kv

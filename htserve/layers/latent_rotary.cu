@@ -5,10 +5,10 @@
 constexpr int RANK = ROW_VALUES - ROPE_DIM, WARPS = 4;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-latent_rotary(const SeqSpan* seqs, const float* q_latent, int latent_row_stride, int latent_head_stride,
-              const float* q_rope, int rope_row_stride, int rope_head_stride, int n_heads, const float* kv,
-              int kv_stride, const float* norm, float eps, const float* frequencies, float magnitude, u8* pages,
-              i64 page_bytes, const int* page_tables, int table_stride, u16* queries) {
+latent_rotary(const SeqSpan* seqs, const int* rope_positions, const float* q_latent, int latent_row_stride,
+              int latent_head_stride, const float* q_rope, int rope_row_stride, int rope_head_stride, int n_heads,
+              const float* kv, int kv_stride, const float* norm, float eps, const float* frequencies, float magnitude,
+              u8* pages, i64 page_bytes, const int* page_tables, int table_stride, u16* queries) {
   const int lane = threadIdx.x % 32, head = blockIdx.z * WARPS + threadIdx.x / 32;
   const bool is_query = head < n_heads;
   let_next_kernel_start();
@@ -29,7 +29,7 @@ latent_rotary(const SeqSpan* seqs, const float* q_latent, int latent_row_stride,
   UNROLL for (int i = 0; i < ROPE_DIM / 32; i++) {
     const float own = rope[32 * i + lane], partner = shfl_xor(own, 1);
     float sine, cosine;
-    sincosf(position * frequencies[16 * i + lane / 2], &sine, &cosine);
+    sincosf(rope_positions[row] * frequencies[16 * i + lane / 2], &sine, &cosine);
     x[i] = (own * cosine + (lane % 2 ? partner : -partner) * sine) * magnitude;
   }
 

@@ -10,6 +10,7 @@ from htserve.layers.context import RankContext
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.norm import rms_norm
 from htserve.layers.rotary import rotate
+from htserve.specs import Rope
 
 SOURCE = Path(__file__).with_suffix(".cu")
 WARPS = 4
@@ -18,9 +19,9 @@ WARPS = 4
 class LatentRotary:
     """In a query and in a cached row the rotated part comes first, so that the row ends with its value."""
 
-    def __init__(self, ctx: RankContext, index: int, cache: KvCache) -> None:
+    def __init__(self, ctx: RankContext, rope: Rope, index: int, cache: KvCache) -> None:
         self._ctx, self._cache = ctx, cache
-        self._rope = ctx.config.attention.rope
+        self._rope = rope
         assert self._rope.interleaved
         self._frequencies = torch.tensor(self._rope.frequencies, device=ctx.requests.device)
         self._norm = ctx.weights.vector(f"blk.{index}.attn_kv_a_norm.weight")
@@ -35,16 +36,16 @@ class LatentRotary:
         n_heads = q_latent.shape[1]
         queries = self._ctx.empty(batch.n_rows, n_heads, self._cache.n_values, dtype=torch.float16)
         self._kernel(
-            (batch.width, batch.n_seqs, n_heads // WARPS + 1), 32 * WARPS, batch.seqs, q_latent, *q_latent.stride()[:2],
-            q_rope, *q_rope.stride()[:2], n_heads, kv, kv.stride(0), self._norm, self._ctx.config.eps,
-            self._frequencies, self._rope.magnitude, *self._cache.arguments, queries,
+            (batch.width, batch.n_seqs, n_heads // WARPS + 1), 32 * WARPS, batch.seqs, batch.rope_positions, q_latent,
+            *q_latent.stride()[:2], q_rope, *q_rope.stride()[:2], n_heads, kv, kv.stride(0), self._norm,
+            self._ctx.target.eps, self._frequencies, self._rope.magnitude, *self._cache.arguments, queries,
         )  # fmt: skip
         return queries
 
     def _plain(self, q_latent: Tensor, q_rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         latent, key = kv[:, None].split([q_latent.shape[2], q_rope.shape[2]], 2)
-        rotated = rotate(torch.cat([q_rope, key], 1), batch.host_seqs, self._rope)
-        rows = torch.cat([rotated, torch.cat([q_latent, rms_norm(latent, self._norm, self._ctx.config.eps)], 1)], 2)
+        rotated = rotate(torch.cat([q_rope, key], 1), batch, self._rope)
+        rows = torch.cat([rotated, torch.cat([q_latent, rms_norm(latent, self._norm, self._ctx.target.eps)], 1)], 2)
         for seq in batch.live_seqs:
             self._cache.write(seq, rows[seq.live_rows, -1:])
         return rows[:, :-1]

@@ -21,20 +21,20 @@ class Norm:
         self._threads = min(1024, -(-self._n_columns // 256) * 32)
         self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rms_norm", COLUMNS=self._n_columns, THREADS=self._threads)
 
-    def __call__(self, x: Residual, batch: Batch) -> Activations:
-        """After a `Projection` this launches that product instead, and the next one finishes the norm."""
+    def __call__(self, x: Residual, batch: Batch, fuse: bool = True) -> Activations:
+        """With `fuse`, a deferred `Projection` makes the norm in its epilogue, and the next product finishes it."""
         if not self._kernel:
             return Activations.of(None, self.floats(x), batch.tiled)
         delta = x.take_pending()
-        if isinstance(delta, Projection):
-            return delta.linear.add_and_norm(delta.x, x.values, self._weight, self._ctx.config.eps, x.new_counters())
+        if fuse and isinstance(delta, Projection):
+            return delta.linear.add_and_norm(delta.x, x.values, self._weight, self._ctx.target.eps, x.new_counters())
         y = self._ctx.activations(batch, self._n_columns)
         self._launch(x.values, delta, None, *y.arguments)
         return y
 
     def floats(self, x: Residual) -> Tensor:
         if not self._kernel:
-            return rms_norm(x.settle(), self._weight, self._ctx.config.eps)
+            return rms_norm(x.settle(), self._weight, self._ctx.target.eps)
         y = self._ctx.empty(*x.values.shape)
         self._launch(x.values, x.take_pending(), y, None, 0, 0)
         return y
@@ -42,7 +42,7 @@ class Norm:
     def _launch(self, x: Tensor, delta: Delta | None, *outputs: Tensor | int | None) -> None:
         assert self._kernel
         pending = None if delta is None else evaluate(delta)
-        self._kernel((len(x),), self._threads, x, x.stride(0), pending, self._weight, self._ctx.config.eps, *outputs)
+        self._kernel((len(x),), self._threads, x, x.stride(0), pending, self._weight, self._ctx.target.eps, *outputs)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -7,7 +7,7 @@
 // Latent attention's rows are too long for one warp's registers. With HALVED, two warps share 16 queries: each takes
 // half of the key, they add their scores, and each takes half of the value.
 //
-// Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, STAGES, and those of kv_cache.cuh.
+// Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, STAGES, WINDOW (a sliding one's tokens, or 0), and those of kv_cache.cuh.
 #include "layers/kv_cache.cuh"
 
 constexpr int TILE = 32;
@@ -16,6 +16,9 @@ constexpr int STAGE_PITCH = QUANTIZED ? ROW_BYTES : 2 * PITCH;
 constexpr int PARTIAL = VALUE_DIM + 4;
 constexpr int TEAM = HALVED ? 2 : 1, OWN_KEY = KEY_DIM / TEAM, OWN_VALUE = VALUE_DIM / TEAM;
 constexpr int QUERIES = 16 * WARPS / TEAM;
+
+// How many of the tokens that this rank caches lie before the sliding window of a query at this position.
+DEV int n_expired(int position) { return WINDOW ? n_cached(max(position + 1 - WINDOW, 0)) : 0; }
 
 DEV int own_half() { return threadIdx.x / 32 % TEAM; }
 
@@ -92,7 +95,7 @@ struct Tiles {
 struct Queries {
   u32 q[OWN_KEY / 16][4];
   float values[OWN_VALUE / 8][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
-  int n_visible[2];
+  int first_visible[2], n_visible[2];
 
   DEV void attend(const u16* tile, int first, float scale) {
     const int lane = threadIdx.x % 32;
@@ -112,7 +115,8 @@ struct Queries {
       float best = peak[h];
       UNROLL for (int n = 0; n < TILE / 8; n++) UNROLL for (int e = 0; e < 2; e++) {
         float& score = scores[n][2 * h + e];
-        score = first + 8 * n + lane % 4 * 2 + e < n_visible[h] ? score * scale : -INF;
+        const int token = first + 8 * n + lane % 4 * 2 + e;
+        score = token < n_visible[h] && (!WINDOW || token >= first_visible[h]) ? score * scale : -INF;
         best = fmaxf(best, score);
       }
       best = fmaxf(best, shfl_xor(best, 1));
@@ -154,11 +158,12 @@ attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const 
     return first / per_row < seq.n_live ? n_cached(seq.position + row + 1) : 0;
   };
   const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
-  Tiles tiles = {pages, page_bytes, page_tables + seq.req_index * table_stride, block_tokens, n_splits * TILE,
-                 split * TILE + lane};
+  const int step = n_splits * TILE;
+  const int start = n_expired(seq.position + block_first / per_row) / step * step + split * TILE;
+  Tiles tiles = {pages, page_bytes, page_tables + seq.req_index * table_stride, block_tokens, step, start + lane};
   tiles.look_up();
   // Tiles that earlier passes cached can be on their way before this pass's queries are ready.
-  if ((split + (STAGES - 2) * n_splits + 1) * TILE > n_cached(seq.position)) wait_for_previous_kernel();
+  if (start + (STAGES - 2) * step + TILE > n_cached(seq.position)) wait_for_previous_kernel();
   UNROLL for (int i = 0; i < STAGES - 1; i++) tiles.request();
   wait_for_previous_kernel();
 
@@ -167,13 +172,13 @@ attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const 
   UNROLL for (int h = 0; h < 2; h++) {
     const int query = warp_first + lane / 4 + 8 * h, row = query / per_row;
     index[h] = row < seq.n_rows ? (i64)(seq.first_row + row) * n_heads + blockIdx.y * per_row + query % per_row : -1;
-    own.n_visible[h] = n_visible(query, 1);
+    own.first_visible[h] = n_expired(seq.position + row), own.n_visible[h] = n_visible(query, 1);
     const u32* source = reinterpret_cast<const u32*>(queries + index[h] * KEY_DIM + own_half() * OWN_KEY) + t;
     UNROLL for (int d = 0; d < OWN_KEY / 8; d++)
-      own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > split * TILE ? source[4 * d] : 0;
+      own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > start ? source[4 * d] : 0;
   }
 
-  NO_UNROLL for (int first = split * TILE; first < block_tokens; first += n_splits * TILE) {
+  NO_UNROLL for (int first = start; first < block_tokens; first += step) {
     const u16* tile = tiles.take();
     if (HALVED || first < warp_tokens) own.attend(tile, first, scale);  // halves meet at the block's barrier
   }

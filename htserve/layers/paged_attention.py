@@ -25,11 +25,13 @@ WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a lon
 
 
 class PagedAttention:
-    def __init__(self, ctx: RankContext, cache: KvCache, key_dim: int, value_dim: int) -> None:
+    def __init__(
+        self, ctx: RankContext, cache: KvCache, key_dim: int, value_dim: int, scale: float, window: int | None = None
+    ) -> None:
         """A cached row starts with the key and ends with the value."""
-        self._ctx, self._cache = ctx, cache
+        self._ctx, self._cache, self._window = ctx, cache, window
         self._key_dim, self._value_dim = key_dim, value_dim
-        self._scale = ctx.config.attention.scale * math.log2(math.e)  # weights are powers of two
+        self._scale = scale * math.log2(math.e)  # weights are powers of two
         self._halved = key_dim > WARP_DIM
         if ctx.gpu:
             tile_bytes = TILE * (2 * cache.n_values + 16)
@@ -38,7 +40,9 @@ class PagedAttention:
             n_stages = min(3, (MAX_SHARED_BYTES - scores_bytes - fixed_bytes) // stage_bytes)
             self._shared_bytes = fixed_bytes + n_stages * stage_bytes
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "STAGES": n_stages, **cache.macros}
-            self._kernel = ctx.gpu.kernel(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
+            self._kernel = ctx.gpu.kernel(
+                SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, WINDOW=window or 0, **macros
+            )
 
     def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
         """queries: [rows, heads, key_dim]. Returns a partial."""
@@ -66,10 +70,11 @@ class PagedAttention:
                 continue
             q = queries[seq.live_rows].transpose(0, 1).reshape(self._cache.n_kv_heads, -1, self._key_dim)
             scores = torch.bmm(q * self._scale, rows[..., : self._key_dim].mT).view(-1, seq.n_live, len(positions))
+            distances = torch.arange(seq.position, seq.position + seq.n_live)[:, None] - positions
             if seq.n_live > 1:
-                scores.masked_fill_(
-                    positions > torch.arange(seq.position, seq.position + seq.n_live)[:, None], -torch.inf
-                )
+                scores.masked_fill_(distances < 0, -torch.inf)
+            if self._window:
+                scores.masked_fill_(distances >= self._window, -torch.inf)
             peak = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0)
             total = scores.sub_(peak).exp2_().sum(-1, keepdim=True)
             values = torch.bmm(scores.view(*q.shape[:2], -1), rows[..., -self._value_dim :]).view(*total.shape[:2], -1)

@@ -1,4 +1,4 @@
-"""The residual stream, whose additions wait for the next norm."""
+"""The residual stream. An addition is deferred, so that it can be fused with the norm that follows."""
 
 from dataclasses import dataclass
 from typing import Self

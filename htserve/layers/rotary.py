@@ -6,20 +6,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from htserve.layers.batch import Batch, SeqSpan
+from htserve import specs
+from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.norm import rms_norm
-from htserve.planning.config import Rope
 
 SOURCE = Path(__file__).with_suffix(".cu")
 WARPS = 4
 
 
 class Rotary:
-    def __init__(self, ctx: RankContext, index: int, cache: KvCache) -> None:
+    def __init__(self, ctx: RankContext, spec: specs.Attention, index: int, cache: KvCache) -> None:
         self._ctx, self._cache = ctx, cache
-        self._rope = ctx.config.attention.rope
+        self._rope, self._temperature = spec.rope, spec.temperature
         self._frequencies = torch.tensor(self._rope.frequencies, device=ctx.requests.device)
         self._q_norm = ctx.optional_vector(f"blk.{index}.attn_q_norm.weight")
         self._k_norm = ctx.optional_vector(f"blk.{index}.attn_k_norm.weight")
@@ -34,31 +34,32 @@ class Rotary:
         queries = self._ctx.empty(*q.shape, dtype=torch.float16)
         n_heads, n_kv_heads = q.shape[1], k.shape[1]
         self._kernel(
-            (batch.width, batch.n_seqs, -(-(n_heads + 2 * n_kv_heads) // WARPS)), 32 * WARPS, batch.seqs, q, k, v,
-            k.stride(0), q.stride(1), n_heads, n_kv_heads, self._q_norm, self._k_norm, self._ctx.config.eps,
-            self._frequencies, self._rope.magnitude, *self._cache.arguments, queries,
+            (batch.width, batch.n_seqs, -(-(n_heads + 2 * n_kv_heads) // WARPS)), 32 * WARPS, batch.seqs,
+            batch.rope_positions, q, k, v, k.stride(0), q.stride(1), n_heads, n_kv_heads, self._q_norm, self._k_norm,
+            self._ctx.target.eps, self._frequencies, self._rope.magnitude, self._temperature.scale,
+            self._temperature.length, *self._cache.arguments, queries,
         )  # fmt: skip
         return queries
 
     def _plain(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         if self._q_norm is not None and self._k_norm is not None:
-            eps = self._ctx.config.eps
+            eps = self._ctx.target.eps
             q, k = rms_norm(q, self._q_norm, eps), rms_norm(k, self._k_norm, eps)
-        q, k = rotate(torch.cat([q, k], 1), batch.host_seqs, self._rope).split([q.shape[1], k.shape[1]], 1)
+        q, k = rotate(torch.cat([q, k], 1), batch, self._rope).split([q.shape[1], k.shape[1]], 1)
         for seq in batch.live_seqs:
             self._cache.write(seq, torch.cat([k[seq.live_rows], v[seq.live_rows]], -1))
-        return q
+        steps = batch.rope_positions[:, None, None] // self._temperature.length
+        return q * (1 + self._temperature.scale * steps.log1p()) if self._temperature.scale else q
 
 
-def rotate(x: Tensor, seqs: list[SeqSpan], rope: Rope) -> Tensor:
+def rotate(x: Tensor, batch: Batch, rope: specs.Rope) -> Tensor:
     """Turns the leading dims of x, [rows, heads, dim], in place."""
     turned = x[..., : 2 * len(rope.frequencies)]
     pairs = turned.unflatten(-1, (-1, 2)) if rope.interleaved else turned.unflatten(-1, (2, -1)).mT
-    pairs.copy_(torch.view_as_real(torch.complex(*pairs.unbind(-1)) * _turns(tuple(seqs), rope)))
+    pairs.copy_(torch.view_as_real(torch.complex(*pairs.unbind(-1)) * _turns(batch.rope_positions, rope)))
     return x
 
 
-@functools.lru_cache(1)  # every layer of a pass asks for the same
-def _turns(seqs: tuple[SeqSpan, ...], rope: Rope) -> Tensor:
-    positions = torch.cat([torch.arange(seq.position, seq.position + seq.n_rows) for seq in seqs])
+@functools.lru_cache(2)  # a pass's layers ask for the same; a tensor is hashed by its identity
+def _turns(positions: Tensor, rope: specs.Rope) -> Tensor:
     return torch.polar(torch.tensor(rope.magnitude), positions[:, None, None] * torch.tensor(rope.frequencies))

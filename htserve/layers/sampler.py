@@ -58,7 +58,7 @@ class Sampler:
     def _plain(self, logits: Tensor, batch: Batch, picks: Tensor, masks: Tensor | None) -> None:
         ctx, vocab = self._ctx, self._ctx.rank.vocab
         live = [(i, seq, offset) for i, seq in enumerate(batch.host_seqs) for offset in range(seq.n_live)]
-        scores = torch.zeros(batch.n_rows, ctx.config.n_vocab)
+        scores = torch.zeros(batch.n_rows, ctx.target.n_vocab)
         for index, seq, offset in live:
             n_drafts = max(seq.position + offset - ctx.requests.host_records[seq.req_index]["length"], 0)
             drafts = [] if batch.drafts is None else batch.drafts[index, :n_drafts].tolist()

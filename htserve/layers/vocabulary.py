@@ -9,7 +9,7 @@ from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
 from htserve.messages import MAX_TOP_LOGPROBS
-from htserve.planning.plan import Span
+from htserve.specs.span import Span
 
 
 class Embedding:
@@ -22,7 +22,7 @@ class Embedding:
         if self._rows:
             x = self._rows.lookup(tokens, ctx.rank.vocab.start).contiguous()
         else:
-            x = ctx.zeros(tokens.shape[0], ctx.config.n_embd)
+            x = ctx.zeros(tokens.shape[0], ctx.target.n_embd)
         return ctx.tp.all_reduce(x)
 
 

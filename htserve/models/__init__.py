@@ -1,22 +1,22 @@
-"""One file an architecture. Each says what a block is made of; decoder.py is the skeleton that they share."""
+"""One file an architecture, named as GGUF names it. Each has a `read` that turns a header into a `ModelSpec`."""
 
-from collections.abc import Callable
+import importlib
+import pkgutil
 
-from htserve.layers.context import RankContext
-from htserve.models import deepseek2, llama, qwen3moe, qwen35, qwen35moe
-from htserve.models.decoder import Block
-from htserve.planning.plan import LayerShare
+from htserve.errors import UserError
+from htserve.specs import Header, ModelSpec
+from htserve.specs.unread import refuse_unread_keys
 
-BLOCKS: dict[str, Callable[[RankContext, LayerShare], Block]] = {
-    "llama": llama.block,
-    "qwen2": llama.block,
-    "qwen3": llama.block,
-    "qwen3moe": qwen3moe.block,
-    "qwen35": qwen35.block,
-    "qwen35moe": qwen35moe.block,
-    "deepseek2": deepseek2.block,
-}
+# A hyphen in an architecture's name is an underscore in its file's.
+ARCHITECTURES = {module.name.replace("_", "-"): module.name for module in pkgutil.iter_modules(__path__)}
 
 
-def make_block(ctx: RankContext, share: LayerShare) -> Block:
-    return BLOCKS[ctx.config.architecture](ctx, share)
+def read_model(gguf: Header) -> ModelSpec:
+    if gguf.architecture not in ARCHITECTURES:
+        raise UserError(
+            f"{gguf.metadata.source} has the architecture {gguf.architecture!r}, which htserve does not run. "
+            f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
+        )
+    spec: ModelSpec = importlib.import_module(f"{__name__}.{ARCHITECTURES[gguf.architecture]}").read(gguf)
+    refuse_unread_keys(gguf)
+    return spec

@@ -1,18 +1,15 @@
-"""Llama, and Qwen 2 and 3, which add projection biases and query and key norms."""
+"""Llama and its many relatives: Mistral, SmolLM, and Mixtral, which has experts."""
 
-from htserve.layers.attention import Attention
-from htserve.layers.context import RankContext
-from htserve.layers.ffn import FeedForward
-from htserve.layers.norm import Norm
-from htserve.models.decoder import Block
-from htserve.planning.plan import LayerShare
+from msgspec.structs import replace
+
+from htserve.specs import Attention, Block, FeedForward, Header, ModelSpec, Sublayer, read_attention, read_experts
 
 
-def block(ctx: RankContext, share: LayerShare) -> Block:
-    return Block(
-        share.index,
-        attn_norm=Norm(ctx, f"blk.{share.index}.attn_norm"),
-        mixer=Attention(ctx, share),
-        ffn_norm=Norm(ctx, f"blk.{share.index}.ffn_norm"),
-        ffn=FeedForward(ctx, share.index),
-    )
+def read(gguf: Header) -> ModelSpec:
+    return read_with(gguf, read_attention(gguf, interleaved=True))
+
+
+def read_with(gguf: Header, attention: Attention) -> ModelSpec:
+    ffn = read_experts(gguf) if gguf.count("expert_count", 0, least=0) else FeedForward()
+    block = Block(Sublayer(replace(attention, biases=True), "attn_norm"), Sublayer(ffn, "ffn_norm"))
+    return ModelSpec.of(gguf, lambda index: block)

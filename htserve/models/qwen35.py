@@ -1,20 +1,24 @@
-"""Qwen3.5 and 3.6: most blocks mix by Gated DeltaNet, and the rest by gated attention."""
+"""Qwen3.5 and later: most blocks mix by Gated DeltaNet, and the rest by gated attention."""
 
-from htserve.layers.attention import Attention
-from htserve.layers.context import RankContext
-from htserve.layers.ffn import FeedForward
-from htserve.layers.gdn import GatedDeltaNet
-from htserve.layers.norm import Norm
-from htserve.models.decoder import Block
-from htserve.planning.plan import LayerShare
+from msgspec.structs import replace
+
+from htserve.specs import Block, Experts, Header, ModelSpec, Sublayer, block_ffn, read_attention, read_gdn
 
 
-def block(ctx: RankContext, share: LayerShare) -> Block:
-    recurrent = share.index in ctx.config.recurrent_layers
-    return Block(
-        share.index,
-        attn_norm=Norm(ctx, f"blk.{share.index}.attn_norm"),
-        mixer=GatedDeltaNet(ctx, share) if recurrent else Attention(ctx, share),
-        ffn_norm=Norm(ctx, f"blk.{share.index}.post_attention_norm"),
-        ffn=FeedForward(ctx, share.index),
-    )
+def read(gguf: Header, experts: Experts | None = None) -> ModelSpec:
+    attention = replace(read_attention(gguf), qk_norm=True, gated=True)
+    recurrent = _recurrent_layers(gguf)
+
+    def block(index: int) -> Block:
+        mixer = read_gdn(gguf) if index in recurrent else attention
+        return Block(Sublayer(mixer, "attn_norm"), Sublayer(block_ffn(gguf, index, experts), "post_attention_norm"))
+
+    return ModelSpec.of(gguf, block, mtp=True)
+
+
+def _recurrent_layers(gguf: Header) -> set[int]:
+    if "attention.recurrent_layers" in gguf:
+        flags = gguf.booleans("attention.recurrent_layers")
+        return {index for index, flag in enumerate(flags[: gguf.n_layers]) if flag}
+    interval = gguf.count("full_attention_interval", 4)
+    return {index for index in range(gguf.n_layers) if (index + 1) % interval}

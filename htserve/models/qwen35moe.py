@@ -1,20 +1,10 @@
-"""Qwen3.5 and 3.6 MoE: the mixers of Qwen3.5, and routed experts beside a gated shared one."""
+"""Qwen3.5 MoE and later: routed experts beside a shared one, which has a gate of its own."""
 
-from htserve.layers.attention import Attention
-from htserve.layers.context import RankContext
-from htserve.layers.experts import dense_or_experts
-from htserve.layers.gdn import GatedDeltaNet
-from htserve.layers.norm import Norm
-from htserve.models.decoder import Block
-from htserve.planning.plan import LayerShare
+from msgspec.structs import replace
+
+from htserve.models import qwen35
+from htserve.specs import Header, ModelSpec, read_experts
 
 
-def block(ctx: RankContext, share: LayerShare) -> Block:
-    recurrent = share.index in ctx.config.recurrent_layers
-    return Block(
-        share.index,
-        attn_norm=Norm(ctx, f"blk.{share.index}.attn_norm"),
-        mixer=GatedDeltaNet(ctx, share) if recurrent else Attention(ctx, share),
-        ffn_norm=Norm(ctx, f"blk.{share.index}.post_attention_norm"),
-        ffn=dense_or_experts(ctx, share),
-    )
+def read(gguf: Header) -> ModelSpec:
+    return qwen35.read(gguf, replace(read_experts(gguf), shared="gated"))

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from htserve.planning import figures
-from htserve.planning.groups import file_bytes
 from htserve.planning.options import MAX_RANKS
 from htserve.planning.plan import Card, Ratio
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
 from htserve.planning.speed import estimate, turn_seconds
 from htserve.planning.splits import Split, apportion
+from htserve.specs.tensors import file_bytes
 
 Cards = tuple[Card, ...]
 
@@ -67,7 +67,7 @@ def _splits(problem: Problem, cards: Cards, fixed: bool) -> Iterator[Split]:
     if not options.rank_kv_ratio:
         n_tokens = max(problem.least_tokens, min(problem.wanted_context, figures.SHARE_CONTEXT))
         yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, n_tokens))
-        if not options.rank_vocab_ratio and len(cards) <= problem.config.n_layers:
+        if not options.rank_vocab_ratio and len(cards) <= problem.target.n_layers:
             stages = cards if fixed else cards[::-1]  # the fastest card is last, where the head and the drafter run
             yield Split(stages, _layer_ratio(problem, stages, n_tokens), pipeline_parallel=True)
     if options.rank_kv_ratio or problem.asked_tokens:
@@ -92,10 +92,10 @@ def _tensor_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
 
 def _layer_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
     """Layers for each stage. Stages decode one after another, so the fastest cards are filled first."""
-    n_layers = problem.config.n_layers
-    trunk = [group for group in problem.groups if group.block is not None and group.block < n_layers]
+    n_layers = problem.target.n_layers
+    trunk = [group for group in problem.groups if group.model == "target" and group.block is not None]
     embedding = file_bytes(problem.groups[:1])
-    ending = file_bytes(problem.groups[1 + len(trunk) :]) + (embedding if problem.drafting.drafter == "mtp" else 0)
+    ending = file_bytes(problem.groups[1 + len(trunk) :]) + (embedding if problem.models.draft else 0)
     rooms = _rooms(problem, cards)
     rooms[0] -= embedding
     rooms[-1] -= ending

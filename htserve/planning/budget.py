@@ -1,13 +1,17 @@
 """What a rank needs on its card beside its two pools."""
 
 import math
+from collections.abc import Sequence
 
 from htserve.checkpoint.tiles import tiled_bytes
 from htserve.planning import figures
 from htserve.planning.layout import lay_out_weights
-from htserve.planning.plan import Budget, Part, Span
+from htserve.planning.plan import Budget, Part
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Assignment, Split
+from htserve.specs.operator import Product, peak_bytes
+from htserve.specs.span import Span
+from htserve.specs.tensors import TensorGroup
 
 
 def buckets(max_running: int) -> tuple[int, ...]:
@@ -34,7 +38,7 @@ class RankNeeds:
         """With no KV pool yet."""
         problem, on_gpu = self.problem, self.problem.device == "cuda"
         n_decoded = max_running * problem.max_window
-        logits = n_decoded * 4 * problem.config.n_vocab
+        logits = n_decoded * 4 * problem.target.n_vocab
         decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
         prefill = chunk_tokens * self.token_bytes + figures.PREFILL_SPARE_BYTES
         activations = max(prefill, decode_step + figures.LOGPROBS_COPIES * logits)
@@ -73,36 +77,30 @@ class RankNeeds:
         return min(max(sizes, default=0), figures.MAX_WORKSPACE_BYTES)
 
     def _token_bytes(self) -> int:
-        """What one token of a prefill pass has alive at its peak. Matmuls read fp16 and write fp32."""
-        config, matrices = self.problem.config, self.layout.matrices
-        widest = 0
+        """What one token of a prefill pass has alive at its peak."""
+        widest, n_partials = 0, 1
         for group, units in self.assignment:
-            if not units or group.kind in ("embedding", "head"):
-                continue
-            outputs, inputs = [0], [0]
-            for name in group.matrices:
-                parts = matrices[name]
-                n_uses = config.moe.n_used if config.moe and group.kind == "experts" else _n_matrices(parts[0])
-                outputs.append(n_uses * sum(part.n_rows for part in parts))
-                inputs.append(n_uses * parts[0].n_columns)
-            # A token's experts all finish before they are summed, so there both outputs are alive together.
-            n_outputs = sum(outputs) if group.kind == "experts" else max(outputs)
-            gates_in_half = group.kind == "ffn" and self.layout.repacked
-            input_bytes = 2 + 4 * (group.kind == "gdn")  # the recurrence's own result is fp32
-            widest = max(widest, (2 if gates_in_half else 4) * n_outputs + input_bytes * max(inputs))
-        n_partials = 1 + (len(self.split.cards) if self.split.kv_ratio else 0)  # then every rank's is gathered
-        if config.latent:  # the queries are as large, and so is the merged result
-            n_partials += 2
-        in_a_block = widest + 4 * figures.RESIDUAL_COPIES * config.n_embd + n_partials * self.partial_bytes
-        return max(in_a_block, 4 * figures.MTP_RESIDUAL_COPIES * config.n_embd)
+            if group.operator:
+                n_partials = max(n_partials, group.operator.n_partials)
+            if units and group.kind in ("sharded", "replicated"):
+                products = [_product(self.layout.matrices[name], group) for name in group.matrices]
+                widest = max(widest, group.operator.token_bytes(products) if group.operator else peak_bytes(products))
+        if self.split.kv_ratio:  # every rank's is gathered
+            n_partials += len(self.split.cards)
+        n_embd = self.problem.target.n_embd
+        in_a_block = widest + 4 * figures.RESIDUAL_COPIES * n_embd + n_partials * self.partial_bytes
+        return max(in_a_block, 4 * figures.MTP_RESIDUAL_COPIES * n_embd)
 
     def _partial_bytes(self) -> int:
-        """One token's attention result over one split of the KV. A context-parallel rank attends with all heads."""
-        config = self.problem.config
-        shares = [len(units) / group.n_units for group, units in self.assignment if group.kind == "attention"]
-        n_heads = round(config.attention.n_heads * (1 if self.split.kv_ratio else max(shares, default=0)))
-        return 4 * n_heads * (config.latent.kv_rank if config.latent else config.attention.head_dim)
+        """A context-parallel rank attends with all heads."""
+        return max(
+            group.operator.partial_bytes(group.all_units if self.split.kv_ratio else units)
+            for group, units in self.assignment
+            if group.operator
+        )
 
 
-def _n_matrices(part: Part) -> int:
-    return len(part.stack) if part.stack else 1
+def _product(parts: Sequence[Part], group: TensorGroup) -> Product:
+    """A token goes through every matrix of a stack of heads. Its experts are counted by their operator."""
+    n_matrices = len(parts[0].stack) if parts[0].stack and group.active_share == 1 else 1
+    return Product(n_matrices * parts[0].n_columns, n_matrices * sum(part.n_rows for part in parts))

@@ -3,14 +3,17 @@
 from typing import NamedTuple
 
 from htserve.errors import UserError
-from htserve.planning.config import ModelConfig
 from htserve.planning.options import Options
 from htserve.planning.plan import Device, DrafterKind
+from htserve.specs import Models, ModelSpec
 
 
 class Drafting(NamedTuple):
     drafter: DrafterKind
     depths: tuple[int, ...]
+
+    def models(self, target: ModelSpec) -> Models:
+        return Models(target, target.mtp if self.drafter == "mtp" else None)
 
 
 NO_DRAFTING = Drafting("none", (0,))
@@ -25,16 +28,16 @@ AUTOMATIC: dict[tuple[Device, bool], Drafting] = {
 }
 
 
-def choose_drafting(config: ModelConfig, options: Options, device: Device) -> Drafting:
+def choose_drafting(target: ModelSpec, options: Options, device: Device) -> Drafting:
     algorithm, depth = options.speculative_algorithm.lower(), options.speculative_num_steps
     if algorithm == "auto":
         if depth is None:
-            return AUTOMATIC[device, config.has_mtp]
-        algorithm = "mtp" if config.has_mtp else "ngram"
+            return AUTOMATIC[device, target.mtp is not None]
+        algorithm = "mtp" if target.mtp else "ngram"
     if algorithm not in DRAFTERS:
         raise UserError(f"--speculative-algorithm {algorithm!r} is unknown. Choose auto, none, mtp or ngram.")
     drafter = DRAFTERS[algorithm]
-    if drafter == "mtp" and not config.has_mtp:
+    if drafter == "mtp" and not target.mtp:
         raise UserError(
             "--speculative-algorithm mtp needs an MTP layer, and this model has none. "
             "Choose auto, ngram or none, or put its mtp-*.gguf file beside it."

@@ -5,11 +5,12 @@ import math
 from msgspec import Struct
 
 from htserve.checkpoint.tiles import tiled_bytes
-from htserve.planning import caches
-from htserve.planning.config import ModelConfig
-from htserve.planning.groups import Source, spans
-from htserve.planning.plan import Device, KvDtype, LayerShare, Layout, Part, Span, Vector
+from htserve.planning.plan import Device, LayerShare, Layout, Part, Vector
 from htserve.planning.splits import Assignment
+from htserve.specs import Models
+from htserve.specs.caches import KvDtype, slot_header_bytes
+from htserve.specs.span import Span
+from htserve.specs.tensors import Source, spans
 
 WEIGHT_ALIGNMENT = 256
 
@@ -62,30 +63,23 @@ class CacheShape(Struct, frozen=True):
 
 
 class CacheLayout(Struct, frozen=True):
-    layers: tuple[LayerShare, ...]  # the MTP layer's too
+    layers: tuple[LayerShare, ...]
     page_bytes: int
     slot_bytes: int
 
 
-def lay_out_caches(config: ModelConfig, assignment: Assignment, shape: CacheShape, n_tokens: int) -> CacheLayout:
+def lay_out_caches(models: Models, assignment: Assignment, shape: CacheShape, n_tokens: int) -> CacheLayout:
     """`n_tokens` is how many tokens of each page the rank caches."""
-    attention, gdn = config.attention, config.gdn
-    head_bytes = n_tokens * caches.kv_row_bytes(caches.kv_row_values(config), shape.kv_dtype)
-    experts = {group.block: units for group, units in assignment if group.kind == "experts"}
+    held = {(group.model, group.block, type(group.operator)): (group, units) for group, units in assignment}
     layers = []
-    page_bytes, slot_bytes = 0, caches.slot_header_bytes(config)
-    for group, units in assignment:
-        if group.block is None:
-            continue
-        own = experts.get(group.block, Span())
-        if group.kind == "attention":
-            per_unit = attention.n_heads // group.n_units
-            heads = Span(units.start * per_unit, units.stop * per_unit)
-            kv_heads = Span(0, 1 if units else 0) if config.latent else units
-            layers.append(LayerShare(group.block, heads, kv_heads, experts=own, cache_offset=page_bytes))
-            page_bytes += head_bytes * (attention.n_kv_heads if shape.context_parallel else len(kv_heads))
-        elif group.kind == "gdn" and gdn:
-            layers.append(LayerShare(group.block, gdn_heads=units, experts=own, cache_offset=slot_bytes))
-            n_value_heads = len(units) * gdn.n_value_heads // gdn.n_key_heads
-            slot_bytes += n_value_heads * caches.gdn_head_bytes(gdn, shape.max_window)
+    page_bytes, slot_bytes = 0, slot_header_bytes(models.target.n_embd)
+    for model, index in dict.fromkeys((model, index) for model, index, _ in held if index is not None):
+        block = models.block(model, index)
+        mixer = block.mixer.operator
+        (group, units), (_, ffn_units) = (held[model, index, type(each)] for each in (mixer, block.ffn.operator))
+        cache = mixer.cache(units, shape.max_window)
+        layers.append(LayerShare(model, index, units, ffn_units, cache, page_bytes if cache.row_values else slot_bytes))
+        paged = mixer.cache(group.all_units, shape.max_window) if shape.context_parallel else cache
+        page_bytes += n_tokens * paged.token_bytes(shape.kv_dtype)
+        slot_bytes += cache.state_bytes
     return CacheLayout(tuple(layers), page_bytes, slot_bytes)

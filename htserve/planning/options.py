@@ -6,7 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from htserve.errors import UserError
-from htserve.planning.plan import KvDtype, Ratio
+from htserve.planning.plan import Ratio
+from htserve.specs.caches import KvDtype
 
 MAX_RANKS = 8
 MAX_RUNNING = 64

@@ -6,22 +6,16 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import astuple
 
 from htserve.checkpoint.tiles import row_tiles
-from htserve.planning.config import ModelConfig
+from htserve.specs import Models, ModelSpec
+from htserve.specs.caches import CacheShare, KvDtype
+from htserve.specs.span import Span
+from htserve.specs.tensors import ModelName
 
 Device = Literal["cuda", "cpu"]
-KvDtype = Literal["f16", "q8_0"]
 DrafterKind = Literal["none", "mtp", "ngram"]
 Ratio = tuple[Annotated[float, Meta(gt=0)], ...]
 
 SHORTLIST_TILES = 4096  # rows of tiles, of 16 tokens each
-
-
-class Span(Struct, frozen=True, array_like=True):
-    start: int = 0
-    stop: int = 0
-
-    def __len__(self) -> int:
-        return self.stop - self.start
 
 
 class Part(Struct, frozen=True):
@@ -63,14 +57,14 @@ class Layout(Struct, frozen=True):
 
 
 class LayerShare(Struct, frozen=True):
-    """What a rank owns of one block, and where the block's cache lies. Any span may be empty."""
+    """A rank's units of one block's operators, perhaps none, and where their cache lies."""
 
+    model: ModelName
     index: int
-    heads: Span = Span()  # query heads
-    kv_heads: Span = Span()
-    gdn_heads: Span = Span()  # key heads; their value heads follow in R runs
-    experts: Span = Span()
-    cache_offset: int = 0  # bytes into a page for attention, into a slot for Gated DeltaNet
+    mixer: Span
+    ffn: Span
+    cache: CacheShare
+    cache_offset: int  # bytes into a page for KV, and into a slot for a state
 
 
 class Card(Struct, frozen=True):
@@ -123,8 +117,7 @@ class RankPlan(Struct, frozen=True):
     index: int
     key: str  # names its snapshot shard: the card's UUID, with a suffix for a co-located rank; or "cpu-N"
     card: Card | None  # None on the CPU
-    layers: tuple[LayerShare, ...]  # the trunk's blocks that it takes part in
-    mtp: LayerShare | None
+    layers: tuple[LayerShare, ...]  # of the blocks that it takes part in, of all models
     vocab: Span  # its rows of the embedding and the head, where its layout has them
     page_share: Span  # which tokens of every page it caches: all, unless the plan is context parallel
     page_bytes: int
@@ -132,10 +125,13 @@ class RankPlan(Struct, frozen=True):
     layout: Layout
     budget: Budget
 
+    def layers_of(self, model: ModelName) -> list[LayerShare]:
+        return [share for share in self.layers if share.model == model]
+
 
 class Plan(Struct, frozen=True):
     files: tuple[str, ...]  # the model's parts, then a sidecar's
-    config: ModelConfig
+    models: Models
     device: Device
     ranks: tuple[RankPlan, ...]
     pipeline_parallel: bool  # ranks are stages that hold whole layers, not shares of every layer
@@ -156,9 +152,18 @@ class Plan(Struct, frozen=True):
     ratio: Ratio = (1,)  # of the tensors, or of the layers if `pipeline_parallel`
 
     @property
+    def target(self) -> ModelSpec:
+        return self.models.target
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether a request has a state beside its KV, which a prefix hit then needs too."""
+        return any(share.cache.state_bytes for rank in self.ranks for share in rank.layers)
+
+    @property
     def n_shortlist_tiles(self) -> int:
-        """Of the head, for MTP to draft from; none unless that is under half of it."""
-        return SHORTLIST_TILES if self.drafter == "mtp" and row_tiles(self.config.n_vocab) > 2 * SHORTLIST_TILES else 0
+        """Of the head, for a draft model to draft from; none unless that is under half of it."""
+        return SHORTLIST_TILES if self.models.draft and row_tiles(self.target.n_vocab) > 2 * SHORTLIST_TILES else 0
 
     def bucket(self, batch_size: int) -> int:
         """The size that a decode batch of so many is padded to."""

@@ -7,14 +7,12 @@ from msgspec.structs import replace
 
 from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
-from htserve.planning.architectures import read_config
+from htserve.models import read_model
 from htserve.planning.automatic import Choice, choose
 from htserve.planning.budget import buckets, page_tokens
 from htserve.planning.cards import pick_card
-from htserve.planning.config import ModelConfig
 from htserve.planning.drafting import AUTOMATIC, choose_drafting
 from htserve.planning.figures import GIB
-from htserve.planning.groups import file_bytes
 from htserve.planning.keeping import keep_parked
 from htserve.planning.options import MAX_RANKS, Options
 from htserve.planning.plan import Card, Device, Plan, Sharing
@@ -23,7 +21,8 @@ from htserve.planning.problem import Problem
 from htserve.planning.sgl import for_sgl
 from htserve.planning.speed import estimate
 from htserve.planning.splits import Split
-from htserve.planning.weights import read_groups
+from htserve.specs import Header, ModelSpec
+from htserve.specs.tensors import file_bytes
 
 HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -41,13 +40,14 @@ def make_plan(
 ) -> Plan:
     """Touches no device. `parked` are this model's snapshots, newest first. CPU ranks share `host_bytes`."""
     options.check()
-    config = read_config(checkpoint)
-    _check_context(config, options)
+    gguf = Header(checkpoint)
+    target = read_model(gguf)
+    _check_context(target, options)
     device = _device(cards, options)
-    drafting = choose_drafting(config, options, device)
+    drafting = choose_drafting(target, options, device)
     fallbacks = [AUTOMATIC[device, False]] if drafting == AUTOMATIC[device, True] else []
     problems = [
-        Problem(config, read_groups(checkpoint, config, each.drafter == "mtp"), options, device, each, host_bytes)
+        Problem(each.models(target), each.models(target).groups(gguf), options, device, each, host_bytes)
         for each in (drafting, *fallbacks)
     ]
     problem, (chosen, reasons) = _first_that_fits(problems, cards)
@@ -63,7 +63,7 @@ def make_plan(
         reasons.append("No NVIDIA GPU was found, so the model runs on the CPU.")
     return Plan(
         files=tuple(map(str, checkpoint.files)),
-        config=config,
+        models=problem.models,
         device=device,
         ranks=tuple(map(for_sgl, chosen.ranks)) if options.gguf_kernels == "sgl" else chosen.ranks,
         pipeline_parallel=chosen.split.pipeline_parallel,
@@ -85,11 +85,11 @@ def make_plan(
     )
 
 
-def _check_context(config: ModelConfig, options: Options) -> None:
-    if (options.context_length or 0) > config.context_length:
+def _check_context(target: ModelSpec, options: Options) -> None:
+    if (options.context_length or 0) > target.context_length:
         raise UserError(
             f"--context-length is {options.context_length:,}, but this model attends to at most "
-            f"{config.context_length:,} tokens. Lower it, or leave it out."
+            f"{target.context_length:,} tokens. Lower it, or leave it out."
         )
 
 
@@ -124,8 +124,8 @@ def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
             raise _Unplaceable(
                 f"{flag} has {len(weights)} entries and {first} has {n_ranks}, but each takes one for each rank."
             )
-    if options.rank_layer_ratio and n_ranks > problem.config.n_layers:
-        raise _Unplaceable(f"--rank-layer-ratio asks for {n_ranks} stages of {problem.config.n_layers} layers.")
+    if options.rank_layer_ratio and n_ranks > problem.target.n_layers:
+        raise _Unplaceable(f"--rank-layer-ratio asks for {n_ranks} stages of {problem.target.n_layers} layers.")
 
     ratio = options.ratios.get("--rank-tp-ratio") or options.rank_layer_ratio
     chosen: tuple[Card | None, ...] = (None,) * n_ranks

@@ -11,9 +11,10 @@ from htserve.planning import figures
 from htserve.planning.budget import RankNeeds, page_tokens
 from htserve.planning.figures import PoolPreset
 from htserve.planning.layout import CacheShape, lay_out_caches
-from htserve.planning.plan import Card, RankPlan, Span
+from htserve.planning.plan import Card, RankPlan
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, apportion, consecutive, partition
+from htserve.specs.span import Span
 
 
 class Fit(Struct, frozen=True):
@@ -50,30 +51,30 @@ def most_room(problem: Problem, split: Split) -> int:
 def _needs(problem: Problem, split: Split) -> list[RankNeeds]:
     return [
         RankNeeds(problem, split, assignment)
-        for assignment in partition(problem.groups, split, problem.config.n_layers)
+        for assignment in partition(problem.groups, split, problem.target.n_layers)
     ]
 
 
 def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], preset: PoolPreset) -> Fit:
-    config, n_tokens = problem.config, page_tokens(split)
+    models, n_tokens = problem.models, page_tokens(split)
     max_running = problem.options.max_running_requests or preset.max_running
     chunk_tokens = (
         min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
     )
-    n_slots = max_running + (preset.n_saved_states if config.gdn else 0)
+    n_slots = max_running + (preset.n_saved_states if any(cache.state_bytes for cache in problem.caches) else 0)
     shape = CacheShape(problem.options.kv_cache_dtype, bool(split.kv_ratio), problem.max_window)
 
     # CPU ranks have None for a card, and share the host's memory as co-located ranks share a card's.
     spare = {card: card.free_bytes if card else problem.host_bytes for card in split.cards}
     budgets = []
     for card, rank in zip(split.cards, needs, strict=True):
-        slot_bytes = lay_out_caches(config, rank.assignment, shape, n_tokens).slot_bytes
+        slot_bytes = lay_out_caches(models, rank.assignment, shape, n_tokens).slot_bytes
         budgets.append(rank.budget(chunk_tokens, max_running, n_slots * slot_bytes))
         spare[card] -= budgets[-1].total
 
     shares = _page_shares(split, spare)
     caches = [
-        lay_out_caches(config, rank.assignment, shape, len(share)) for rank, share in zip(needs, shares, strict=True)
+        lay_out_caches(models, rank.assignment, shape, len(share)) for rank, share in zip(needs, shares, strict=True)
     ]
     page_bytes: Counter[Card | None] = Counter()
     for card, cache in zip(split.cards, caches, strict=True):
@@ -87,8 +88,7 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
             index=index,
             key=_key(split.cards, index),
             card=split.cards[index],
-            layers=tuple(layer for layer in cache.layers if layer.index < config.n_layers),
-            mtp=next((layer for layer in cache.layers if layer.index == config.n_layers), None),
+            layers=cache.layers,
             vocab=needs[index].vocab,
             page_share=shares[index],
             page_bytes=cache.page_bytes,

@@ -2,21 +2,26 @@
 
 from msgspec import Struct
 
-from htserve.planning import caches, figures
-from htserve.planning.config import ModelConfig
+from htserve.planning import figures
 from htserve.planning.drafting import Drafting
-from htserve.planning.groups import TensorGroup
 from htserve.planning.options import Options
 from htserve.planning.plan import Device
+from htserve.specs import Models, ModelSpec
+from htserve.specs.caches import CacheShare
+from htserve.specs.tensors import TensorGroup
 
 
 class Problem(Struct, frozen=True):
-    config: ModelConfig
+    models: Models
     groups: list[TensorGroup]
     options: Options
     device: Device
     drafting: Drafting
     host_bytes: int
+
+    @property
+    def target(self) -> ModelSpec:
+        return self.models.target
 
     @property
     def max_window(self) -> int:
@@ -25,9 +30,9 @@ class Problem(Struct, frozen=True):
     @property
     def wanted_context(self) -> int:
         """The context of a plan with memory to spare."""
-        default = figures.CPU_CONTEXT if self.device == "cpu" else self.config.context_length
+        default = figures.CPU_CONTEXT if self.device == "cpu" else self.target.context_length
         return self.options.context_length or min(
-            default, self.config.context_length, self.options.max_total_tokens or default
+            default, self.target.context_length, self.options.max_total_tokens or default
         )
 
     @property
@@ -46,11 +51,12 @@ class Problem(Struct, frozen=True):
             n_contexts = max(n_contexts, self.options.max_running_requests or 0)
         return self.options.max_total_tokens or n_contexts * self.wanted_context
 
+    @property
+    def caches(self) -> list[CacheShare]:
+        """Of every operator, whole."""
+        return [group.operator.cache(group.all_units, self.max_window) for group in self.groups if group.operator]
+
     def cache_bytes(self, n_tokens: int, n_states: int) -> int:
         """Of all ranks together, if nothing were cached twice."""
-        config = self.config
-        n_layers = config.n_layers - len(config.recurrent_layers) + (self.drafting.drafter == "mtp")
-        row_bytes = caches.kv_row_bytes(caches.kv_row_values(config), self.options.kv_cache_dtype)
-        gdn_bytes = config.gdn.n_value_heads * caches.gdn_head_bytes(config.gdn, self.max_window) if config.gdn else 0
-        kv_bytes = n_layers * config.attention.n_kv_heads * row_bytes
-        return n_tokens * kv_bytes + n_states * len(config.recurrent_layers) * gdn_bytes
+        dtype = self.options.kv_cache_dtype
+        return sum(n_tokens * cache.token_bytes(dtype) + n_states * cache.state_bytes for cache in self.caches)

@@ -8,8 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from htserve.planning.groups import Kind, TensorGroup, file_bytes
-from htserve.planning.plan import Card, Ratio, Span
+from htserve.planning.plan import Card, Ratio
+from htserve.specs.span import Span
+from htserve.specs.tensors import TensorGroup, file_bytes
 
 Assignment = list[tuple[TensorGroup, Span]]  # the groups that a rank takes part in, and its units of each: perhaps none
 
@@ -55,16 +56,16 @@ def consecutive(counts: Sequence[int]) -> list[Span]:
 
 
 def _by_tensors(groups: Sequence[TensorGroup], split: Split) -> list[Assignment]:
-    """What rounding keeps from a rank in one layer, it is owed in the next layer of that kind.
+    """What rounding keeps from a rank in one layer, it is owed in the next layer with that operator.
 
-    Kinds do not make up for each other: every sublayer ends in a sum over the ranks, so each should be level.
+    Operators do not make up for each other: every sublayer ends in a sum over the ranks, so each should be level.
     """
     n_ranks, rank_shares = len(split.ratio), shares(split.ratio)
-    owed_bytes: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * n_ranks)
+    owed_bytes: dict[type, list[float]] = defaultdict(lambda: [0.0] * n_ranks)
     assignments: list[Assignment] = [[] for _ in range(n_ranks)]
     for group in groups:
         n_steps = math.ceil(group.n_units / group.step)
-        if group.kind == "copy":
+        if group.kind == "replicated":
             units = [Span(0, 1)] * n_ranks
         elif group.kind in ("embedding", "head"):
             units = _units(group, apportion(n_steps, split.vocab_ratio or split.ratio))
@@ -72,10 +73,12 @@ def _by_tensors(groups: Sequence[TensorGroup], split: Split) -> list[Assignment]
             step_bytes = file_bytes([group]) / n_steps
             due = [
                 owed / step_bytes + share * n_steps
-                for owed, share in zip(owed_bytes[group.kind], rank_shares, strict=True)
+                for owed, share in zip(owed_bytes[type(group.operator)], rank_shares, strict=True)
             ]
             counts = _rounded(due, n_steps)
-            owed_bytes[group.kind] = [(exact - count) * step_bytes for exact, count in zip(due, counts, strict=True)]
+            owed_bytes[type(group.operator)] = [
+                (exact - count) * step_bytes for exact, count in zip(due, counts, strict=True)
+            ]
             units = _units(group, counts)
         for assignment, span in zip(assignments, units, strict=True):
             assignment.append((group, span))
@@ -85,17 +88,17 @@ def _by_tensors(groups: Sequence[TensorGroup], split: Split) -> list[Assignment]
 def _by_layers(groups: Sequence[TensorGroup], ratio: Ratio, n_layers: int) -> list[Assignment]:
     stage_of = [stage for stage, count in enumerate(apportion(n_layers, ratio, least=1)) for _ in range(count)]
     last = len(ratio) - 1
-    has_mtp = any(group.block == n_layers for group in groups)
+    has_draft = any(group.model == "draft" for group in groups)
     assignments: list[Assignment] = [[] for _ in ratio]
     for group in groups:
-        if group.block is not None and group.block < n_layers:
+        if group.model == "target" and group.block is not None:
             stages = {stage_of[group.block]}
-        elif group.block is None and group.kind == "embedding":
-            stages = {0, last} if has_mtp else {0}
+        elif group.model == "target" and group.kind == "embedding":
+            stages = {0, last} if has_draft else {0}
         else:
             stages = {last}
         for stage in stages:
-            assignments[stage].append((group, Span(0, group.n_units)))
+            assignments[stage].append((group, group.all_units))
     return assignments
 
 

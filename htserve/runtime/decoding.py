@@ -9,7 +9,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from htserve.cuda.calls import checked
-from htserve.layers.requests import RequestTable
+from htserve.layers.batching import BatchBuilder
 from htserve.runtime.model import Commit, Model
 
 Phase = Callable[[], None]
@@ -33,8 +33,8 @@ class DecodeStep:
 
     result: Commit
 
-    def __init__(self, model: Model, requests: RequestTable, inputs: Inputs, bucket: int, depth: int) -> None:
-        self._model, self._requests, self._masks, self._depth = model, requests, inputs.masks, depth
+    def __init__(self, model: Model, batches: BatchBuilder, inputs: Inputs, bucket: int, depth: int) -> None:
+        self._model, self._batches, self._masks, self._depth = model, batches, inputs.masks, depth
         self._req_indices, self._drafts = inputs.req_indices[:bucket], inputs.drafts[:bucket]
         self._shortlist = inputs.shortlist
         modes = [] if not depth else [False, True] if len(inputs.shortlist) else [False]
@@ -55,7 +55,7 @@ class DecodeStep:
         self._model.draft(self._req_indices, self._drafts, self._depth, self._shortlist if shortlisted else None)
 
     def _verify(self) -> None:
-        self._batch = self._requests.window(self._req_indices, self._drafts, 0, self._depth + 1)
+        self._batch = self._batches.window(self._req_indices, self._drafts, 0, self._depth + 1)
         self._hidden = self._model.forward(self._batch)
 
     def _commit(self) -> None:

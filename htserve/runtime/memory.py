@@ -5,6 +5,7 @@ import torch
 from htserve.cuda import Gpu
 from htserve.cuda.memory import Region, out_of_memory
 from htserve.distributed import Communicator
+from htserve.layers.batching import BatchBuilder
 from htserve.layers.caches import Caches
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Weights
@@ -30,7 +31,8 @@ class Memory:
         plan, rank, gpu = self._plan, self._rank, self._gpu
         weights = Weights(rank.layout, self.weights.tensor, self.workspace.tensor, gpu)
         caches = Caches(plan, self.page_rows, self.slot_rows)
-        return RankContext(plan, rank, weights, caches, RequestTable(plan, rank.vocab, caches, gpu), tp, gpu)
+        requests = RequestTable(plan, rank.vocab, caches, gpu)
+        return RankContext(plan, rank, weights, caches, requests, BatchBuilder(requests, gpu), tp, gpu)
 
     def reserve_activations(self) -> None:
         """Leaves torch's allocator holding the planned bytes, which it then cuts every pass's tensors from."""

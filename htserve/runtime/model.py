@@ -8,15 +8,13 @@ from torch import Tensor
 from htserve.distributed import Communicator
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.decoder import Decoder
 from htserve.layers.residual import Residual
 from htserve.layers.sampler import Sampler
+from htserve.layers.verification import Verifier
 from htserve.layers.vocabulary import Head
 from htserve.messages import MAX_TOP_LOGPROBS
-from htserve.models import make_block
-from htserve.models.decoder import Decoder
 from htserve.speculative import make_drafter
-
-DISTINCT_BLOCKS = 4  # this many in a row hold every kind of block
 
 
 @dataclass(frozen=True)
@@ -27,15 +25,16 @@ class Commit:
 
 
 class Model:
-    """Among `pp`, only the last drafts and samples. It tells the others, so that all commit the same tokens."""
+    """Only the last stage of `pp` drafts and samples. It tells the others, so that all commit the same tokens."""
 
     def __init__(self, ctx: RankContext, pp: Communicator) -> None:
         self._ctx, self._pp, self._last_stage = ctx, pp, pp.size - 1
-        self._decoder = Decoder(ctx, [make_block(ctx, share) for share in ctx.rank.layers], pp)
+        self._decoder = Decoder(ctx, pp)
         is_last = pp.rank == self._last_stage
         self._head = Head(ctx) if is_last else None
         self._drafter = make_drafter(ctx) if is_last else None
         self._sample = Sampler(ctx)
+        self._verify = Verifier(ctx)
 
     def draft(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         if self._drafter:
@@ -55,7 +54,7 @@ class Model:
             if self._head and hidden is not None:
                 self._sample(self._head(hidden), batch, picks, masks)
             self._pp.broadcast(picks, self._last_stage)
-        return Commit(hidden, picks, self._ctx.requests.commit(batch, picks, hidden if self._drafter else None))
+        return Commit(hidden, picks, self._verify(batch, picks, hidden if self._drafter else None))
 
     def logprobs(self, commit: Commit) -> Tensor:
         """See `Head.logprobs`. Few requests ask, so the head runs again rather than every graph keeping its logits."""
@@ -68,8 +67,8 @@ class Model:
 
     def rehearse(self, batch: Batch) -> Tensor:
         """Runs padding through every kind of layer, so that libraries load their kernels for this many rows."""
-        x = Residual(self._ctx.zeros(batch.n_rows, self._ctx.config.n_embd))
-        for block in self._decoder.blocks[:DISTINCT_BLOCKS]:
+        x = Residual(self._ctx.zeros(batch.n_rows, self._ctx.target.n_embd))
+        for block in {block.spec: block for block in self._decoder.blocks}.values():
             block(x, batch)
         if self._drafter:
             self._drafter.observe(batch, [x.settle()] * (1 + len(self._drafter.taps)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from htserve.errors import UserError
-from htserve.layers.requests import OUTCOME
+from htserve.layers.verification import OUTCOME
 from htserve.messages import Logprobs, SeqOutput
 from htserve.text.masks import Matcher
 

@@ -8,7 +8,6 @@ import torch
 
 from htserve.distributed import Communicator
 from htserve.errors import UserError
-from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
 from htserve.layers.vocabulary import own_tiles
 from htserve.messages import Admit, Change, CopyPage, CopySlot, Decode, ListTiles, MapPages, Prefill, Step, StepResult
@@ -27,11 +26,11 @@ class Runner:
         self._inputs = Inputs(
             req_indices=ctx.empty(plan.max_running, dtype=torch.int32).fill_(-1),
             drafts=ctx.empty(plan.max_running, MAX_DRAFTS, dtype=torch.int32).fill_(-1),
-            masks=ctx.empty(plan.max_running * plan.max_window, -(-plan.config.n_vocab // 32), dtype=torch.int32),
+            masks=ctx.empty(plan.max_running * plan.max_window, -(-plan.target.n_vocab // 32), dtype=torch.int32),
             shortlist=ctx.empty(plan.n_shortlist_tiles, dtype=torch.int32).zero_(),
         )
         self.decode_steps = {
-            (bucket, depth): DecodeStep(self._model, self._requests, self._inputs, bucket, depth)
+            (bucket, depth): DecodeStep(self._model, ctx.batches, self._inputs, bucket, depth)
             for bucket in plan.buckets
             for depth in plan.draft_depths
         }
@@ -51,9 +50,7 @@ class Runner:
         """Runs prefill passes of padding, so that cuBLAS and torch load their kernels now rather than mid-request."""
         n_rows = self._ctx.plan.chunk_tokens
         while n_rows:
-            tiled = self._ctx.weights.prefers_tiled(n_rows)
-            seqs = self._requests.upload([SeqSpan(0, n_rows, 0, 0, 0, 0)])
-            batch = Batch(self._requests.upload([0] * n_rows), seqs, n_rows, decoding=False, tiled=tiled)
+            batch = self._ctx.batches.padding(n_rows, self._ctx.weights.prefers_tiled(n_rows))
             hidden = self._model.rehearse(batch)
             n_rows //= 2
         self._model.logprobs(self._model.commit(batch, hidden, self._inputs.masks))
@@ -102,7 +99,7 @@ class Runner:
     def _prefill(self, work: Prefill) -> tuple[list[HostRequestState | None], Commit]:
         requests = [self._host_states[chunk.req_index] if chunk.samples else None for chunk in work.chunks]
         n_rows = sum(chunk.stop - chunk.start for chunk in work.chunks)
-        batch, ends, end_rows = self._requests.prefill(work.chunks, self._ctx.weights.prefers_tiled(n_rows))
+        batch, ends, end_rows = self._ctx.batches.prefill(work.chunks, self._ctx.weights.prefers_tiled(n_rows))
         hidden = self._model.forward(batch)
         if any(request and request.matcher for request in requests):
             self._fill_masks(requests, [[]] * len(requests))

@@ -16,7 +16,7 @@ Setup = list[Change]
 class Admission:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._recurrent = bool(plan.config.recurrent_layers)
+        self._recurrent = plan.recurrent
         self._free_indices = list(reversed(range(plan.max_running)))
         self._changed = False  # since the last try; otherwise every decode step would match the waiting prompts
         self.waiting: deque[Request] = deque()

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.decoder import Block
 from htserve.layers.norm import Norm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Residual
 from htserve.layers.sampler import Sampler
 from htserve.layers.vocabulary import Embedding, Head
-from htserve.models import make_block
 from htserve.speculative.ngram import Ngram
 
 SURE_MATCH = 16  # once the output has repeated this many tokens of the context, it is copying, and copies draft better
@@ -30,8 +30,8 @@ class Mtp:
     taps: tuple[int, ...] = ()
 
     def __init__(self, ctx: RankContext) -> None:
-        assert ctx.rank.mtp is not None
-        prefix = f"blk.{ctx.rank.mtp.index}.nextn."
+        (share,) = ctx.rank.layers_of("draft")
+        prefix = f"blk.{share.index}.nextn."
 
         def own_or_shared(own: str, shared: str) -> str:
             return prefix + own if prefix + own in ctx.weights or f"{prefix}{own}.weight" in ctx.weights else shared
@@ -40,7 +40,7 @@ class Mtp:
         self._embed = Embedding(ctx, own_or_shared("embed_tokens", "token_embd"))
         self._enorm, self._hnorm = Norm(ctx, prefix + "enorm"), Norm(ctx, prefix + "hnorm")
         self._eh_proj = ctx.weights.linear(prefix + "eh_proj")
-        self._block = make_block(ctx, ctx.rank.mtp)
+        self._block = Block(ctx, share)
         self._head_norm = Norm(ctx, own_or_shared("shared_head_norm", "output_norm"))
         self._head = Head(ctx, own_or_shared("shared_head_head", "output"))
         self._sample = Sampler(ctx)
@@ -50,13 +50,13 @@ class Mtp:
         """Caches the rows' KV from the model's true hidden states. With one layer, nothing else of them is needed."""
         previous = torch.cat([states[-1][:1], states[-1][:-1]])
         previous[batch.column("first_row")] = self._last_hidden(batch)
-        x = self._block.attn_norm(self._join(previous, batch), batch)
-        cast(CachingMixer, self._block.mixer).remember(x, batch)
+        x = self._block.mixer.norm(self._join(previous, batch), batch)
+        cast(CachingMixer, self._block.mixer.operator).remember(x, batch)
 
     def propose(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         hidden = None
         for index in range(depth):
-            batch = self._ctx.requests.window(req_indices, drafts, index, index + 1)
+            batch = self._ctx.batches.window(req_indices, drafts, index, index + 1)
             x = self._join(self._last_hidden(batch) if hidden is None else hidden, batch)
             self._block(x, batch)
             hidden = self._head_norm.floats(x)

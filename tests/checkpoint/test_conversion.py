@@ -9,7 +9,8 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 
 from htserve.checkpoint import open_checkpoint, resolve
 from htserve.errors import UserError
-from htserve.planning.architectures import read_config
+from htserve.models import read_model
+from htserve.specs import Header
 from htserve.text.tokenizer import load_tokenizer
 from tests.builders.models import build
 from tests.comparing import max_error
@@ -82,10 +83,11 @@ def test_a_converted_model_has_the_weights_settings_and_tokens_of_its_source(tmp
         assert tensor.type == ("Q8_0" if expected.ndim == 2 else "F32")
         assert max_error(floats(ours, name), expected) < 0.01 * np.abs(expected).max()
 
-    config, expected = read_config(ours), read_config(reference)
-    assert config.attention.rope.frequencies == pytest.approx(expected.attention.rope.frequencies, rel=1e-5)
-    assert config.attention.rope.magnitude == expected.attention.rope.magnitude
-    assert (config.n_layers, config.eps, config.context_length) == (2, expected.eps, expected.context_length)
+    spec, expected = read_model(Header(ours)), read_model(Header(reference))
+    rope, expected_rope = (each.blocks[0].mixer.operator.rope for each in (spec, expected))
+    assert rope.frequencies == pytest.approx(expected_rope.frequencies, rel=1e-5)
+    assert rope.magnitude == expected_rope.magnitude
+    assert (spec.n_layers, spec.eps, spec.context_length) == (2, expected.eps, expected.context_length)
 
     tokenizer = load_tokenizer(ours)
     assert tokenizer.encode(TEXT) == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids

@@ -17,8 +17,9 @@ from htserve.checkpoint.tiles import REPACK_VERSION, tiled_bytes
 from htserve.hibernate.manifest import Identity, cache_layout
 from htserve.layers.quantization.gguf import load_weights
 from htserve.planning import Options, make_plan, parse_cards
-from htserve.planning.caches import CACHE_VERSION
-from htserve.planning.plan import Layout, Part, Span
+from htserve.planning.plan import Layout, Part
+from htserve.specs.caches import CACHE_VERSION
+from htserve.specs.span import Span
 from tests.builders.synthetic import QWEN_35B_A3B
 from tests.driving import Driver
 from tests.hibernate.rig import Rig, files_in

@@ -1,4 +1,4 @@
-"""A layer's surroundings without a model around it: a twin's shard and a kernel's, which start out equal."""
+"""A layer's surroundings without a model around it: a twin's context and a kernel's, which start out equal."""
 
 import msgspec
 import torch
@@ -18,6 +18,10 @@ def context_pair(folder, gpu, shape, rank_changes=None, **options):
     return contexts
 
 
+def mixer_of(ctx, index):
+    return ctx.target.blocks[index].mixer.operator
+
+
 def batch_of(ctx, spans, width=None):
     """spans: (req_index, position, live rows). With a `width` they are verify windows, and otherwise prefill chunks."""
     seqs, n_rows = [], 0
@@ -26,7 +30,8 @@ def batch_of(ctx, spans, width=None):
         n_rows += seqs[-1].n_rows
     tokens = ctx.requests.upload([0] * n_rows)
     widest = max(seq.n_rows for seq in seqs)
-    return Batch(tokens, ctx.requests.upload(seqs), widest, decoding=bool(width), tiled=bool(width))
+    positions = ctx.requests.upload([seq.position + row for seq in seqs for row in range(seq.n_rows)])
+    return Batch(tokens, positions, ctx.requests.upload(seqs), widest, decoding=bool(width), tiled=bool(width))
 
 
 def live_rows(batch):

@@ -2,13 +2,16 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
+from torch.nn.functional import scaled_dot_product_attention
 
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.paged_attention import Merge, PagedAttention
-from htserve.layers.rotary import Rotary
-from htserve.planning.plan import Span
+from htserve.layers.rotary import Rotary, rotate
+from htserve.specs import QueryTemperature
+from htserve.specs.span import Span
 from tests.comparing import relative_error
-from tests.layers.contexts import batch_of, context_pair, live_rows
+from tests.layers.contexts import batch_of, context_pair, live_rows, mixer_of
 
 SHAPES = {
     "27b": {"n_heads": 6, "n_kv_heads": 1, "head_dim": 256},
@@ -19,21 +22,22 @@ SHAPES = {
 
 
 class Layer:
-    def __init__(self, ctx):
-        self.ctx, self.config = ctx, ctx.config.attention
-        share, dim = ctx.rank.layers[3], self.config.head_dim
-        cache = KvCache(ctx, share, self.config.n_kv_heads)
-        self.rotary, self.attend = Rotary(ctx, share.index, cache), PagedAttention(ctx, cache, dim, dim)
+    def __init__(self, ctx, **changes):
+        self.ctx, self.spec = ctx, replace(mixer_of(ctx, 3), **changes)
+        share, dim = ctx.rank.layers[3], self.spec.head_dim
+        cache = KvCache(ctx, share, self.spec.n_kv_heads)
+        self.rotary = Rotary(ctx, self.spec, share.index, cache)
+        self.attend = PagedAttention(ctx, cache, dim, dim, self.spec.scale, self.spec.window)
         self.merge = Merge(ctx, dim)
         tables = ctx.requests.page_tables
         tables[:2] = torch.randperm(tables[:2].numel(), generator=torch.Generator().manual_seed(0)).view(2, -1)
         ctx.caches.pages.fill_(255)  # NaN, wherever nothing was written
 
     def inputs(self, n_rows):
-        return torch.randn(n_rows, 2 * self.config.n_heads + 2 * self.config.n_kv_heads, self.config.head_dim)
+        return torch.randn(n_rows, 2 * self.spec.n_heads + 2 * self.spec.n_kv_heads, self.spec.head_dim)
 
     def __call__(self, inputs, batch, attend=True):
-        sizes = [self.config.n_heads] * 2 + [self.config.n_kv_heads] * 2
+        sizes = [self.spec.n_heads] * 2 + [self.spec.n_kv_heads] * 2
         q, gates, k, v = inputs.to(self.ctx.requests.device, copy=True).split(sizes, 1)
         queries = self.rotary(q, k, v, batch)
         if not attend:
@@ -86,3 +90,37 @@ def test_a_row_has_the_same_bits_in_any_window(tmp_path, gpu, kv_dtype):
     for row in 0, 3, 5:
         alone = kernel(window[row : row + 1], batch_of(kernel.ctx, [(1, n_cached + row, 1)], 1))
         assert torch.equal(alone[0], together[row])
+
+
+@pytest.mark.parametrize(("window", "share"), [(1, None), (45, None), (70, Span(5, 42))])
+def test_a_sliding_window_and_a_query_temperature_match_torch(tmp_path, gpu, window, share):
+    """Whole rounds of tiles lie before the last rows' windows. A rank with a `share` of each page sees only that."""
+    torch.manual_seed(0)
+    n_cached, n_rows = 1100, 1140
+    changes = {"window": window, "temperature": QueryTemperature(0.3, 400)}
+    pair = context_pair(
+        tmp_path, gpu, SHAPES["least"], share and {"page_share": share}, context_length=1200, max_total_tokens=2560
+    )
+    twin, kernel = (Layer(ctx, **changes) for ctx in pair)
+    inputs, (n_heads, dim) = twin.inputs(n_rows), (twin.spec.n_heads, twin.spec.head_dim)
+
+    q, gates, k, v = inputs.clone().split([n_heads, n_heads, 1, 1], 1)
+    norms = [twin.ctx.weights.vector(f"blk.3.attn_{part}_norm.weight") for part in "qk"]
+    whole = batch_of(twin.ctx, [(0, 0, n_rows)])
+    q, k = (
+        rotate(torch.rms_norm(x, [dim], norm, twin.ctx.target.eps), whole, twin.spec.rope)
+        for x, norm in zip((q, k), norms, strict=True)
+    )
+    at = torch.arange(n_rows)
+    q = q * (1 + 0.3 * torch.log(1.0 + at // 400))[:, None, None]
+    visible = (at <= at[:, None]) & (at > at[:, None] - window)
+    if share:
+        visible &= (at % 64 >= share.start) & (at % 64 < share.stop)
+    attended = scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), visible, enable_gqa=True)
+    expected = (attended.transpose(0, 1) * gates.sigmoid()).flatten(1)
+
+    for layer in twin, kernel:
+        layer(inputs[:n_cached], batch_of(layer.ctx, [(0, 0, n_cached)]), attend=False)
+        for start, stop, width in (n_cached, n_rows - 4, None), (n_rows - 4, n_rows, 4):
+            got = layer(inputs[start:stop], batch_of(layer.ctx, [(0, start, stop - start)], width))
+            assert relative_error(got, expected[start:stop]) < 3e-3

@@ -8,13 +8,13 @@ import torch
 from htserve.layers.gdn import Recurrence
 from tests.builders import synthetic
 from tests.comparing import relative_error
-from tests.layers.contexts import batch_of, context_pair
+from tests.layers.contexts import batch_of, context_pair, mixer_of
 
 
 class Layer:
     def __init__(self, ctx):
-        gdn = ctx.config.gdn
-        self.ctx, self.recurrence = ctx, Recurrence(ctx, ctx.rank.layers[0])
+        gdn = mixer_of(ctx, 0)
+        self.ctx, self.recurrence = ctx, Recurrence(ctx, gdn, ctx.rank.layers[0])
         values = gdn.n_value_heads * gdn.head_dim
         self.sizes = [2 * gdn.n_key_heads * gdn.head_dim + values, values, gdn.n_value_heads, gdn.n_value_heads]
         ctx.caches.slots.fill_(255)  # NaN, wherever nothing was written

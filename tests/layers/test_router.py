@@ -7,14 +7,14 @@ from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkR
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
 from htserve.layers.batch import Batch, SeqSpan
-from htserve.layers.router import Chooser
-from htserve.planning.config import MoeConfig
+from htserve.layers.moe.router import Chooser
+from htserve.specs import Experts
 
 CONFIGS = {
-    "qwen 35b": MoeConfig(256, 8, "softmax", normalize=True),
-    "deepseek v2": MoeConfig(160, 6, "softmax", normalize=False, scale=16.0, n_groups=8, n_groups_used=3),
-    "deepseek v3": MoeConfig(256, 8, "sigmoid", normalize=True, scale=2.5, n_groups=8, n_groups_used=4),
-    "ragged": MoeConfig(70, 16, "sigmoid", normalize=False, n_groups=5, n_groups_used=2),
+    "qwen 35b": Experts(256, 8, "softmax", normalize=True),
+    "deepseek v2": Experts(160, 6, "softmax", normalize=False, scale=16.0, n_groups=8, n_groups_used=3),
+    "deepseek v3": Experts(256, 8, "sigmoid", normalize=True, scale=2.5, n_groups=8, n_groups_used=4),
+    "ragged": Experts(70, 16, "sigmoid", normalize=False, n_groups=5, n_groups_used=2),
 }
 RUNS = [SeqSpan(0, 30, 30, 0, 0, 0), SeqSpan(30, 7, 2, 0, 1, 1), SeqSpan(37, 3, 0, 0, 0, 0)]
 N_LIVE, N_ROWS = 32, 40
@@ -28,7 +28,7 @@ def device(request, gpu):
 def choose(gpu, config, logits, bias=None, gated=False):
     """The last column of `logits` is the shared expert's."""
     device = gpu.device if gpu else "cpu"
-    batch = Batch(torch.zeros(N_ROWS), torch.tensor(RUNS, dtype=torch.int32, device=device), 30, False, False)
+    batch = Batch(*torch.zeros(2, N_ROWS), torch.tensor(RUNS, dtype=torch.int32, device=device), 30, False, False)
     choices = torch.full((N_ROWS, config.n_used + 1, 2), 9999, dtype=torch.int32, device=device)
     chooser = Chooser(gpu, config, None if bias is None else bias.to(device))
     chooser(choices, batch, *logits.to(device).split(config.n_experts, 1)[: 1 + gated])

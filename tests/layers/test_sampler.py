@@ -27,7 +27,7 @@ def sample(ctx, logits, drafts, masks=None):
     """Request i verifies drafts[i]."""
     requests, width = ctx.requests, len(drafts[0]) + 1
     padded = requests.upload([(row + [-1] * 7)[:7] for row in drafts])
-    batch = requests.window(requests.upload(range(len(drafts))), padded, 0, width)
+    batch = ctx.batches.window(requests.upload(range(len(drafts))), padded, 0, width)
     picks = ctx.empty(batch.n_rows, dtype=torch.int32)
     Sampler(ctx)(
         logits.to(requests.device, copy=True), batch, picks, None if masks is None else masks.to(requests.device)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from htserve.distributed import Communicator
-from htserve.layers.experts import MixtureOfExperts
 from htserve.layers.latent_attention import LatentAttention
+from htserve.layers.moe.layer import MixtureOfExperts
 from htserve.layers.quantization.gguf import Activations
 from tests.builders import models
 from tests.builders.models import REAL_LATENT
@@ -55,13 +55,13 @@ class ThreadCommunicator(Communicator):
         return x.copy_(self.all_gather(x)[source])
 
 
-def shards_of(path, gpu, **options):
+def contexts_of(path, gpu, **options):
     if gpu:
         options["rank_gpu_id"] = ("0",) * len(options.get("rank_tp_ratio", [1]))
     plan = plan_for(path, gpu, **options)
     meeting = Meeting(len(plan.ranks))
     contexts = [
-        replace(load_context(path, plan, gpu, i), group=ThreadCommunicator(i, meeting)) for i in range(len(plan.ranks))
+        replace(load_context(path, plan, gpu, i), tp=ThreadCommunicator(i, meeting)) for i in range(len(plan.ranks))
     ]
     for ctx in contexts:
         ctx.requests.page_tables[:2, :2] = torch.tensor([[3, 1], [0, 2]])
@@ -71,18 +71,20 @@ def shards_of(path, gpu, **options):
 
 def outputs(contexts, kind):
     """What every rank gives for a prefill pass and for verify windows, padding included."""
-    meeting = contexts[0].group.meeting
+    meeting = contexts[0].tp.meeting
 
-    def seq(ctx):
+    def run(ctx):
         results = []
         with meeting.turn:
             try:
                 if ctx.requests.device.type == "cuda":
                     torch.cuda.synchronize()  # makes the context current in this thread
-                layer = kind(ctx, ctx.rank.layers[LAYER])
+                block = ctx.target.blocks[LAYER]
+                spec = (block.mixer if kind is LatentAttention else block.ffn).operator
+                layer = kind(ctx, spec, ctx.rank.layers[LAYER])
                 for spans, width in PASSES:
                     batch, generator = batch_of(ctx, spans, width), torch.Generator().manual_seed(len(results))
-                    x = torch.randn(batch.n_rows, ctx.config.n_embd, generator=generator).half().float()
+                    x = torch.randn(batch.n_rows, ctx.target.n_embd, generator=generator).half().float()
                     results.append(layer(Activations.of(ctx.gpu, x.to(ctx.requests.device), batch.tiled), batch).cpu())
             except Exception:
                 meeting.barrier.abort()
@@ -90,7 +92,7 @@ def outputs(contexts, kind):
         return results
 
     with ThreadPoolExecutor(len(contexts)) as threads:
-        return list(threads.map(seq, contexts))
+        return list(threads.map(run, contexts))
 
 
 def assert_all_match(ranks, expected, tolerance):
@@ -109,10 +111,10 @@ def assert_all_match(ranks, expected, tolerance):
 def test_latent_kernels_match_one_ranks_twins(tmp_path, gpu, joined, kv_dtype, split):
     path = tmp_path / "model.gguf"
     models.build("deepseek2", path, rope="yarn", quantized=True, mtp=False, joined_kv=joined, config=REAL_LATENT)
-    (expected,) = outputs(shards_of(path, None, kv_cache_dtype=kv_dtype), LatentAttention)
+    (expected,) = outputs(contexts_of(path, None, kv_cache_dtype=kv_dtype), LatentAttention)
     for device in None, gpu:
-        contexts = shards_of(path, device, kv_cache_dtype=kv_dtype, **split)
-        assert sorted(len(ctx.rank.layers[LAYER].heads) for ctx in contexts) == ([0, 2, 3] if split else [5])
+        contexts = contexts_of(path, device, kv_cache_dtype=kv_dtype, **split)
+        assert sorted(len(ctx.rank.layers[LAYER].mixer) for ctx in contexts) == ([0, 2, 3] if split else [5])
         assert_all_match(outputs(contexts, LatentAttention), expected, 5e-3)
 
 
@@ -121,9 +123,9 @@ def test_every_rank_follows_the_first_ranks_router(tmp_path, gpu, on_kernels):
     """The others' routers are wiped. The second rank holds no expert at all."""
     path, device = tmp_path / "model.gguf", gpu if on_kernels else None
     models.build("deepseek2", path, quantized=True, mtp=False, config=REAL_LATENT)
-    (expected,) = outputs(shards_of(path, device), MixtureOfExperts)
-    contexts = shards_of(path, device, rank_tp_ratio=(1, 0.001, 9))
-    assert [len(ctx.rank.layers[LAYER].experts) for ctx in contexts] == [2, 0, 14]
+    (expected,) = outputs(contexts_of(path, device), MixtureOfExperts)
+    contexts = contexts_of(path, device, rank_tp_ratio=(1, 0.001, 9))
+    assert [len(ctx.rank.layers[LAYER].ffn) for ctx in contexts] == [2, 0, 14]
     for ctx in contexts[1:]:
         (router,) = ctx.rank.layout.matrices[f"blk.{LAYER}.ffn_gate_inp"]
         ctx.weights.buffer[router.offset : router.offset + router.n_bytes] = 0
@@ -135,6 +137,6 @@ def test_kernels_compile_for_consumer_cards_and_launch_within_their_limits(tmp_p
     path = tmp_path / "model.gguf"
     config = REAL_LATENT | {"n_routed_experts": 64, "num_experts_per_tok": 16}
     models.build("deepseek2", path, quantized=True, mtp=False, joined_kv=joined, config=config)
-    contexts = shards_of(path, CompilingGpu(arch), kv_cache_dtype=kv_dtype)
+    contexts = contexts_of(path, CompilingGpu(arch), kv_cache_dtype=kv_dtype)
     for kind in LatentAttention, MixtureOfExperts:
         outputs(contexts, kind)

@@ -27,7 +27,7 @@ class RouterLog:
     @contextmanager
     def recording(self):
         """Records this process's routers. CUDA graphs are off meanwhile, since a replay would bypass the spy."""
-        from htserve.layers.router import Chooser  # these import torch, which a server's front does without
+        from htserve.layers.moe.router import Chooser  # these import torch, which a server's front does without
         from htserve.runtime.runner import Runner
 
         choose = Chooser.__call__

@@ -135,7 +135,7 @@ def test_the_mtp_layer_is_dropped_if_only_it_does_not_fit_and_was_not_asked_for(
     needed = float(re.search(r"needs ([\d.]+) GiB", str(refusal.value))[1])
     tight = [replace(card, free_bytes=int((needed + 0.125) * GIB))]  # for the rounding, and the least context
     plan = make_plan(header(), tight, Options())
-    assert (plan.drafter, plan.ranks[0].mtp) == ("ngram", None)
+    assert (plan.drafter, plan.ranks[0].layers_of("draft")) == ("ngram", [])
     assert any("left out" in reason for reason in plan.reasons)
     with pytest.raises(UserError, match=r"does not fit|room for"):
         make_plan(header(), tight, Options(speculative_algorithm="mtp"))
@@ -193,7 +193,11 @@ def test_cpu_plans_are_modest_and_bounded_by_the_host(header):
 )
 def test_drafting(header, mtp, options, drafter, depths):
     plan = make_plan(header(shape=Shape(mtp=mtp), quant="Q8_0"), RIG, Options(**options))
-    assert (plan.drafter, plan.draft_depths, plan.ranks[0].mtp is not None) == (drafter, depths, drafter == "mtp")
+    assert (plan.drafter, plan.draft_depths, bool(plan.ranks[0].layers_of("draft"))) == (
+        drafter,
+        depths,
+        drafter == "mtp",
+    )
 
 
 @pytest.mark.parametrize(

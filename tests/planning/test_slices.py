@@ -12,8 +12,9 @@ import pytest
 
 from htserve.checkpoint import open_checkpoint
 from htserve.checkpoint.blocks import BLOCKS
-from htserve.planning import Options, caches, make_plan, parse_cards
-from htserve.planning.plan import Span
+from htserve.planning import Options, make_plan, parse_cards
+from htserve.specs import GatedDeltaNet, LatentAttention, caches
+from htserve.specs.span import Span
 from tests.builders.models import CASES
 from tests.builders.synthetic import Shape, build_header
 
@@ -60,13 +61,13 @@ def check_ownership(checkpoint, plan):
 
     for name, counts in owners.items():
         block = int(name.split(".")[1]) if name.startswith("blk.") else None
-        if name == "rope_freqs.weight" or (block == plan.config.n_layers and plan.drafter != "mtp"):
+        if name == "rope_freqs.weight" or (block == plan.target.n_layers and plan.drafter != "mtp"):
             expected = 0
         elif plan.pipeline_parallel:
             last_needs_it = plan.drafter == "mtp" or "output.weight" not in owners
             expected = 1 + (name == "token_embd.weight" and last_needs_it)
         elif WITH_ANY_HEADS.search(name):
-            expected = sum(bool((*rank.layers, rank.mtp)[block].heads) for rank in plan.ranks)
+            expected = sum(bool(rank.layers[block].mixer) for rank in plan.ranks)
         else:
             expected = len(plan.ranks) if ON_EVERY_RANK.search(name) else 1
         assert (counts == expected).all(), name
@@ -83,34 +84,38 @@ def check_buffers(plan):
 
 def check_shares(plan):
     """The spans that the layers read agree with the matrices, and the caches tile a page and a slot."""
-    config, attention, gdn = plan.config, plan.config.attention, plan.config.gdn
-    row_bytes = caches.kv_row_bytes(caches.kv_row_values(config), plan.kv_dtype)
-    heads = defaultdict(list)
+    units, n_units = defaultdict(list), {}
     for rank in plan.ranks:
-        matrices, page, slot = rank.layout.matrices, 0, caches.slot_header_bytes(config)
-        for layer in (*rank.layers, *filter(None, [rank.mtp])):
-            recurrent = layer.index in config.recurrent_layers
+        matrices, page, slot = rank.layout.matrices, 0, caches.slot_header_bytes(plan.target.n_embd)
+        for layer in rank.layers:
+            mixer, n_own = plan.models.block(layer.model, layer.index).mixer.operator, len(layer.mixer)
+            recurrent = isinstance(mixer, GatedDeltaNet)
             output = matrices.get(f"blk.{layer.index}.{'ssm_out' if recurrent else 'attn_output'}")
             assert layer.cache_offset == (slot if recurrent else page)
             if recurrent:
-                n_heads, dim = len(layer.gdn_heads) * gdn.n_value_heads // gdn.n_key_heads, gdn.head_dim
-                slot += n_heads * caches.gdn_head_bytes(gdn, plan.max_window)
+                n_units[layer.index], dim = mixer.n_key_heads, mixer.head_dim
+                n_heads = n_own * mixer.n_value_heads // mixer.n_key_heads
+                slot += n_heads * mixer.head_bytes(plan.max_window)
+            elif isinstance(mixer, LatentAttention):
+                n_units[layer.index], n_heads, dim = mixer.n_heads, n_own, mixer.value_dim
+                row_bytes = caches.kv_row_bytes(mixer.kv_rank + mixer.rope_dim, plan.kv_dtype)
+                page += bool(plan.context_parallel or n_own) * len(rank.page_share) * row_bytes
             else:
-                n_heads, dim = len(layer.heads), config.latent.value_dim if config.latent else attention.head_dim
-                group = attention.n_heads // attention.n_kv_heads
-                assert {head // group for head in indices([layer.heads])} == set(indices([layer.kv_heads]))
-                n_cached = attention.n_kv_heads if plan.context_parallel else len(layer.kv_heads)
-                page += n_cached * len(rank.page_share) * row_bytes
+                n_units[layer.index], dim = mixer.n_kv_heads, mixer.head_dim
+                n_heads = n_own * mixer.n_heads // mixer.n_kv_heads
+                n_cached = mixer.n_kv_heads if plan.context_parallel else n_own
+                page += n_cached * len(rank.page_share) * caches.kv_row_bytes(2 * dim, plan.kv_dtype)
             assert (output[0].n_columns if output else 0) == n_heads * dim
-            experts = matrices.get(f"blk.{layer.index}.ffn_down_exps")
-            assert len(layer.experts) == (len(experts[0].stack) if experts else 0)
-            heads[layer.index] += list(indices([layer.gdn_heads if recurrent else layer.heads]))
+            if f"blk.{layer.index}.ffn_gate_inp" in matrices:
+                experts = matrices.get(f"blk.{layer.index}.ffn_down_exps")
+                assert len(layer.ffn) == (len(experts[0].stack) if experts else 0)
+            units[layer.index] += list(indices([layer.mixer]))
         assert (page, slot) == (rank.page_bytes, rank.slot_bytes)
         if "output" in matrices:
             assert matrices["output"][0].rows == (rank.vocab,)
             assert rank.vocab.start % 32 == 0
-    for index in range(config.n_layers + (plan.drafter == "mtp")):
-        assert heads[index] == list(range(gdn.n_key_heads if index in config.recurrent_layers else attention.n_heads))
+    for index in range(plan.target.n_layers + (plan.drafter == "mtp")):
+        assert units[index] == list(range(n_units[index]))
     shares = [rank.page_share for rank in plan.ranks]
     assert all(shares)
     assert list(indices(shares if plan.context_parallel else set(shares))) == list(range(plan.page_tokens))
@@ -167,7 +172,7 @@ def test_a_rank_holds_the_value_heads_of_its_own_key_heads(case, name):
     mixer = model.model.layers[0].linear_attn
     q, k, v = np.split(mixer.in_proj_qkv.weight.numpy().reshape(-1, 32, 128), [4, 8])
     for rank in make_plan(checkpoint, [], Options(rank_tp_ratio=(2, 1, 1))).ranks:
-        keys = indices([rank.layers[0].gdn_heads])
+        keys = indices([rank.layers[0].mixer])
         values = [3 * key + run for run in range(3) for key in keys]  # transformers keeps a key's value heads together
         qkv, z, beta, alpha = (gathered(checkpoint, part) for part in rank.layout.matrices["blk.0.ssm_in"])
         assert np.array_equal(qkv, np.concatenate([q[keys], k[keys], v[values]]).reshape(-1, 128))
@@ -186,7 +191,7 @@ def test_a_tied_head_is_the_embedding(case):
 def test_rounding_is_carried_from_layer_to_layer(header):
     plan = make_plan(header(), parse_cards("H100,H100,H100"), Options(rank_tp_ratio=(1, 1, 1)))
     for rank in plan.ranks:  # 4 KV heads do not divide by 3, but 16 layers of them nearly do
-        assert sum(len(layer.kv_heads) for layer in rank.layers) in (21, 22)
+        assert sum(len(layer.cache.kv_heads) for layer in rank.layers_of("target")) in (21, 22)
 
 
 def test_speculation_does_not_move_the_trunk(header):
@@ -208,6 +213,6 @@ def test_the_27b_is_shared_within_three_percent(header, ratio):
 
 def test_stages_follow_their_ratio_and_never_are_empty(header):
     plan = make_plan(header(), parse_cards("H100,H100,H100"), Options(rank_layer_ratio=(3, 1e-9, 1)))
-    assert [len(rank.layers) for rank in plan.ranks] == [47, 1, 16]
+    assert [len(rank.layers_of("target")) for rank in plan.ranks] == [47, 1, 16]
     assert [rank.vocab for rank in plan.ranks] == [Span(0, 248_320), Span(), Span(0, 248_320)]
-    assert [rank.mtp is not None for rank in plan.ranks] == [False, False, True]
+    assert [bool(rank.layers_of("draft")) for rank in plan.ranks] == [False, False, True]

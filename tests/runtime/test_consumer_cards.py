@@ -18,8 +18,8 @@ from tests.emulator import CompilingGpu
 def test_a_step_compiles_and_launches(tmp_path, arch, shape, kv_dtype, drafter):
     path, gpu = build_header(tmp_path / "model.gguf", shape, n_layers=4, n_vocab=1024), CompilingGpu(arch)
     plan = plan_for(path, gpu, kv_cache_dtype=kv_dtype, speculative_algorithm=drafter, speculative_num_steps=7)
-    ctx = Memory(plan, plan.ranks[0], gpu).ctx(Communicator.solo())
-    ctx.requests.window = zeroed(ctx.requests.window)
+    ctx = Memory(plan, plan.ranks[0], gpu).context(Communicator.solo())
+    ctx.batches.window = zeroed(ctx.batches.window)
     runner = Runner(ctx, Communicator.solo(), MaskFactory(open_checkpoint(path)))
     gpu.finish()
     runner.launch(Step([Admit(0, 0, [1] * 40, 40, 0, 99, Sampling(), [], None)], Prefill([Chunk(0, 0, 40, True)])))
@@ -28,11 +28,11 @@ def test_a_step_compiles_and_launches(tmp_path, arch, shape, kv_dtype, drafter):
 
 
 def zeroed(window):
-    """No kernel really runs, and torch indexes by the runs."""
+    """No kernel really runs, and torch indexes by the spans."""
 
-    def with_zero_runs(*arguments):
+    def with_zero_spans(*arguments):
         batch = window(*arguments)
         batch.seqs.zero_()
         return batch
 
-    return with_zero_runs
+    return with_zero_spans

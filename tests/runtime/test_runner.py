@@ -1,11 +1,14 @@
 """Ends, preemptions, prefix hits and grammars with drafts on, against plain decoding with none of them."""
 
+import functools
 import json
 
 import pytest
+import torch
 
 from htserve.checkpoint import open_checkpoint
 from htserve.messages import Admit, Constraint, Sampling
+from htserve.scheduling import admission
 from htserve.text.lark import Rules
 from htserve.text.tokenizer import load_tokenizer
 from tests.builders.synthetic import build_quick
@@ -87,3 +90,18 @@ def test_a_grammar_holds_for_drafts_and_spares_its_neighbour(quick, gpu, on_kern
     bound, free = results[1]
     assert bound.finish == "stop" and 12 <= len(json.loads(tokenizer.decode(bound.tokens[:-1]))) <= 20
     assert '"' not in tokenizer.decode(free.tokens)
+
+
+@pytest.mark.parametrize("on_kernels", [False, True])
+def test_rope_positions_are_apart_from_places_in_the_cache(quick, gpu, monkeypatch, on_kernels):
+    """RoPE is relative. So shifting all positions, in prefill and decoding alike, changes the keys and no logprob."""
+
+    def run(rope_offset):
+        monkeypatch.setattr(admission, "Admit", functools.partial(Admit, rope_offset=rope_offset))
+        driver = Driver(quick, gpu if on_kernels else None)
+        reply = driver.generate(PROMPT[:6], 3, top_logprobs=0)
+        return [each.chosen for each in reply.logprobs], driver.ctx.caches.pages[0].cpu().view(torch.float16).float()
+
+    (logprobs, page), (shifted_logprobs, shifted_page) = run(0), run(1000)
+    assert shifted_logprobs == pytest.approx(logprobs, abs=0.01)
+    assert (shifted_page - page).norm() > 0.1 * page.norm()

@@ -5,19 +5,22 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from htserve.messages import Admit, CopyPage, CopySlot, Decode, Logprobs, MapPages, SeqOutput, StepResult, Submit
-from htserve.planning.config import AttentionConfig, ModelConfig, Rope
-from htserve.planning.plan import Budget, Layout, Plan, RankPlan, Span
+from htserve.planning.plan import Budget, LayerShare, Layout, Plan, RankPlan
 from htserve.scheduling.scheduler import Scheduler
+from htserve.specs import Block, FeedForward, Models, ModelSpec, Mtp, Sublayer
+from htserve.specs.caches import CacheShare
+from htserve.specs.span import Span
 
 N_VOCAB = 40
 EMPTY = 0  # the hash of no tokens
 
 
 def make_plan(*, recurrent=True, n_ranks=1, page_tokens=16, n_pages=1024, max_running=4, n_spare=4, **fields):
-    attention = AttentionConfig(1, 1, 32, 1.0, Rope((), interleaved=False))
-    config = ModelConfig("simulated", 2, 32, N_VOCAB, 1 << 20, 1e-6, attention, frozenset([0] if recurrent else []))
+    block = Block(*[Sublayer(FeedForward(), "norm")] * 2)
+    target = ModelSpec("simulated", 32, N_VOCAB, 1 << 20, 1e-6, {0: block, 1: block})
+    layers = (LayerShare("target", 0, Span(), Span(), CacheShare(state_bytes=int(recurrent)), 0),)
     nothing = Layout({}, {}, 0), Budget(*[0] * len(Budget.__struct_fields__))
-    ranks = tuple(RankPlan(i, f"cpu-{i}", None, (), None, Span(), Span(), 0, 0, *nothing) for i in range(n_ranks))
+    ranks = tuple(RankPlan(i, f"cpu-{i}", None, layers, Span(), Span(), 0, 0, *nothing) for i in range(n_ranks))
     defaults = {
         "device": "cuda",
         "pipeline_parallel": False,
@@ -28,7 +31,7 @@ def make_plan(*, recurrent=True, n_ranks=1, page_tokens=16, n_pages=1024, max_ru
     }
     return Plan(
         files=(),
-        config=config,
+        models=Models(target, Mtp(2, block) if fields.get("drafter", "mtp") == "mtp" else None),
         ranks=ranks,
         context_parallel=False,
         kv_dtype="f16",
@@ -107,7 +110,7 @@ class Device:
         match order:
             case Admit():
                 assert 0 <= order.req_index < self.plan.max_running and order.n_cached < len(order.tokens) < order.limit
-                assert self.plan.config.recurrent_layers or order.slot == order.req_index
+                assert self.plan.recurrent or order.slot == order.req_index
                 self.requests[order.req_index] = DeviceRequest(
                     order, list(order.tokens), prefix_hashes(order.tokens), order.n_cached
                 )
@@ -121,7 +124,7 @@ class Device:
             case CopyPage():
                 self.pages[order.target] = list(self.pages[order.source])
             case CopySlot():
-                assert self.plan.config.recurrent_layers
+                assert self.plan.recurrent
                 self.slots[order.target] = self.slots[order.source]
 
     def _prefill(self, chunks):
@@ -162,7 +165,7 @@ class Device:
     def _read(self, request):
         held = [cell for page in request.table for cell in self.pages[page]]
         assert held[: request.n_consumed] == request.hashes[: request.n_consumed], "it reads the KV of other tokens"
-        if self.plan.config.recurrent_layers and not request.admit.constraint:
+        if self.plan.recurrent and not request.admit.constraint:
             assert self.slots[request.admit.slot] == (
                 request.hashes[request.n_consumed - 1] if request.n_consumed else EMPTY
             )
@@ -251,5 +254,5 @@ class Rig:
         assert sorted([node.page for node in nodes] + private + cache.free_pages) == list(range(self.plan.n_pages))
         assert set(cache.idle) <= set(nodes) and set(states) == set(cache.states)
         slots = [holder.slot for holder in (*states, *running)] + cache.free_slots
-        if self.plan.config.recurrent_layers:
+        if self.plan.recurrent:
             assert sorted(slots) == list(range(self.plan.n_slots))

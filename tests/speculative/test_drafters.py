@@ -61,7 +61,7 @@ def test_mtp_drafts_what_transformers_layers_would(tmp_path, name):
     prompt = prompt_of(150)
     driver.generate(prompt, 1, branch_points=[149])
     requests, drafted = driver.ctx.requests, []
-    window = requests.window
+    window = driver.ctx.batches.window
 
     def spy(req_indices, drafts, start, stop):
         if stop - start > 1:
@@ -74,7 +74,7 @@ def test_mtp_drafts_what_transformers_layers_would(tmp_path, name):
             )
         return window(req_indices, drafts, start, stop)
 
-    requests.window = spy
+    driver.ctx.batches.window = spy
     assert driver.generate(prompt, 8).n_cached > 100
     assert len(drafted) > 4
     for tokens, draft in drafted:

@@ -8,7 +8,8 @@ from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.blocks import BLOCKS
 from htserve.checkpoint.tiles import tiled_bytes
 from htserve.layers.quantization.gguf import Weights, load_weights
-from htserve.planning.plan import Layout, Part, Span
+from htserve.planning.plan import Layout, Part
+from htserve.specs.span import Span
 
 
 def random_blocks(type, shape, rng):

@@ -8,7 +8,7 @@ import torch
 from htserve.checkpoint.blocks import BLOCKS
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.launches import BUCKETS, MAX_TURNS, candidates
-from htserve.planning.plan import Span
+from htserve.specs.span import Span
 from tests.emulator import CompilingGpu
 from tests.layers.quantization.matrices import random_weights
 from tests.layers.quantization.test_stacks import Layer

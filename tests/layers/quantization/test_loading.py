@@ -4,7 +4,8 @@ import torch
 
 from htserve.errors import UserError
 from htserve.layers.quantization.gguf import Activations, Weights, load_weights, loading
-from htserve.planning.plan import Layout, Part, Span, Vector
+from htserve.planning.plan import Layout, Part, Vector
+from htserve.specs.span import Span
 from tests.comparing import relative_error
 from tests.layers.quantization.matrices import load, part_bytes, random_rows, write_tensors
 

@@ -1,15 +1,19 @@
 """Products with a matrix for each expert or head, against the gguf package's values in float64."""
 
+import functools
+
 import pytest
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from htserve.checkpoint.blocks import BLOCKS
+from htserve.layers.moe.experts import DirectExperts, GroupedExperts, PlainExperts
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.quantization.gguf.experts import DirectExperts, GroupedExperts, PlainExperts
 from htserve.layers.quantization.gguf.heads import HeadLinear
 from htserve.layers.quantization.gguf.stack import Stack
-from htserve.planning.plan import Layout, Part, Span
+from htserve.planning.plan import Layout, Part
+from htserve.specs import Experts
+from htserve.specs.span import Span
 from tests.comparing import relative_error
 from tests.layers.quantization.matrices import load, part_bytes, random_rows, write_tensors
 
@@ -34,7 +38,8 @@ def random_stacks(folder, gpu, matrices, owned):
 
 
 class Layer:
-    def __init__(self, folder, gpu, types, n_embd, width, shared_width, owned):
+    def __init__(self, folder, gpu, types, n_embd, width, shared_width, owned, activation="swiglu"):
+        self.activate = {"swiglu": silu, "geglu": functools.partial(gelu, approximate="tanh")}[activation]
         matrices = {}
         kinds = ("exps", (N_EXPERTS,), width * bool(owned), types[:3]), ("shexp", (), shared_width, types[3:])
         for suffix, stack, size, (gate, up, down) in kinds:
@@ -45,12 +50,13 @@ class Layer:
         self.gpu, self.n_embd = gpu, n_embd
         self.routed = {expert: [stack[expert] for stack in values[:3]] for expert in range(owned.start, owned.stop)}
         self.shared = {0: values[-3:]} if shared_width else {}
+        spec = Experts(N_EXPERTS, N_USED, "softmax", True, activation=activation)
         if gpu:
             self.direct, self.grouped = (
-                kind(gpu, weights, "", owned, N_USED) for kind in (DirectExperts, GroupedExperts)
+                kind(gpu, weights, "", owned, spec) for kind in (DirectExperts, GroupedExperts)
             )
         else:
-            self.direct = self.grouped = PlainExperts(weights, "", owned)
+            self.direct = self.grouped = PlainExperts(weights, "", owned, spec)
 
     def inputs(self, n_tokens):
         """Low experts are far likelier, so some fill several jobs and others hardly one. Token 1 is padding."""
@@ -68,10 +74,10 @@ class Layer:
     def expected(self, x, choices):
         y = torch.zeros(x.shape, dtype=torch.float64)
         for token, row in enumerate(x.double()):
-            for slot, (expert, weight) in enumerate(choices[token]):
-                if ffn := (self.routed if slot < N_USED else self.shared).get(expert.item()):
+            for nth, (expert, weight) in enumerate(choices[token]):
+                if ffn := (self.routed if nth < N_USED else self.shared).get(expert.item()):
                     gate, up, down = ffn
-                    y[token] += weight.view(torch.float32) * down @ (silu(gate @ row) * (up @ row))
+                    y[token] += weight.view(torch.float32) * down @ (self.activate(gate @ row) * (up @ row))
         return y
 
     def check(self, experts, n_tokens, tiled):
@@ -90,6 +96,13 @@ def test_experts_of_every_type(gpu, tmp_path, type):
     layer = Layer(tmp_path, gpu, [type] * 6, 256, 256, 0, Span(0, N_EXPERTS))
     layer.check(layer.direct, 3, tiled=True)
     layer.check(layer.grouped, 5, tiled=False)
+
+
+def test_experts_take_another_activation(device, tmp_path):
+    layer = Layer(tmp_path, device, ["Q8_0"] * 6, 256, 256, 256, Span(0, N_EXPERTS), "geglu")
+    layer.check(layer.direct, 3, tiled=True)
+    for tiled in True, False:  # the shared expert's two paths
+        layer.check(layer.grouped, 3, tiled)
 
 
 @pytest.mark.parametrize(("owned", "shared_width"), [(Span(0, 6), 96), (Span(1, 4), 0), (Span(4, 4), 320)])

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(256)
   else PRODUCT.store(place, group, total(slices + i));
 }
 
-// cuBLAS's fp16 [tokens, 2, n_columns], still to be multiplied by `factor` -> row-major silu(first half) * second half.
+// cuBLAS's fp16 [tokens, 2, n_columns], still to be multiplied by `factor` -> row-major GLU(first half, second half).
 // A thread takes 8 columns; grid (tokens, columns / 1024).
 extern "C" __global__ void __launch_bounds__(128)
     gate(const uint4* product, int n_columns, float factor, u16* x, int x_columns, int x_tiled) {
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(128)
   float v[8];
   UNROLL for (int p = 0; p < 4; p++) {
     const float2 gate = unpack(gates[p]), up = unpack(ups[p]);
-    v[2 * p] = silu(factor * gate.x) * factor * up.x, v[2 * p + 1] = silu(factor * gate.y) * factor * up.y;
+    v[2 * p] = GLU(factor * gate.x, factor * up.x), v[2 * p + 1] = GLU(factor * gate.y, factor * up.y);
   }
   store8(x, x_columns, x_tiled, token, column, v);
 }

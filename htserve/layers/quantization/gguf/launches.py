@@ -52,8 +52,8 @@ class Narrow(Blocking, frozen=True):
     def strip_height(self) -> int:
         return self.turns * self.rows
 
-    def kernel(self, gpu: Gpu, types: dict[str, str], n_slices: int) -> Kernel:
-        return gpu.kernel(HERE / "narrow.cu", "narrow", SLICES=n_slices, TURNS=self.turns, **self.macros, **types)
+    def kernel(self, gpu: Gpu, macros: dict[str, str], n_slices: int) -> Kernel:
+        return gpu.kernel(HERE / "narrow.cu", "narrow", SLICES=n_slices, TURNS=self.turns, **self.macros, **macros)
 
 
 class Wide(Blocking, frozen=True):
@@ -61,8 +61,8 @@ class Wide(Blocking, frozen=True):
 
     split: bool = True
 
-    def kernel(self, gpu: Gpu, types: dict[str, str], n_slices: int) -> Kernel:
-        return gpu.kernel(HERE / "wide.cu", "wide", SPLIT=self.split, **self.macros, **types)
+    def kernel(self, gpu: Gpu, macros: dict[str, str], n_slices: int) -> Kernel:
+        return gpu.kernel(HERE / "wide.cu", "wide", SPLIT=self.split, **self.macros, **macros)
 
 
 Launch = Narrow | Wide

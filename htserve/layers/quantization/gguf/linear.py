@@ -6,18 +6,20 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
+from htserve.layers.glu import GLUS
 from htserve.layers.quantization.gguf.activations import Activations
 from htserve.planning.plan import Part
+from htserve.specs.ffn import Activation
 
 
 class Linear(ABC):
     """Parts that share one input, each in its own type. For tiled input, a token's bits never depend on its batch."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = tuple(parts)
+    def __init__(self, parts: Sequence[Part], activation: Activation) -> None:
+        self.parts, self.activation = tuple(parts), activation
         self.n_columns = parts[0].n_columns
         self.n_rows = sum(part.n_rows for part in parts)
         self.spans: list[slice] = []  # each part's place in a row of the product, where it starts on a tile
@@ -38,7 +40,7 @@ class Linear(ABC):
 
     @abstractmethod
     def gated(self, x: Activations) -> Activations:
-        """silu(part 0) * part 1, tiled if `x` is."""
+        """The activation of part 0 as the gate and part 1, tiled if `x` is."""
 
     @abstractmethod
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
@@ -56,8 +58,8 @@ class Linear(ABC):
 class PlainLinear(Linear):
     """Over a CPU rank's buffer, which holds fp32 matrices."""
 
-    def __init__(self, parts: Sequence[Part], buffer: Tensor) -> None:
-        super().__init__(parts)
+    def __init__(self, parts: Sequence[Part], buffer: Tensor, activation: Activation = "swiglu") -> None:
+        super().__init__(parts, activation)
         self._matrices = [floats(buffer, part.offset, (part.n_rows, part.n_columns)) for part in parts]
         self._bands = [_bands(matrix) for matrix in self._matrices]
 
@@ -70,8 +72,7 @@ class PlainLinear(Linear):
         return torch.cat(pieces).T.contiguous()
 
     def gated(self, x: Activations) -> Activations:
-        gate, up = self(x)
-        return Activations.of(None, silu(gate) * up, x.tiled)
+        return Activations.of(None, GLUS[self.activation](*self(x)), x.tiled)
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
         rows = tiles[:, None] * TILE_ROWS + torch.arange(TILE_ROWS)

@@ -4,7 +4,7 @@
 // shape. A slice is one chain of tensor-core steps from zero, and the slices are added from first to last. Every kernel
 // keeps to that order, so neither the batch nor the choice of kernel changes a bit of a token's result.
 #pragma once
-#include "layers/floats.cuh"
+#include "layers/glu.cuh"
 #include "layers/quantization/gguf/activations.cuh"
 
 enum { PREFETCH_NEVER, PREFETCH_ONCE, PREFETCH_ALWAYS };  // as in launches.py
@@ -51,7 +51,7 @@ struct Product {
     const int token = first_token(group);
     gate = scaled(token, gate), up = scaled(token, up);
     put(first_row(place), token,
-        make_float4(silu(gate.x) * up.x, silu(gate.y) * up.y, silu(gate.z) * up.z, silu(gate.w) * up.w));
+        make_float4(GLU(gate.x, up.x), GLU(gate.y, up.y), GLU(gate.z, up.z), GLU(gate.w, up.w)));
   }
 
  private:

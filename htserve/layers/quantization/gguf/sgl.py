@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from htserve.checkpoint.blocks import BLOCKS, row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS
 from htserve.cuda import Gpu
+from htserve.layers.glu import GLUS
 from htserve.layers.quantization.gguf.activations import Activations
 from htserve.layers.quantization.gguf.linear import Linear
 from htserve.planning.plan import Part
+from htserve.specs.ffn import Activation
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 RUN_WEIGHTS = 1 << 24  # dequantized at a time: sgl-kernel allocates its results, and cannot use the workspace
@@ -21,8 +22,8 @@ RUN_WEIGHTS = 1 << 24  # dequantized at a time: sgl-kernel allocates its results
 class SglLinear(Linear):
     """Tiled input goes to sgl-kernel's matrix-vector kernel, which rounds it to 8 bits. Float parts go to cuBLAS."""
 
-    def __init__(self, parts: Sequence[Part], buffer: Tensor, gpu: Gpu) -> None:
-        super().__init__(parts)
+    def __init__(self, parts: Sequence[Part], buffer: Tensor, gpu: Gpu, activation: Activation = "swiglu") -> None:
+        super().__init__(parts, activation)
         self._gpu, self._sgl = gpu, importlib.import_module("sgl_kernel")
         self._blocks = []
         for part in parts:
@@ -38,8 +39,7 @@ class SglLinear(Linear):
         return product
 
     def gated(self, x: Activations) -> Activations:
-        gate, up = self(x)
-        return Activations.of(self._gpu, silu(gate).mul_(up), x.tiled)
+        return Activations.of(self._gpu, GLUS[self.activation](*self(x)), x.tiled)
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
         ids = (tiles[:, None] * TILE_ROWS + torch.arange(TILE_ROWS, device=tiles.device)).flatten()

@@ -10,7 +10,8 @@ from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS
 from htserve.cuda.staging import Bytes
-from htserve.planning.plan import Part, Span, Vector
+from htserve.planning.plan import Part, Vector
+from htserve.specs.span import Span
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Stack:
 class StackKernel:
     """A kernel whose first parameters are these stacks, each as STACK_PARAMETERS. A missing one has no rows."""
 
-    def __init__(self, gpu: Gpu, source: Path, name: str, stacks: Sequence[Stack | None], **macros: int) -> None:
+    def __init__(self, gpu: Gpu, source: Path, name: str, stacks: Sequence[Stack | None], **macros: int | str) -> None:
         types = sorted({stack.type for stack in stacks if stack})
         self._kernel = gpu.kernel(source, name, **macros, **type_macros(types))
         self._stacks: list[Argument] = []

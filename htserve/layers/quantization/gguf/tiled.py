@@ -27,6 +27,7 @@ from htserve.layers.quantization.gguf.launches import (
 )
 from htserve.layers.quantization.gguf.linear import Linear
 from htserve.planning.plan import Part
+from htserve.specs.ffn import Activation
 
 HERE = Path(__file__).parent
 MAX_PARTS = 6  # as in parts.cuh
@@ -37,8 +38,10 @@ HEADROOM = 16.0  # weights are divided by this when cuBLAS returns fp16, which k
 class TiledLinear(Linear):
     """Calibration sets `launches`, by bucket of tokens, and `half_sums`, which lets cuBLAS accumulate in fp16."""
 
-    def __init__(self, parts: Sequence[Part], buffer: Tensor, workspace: Tensor, gpu: Gpu) -> None:
-        super().__init__(parts)
+    def __init__(
+        self, parts: Sequence[Part], buffer: Tensor, workspace: Tensor, gpu: Gpu, activation: Activation = "swiglu"
+    ) -> None:
+        super().__init__(parts, activation)
         self._gpu, self._buffer, self._workspace = gpu, buffer, workspace
         held = [part for part in parts if part.n_rows]
         assert len(held) <= MAX_PARTS and all(part.stack is None for part in parts)
@@ -60,13 +63,13 @@ class TiledLinear(Linear):
         self._kernels: dict[Launch, Kernel] = {}
         self._dequantize = gpu.kernel(HERE / "decode.cu", "dequantize", **self._macros)
         self._lookup = gpu.kernel(HERE / "decode.cu", "lookup", **self._macros)
-        self._add_slices = gpu.kernel(HERE / "finish.cu", "add_slices")
-        self._gate = gpu.kernel(HERE / "finish.cu", "gate")
-        self._widen = gpu.kernel(HERE / "finish.cu", "widen")
+        self._add_slices = gpu.kernel(HERE / "finish.cu", "add_slices", GLU=activation)
+        self._gate = gpu.kernel(HERE / "finish.cu", "gate", GLU=activation)
+        self._widen = gpu.kernel(HERE / "finish.cu", "widen", GLU=activation)
 
     def kernel(self, launch: Launch) -> Kernel:
         if launch not in self._kernels:
-            self._kernels[launch] = launch.kernel(self._gpu, self._macros, self.n_slices)
+            self._kernels[launch] = launch.kernel(self._gpu, self._macros | {"GLU": self.activation}, self.n_slices)
         return self._kernels[launch]
 
     def product(self, x: Activations) -> Tensor:

@@ -10,6 +10,7 @@ from htserve.layers.quantization.gguf.linear import Linear, PlainLinear, floats
 from htserve.layers.quantization.gguf.sgl import SglLinear
 from htserve.layers.quantization.gguf.tiled import TiledLinear
 from htserve.planning.plan import Layout
+from htserve.specs.ffn import Activation
 
 SGL_TILED_TOKENS = 8  # its matrix-vector kernel reads the weights once for every token
 
@@ -31,15 +32,16 @@ class Weights:
         vector = self.layout.vectors[name]
         return floats(self.buffer, vector.offset, vector.shape)
 
-    def linear(self, name: str) -> Linear:
+    def linear(self, name: str, activation: Activation = "swiglu") -> Linear:
+        """`activation` is for a matrix of a gate and the part that it gates."""
         if name not in self._linears:
             parts = self.layout.matrices[name]
             if self.gpu is None:
-                self._linears[name] = PlainLinear(parts, self.buffer)
+                self._linears[name] = PlainLinear(parts, self.buffer, activation)
             elif self.layout.repacked:
-                self._linears[name] = TiledLinear(parts, self.buffer, self.workspace, self.gpu)
+                self._linears[name] = TiledLinear(parts, self.buffer, self.workspace, self.gpu, activation)
             else:
-                self._linears[name] = SglLinear(parts, self.buffer, self.gpu)
+                self._linears[name] = SglLinear(parts, self.buffer, self.gpu, activation)
         return self._linears[name]
 
     def prefers_tiled(self, n_tokens: int) -> bool:

@@ -1,15 +1,23 @@
-"""Groups: tensors that are cut together, along one count of units such as heads, FFN columns or experts."""
+"""Tensor groups: tensors that a split cuts together, along one count of units such as heads, FFN columns or experts."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from msgspec import Struct
 
 from htserve.checkpoint import TensorInfo
-from htserve.planning.plan import Span
+from htserve.specs.span import Span
 
-# A "copy" is one unit that every rank of its block holds.
-Kind = Literal["attention", "gdn", "ffn", "experts", "embedding", "head", "copy"]
+if TYPE_CHECKING:
+    from htserve.specs.operator import Operator
+
+ModelName = Literal["target", "draft"]
+Kind = Literal[
+    "embedding",  # a unit is a token
+    "head",
+    "replicated",  # one unit, which every rank of its block holds
+    "sharded",  # an operator's own units
+]
 
 
 class UnitSlice(NamedTuple):
@@ -31,16 +39,27 @@ class Source(Struct, frozen=True):
 
 class TensorGroup(Struct, frozen=True):
     kind: Kind
+    model: ModelName
     block: int | None  # None outside the blocks
-    n_units: int
-    step: int  # cuts fall on multiples of this many units
     matrices: dict[str, tuple[Source, ...]]
-    vectors: dict[str, Source] = {}
+    vectors: dict[str, Source]
+    n_units: int = 1
+    step: int = 1  # cuts fall on multiples of this many units
+    operator: "Operator | None" = None  # of a sharded group
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
         parts = [source for sources in self.matrices.values() for source in sources]
         return {source.tensor.name: source.tensor for source in (*parts, *self.vectors.values())}
+
+    @property
+    def all_units(self) -> Span:
+        return Span(0, self.n_units)
+
+    @property
+    def active_share(self) -> float:
+        """Of its units, for one token."""
+        return self.operator.active_share if self.operator else 1.0
 
 
 def spans(cut: Cut, units: Span) -> tuple[Span, ...]:

@@ -1,8 +1,8 @@
 // The experts in decoding. Each pair of token and expert is worked out alone, so the batch cannot change its bits.
 // Blocks that take the same rows of tiles are neighbours, so tokens that chose the same expert share its read in L2.
 //
-// Macros: USED, SLICES (warps that share a row of gate or up tiles), TYPES. All activations are tiled.
-#include "layers/quantization/gguf/choices.cuh"
+// Macros: GLU, USED, SLICES (warps that share a row of gate or up tiles), TYPES. All activations are tiled.
+#include "layers/moe/choices.cuh"
 #include "layers/quantization/gguf/product.cuh"
 #include "layers/quantization/gguf/stack.cuh"
 
@@ -28,7 +28,7 @@ DEV int matrix_of(int expert, int nth, Owned owned, const Stack& w) {
   return nth < USED ? owned.place(expert) : w.height ? expert : -1;
 }
 
-// silu(gate x) * up x, to row token * USED + nth of `hidden`, or to the token's row of `shared_hidden`.
+// GLU(gate x, up x), to row token * USED + nth of `hidden`, or to the token's row of `shared_hidden`.
 // Grid (tokens * CHOICES, rows of tiles).
 extern "C" __global__ void __launch_bounds__(64 * SLICES)
 gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_gate), STACK_PARAMETERS(shared_up),
@@ -50,7 +50,7 @@ gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_ga
   UNROLL for (int s = 0; s < SLICES; s++) gate += partial[0][s][threadIdx.x], up += partial[1][s][threadIdx.x];
   const int columns = (w.height + 15) / 16 * 256, place = routed ? token * USED + nth : token;
   u16* target = routed ? hidden : shared_hidden;
-  target[activation_index(columns, 1, place, 16 * row + threadIdx.x)] = to_half(silu(gate) * up);
+  target[activation_index(columns, 1, place, 16 * row + threadIdx.x)] = to_half(GLU(gate, up));
 }
 
 // The down projections, and their weighted sum in the order of the choices. A warp takes a choice.

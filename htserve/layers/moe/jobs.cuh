@@ -1,7 +1,7 @@
 // What the kernels of the experts' prefill share. A *pair* is a token and one of its routed choices, numbered
 // token * USED + nth. `order` lists the pairs of this rank's experts, expert by expert.
 #pragma once
-#include "layers/quantization/gguf/choices.cuh"
+#include "layers/moe/choices.cuh"
 
 // At most JOB_PAIRS neighbours in `order`, all of one expert. The jobs after the last have no pairs.
 struct __align__(16) Job {

@@ -4,7 +4,7 @@
 shared expert, as number 0. Padding chooses expert -1, for which nothing is read, with weight 0.
 
 Each class here is called with activations and choices, and returns fp32 [tokens, n_embd]: the weighted sum of
-down(silu(gate x) * up x) over those chosen experts that the rank holds.
+down(glu(gate x, up x)) over those chosen experts that the rank holds.
 """
 
 from pathlib import Path
@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
+from htserve import specs
 from htserve.checkpoint.tiles import TILE_COLUMNS, TILE_ROWS, row_tiles
 from htserve.cuda import Gpu
+from htserve.layers.glu import GLUS
 from htserve.layers.quantization.gguf.activations import Activations
 from htserve.layers.quantization.gguf.stack import Stack, StackKernel
 from htserve.layers.quantization.gguf.weights import Weights
-from htserve.planning.plan import Span
+from htserve.specs.span import Span
 
 HERE = Path(__file__).parent
 CHOICE_WORDS, JOB_WORDS = 2, 4  # the int32s in `struct Choice` and `struct Job`
@@ -39,7 +41,8 @@ def find_ffns(weights: Weights, prefix: str, suffix: str, count: int) -> Ffns | 
 
 
 class PlainExperts:
-    def __init__(self, weights: Weights, prefix: str, owned: Span) -> None:
+    def __init__(self, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
+        self._glu = GLUS[spec.activation]
         self._kinds = [
             (find_ffns(weights, prefix, "exps", len(owned)), slice(-1), owned.start),
             (find_ffns(weights, prefix, "shexp", 1), slice(-1, None), 0),
@@ -54,26 +57,27 @@ class PlainExperts:
                 if ffns and 0 <= place < len(ffns.gate.data):
                     chosen = (places == place).nonzero(as_tuple=True)
                     rows, (gate, up, down) = x.data[chosen[0]], (stack.data[place] for stack in ffns)
-                    outputs[:, columns][chosen] = linear(silu(linear(rows, gate)) * linear(rows, up), down)
+                    outputs[:, columns][chosen] = linear(self._glu(linear(rows, gate), linear(rows, up)), down)
         return (outputs * weights[..., None]).sum(1)
 
 
 class DirectExperts:
-    """For decoding: two launches, and a token's bits never depend on its batch. See experts_direct.cu."""
+    """For decoding: two launches, and a token's bits never depend on its batch. See direct.cu."""
 
     SLICES = 4  # the quickest of 1, 2, 4 and 8 for up to 8 tokens of the 35B-A3B on an H100
 
-    def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, n_used: int) -> None:
+    def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
         self._gpu, self._owned = gpu, (owned.start, len(owned))
         gate, up, down = find_ffns(weights, prefix, "exps", len(owned)) or [None] * 3
         shared_gate, shared_up, shared_down = find_ffns(weights, prefix, "shexp", 1) or [None] * 3
         self._width, self._shared_width = (stack.n_rows if stack else 0 for stack in (gate, shared_gate))
-        source, macros = HERE / "experts_direct.cu", {"USED": n_used, "SLICES": self.SLICES}
+        source = HERE / "direct.cu"
+        macros: dict[str, int | str] = {"USED": spec.n_used, "SLICES": self.SLICES, "GLU": spec.activation}
         self._gate_up = StackKernel(gpu, source, "gate_up", [gate, up, shared_gate, shared_up], **macros)
         self._down = StackKernel(gpu, source, "down", [down, shared_down], **macros)
 
     def __call__(self, x: Activations, choices: Tensor) -> Tensor:
-        assert x.tiled
+        assert x.tiled and x.squares is None
         n_tokens, n_choices, _ = choices.shape
         hidden = (
             Activations.empty(self._gpu, n_tokens * (n_choices - 1), self._width, tiled=True).data,
@@ -87,23 +91,24 @@ class DirectExperts:
 
 
 class GroupedExperts:
-    """For prefill: sorts the tokens by expert on the device. See experts_jobs.cu and experts_grouped.cu."""
+    """For prefill: sorts the tokens by expert on the device. See jobs.cu and grouped.cu."""
 
     # The quickest of eleven blockings for the 35B-A3B on an H100, at 4,096 tokens.
     JOB_PAIRS, WARPS, ROWS, REGISTERS = 48, 8, 2, 128
 
-    def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, n_used: int) -> None:
-        self._gpu, self._owned, self._n_used = gpu, (owned.start, len(owned)), n_used
+    def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
+        self._gpu, self._owned, self._n_used = gpu, (owned.start, len(owned)), spec.n_used
         self._shared = None
         if prefix + "ffn_down_shexp" in weights:
-            self._shared = weights.linear(prefix + "ffn_gate_up_shexp"), weights.linear(prefix + "ffn_down_shexp")
-        macros = {"USED": n_used, "JOB_PAIRS": self.JOB_PAIRS, "JOB_BYTES": 4 * JOB_WORDS}
-        self._deal = gpu.kernel(HERE / "experts_jobs.cu", "deal", **macros)
-        self._combine = gpu.kernel(HERE / "experts_jobs.cu", "combine", **macros)
+            gate_up = weights.linear(prefix + "ffn_gate_up_shexp", spec.activation)
+            self._shared = gate_up, weights.linear(prefix + "ffn_down_shexp")
+        macros: dict[str, int | str] = {"USED": spec.n_used, "JOB_PAIRS": self.JOB_PAIRS, "JOB_BYTES": 4 * JOB_WORDS}
+        self._deal = gpu.kernel(HERE / "jobs.cu", "deal", **macros)
+        self._combine = gpu.kernel(HERE / "jobs.cu", "combine", **macros)
         self._routed = find_ffns(weights, prefix, "exps", len(owned))
         if self._routed:
-            (gate, up, down), source = self._routed, HERE / "experts_grouped.cu"
-            macros |= {"WARPS": self.WARPS, "ROWS": self.ROWS, "REGISTERS": self.REGISTERS}
+            (gate, up, down), source = self._routed, HERE / "grouped.cu"
+            macros |= {"WARPS": self.WARPS, "ROWS": self.ROWS, "REGISTERS": self.REGISTERS, "GLU": spec.activation}
             self._gate_up = StackKernel(gpu, source, "grouped", [gate, up], GATED=1, **macros)
             self._down = StackKernel(gpu, source, "grouped", [down, None], GATED=0, **macros)
 

@@ -1,7 +1,7 @@
 // Before and after the grouped products: deals the pairs into jobs, and sums each token's results.
 // Macros: USED, JOB_PAIRS, JOB_BYTES.
 #include "layers/floats.cuh"
-#include "layers/quantization/gguf/experts_jobs.cuh"
+#include "layers/moe/jobs.cuh"
 
 constexpr int THREADS = 1024;  // no model has more experts
 

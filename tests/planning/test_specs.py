@@ -5,18 +5,23 @@ import pytest
 
 from htserve.checkpoint import open_checkpoint
 from htserve.errors import UserError
+from htserve.models import read_model
 from htserve.planning import Options, make_plan, parse_cards
-from htserve.planning.architectures import read_config
-from htserve.planning.config import MoeConfig
+from htserve.specs import Experts, Header
 from tests.builders import writer as gguf_writer
 from tests.builders.models import CASES, build
 from tests.builders.synthetic import Shape, build_header
 
 
+def last_block(checkpoint):
+    spec = read_model(Header(checkpoint))
+    return spec.blocks[spec.n_layers - 1]
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_rope_and_scale_match_transformers(case, name):
     checkpoint, model = case(name)
-    attention, rotary = read_config(checkpoint).attention, model.model.rotary_emb
+    attention, rotary = last_block(checkpoint).mixer.operator, model.model.rotary_emb
     assert attention.rope.frequencies == pytest.approx(rotary.inv_freq.tolist(), rel=1e-5)
     assert attention.rope.magnitude == pytest.approx(rotary.attention_scaling)
     assert attention.scale == pytest.approx(model.model.layers[-1].self_attn.scaling)
@@ -34,20 +39,23 @@ def test_yarn_settings_match_transformers(tmp_path, settings, keys):
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256, **settings}
     metadata = {f"llama.rope.scaling.{key}": value for key, value in keys.items()}
     rotary = build("llama", tmp_path / "m.gguf", config={"rope_parameters": rope}, metadata=metadata).model.rotary_emb
-    ours = read_config(open_checkpoint(tmp_path / "m.gguf")).attention.rope
+    ours = last_block(open_checkpoint(tmp_path / "m.gguf")).mixer.operator.rope
     assert ours.frequencies == pytest.approx(rotary.inv_freq.tolist(), rel=1e-5)
     assert ours.magnitude == pytest.approx(rotary.attention_scaling)
 
 
 def test_routers_follow_their_metadata(case):
-    assert read_config(case("qwen3moe")[0]).moe == MoeConfig(8, 3, "softmax", normalize=True)
-    assert read_config(case("deepseek-v2-lite")[0]).moe == MoeConfig(16, 3, "softmax", normalize=False)
-    assert read_config(case("deepseek-v3")[0]).moe == MoeConfig(16, 3, "sigmoid", True, 2.5, 4, 2)
+    deepseek = {"score_bias": True, "shared": "plain"}
+    assert last_block(case("qwen3moe")[0]).ffn.operator == Experts(8, 3, "softmax", normalize=True)
+    assert last_block(case("deepseek-v2-lite")[0]).ffn.operator == Experts(
+        16, 3, "softmax", normalize=False, **deepseek
+    )
+    assert last_block(case("deepseek-v3")[0]).ffn.operator == Experts(16, 3, "sigmoid", True, 2.5, 4, 2, **deepseek)
 
 
 def test_a_router_with_a_score_bias_is_sigmoid_when_the_file_does_not_say(tmp_path):
     build("deepseek2", tmp_path / "m.gguf", metadata={"deepseek2.expert_gating_func": None})
-    assert read_config(open_checkpoint(tmp_path / "m.gguf")).moe.scoring == "sigmoid"
+    assert last_block(open_checkpoint(tmp_path / "m.gguf")).ffn.operator.scoring == "sigmoid"
 
 
 def plan_with(tmp_path, keys, options=None, **shape):
@@ -59,12 +67,14 @@ def plan_with(tmp_path, keys, options=None, **shape):
 @pytest.mark.parametrize(
     ("keys", "complaint"),
     [
-        ({"general.architecture": "gemma3"}, r"'gemma3'.*llama, qwen2"),
+        ({"general.architecture": "rwkv7"}, r"'rwkv7'.*llama, .*qwen2"),
         ({"rope.scaling.type": "longrope"}, "RoPE scaling 'longrope'"),
         ({"final_logit_softcapping": 30.0}, "soft-capped logits"),
         ({"attention.causal": False}, "bidirectional"),
         ({"attention.rope_pattern": [True, False]}, "without RoPE"),
-        ({"hidden_activation": "gelu"}, "'gelu'"),
+        ({"hidden_activation": "gelu"}, "another activation"),
+        ({"attention.temperature_scale": 0.1}, "temperature scaling"),
+        ({"rope.section_order": "zyxt"}, "reordered RoPE sections"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"expert_count": 8}, "experts"),
         ({"attention.key_length": 80, "attention.value_length": 80}, "heads of size 80"),
@@ -132,7 +142,8 @@ def test_any_value_of_any_hyperparameter_gives_a_plan_or_a_refusal(case, tmp_pat
                 except UserError:
                     n_refused += 1
                 else:
-                    assert np.isfinite(plan.config.attention.rope.frequencies).all()
+                    mixers = [block.mixer.operator for block in plan.target.blocks.values()]
+                    assert all(np.isfinite(it.rope.frequencies).all() for it in mixers if hasattr(it, "rope"))
             file.seek(offset)
             file.write(data[offset : offset + 4])
     assert n_refused > len(keys)

@@ -2,7 +2,7 @@
 // Macros: EXPERTS, USED, GROUPS, GROUPS_USED, SIGMOID, NORMALIZE, CHOICE_BYTES.
 #include "layers/batch.cuh"
 #include "layers/floats.cuh"
-#include "layers/quantization/gguf/choices.cuh"
+#include "layers/moe/choices.cuh"
 
 static_assert(sizeof(Choice) == CHOICE_BYTES);  // as router.py allocates it
 

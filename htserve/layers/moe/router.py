@@ -5,12 +5,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from htserve import specs
 from htserve.cuda import Gpu
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.moe.experts import CHOICE_WORDS
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.quantization.gguf.experts import CHOICE_WORDS
-from htserve.planning.config import MoeConfig
 
 SOURCE = Path(__file__).with_suffix(".cu")
 WARPS = 4
@@ -19,13 +19,13 @@ WARPS = 4
 class Router:
     """Cards round differently, and a near tie must not send a token two ways. So rank 0 chooses for all."""
 
-    def __init__(self, ctx: RankContext, index: int, config: MoeConfig) -> None:
-        self._ctx, self._n_choices = ctx, config.n_used + 1
+    def __init__(self, ctx: RankContext, index: int, spec: specs.Experts) -> None:
+        self._ctx, self._n_choices = ctx, spec.n_used + 1
         self._logits = ctx.weights.linear(f"blk.{index}.ffn_gate_inp")
-        self._choose = Chooser(ctx.gpu, config, ctx.optional_vector(f"blk.{index}.exp_probs_b.bias"))
+        self._choose = Chooser(ctx.gpu, spec, ctx.optional_vector(f"blk.{index}.exp_probs_b.bias"))
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        """Choices, as quantization/gguf/experts.py describes them."""
+        """Choices, as experts.py describes them."""
         choices = self._ctx.empty(batch.n_rows, self._n_choices, CHOICE_WORDS, dtype=torch.int32)
         if self._ctx.tp.rank == 0:
             self._choose(choices, batch, *self._logits(x))
@@ -39,11 +39,11 @@ class Chooser:
     scores are sigmoids, by its best two.
     """
 
-    def __init__(self, gpu: Gpu | None, config: MoeConfig, bias: Tensor | None) -> None:
-        self._config, self._bias, self._sigmoid = config, bias, config.scoring == "sigmoid"
+    def __init__(self, gpu: Gpu | None, spec: specs.Experts, bias: Tensor | None) -> None:
+        self._spec, self._bias, self._sigmoid = spec, bias, spec.scoring == "sigmoid"
         self._kernel = gpu and gpu.kernel(
-            SOURCE, "choose", EXPERTS=config.n_experts, USED=config.n_used, GROUPS=config.n_groups,
-            GROUPS_USED=config.n_groups_used, SIGMOID=self._sigmoid, NORMALIZE=config.normalize,
+            SOURCE, "choose", EXPERTS=spec.n_experts, USED=spec.n_used, GROUPS=spec.n_groups,
+            GROUPS_USED=spec.n_groups_used, SIGMOID=self._sigmoid, NORMALIZE=spec.normalize,
             CHOICE_BYTES=4 * CHOICE_WORDS,
         )  # fmt: skip
 
@@ -52,7 +52,7 @@ class Chooser:
         if self._kernel:
             self._kernel(
                 (-(-batch.width // WARPS), batch.n_seqs), 32 * WARPS, batch.seqs, logits, shared_logits,
-                logits.stride(0), self._bias, self._config.scale, choices,
+                logits.stride(0), self._bias, self._spec.scale, choices,
             )  # fmt: skip
             return
         experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
@@ -63,16 +63,16 @@ class Chooser:
             experts[padding], weights[padding] = -1, 0
 
     def _plain(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        config = self._config
+        spec = self._spec
         scores = logits.sigmoid() if self._sigmoid else logits.softmax(1)
-        groups = (scores if self._bias is None else scores + self._bias).unflatten(1, (config.n_groups, -1))
+        groups = (scores if self._bias is None else scores + self._bias).unflatten(1, (spec.n_groups, -1))
         merits = groups.topk(1 + self._sigmoid).values.sum(2)
-        kept = torch.zeros_like(merits, dtype=torch.bool).scatter_(1, _best(merits, config.n_groups_used), True)
-        experts = _best(groups.where(kept[..., None], -torch.inf).flatten(1), config.n_used)
+        kept = torch.zeros_like(merits, dtype=torch.bool).scatter_(1, _best(merits, spec.n_groups_used), True)
+        experts = _best(groups.where(kept[..., None], -torch.inf).flatten(1), spec.n_used)
         weights = scores.gather(1, experts)
-        if config.normalize:
+        if spec.normalize:
             weights /= weights.sum(1, keepdim=True) + 1e-20
-        return experts, weights * config.scale
+        return experts, weights * spec.scale
 
 
 def _best(values: Tensor, count: int) -> Tensor:

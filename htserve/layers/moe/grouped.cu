@@ -4,7 +4,7 @@
 // WARPS      warps in a block; when GATED, the first half take gate rows and the second the same rows of up
 // ROWS       rows of tiles in a warp        JOB_PAIRS  a multiple of 16        REGISTERS  a thread's budget
 #include "layers/floats.cuh"
-#include "layers/quantization/gguf/experts_jobs.cuh"
+#include "layers/moe/jobs.cuh"
 #include "layers/quantization/gguf/product.cuh"
 #include "layers/quantization/gguf/stack.cuh"
 
@@ -61,7 +61,7 @@ DEV void multiply_strip(const Stack& w, int matrix, int first_row, const Inputs&
     own[(8 * m + i % 2) * PITCH + 16 * r + i / 2 * 8] = sums[r][m][i];
 }
 
-// GATED: tokens of x -> silu(first x) * second x. Otherwise: pairs of x -> first x / HEADROOM.
+// GATED: tokens of x -> GLU(first x, second x). Otherwise: pairs of x -> first x / HEADROOM.
 // y is row-major fp16 [pairs, y_columns]. Grid (jobs * blocks of rows).
 extern "C" __global__ void __maxnreg__(REGISTERS)
 grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const Job* jobs, const int* order, const u16* x,
@@ -98,7 +98,7 @@ grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const Job* jobs, cons
     float v[8], up[8];
     load8(v, dynamic_shared<float>() + pair * PITCH + row);
     if (GATED) load8(up, dynamic_shared<float>() + pair * PITCH + PART_ROWS + row);
-    UNROLL for (int k = 0; k < 8; k++) v[k] = GATED ? silu(v[k]) * up[k] : v[k] / HEADROOM;
+    UNROLL for (int k = 0; k < 8; k++) v[k] = GATED ? GLU(v[k], up[k]) : v[k] / HEADROOM;
     store8(y + (i64)pairs[pair] * y_columns, 0, 0, 0, block_row + row, v);
   }
 }

@@ -1,0 +1,1 @@
+"""The mixture of experts: the router, the experts' products, and the sublayer that joins them."""

@@ -1,0 +1,38 @@
+"""The mixture-of-experts sublayer."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from htserve import specs
+from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext
+from htserve.layers.moe.experts import DirectExperts, GroupedExperts, PlainExperts
+from htserve.layers.moe.router import Router
+from htserve.layers.quantization.gguf import Activations
+from htserve.planning.plan import LayerShare
+
+Experts = Callable[[Activations, Tensor], Tensor]
+
+
+class MixtureOfExperts:
+    """Ranks hold whole routed experts and columns of the shared one, perhaps none. One sum joins them all."""
+
+    finishes_norms = False  # the experts' kernels read their input as it is
+
+    def __init__(self, ctx: RankContext, spec: specs.Experts, share: LayerShare) -> None:
+        prefix = f"blk.{share.index}."
+        self._ctx, self._router = ctx, Router(ctx, share.index, spec)
+        self._decode: Experts
+        self._prefill: Experts
+        if not share.ffn and prefix + "ffn_down_shexp" not in ctx.weights:
+            self._decode = self._prefill = lambda x, choices: ctx.zeros(x.n_tokens, x.n_columns)
+        elif ctx.gpu:
+            self._decode = DirectExperts(ctx.gpu, ctx.weights, prefix, share.ffn, spec)
+            self._prefill = GroupedExperts(ctx.gpu, ctx.weights, prefix, share.ffn, spec)
+        else:
+            self._decode = self._prefill = PlainExperts(ctx.weights, prefix, share.ffn, spec)
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        experts = self._decode if batch.decoding else self._prefill
+        return self._ctx.tp.all_reduce(experts(x, self._router(x, batch)))

@@ -1,0 +1,77 @@
+"""Grouped-query attention. A unit is a KV head with its query heads."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from htserve.specs.caches import CacheShare
+from htserve.specs.header import LANES, Header
+from htserve.specs.operator import Operator
+from htserve.specs.reader import TensorReader, block_step
+from htserve.specs.rope import Rope, read_rope
+from htserve.specs.span import Span
+from htserve.specs.tensors import TensorGroup, UnitSlice
+
+HEAD_DIMS = range(LANES, 256 + 1, LANES)  # what the kernels are built for
+
+
+class QueryTemperature(Struct, frozen=True):
+    """Queries are multiplied by 1 + scale * ln(1 + position // length), which sharpens attention in long contexts."""
+
+    scale: float = 0.0
+    length: int = 1
+
+
+class Attention(Operator, frozen=True):
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    window: int | None = None  # a query sees this many tokens, its own among them
+    temperature: QueryTemperature = QueryTemperature()
+    qk_norm: bool = False
+    biases: bool = False  # the file may have them
+    gated: bool = False  # each query head is followed by as many gate rows
+
+    def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
+        n_units, dim = self.n_kv_heads, self.head_dim
+        queries = self.n_heads // n_units * dim
+        widths = {"attn_q": queries * (1 + self.gated), "attn_k": dim, "attn_v": dim}
+        cuts = {name: [UnitSlice(width)] for name, width in widths.items()}
+        qkv = tensors.fusable("attn_qkv", cuts, n_units, ".weight", tensors.n_embd)
+        biases = {}
+        if self.biases and (tensors.has("attn_q.bias") or tensors.has("attn_qkv.bias")):
+            biases = tensors.fusable("attn_qkv", cuts, n_units, ".bias")
+        output = tensors.by_columns("attn_output", n_units, UnitSlice(queries))
+        matrices = {"attn_qkv": list(qkv.values()), "attn_output": [output]}
+        yield tensors.sharded(self, n_units, block_step(output, queries), matrices, biases)
+        if self.qk_norm:
+            yield tensors.norms({"attn_q_norm": dim, "attn_k_norm": dim})
+
+    def heads(self, units: Span) -> Span:
+        per_unit = self.n_heads // self.n_kv_heads
+        return Span(units.start * per_unit, units.stop * per_unit)
+
+    def cache(self, units: Span, max_window: int) -> CacheShare:
+        """A row is the key, then the value."""
+        return CacheShare(kv_heads=units, row_values=2 * self.head_dim)
+
+    def partial_bytes(self, units: Span) -> int:
+        return 4 * len(self.heads(units)) * self.head_dim
+
+
+def read_attention(gguf: Header, *, interleaved: bool = False, yarn_magnitude: float | None = None) -> Attention:
+    """The plain kind, as the usual keys give it. The two options are `read_rope`'s."""
+    n_heads = gguf.count("attention.head_count")
+    n_kv_heads = gguf.count("attention.head_count_kv", n_heads)
+    head_dim = gguf.count("attention.key_length", gguf.n_embd // n_heads)
+    if gguf.count("attention.value_length", head_dim) != head_dim:
+        raise gguf.unsupported("keys and values of different sizes")
+    if head_dim not in HEAD_DIMS:
+        raise gguf.unsupported(f"attention heads of size {head_dim} (multiples of {LANES} up to {HEAD_DIMS[-1]} work)")
+    if n_heads % n_kv_heads:
+        raise gguf.unsupported(f"{n_heads} query heads over {n_kv_heads} KV heads")
+    scale = gguf.amount("attention.scale", 0.0, zero=True) or head_dim**-0.5
+    rope = read_rope(gguf, head_dim, interleaved=interleaved, yarn_magnitude=yarn_magnitude)
+    return Attention(n_heads, n_kv_heads, head_dim, scale, rope)

@@ -1,0 +1,73 @@
+"""A file as an architecture reads it: the keys under its name, each checked for range, and its tensors."""
+
+import functools
+import math
+
+from htserve.checkpoint import Checkpoint
+from htserve.errors import UserError
+
+LANES = 32  # of a warp: the kernels take widths in multiples of this
+
+
+class Header:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.metadata, self.tensors = checkpoint, checkpoint.metadata, checkpoint.tensors
+        self.architecture = self.metadata.string("general.architecture")
+        self.keys_read: set[str] = set()
+
+    @functools.cached_property
+    def n_blocks(self) -> int:
+        return self.count("block_count", most=1024)
+
+    @functools.cached_property
+    def n_layers(self) -> int:
+        """The blocks before any MTP layer."""
+        return self.n_blocks - self.count("nextn_predict_layers", 0, least=0, most=self.n_blocks - 1)
+
+    @functools.cached_property
+    def n_embd(self) -> int:
+        n_embd = self.count("embedding_length")
+        if n_embd % LANES:
+            raise self.unsupported(f"a width of {n_embd}, which is no multiple of {LANES}")
+        return n_embd
+
+    def __contains__(self, key: str) -> bool:
+        return self.full(key) in self.metadata
+
+    def full(self, key: str) -> str:
+        return f"{self.architecture}.{key}"
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 31) -> int:
+        value = self.metadata.integer(self._read(key), default)
+        if not least <= value <= most:
+            raise self.damaged(f"{self.full(key)} is {value:,}")
+        return value
+
+    def amount(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        """A positive number or, where `zero` says that files write it for "unset", zero."""
+        value = self.metadata.number(self._read(key), default)
+        if not (0 < value < math.inf or (zero and value == 0)):
+            raise self.damaged(f"{self.full(key)} is {value}")
+        return value
+
+    def boolean(self, key: str, default: bool) -> bool:
+        return self.metadata.boolean(self._read(key), default)
+
+    def booleans(self, key: str) -> list[bool]:
+        return self.metadata.booleans(self._read(key))
+
+    def string(self, key: str, default: str) -> str:
+        return self.metadata.string(self._read(key), default)
+
+    def damaged(self, fault: str) -> UserError:
+        return UserError(f"{self.metadata.source} is damaged: {fault}. Download or convert the model again.")
+
+    def unsupported(self, feature: str) -> UserError:
+        return UserError(
+            f"{self.metadata.source} is a {self.architecture} model with {feature}, which htserve does not run. "
+            "Use another model; docs/models.md lists those that work."
+        )
+
+    def _read(self, key: str) -> str:
+        self.keys_read.add(key)
+        return self.full(key)

@@ -1,0 +1,130 @@
+"""A model as a list of blocks, and the models that one server runs together."""
+
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from msgspec import Struct
+
+from htserve.errors import UserError
+from htserve.specs.attention import Attention
+from htserve.specs.ffn import FeedForward
+from htserve.specs.gdn import GatedDeltaNet
+from htserve.specs.header import Header
+from htserve.specs.mla import LatentAttention
+from htserve.specs.moe import Experts
+from htserve.specs.reader import TensorReader
+from htserve.specs.rope import FACTORS_TENSOR
+from htserve.specs.tensors import ModelName, TensorGroup
+
+MAX_CONTEXT = 1 << 22
+
+
+class Sublayer(Struct, frozen=True):
+    """x += operator(norm(x))."""
+
+    operator: Attention | LatentAttention | GatedDeltaNet | FeedForward | Experts
+    norm: str  # its tensor's name in the block
+
+
+class Block(Struct, frozen=True):
+    mixer: Sublayer
+    ffn: Sublayer
+
+    def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
+        yield tensors.norms(dict.fromkeys((self.mixer.norm, self.ffn.norm), tensors.n_embd))
+        yield from self.mixer.operator.groups(tensors)
+        yield from self.ffn.operator.groups(tensors)
+
+
+class Mtp(Struct, frozen=True):
+    """A multi-token-prediction layer: one block, fed a token's embedding joined with the target's hidden state."""
+
+    index: int  # of the block in the file
+    block: Block
+
+    @property
+    def blocks(self) -> dict[int, Block]:
+        return {self.index: self.block}
+
+    def groups(self, gguf: Header, n_vocab: int) -> Iterator[TensorGroup]:
+        """Where the file gives it no embedding, final norm or head, it shares the target's."""
+        tensors, n_embd = TensorReader(gguf, "draft", self.index), gguf.n_embd
+        norms = ["nextn.enorm", "nextn.hnorm"]
+        if tensors.has("nextn.shared_head_norm.weight"):
+            norms.append("nextn.shared_head_norm")
+        yield tensors.norms(dict.fromkeys(norms, n_embd))
+        yield tensors.replicated({"nextn.eh_proj": [tensors.whole("nextn.eh_proj", n_embd, 2 * n_embd)]})
+        yield from self.block.groups(tensors)
+        if tensors.has("nextn.embed_tokens.weight"):
+            yield tensors.vocabulary("embedding", "nextn.embed_tokens", n_vocab)
+        if tensors.has("nextn.shared_head_head.weight"):
+            yield tensors.vocabulary("head", "nextn.shared_head_head", n_vocab)
+
+
+class ModelSpec(Struct, frozen=True):
+    architecture: str
+    n_embd: int
+    n_vocab: int
+    context_length: int
+    eps: float
+    blocks: dict[int, Block]
+    mtp: Mtp | None = None  # the drafter that comes with the file
+
+    @classmethod
+    def of(cls, gguf: Header, block: Callable[[int], Block], *, mtp: bool = False) -> Self:
+        """`block` describes the block of an index. With `mtp`, the file may have an MTP layer after the others."""
+        index = gguf.n_layers
+        has_mtp = mtp and f"blk.{index}.nextn.eh_proj.weight" in gguf.tensors
+        if has_mtp and not any(name.startswith("blk.0.") for name in gguf.tensors):
+            raise UserError(
+                f"{gguf.metadata.source} holds only an MTP layer. Put it beside its model, and name the model."
+            )
+        blocks = {index: block(index) for index in range(gguf.n_layers)}
+        context_length = min(gguf.count("context_length", least=2), MAX_CONTEXT)
+        if "attention.sliding_window" not in gguf.keys_read:
+            # llama.cpp would ignore this window and transformers would not. Inside it, they agree.
+            context_length = min(context_length, gguf.count("attention.sliding_window", 0, least=0) or MAX_CONTEXT)
+        return cls(
+            architecture=gguf.architecture,
+            n_embd=gguf.n_embd,
+            n_vocab=gguf.metadata.length("tokenizer.ggml.tokens"),
+            context_length=context_length,
+            eps=gguf.amount("attention.layer_norm_rms_epsilon"),
+            blocks=blocks,
+            mtp=Mtp(index, block(index)) if has_mtp else None,
+        )
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.blocks)
+
+    def groups(self, gguf: Header) -> Iterator[TensorGroup]:
+        top = TensorReader(gguf, "target")
+        yield top.vocabulary("embedding", "token_embd", self.n_vocab)
+        for index, block in self.blocks.items():
+            yield from block.groups(TensorReader(gguf, "target", index))
+        yield top.norms({"output_norm": self.n_embd})
+        yield top.vocabulary("head", "output", self.n_vocab, "output" if top.has("output.weight") else "token_embd")
+
+
+class Models(Struct, frozen=True):
+    """By the names that tensor groups and layer shares carry. They share one page table and one slot a request."""
+
+    target: ModelSpec
+    draft: Mtp | None = None
+
+    def block(self, model: ModelName, index: int) -> Block:
+        return (self.draft if self.draft and model == "draft" else self.target).blocks[index]
+
+    def groups(self, gguf: Header) -> list[TensorGroup]:
+        """In the order of the forward pass. A tensor that none of them claims makes the file be refused."""
+        target = self.target
+        groups = [*target.groups(gguf), *(self.draft.groups(gguf, target.n_vocab) if self.draft else ())]
+        claimed = {FACTORS_TENSOR, *(name for group in groups for name in group.tensors)}
+        loaded = {group.block for group in groups}
+        n_blocks = max(gguf.n_blocks, target.mtp.index + 1 if target.mtp else 0)
+        unloaded = tuple(f"blk.{index}." for index in range(n_blocks) if index not in loaded)
+        for name in gguf.tensors:
+            if name not in claimed and not name.startswith(unloaded):
+                raise gguf.unsupported(f"the tensor {name!r}")
+        return groups

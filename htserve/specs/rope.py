@@ -1,0 +1,93 @@
+"""Rotary position embeddings. A file's scaling (per-pair factors, linear or YaRN) is folded into plain frequencies."""
+
+import math
+
+from msgspec import Struct
+
+from htserve.specs.header import Header
+
+FACTORS_TENSOR = "rope_freqs.weight"  # how Llama 3's scaling is stored
+
+
+class Rope(Struct, frozen=True):
+    """Pair i turns by `position * frequencies[i]`."""
+
+    frequencies: tuple[float, ...]
+    interleaved: bool  # pairs are dims (2i, 2i + 1), not (i, i + len(frequencies))
+    magnitude: float = 1.0  # multiplies cos and sin
+
+
+def read_rope(gguf: Header, head_dim: int, *, interleaved: bool = False, yarn_magnitude: float | None = None) -> Rope:
+    """`yarn_magnitude` replaces the one that YaRN's paper gives, for an architecture that has its own."""
+    n_dims = gguf.count("rope.dimension_count", head_dim, most=head_dim)
+    base = gguf.amount("rope.freq_base", 10_000.0)
+    if n_dims % 2 or base <= 1:
+        raise gguf.damaged(f"RoPE turns {n_dims} dimensions with the base {base}")
+    n_pairs, factor = n_dims // 2, _factor(gguf)
+    magnitude = gguf.amount("rope.scaling.attn_factor", 1.0)
+    stretched = [1.0] * n_pairs  # how far each pair follows the factor
+    if _scaling(gguf) == "yarn":
+        stretched = _yarn_ramp(gguf, n_pairs, base)
+        magnitude *= yarn_magnitude or _yarn_magnitude(gguf)
+    frequencies = (
+        base ** (-pair / n_pairs) / divisor * (1 - stretched[pair] + stretched[pair] / factor)
+        for pair, divisor in enumerate(_divisors(gguf, n_pairs))
+    )
+    return Rope(tuple(frequencies), interleaved, magnitude)
+
+
+def yarn_mscale(gguf: Header, multiplier: float = 0.1) -> float:
+    """YaRN's 1 + multiplier * ln(factor), or 1 for a file without YaRN."""
+    return 1 + multiplier * math.log(max(_factor(gguf), 1.0)) if _scaling(gguf) == "yarn" else 1.0
+
+
+def original_context(gguf: Header) -> int:
+    return gguf.count("rope.scaling.original_context_length", gguf.count("context_length"))
+
+
+def _scaling(gguf: Header) -> str:
+    scaling = gguf.string("rope.scaling.type", "linear")
+    if scaling not in ("none", "linear", "yarn"):
+        raise gguf.unsupported(f"the RoPE scaling {scaling!r}")
+    return scaling
+
+
+def _factor(gguf: Header) -> float:
+    key = "rope.scaling.factor" if "rope.scaling.factor" in gguf else "rope.scale_linear"
+    return 1.0 if _scaling(gguf) == "none" else gguf.amount(key, 1.0, zero=True) or 1.0
+
+
+def _yarn_ramp(gguf: Header, n_pairs: int, base: float) -> list[float]:
+    """0 for pairs that turn many times within the original context, 1 for those that turn less than once."""
+    if gguf.amount("rope.scaling.yarn_ext_factor", 1.0, zero=True) != 1:
+        raise gguf.unsupported("a YaRN extrapolation factor")
+
+    def pair_that_turns(n_turns: float) -> float:
+        return n_pairs * math.log(original_context(gguf) / (n_turns * math.tau), base)
+
+    low = pair_that_turns(gguf.amount("rope.scaling.yarn_beta_fast", 32.0))
+    high = pair_that_turns(gguf.amount("rope.scaling.yarn_beta_slow", 1.0))
+    if gguf.boolean("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * n_pairs - 1)
+    return [min(max((pair - low) / max(high - low, 1e-3), 0.0), 1.0) for pair in range(n_pairs)]
+
+
+def _yarn_magnitude(gguf: Header) -> float:
+    # The converter writes two settings under this key. One replaces the usual magnitude and so is at least 1;
+    # the other multiplies it, and is used to bring it down.
+    usual = yarn_mscale(gguf)
+    stated = gguf.amount("rope.scaling.yarn_attn_factor", usual)
+    return stated if stated >= 1 else stated * usual
+
+
+def _divisors(gguf: Header, n_pairs: int) -> list[float]:
+    tensor = gguf.tensors.get(FACTORS_TENSOR)
+    if tensor is None:
+        return [1.0] * n_pairs
+    if (tensor.type, tensor.shape) != ("F32", (n_pairs,)):
+        raise gguf.damaged(f"{FACTORS_TENSOR} is not {n_pairs} F32 values")
+    divisors: list[float] = gguf.checkpoint.data(FACTORS_TENSOR).view("<f4").tolist()
+    if not all(divisor > 0 for divisor in divisors):
+        raise gguf.damaged(f"{FACTORS_TENSOR} is not all positive")
+    return divisors
