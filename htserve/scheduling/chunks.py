@@ -7,6 +7,7 @@ from htserve.scheduling.cache import ReusePriority
 MIN_GAIN = 48  # tokens; sparing a later request fewer is not worth another pass, a slot or a wait
 CHECKPOINT_TOKENS = 4096
 MAX_CHECKPOINTS = 4
+LONG_PROMPT_TOKENS = 1024  # a shorter one costs little more to compute again than another pass does
 
 
 class ChunkEnd(NamedTuple):
@@ -19,7 +20,21 @@ def cut(start: int, length: int, chunk_tokens: int) -> list[ChunkEnd]:
 
 
 def cut_for_states(start: int, length: int, chunk_tokens: int, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
-    """Adds a border at each wanted state that gains enough. Checkpoints use only borders that are there anyway."""
+    """Also sees to a state before the last quarter of a long prompt, which serves the same with another ending.
+
+    A border that is there anyway will do for that, up to an eighth earlier: a new one may cost a pass over the weights.
+    """
+    chunk_ends = _cut_at(start, length, chunk_tokens, wanted)
+    earliest, latest = length * 5 // 8, length * 3 // 4
+    has_state = start >= earliest or any(saves and earliest <= stop < latest + MIN_GAIN for stop, saves in chunk_ends)
+    if has_state or length < LONG_PROMPT_TOKENS:
+        return chunk_ends
+    point = max((stop for stop, _ in chunk_ends if earliest + MIN_GAIN <= stop <= latest), default=latest)
+    return _cut_at(start, length, chunk_tokens, wanted | {point: ReusePriority.CHECKPOINT})
+
+
+def _cut_at(start: int, length: int, chunk_tokens: int, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
+    """Adds a border at each wanted state that gains enough, and saves checkpoints at some of the other borders."""
     goals: dict[int, ReusePriority | None] = {}
     saved = start
     for point in sorted(wanted):

@@ -67,6 +67,24 @@ def test_a_fork_seen_once_is_a_hit_afterwards():
     assert hits == [0, 0, 150]
 
 
+@pytest.mark.parametrize("chunk_tokens", [256, 2048, 4096])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_most_of_a_long_prompt_serves_the_same_with_another_ending(chunk_tokens, is_chat):
+    rig = Rig(make_plan(chunk_tokens=chunk_tokens, max_running=4, n_spare=4))  # whose slots are soon all in use
+    ask = (lambda prompt: chat(rig, text(0, 60), prompt)) if is_chat else rig.run
+    for name, n_changed in enumerate([2, 30, 100, 400, 700] * 3, start=1):
+        ask(text(name, 3000))
+        assert ask(text(name, 3000)[:-n_changed] + text(100, 40)) >= 2000
+
+
+def test_only_a_prompt_that_is_mostly_new_pays_a_pass_for_that():
+    rig = Rig(make_plan(chunk_tokens=4096))
+    for length, n_passes in (3000, 2), (4000, 1):
+        rig.steps.clear()
+        rig.run(text(0, 4000)[:length])
+        assert sum(isinstance(step.work, Prefill) for step in rig.steps) == n_passes
+
+
 def test_a_long_prompt_leaves_checkpoints_on_borders_that_it_has_anyway():
     rig = Rig(make_plan(chunk_tokens=2048, n_pages=4096, n_spare=8))
     rig.run(text(0, 15000))
