@@ -107,11 +107,7 @@ def _answer_rule(
         return rules.either([f"{opener} {calls}", _format_rule(rules, output_format)])
     if dialect.place == "start":
         return rules.either([f"{opener} {calls}", r"/(\s*[^{\s](?s:.*))?/"])
-    options = [f"{rules.text_through(dialect.opener)} {calls}", ANY_TEXT]
-    if dialect.bare_opener:
-        bare_calls = dialect.bare_calls_rule(rules, call, parallel=parallel)
-        options.append(f"{rules.text_through(dialect.bare_opener)} {bare_calls}")
-    return rules.either(options)
+    return rules.either([dialect.text_and_calls_rule(rules, call, parallel=parallel), ANY_TEXT])
 
 
 def _call_rule(rules: Rules, dialect: Dialect, tool: Tool) -> str:

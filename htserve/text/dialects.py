@@ -47,9 +47,9 @@ class Dialect(ABC):
     def calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
         """The grammar of a reply's calls after its first opener, where `call` is any tool's `call_rule`."""
 
-    def bare_calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
-        """The same after a bare opener, for a dialect that has one."""
-        raise NotImplementedError
+    def text_and_calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
+        """The grammar of free text up to an opener, and of the calls from there on."""
+        return f"{rules.text_through(self.opener)} {self.calls_rule(rules, call, parallel=parallel)}"
 
 
 class _Tagged(Dialect):
@@ -72,11 +72,8 @@ class _Tagged(Dialect):
         return is_whole
 
     def calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
-        body = self._body_rule(rules, call)
+        body = rules.rule(f"{_NEWLINE} {call} {self._closer_rule(rules)}")
         return f"{body} ({_NEWLINE} {rules.text(self.opener)} {body})*" if parallel else body
-
-    def _body_rule(self, rules: Rules, call: str) -> str:
-        return rules.rule(f"{_NEWLINE} {literal(self.bare_opener or '')} {call} {self._closer_rule(rules)}")
 
     def _closer_rule(self, rules: Rules) -> str:
         return f"{_NEWLINE} {rules.text(self.tags.call.closer)}"
@@ -92,9 +89,14 @@ class QwenXml(_Tagged):
         header = literal(f"{name}>\n")
         return f"{header} {xml_arguments(rules, schema, lenient=lenient)} {literal(self.tags.function.closer)}"
 
-    def bare_calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
-        first = f"{call} ({self._closer_rule(rules)})?"
-        return f"{first} ({_NEWLINE} {rules.text(self.opener)} {self._body_rule(rules, call)})*" if parallel else first
+    def calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
+        return super().calls_rule(rules, f"{literal(self.tags.function.opener)} {call}", parallel=parallel)
+
+    def text_and_calls_rule(self, rules: Rules, call: str, *, parallel: bool) -> str:
+        bare = f"{rules.text_through(self.tags.function.opener)} {call} ({self._closer_rule(rules)})?"
+        if parallel:
+            bare += f" ({_NEWLINE} {rules.text(self.opener)} {self.calls_rule(rules, call, parallel=True)})?"
+        return rules.either([super().text_and_calls_rule(rules, call, parallel=parallel), bare])
 
 
 class JsonInTags(_Tagged):

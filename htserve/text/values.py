@@ -10,8 +10,10 @@ import msgspec
 from htserve.text.schemas import type_name
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them, so models write them
+# A known escape, or else a backslash that stands for itself.
 _ESCAPE = re.compile(r"""(\\u[0-9a-fA-F]{4}|\\["'\\/bfnrt])|\\""")
-_STRING_OR_WORD = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//[^\n]*|/\*.*?\*/|\w+""", re.DOTALL)
+# A string, a comment or a word, so that words are seen only outside the other two.
+_LEXEME = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//[^\n]*|/\*.*?\*/|\w+""", re.DOTALL)
 
 
 def as_json(text: str, types: set[str]) -> str:
@@ -35,7 +37,7 @@ def mended_json(text: str) -> str | None:
     here: they guess, and a guess is a wrong call.
     """
     text = _ESCAPE.sub(lambda match: match[1] or r"\\", text)
-    text = _STRING_OR_WORD.sub(lambda match: _PYTHON_WORDS.get(match[0], match[0]), text)
+    text = _LEXEME.sub(lambda match: _PYTHON_WORDS.get(match[0], match[0]), text)
     for read in (json.loads, json5.loads):  # the first reads less, but far faster
         with contextlib.suppress(ValueError, RecursionError):
             spelled = json.dumps(read(text, strict=False), ensure_ascii=False, allow_nan=False)

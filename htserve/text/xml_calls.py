@@ -18,6 +18,7 @@ from htserve.text.scanner import Reads, Scanner
 from htserve.text.values import as_json
 
 _TAG_NAME = re.compile(r"[\w=-]*")
+_MAX_RUN = 16  # of closers that are weighed together; a model that is caught in a loop writes thousands
 
 
 class Element(NamedTuple):
@@ -50,10 +51,10 @@ class XmlTags:
         return is_near or tag.startswith(self.stems) or tag == f"</{key}>"
 
     def spare_closer(self, text: str, start: int) -> int | None:
-        """The first closer of a value after `start` that matches no opener after `start`, and that markup follows."""
+        """The first closer of a value after `start` that matches no opener in between, where the call goes on."""
         depths: Counter[Element] = Counter()
         tags = {tag: element for element in self.elements for tag in element}
-        goes_on = re.compile(rf"\s*(</|{re.escape(self.parameter.opener)}|\Z)")
+        goes_on = re.compile(rf"\s*({re.escape(self.function.closer)}|{re.escape(self.parameter.opener)})")
         for match in re.compile("|".join(map(re.escape, tags))).finditer(text, start):
             element = tags[match[0]]
             if match[0] == element.opener:
@@ -66,7 +67,7 @@ class XmlTags:
 
 
 class XmlReader:
-    """Each `read` method returns False if the call is not whole."""
+    """Reads one call. A method that returns a boolean returns False if the call is not whole."""
 
     def __init__(self, tags: XmlTags, scanner: Scanner, call: CallWriter) -> None:
         self._tags, self._scanner, self._call = tags, scanner, call
@@ -90,13 +91,13 @@ class XmlReader:
         is_whole = is_closed or (yield from scanner.sees(*tags.openers)) or (yield from scanner.at_end_of_turn())
         return call.finish(is_whole=bool(is_whole))
 
-    def skip_closers(self, key: str = "") -> Reads[list[str]]:
+    def skip_closers(self, key: str = "", limit: int | None = None) -> Reads[list[str]]:
         """Reads the closers that come next, and returns them as they are spelled."""
         scanner = self._scanner
         closers: list[str] = []
         while True:
             start = scanner.at
-            if not (yield from scanner.expect("</")):
+            if len(closers) == limit or not (yield from scanner.expect("</")):
                 break
             tag = f"</{(yield from scanner.run(_TAG_NAME))}{(yield from scanner.accept('>', ' >'))}"
             is_stump = not (yield from scanner.peek()) and any(each.startswith(tag) for each in self._tags.closers)
@@ -150,11 +151,14 @@ class XmlReader:
         if not (opener := (yield from scanner.accept(*tags.openers))):
             return at + 1
         name = yield from self._read_name()
-        is_awaited = name not in call.keys and (name in call.declared or not call.declared)
-        if opener == tags.parameter.opener and stands_apart and is_awaited:
+        is_argument = opener == tags.parameter.opener and self._awaits(name)
+        ends_line = scanner.text[scanner.at - 1] == "\n"
+        if is_argument and stands_apart:
             return at
         if end := (yield from self._spare_end(at)):
             return end
+        if is_argument and ends_line:
+            return at
         # An example that was never closed looks the same as a next call, so neither may finish.
         is_unclear = scanner.is_cut or (opener == tags.function.opener and stands_apart and call.offers(name))
         return len(scanner.text) if is_unclear else at + 1
@@ -162,26 +166,35 @@ class XmlReader:
     def _past_closer(self, key: str, value_at: int, stands_apart: bool) -> Reads[int]:
         tags, scanner = self._tags, self._scanner
         at, closer = scanner.at, tags.parameter.closer
-        if not (run := (yield from self.skip_closers(key))):
+        if not (run := (yield from self.skip_closers(key, _MAX_RUN))):
             return at + 1
         tag, *later = run
         exact = [each for each in run if each in tags.closers]
         is_opened = _is_opened(tag, scanner.text[value_at:at])
         if tag != closer and (is_opened or exact[:1] == [closer]):
             return at + 1  # it closes something of the value's own
-        if closer in later and (is_opened or not stands_apart):
+        if (is_opened and closer in later) or (not stands_apart and f"\n{closer}" in scanner.text[at : scanner.at]):
             return at + 1  # the value's closer is still to come
 
-        is_followed = (yield from scanner.sees(*tags.openers)) or (yield from scanner.ends_within(*tags.openers))
-        if is_followed or (tags.function.closer in run and tags.call.closer in run):
+        after = scanner.at
+        next_key = (yield from scanner.expect(tags.parameter.opener)) and (yield from self._read_name())
+        if (next_key and self._awaits(next_key)) or set(tags.closers) <= set(run) or len(run) == _MAX_RUN:
             return at
-        if not exact:
+        scanner.at = after
+        is_followed = (yield from scanner.sees(*tags.openers)) or (yield from scanner.ends_within(*tags.openers))
+        if not (exact or is_followed):
             return at + 1
-        if end := (yield from self._spare_end(scanner.at)):
+        if end := (yield from self._spare_end(after)):
             return end
-        return at if later or ((stands_apart or tag == closer) and not scanner.is_cut) else at + 1
+        # Before prose, one closer alone is weak evidence, and none at all if the value's own may have been cut off.
+        is_end = is_followed or later or ((stands_apart or tag == closer) and not scanner.is_cut)
+        return at if is_end else at + 1
+
+    def _awaits(self, key: str) -> bool:
+        return key not in self._call.keys and (key in self._call.declared or not self._call.declared)
 
     def _spare_end(self, start: int) -> Reads[int | None]:
+        """Where the value ends, if a closer is left over for it. Waits for the end of the reply."""
         text = yield from self._scanner.whole()
         end = self._tags.spare_closer(text, start)
         return end and end - (text[end - 1] == "\n")

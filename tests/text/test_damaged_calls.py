@@ -57,7 +57,10 @@ def decoded(arguments):
     ("right", "wrong"),
     [
         ("a.txt\n</parameter>", "a.txt"),
+        ("a.txt\n</parameter>\n", "a.txt"),
         ("a.txt\n</parameter>", "a.txt\n</path>"),
+        ("\n</parameter>", "</parameter></parameter>"),
+        pytest.param("\n</parameter>", "\n</parameter>" * 40, id="a loop"),
         ("a.txt\n</parameter>", "a.txt\n</parameter>\n</function>"),
         ("hi\n</parameter>", "hi"),
         ("hi\n</parameter>", "hi\n</function>\n</parameter>"),
@@ -92,6 +95,7 @@ def test_closers_enter_neither_a_value_nor_the_text(right, wrong):
         '<parameter name="a">\n1\n</parameter>',
         "1\n</parameter>\n</function>\nand more",
         "<function=NAME><parameter=KEY>",
+        "</tool_call>\n<tool_call> stands between two calls.",
         xml_call(*RUN),
         f"Like so:\n{xml_call(*SAVE)}\n{xml_call(*RUN)}\nSee?",
         WRITERS[JsonInTags]([RUN, RUN]),
