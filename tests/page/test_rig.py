@@ -46,7 +46,7 @@ def test_three_cards_with_offload(new_tab, front):
     }
     card = tab.page.locator(".card", has_text="RTX 3090")
     expect(card).to_contain_text("20.5 GiB of 24.0 GiB")
-    expect(card.locator(".gauges")).to_have_text("23.0 GiB in use · 80% busy · 61 °C")
+    expect(card.locator(".gauges small")).to_have_text(["23.0 GiB in use", "80% busy · 61 °C"])
     shares = card.locator(".bar i").evaluate_all(
         "all => all.map(part => part.offsetWidth / part.parentNode.offsetWidth)"
     )

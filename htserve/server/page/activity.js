@@ -16,7 +16,8 @@ const headline = (figure, unit) => element("p.headline", element("b", figure), `
 
 /** Each row is [label, figure], and the class that gives it a chart's colour if it has one. */
 function figures(...rows) {
-  const row = ([label, figure, colour]) => element("div", element(colour ? `dt.key.${colour}` : "dt", label), element("dd", figure));
+  const row = ([label, figure, colour]) =>
+    element("div", element(colour ? `dt.key.${colour}` : "dt", label), element("dd", figure));
   return element("dl", ...rows.filter(Boolean).map(row));
 }
 
@@ -25,7 +26,9 @@ function speed(status) {
   const { load, speculation } = status ?? {};
   const drafts = speculation?.drafted > 0;
   return section(
-    "speed", "Speed", `peak ${count(peak(series))} in ${WINDOW_MINUTES} minutes`,
+    "speed",
+    "Speed",
+    `peak ${count(peak(series))} in ${WINDOW_MINUTES} minutes`,
     headline(known(series.at(-1).value, count), "tokens a second"),
     chart({ speed: series }, peak(series)),
     figures(
@@ -40,7 +43,9 @@ function cache(status) {
   const held = levels(({ kv }) => kv.used_tokens + kv.cached_tokens);
   const { kv, tokens } = status ?? {};
   return section(
-    "cache", "KV cache, in tokens", kv && `${percent(held.at(-1).value / kv.total_tokens)} full`,
+    "cache",
+    "KV cache, in tokens",
+    kv && `${percent(held.at(-1).value / kv.total_tokens)} full`,
     headline(known(held.at(-1).value, count), kv ? `of ${count(kv.total_tokens)}` : ""),
     chart({ kept: held, used: levels((each) => each.kv.used_tokens) }, peak(levels((each) => each.kv.total_tokens))),
     figures(
@@ -54,10 +59,15 @@ function cache(status) {
 function offload(status) {
   const series = rates((each) => each.offload?.fetched_bytes);
   return section(
-    "offload", "Offload", `peak ${size(peak(series))} a second`,
+    "offload",
+    "Offload",
+    `peak ${size(peak(series))} a second`,
     headline(known(series.at(-1).value, size), "fetched a second"),
     chart({ fetched: series }, peak(series)),
-    figures(["Expert hit rate", percent(status.offload.hit_rate)], ["Fetched in all", size(status.offload.fetched_bytes)]),
+    figures(
+      ["Expert hit rate", percent(status.offload.hit_rate)],
+      ["Fetched in all", size(status.offload.fetched_bytes)],
+    ),
   );
 }
 

@@ -23,7 +23,8 @@ async function call(route, options) {
   const response = await fetch(url, { ...options, headers: keyHeader() });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's refusal is no JSON
-  throw new ApiError(body?.error ?? { message: `The server answered with status ${response.status}.` }, response.status);
+  const refusal = body?.error ?? { message: `The server answered with status ${response.status}.` };
+  throw new ApiError(refusal, response.status);
 }
 
 const send = (route, body, signal) => call(route, { method: "POST", body: JSON.stringify(body), signal });

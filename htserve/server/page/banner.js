@@ -13,7 +13,7 @@ function draw() {
   byId("banner").hidden = !server.fault;
   byId("unlock").hidden = !isLocked;
   fill(byId("fault"), isLocked ? keyRequest : server.fault && `${server.fault.message} The page keeps trying.`);
-  if (isLocked && !wasLocked) byId("key").focus();
+  if (isLocked && !wasLocked && !byId("prompt").value) byId("key").focus(); // never in the middle of a sentence
   if (wasLocked && !isLocked) focusPrompt();
 }
 

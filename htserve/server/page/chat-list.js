@@ -1,8 +1,8 @@
 // The saved chats: finding, opening and deleting one, and starting another.
 
 import { titleOf } from "./chat.js";
-import { currentChat, openChat } from "./current.js";
-import { byId, element, fill, iconButton } from "./dom.js";
+import { currentChat, openChat, openNewChat } from "./current.js";
+import { byId, element, fill, focusPrompt, iconButton } from "./dom.js";
 import { on } from "./events.js";
 import { runningReply, stopReply } from "./replies.js";
 import { chats, drafts } from "./storage.js";
@@ -14,7 +14,8 @@ function remove(id) {
   stopReply(chat);
   chats.delete(id);
   drafts.delete(id);
-  if (wasOpen) openChat(undefined);
+  if (wasOpen) openNewChat();
+  focusPrompt(); // the button that had the focus is gone
   toast("Chat deleted.", () => {
     chats.set(id, chat);
     drafts.set(id, draft);
@@ -32,7 +33,10 @@ function row(chat) {
 function draw() {
   const sought = byId("search").value.trim().toLowerCase();
   const matches = (chat) => !sought || chat.messages.some((message) => message.content.toLowerCase().includes(sought));
-  const found = chats.values().filter(matches).sort((a, b) => b.updatedAt - a.updatedAt);
+  const found = chats
+    .values()
+    .filter(matches)
+    .sort((a, b) => b.updatedAt - a.updatedAt);
   const nothing = !found.length && element("li.none", sought ? "No chat has these words." : "No chats yet.");
   fill(byId("chat-list"), ...found.map(row), nothing);
   document.title = currentChat() ? `${titleOf(currentChat())} · htserve` : "htserve";
@@ -40,8 +44,9 @@ function draw() {
 
 byId("new-chat").addEventListener("click", () => {
   const left = currentChat()?.id;
-  openChat(undefined);
-  if (left && byId("chats").hidden) toast("The last chat is saved under Chats.", () => openChat(chats.get(left)));
+  openNewChat();
+  const isListShown = !byId("chats").hidden; // in which case the way back is plain to see
+  if (left && !isListShown) toast("The last chat is saved under Chats.", () => openChat(chats.get(left)));
 });
 byId("search").addEventListener("input", draw);
 on(["open", "chats"], draw);

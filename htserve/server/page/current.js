@@ -11,4 +11,6 @@ export function openChat(chat) {
   emit("open");
 }
 
+export const openNewChat = () => openChat(undefined);
+
 addEventListener("popstate", () => emit("open"));

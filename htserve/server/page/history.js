@@ -50,9 +50,17 @@ export function chart(layers, top) {
     runs(series).flatMap((run) => {
       const line = run.map((point) => `${x(point)},${y(point)}`).join(" ");
       const area = `${x(run[0])},${HEIGHT} ${line} ${x(run.at(-1))},${HEIGHT}`;
-      return [svgElement("polygon", { class: name, points: area }), svgElement("polyline", { class: name, points: line })];
+      return [
+        svgElement("polygon", { class: name, points: area }),
+        svgElement("polyline", { class: name, points: line }),
+      ];
     }),
   );
-  const frame = { class: "chart", viewBox: `0 0 ${WINDOW_MS} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": true };
+  const frame = {
+    class: "chart",
+    viewBox: `0 0 ${WINDOW_MS} ${HEIGHT}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": true,
+  };
   return svgElement("svg", frame, ...shapes);
 }

@@ -12,6 +12,7 @@ const LABELS = { kv: "KV cache" };
 const COLOURS = ["#4c78e0", "#9b6fdc", "#2aa876", "#e0a030", "#3bb3cc", "#e0698a", "#a9805b", "#9bb53c", "#e07b39"];
 const RESERVE_COLOUR = "#98a0ae";
 
+const badge = (rank) => element("span.number", `${rank.index}`);
 const plannedBytes = (rank) => Object.values(rank.budget).reduce((sum, bytes) => sum + bytes, 0);
 
 /** The parts that take any memory, as { name, label, colour }. */
@@ -40,30 +41,34 @@ function bar(rank, parts) {
   return element("div.bar", ...segments);
 }
 
-function gauges({ used_bytes: used, utilization, celsius, watts }) {
-  return facts(
-    used !== null && `${size(used)} in use`,
+/** What the driver says of the whole card. */
+function gauges(rank) {
+  const { used_bytes: used, utilization, celsius, watts } = rank.gauges;
+  const series = levels(({ ranks }) => ranks[rank.index]?.gauges?.used_bytes);
+  const work = facts(
     utilization !== null && `${percent(utilization)} busy`,
     celsius !== null && `${celsius} °C`,
     watts !== null && `${count(watts)} W`,
+  );
+  return element(
+    "div.gauges",
+    used !== null && element("small", `${size(used)} in use`),
+    used !== null && chart({ memory: series }, rank.card_bytes),
+    work && element("small.work", work),
   );
 }
 
 function card(rank, parts, isOneOfSeveral) {
   const planned = size(plannedBytes(rank)) + (rank.card_bytes ? ` of ${size(rank.card_bytes)}` : "");
-  const title = element("h3", isOneOfSeveral && element("span.number", `${rank.index}`), rank.name, element("small", planned));
-  const node = element("div.card", title, bar(rank, parts));
-  if (rank.gauges && gauges(rank.gauges)) {
-    const used = levels(({ ranks }) => ranks[rank.index]?.gauges?.used_bytes);
-    node.append(chart({ memory: used }, rank.card_bytes), element("small.gauges", gauges(rank.gauges)));
-  }
-  return node;
+  const title = element("h3", isOneOfSeveral && badge(rank), rank.name, element("small", planned));
+  return element("div.card", title, bar(rank, parts), rank.gauges && gauges(rank));
 }
 
 function table(ranks, parts) {
   const cells = (read) => ranks.map((rank) => element("td", read(rank) ? size(read(rank)) : UNKNOWN));
-  const partRow = ({ name, label, colour }) => element("tr", coloured(element("th.key", label), colour), ...cells((rank) => rank.budget[name]));
-  const numbers = ranks.map((rank) => element("th", element("span.number", `${rank.index}`)));
+  const partRow = ({ name, label, colour }) =>
+    element("tr", coloured(element("th.key", label), colour), ...cells((rank) => rank.budget[name]));
+  const numbers = ranks.map((rank) => element("th", badge(rank)));
   const head = ranks.length > 1 && element("thead", element("tr", element("td"), ...numbers));
   const hostRow = element("tr", element("th", "In pinned RAM"), ...cells((rank) => rank.host_bytes));
   const foot = ranks.some((rank) => rank.host_bytes) && element("tfoot", hostRow);
@@ -72,7 +77,8 @@ function table(ranks, parts) {
 
 function snapshot({ model, n_bytes: nBytes, cached_tokens: nCached, parked_at: parkedAt }) {
   const when = new Date(parkedAt).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  return element("div.card", element("h3", model), element("small", facts(size(nBytes), `${count(nCached)} tokens cached`, when)));
+  const contents = facts(size(nBytes), `${count(nCached)} tokens cached`, when);
+  return element("div.card", element("h3", model), element("small", contents));
 }
 
 function draw() {

@@ -5,7 +5,9 @@ import { on } from "./events.js";
 import { preferences } from "./storage.js";
 
 const wide = matchMedia("(width >= 70rem)");
-const toggles = new Map([...document.querySelectorAll("header [aria-controls]")].map((node) => [node.getAttribute("aria-controls"), node]));
+const toggles = new Map(
+  [...document.querySelectorAll("header [aria-controls]")].map((node) => [node.getAttribute("aria-controls"), node]),
+);
 let onlyOpen = null;
 
 const isOpen = (id) => (wide.matches ? (preferences.get(`show-${id}`) ?? true) : id === onlyOpen);

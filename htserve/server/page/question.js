@@ -38,7 +38,8 @@ export class QuestionView {
       form.replaceWith(this.#bubble, this.#footer);
       this.#editButton.focus();
     };
-    const form = element("form.editor", box, element("div.row", button("", "Cancel", close), element("button.primary", "Ask again")));
+    const buttons = element("div.row", button("", "Cancel", close), element("button.primary", "Ask again"));
+    const form = element("form.editor", box, buttons);
     form.onsubmit = (event) => {
       event.preventDefault();
       if (runningReply(this.#chat) || !(box.value.trim() || images.length)) return;

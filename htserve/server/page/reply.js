@@ -2,7 +2,7 @@
 
 import { branch } from "./chat.js";
 import { copyButton } from "./clipboard.js";
-import { openChat } from "./current.js";
+import { openNewChat } from "./current.js";
 import { button, element, fill, focusPrompt } from "./dom.js";
 import { count, facts, plural } from "./format.js";
 import { MarkdownView } from "./markdown.js";
@@ -83,7 +83,8 @@ export class ReplyView {
 
   #note() {
     const [chat, reply] = [this.#chat, this.#reply];
-    const note = (text, ...actions) => element("div.note", element("p", text), ...(chat.leaf === reply.id ? actions : []));
+    const isLast = chat.leaf === reply.id;
+    const note = (text, ...waysOn) => element("div.note", element("p", text), ...(isLast ? waysOn : []));
     switch (reply.end) {
       case "error":
         return Object.assign(element("p.note.error", reply.error), { role: "alert" });
@@ -95,7 +96,7 @@ export class ReplyView {
       }
       case "context": {
         const text = "The context is full, so the reply stops here. If you go on, the oldest messages are left out.";
-        return note(text, this.#makeRoom(), button("", "Start a new chat", () => openChat(undefined)));
+        return note(text, this.#makeRoom(), button("", "Start a new chat", openNewChat));
       }
       case null:
         return element("p.progress", "This reply is unfinished.");

@@ -32,7 +32,8 @@ scroller.addEventListener("scroll", () => {
   byId("latest").hidden = isFollowing;
 });
 scroller.addEventListener("click", ({ target }) => {
-  if (target.matches("summary") && !runningReply(currentChat())) isFollowing = false; // the fold stays under the pointer
+  // A fold that the user opens stays under the pointer.
+  if (target.matches("summary") && !runningReply(currentChat())) isFollowing = false;
 });
 byId("latest").addEventListener("click", follow);
 
@@ -41,6 +42,7 @@ resizes.observe(scroller);
 resizes.observe(byId("transcript"));
 
 on(["open"], follow);
+// A reply that has just begun is what the user wants to see.
 on(["chats"], () => {
   const reply = runningReply(currentChat());
   if (reply && reply !== lastReply) follow();

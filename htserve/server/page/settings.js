@@ -16,7 +16,7 @@ export const systemPrompt = () => saved().system ?? "";
 /** As fields of a request. What the user left empty is left out, so that the model's default holds. */
 export function requestFields() {
   const { system, ...sampling } = saved();
-  return thinks() ? sampling : { ...sampling, reasoning_effort: "none" };
+  return { ...sampling, chat_template_kwargs: { enable_thinking: thinks() } };
 }
 
 function save() {

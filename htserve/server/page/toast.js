@@ -1,4 +1,4 @@
-import { byId, element, button, iconButton } from "./dom.js";
+import { button, byId, element, iconButton } from "./dom.js";
 
 const SHOWN_MS = 10_000;
 let timer;
@@ -9,8 +9,9 @@ function dismiss() {
 
 /** A passing notice, with an Undo button if there is an `undo`. */
 export function toast(text, undo) {
-  const undoButton = undo && button(".plain", "Undo", () => (dismiss(), undo()));
-  byId("toast").replaceChildren(element("p", element("span", text), undoButton, iconButton("cross", "Dismiss", dismiss)));
+  const notice = element("p", text, undo && button(".plain", "Undo", undo), iconButton("cross", "Dismiss"));
+  notice.onclick = ({ target }) => target.closest("button") && dismiss();
+  byId("toast").replaceChildren(notice);
   clearTimeout(timer);
   timer = setTimeout(dismiss, SHOWN_MS);
 }

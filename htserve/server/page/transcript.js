@@ -42,8 +42,11 @@ function draw() {
     return view.node;
   });
   if (nLeftOut) nodes.splice(nLeftOut, 0, divider);
+  // Nodes that are in place are not touched, so that a question being edited keeps the focus.
   for (const node of [...log.children]) if (!nodes.includes(node)) node.remove();
-  nodes.forEach((node, place) => log.children[place] === node || log.insertBefore(node, log.children[place] ?? null));
+  nodes.forEach((node, place) => {
+    if (log.children[place] !== node) log.insertBefore(node, log.children[place] ?? null);
+  });
   byId("welcome").hidden = Boolean(chat);
 }
 
