@@ -83,9 +83,9 @@ class Chat:
         self._tokenizer = tokenizer
         self._plain = Renderer(source, token_names)
         self._with_tools = self._plain if tools_source in ("", source) else Renderer(tools_source, token_names)
-        self._traits = self._with_tools.traits
+        self._traits = self._with_tools.traits  # which say how calls are written
         self._constrainer = Constrainer(tokenizer)
-        self._lack = "" if source else "no chat template"
+        self._lack = "" if source else "no chat template"  # why chats are refused, if they are
         if source and template is None and self._plain.traits.ignores_user:
             self._lack = f"a chat template, {source[:40]!r}, that never shows the user's text"
 

@@ -81,6 +81,8 @@ def test_a_stop_string_inside_a_call_does_not_finish_it(front):
     tools = [{"type": "function", "function": {"name": "run"}}]
     reply = front.openai.chat.completions.create(model="any", messages=HI, tools=tools, stop=" -l")
     assert reply.choices[0].finish_reason == "length"
+    fields = {"tools": [{"name": "run", "input_schema": SCHEMA}], "stop_sequences": [" -l"], "max_tokens": 500}
+    assert front.anthropic.messages.create(model="any", messages=HI, **fields).stop_reason == "max_tokens"
 
 
 def test_a_call_to_a_tool_that_was_not_offered_reaches_the_client(front, ask):

@@ -208,13 +208,14 @@ class ChatWriter(CompletionFrames):
 
     def _call(self, block: Block, arguments: str, sent: dict[Block, str]) -> dict[str, Any]:
         """A custom tool's input comes in one piece, since only the whole call tells which argument it is."""
-        is_new, sent[block] = block not in sent, sent.get(block, "") + arguments
+        is_new = block not in sent
+        sent[block] = sent.get(block, "") + arguments
         kind, fields = "function", {"arguments": arguments}
         if block.name in self._custom:
             kind, fields = "custom", {"input": custom_input(sent[block])}
-        call = (
-            {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name} | fields} if is_new else {kind: fields}
-        )
+        call: dict[str, Any] = {kind: fields}
+        if is_new:
+            call = {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name} | fields}
         return {"index": list(sent).index(block), **call} if self._body.stream else call
 
     def _logprobs(self, delta: Delta) -> list[dict[str, Any]]:

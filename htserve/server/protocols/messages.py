@@ -72,6 +72,15 @@ def _result(block: Part) -> Message:
     return Message("tool", text, tool_call_id=text_of(block.get("tool_use_id")))
 
 
+def _changed_tool(change: Part, known: dict[str, Tool]) -> Tool | None:
+    match change.get("tool"):
+        case {"definition": {"name": str(name), "input_schema": dict(schema)} as definition}:
+            return Tool(name, text_of(definition.get("description")), schema)
+        case {"name": str(name)}:
+            return known.get(name)
+    return None
+
+
 class AnthropicTool(Struct):
     name: Name
     description: str | None = None
@@ -140,16 +149,11 @@ class MessagesRequest(SamplingFields, kw_only=True):
         """With those that blocks of the history add and remove."""
         tools = [tool.parsed() for tool in self.tools]
         known = {tool.name: tool for tool in tools}
-        for block in (block for turn in self.messages for block in turn.blocks if block.get("type") in TOOL_CHANGES):
-            match block.get("tool"):
-                case {"definition": {"name": str(name), "input_schema": dict(schema)} as definition}:
-                    known[name] = Tool(name, text_of(definition.get("description")), schema)
-                case {"name": str(name)} if name in known:
-                    pass
-                case _:
-                    continue
-            tools = [tool for tool in tools if tool.name != name]
-            tools += [known[name]] if block["type"] == "tool_addition" else []
+        for change in (block for turn in self.messages for block in turn.blocks if block.get("type") in TOOL_CHANGES):
+            if changed := _changed_tool(change, known):
+                known[changed.name] = changed
+                tools = [tool for tool in tools if tool.name != changed.name]
+                tools += [changed] if change["type"] == "tool_addition" else []
         return tools
 
 
@@ -213,8 +217,9 @@ class MessageWriter:
         return (signed if block.kind == "reasoning" else b"") + _event("content_block_stop", index=block.index)
 
     def _stop(self) -> dict[str, Any]:
-        sequence, finish = self._choice.stopped_by, self._choice.finish
+        finish = self._choice.finish
         assert finish
+        sequence = None if finish == "length" else self._choice.stopped_by  # an unfinished call matters more
         return {"stop_reason": "stop_sequence" if sequence else STOP_REASONS[finish], "stop_sequence": sequence}
 
     def _usage(self, n_output: int) -> dict[str, int]:
