@@ -9,7 +9,8 @@ install() {
         python3 -m venv "$venv"
     fi
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
-        echo "Installing into $venv. The first time, this fetches PyTorch, which is about 3 GB." >&2
+        echo "Installing htserve$extras into $venv, with what pyproject.toml lists for it." >&2
+        echo "The first time, this fetches PyTorch with CUDA: about 3 GB, and 6 GB on disk." >&2
         "$venv/bin/pip" install --quiet --editable "$root$extras"
         cp "$root/pyproject.toml" "$stamp"
     fi

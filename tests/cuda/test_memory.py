@@ -16,6 +16,7 @@ def bytes_in_use(device):
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
+@pytest.mark.whole_card
 def test_memory_is_handed_back_and_views_survive(gpu):
     region = Region(SIZE + 4, gpu.device)
     view = region.tensor.view(torch.int32)
@@ -37,6 +38,7 @@ def test_an_empty_region(gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_a_graph_survives_and_a_full_card_is_explained(gpu):
     region = Region(SIZE, gpu.device)
     graph = torch.cuda.CUDAGraph()

@@ -48,6 +48,7 @@ async def test_ranks_come_back_from_a_kill_and_a_stall_with_the_same_answers(mod
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_a_model_that_has_gone_ends_the_restarts_with_that_reason(model, monkeypatch, caplog):
     monkeypatch.setattr("htserve.engine.engine.MAX_RESTARTS", 1)
@@ -59,6 +60,7 @@ async def test_a_model_that_has_gone_ends_the_restarts_with_that_reason(model, m
     await engine.stop()
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_layer_stages_serve_a_crowd_from_a_small_pool(model):
     engine = await started(model, rank_layer_ratio=(1, 1), max_total_tokens=2048, max_running_requests=4)

@@ -17,6 +17,7 @@ from htserve.hibernate.store import Store
 from tests.comparing import assert_finite
 from tests.hibernate.rig import flip_bit
 from tests.serving import HTSERVE, ROOT, serving
+from tests.tiers import slow_except
 
 PROMPT = list(range(300, 450))
 SMALL = ["--context-length", 512, "--max-total-tokens", 2048, "--max-running-requests", 2]
@@ -47,7 +48,7 @@ def complete(server, prompt, max_tokens=6):
     return choice["token_ids"], choice["logprobs"]["token_logprobs"], n_cached
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("split", slow_except(SPLITS, "one rank"))
 def test_a_conversation_goes_on_after_a_restart(model, folder, split):
     twin = PROMPT[::-1]
     with serving(model, *flags(split), "--hibernate-dir", folder) as server:
@@ -95,6 +96,8 @@ def footprint(server):
     return len(list((process / "fd").iterdir())), n_bytes
 
 
+@pytest.mark.slow
+@pytest.mark.whole_card
 def test_fifty_cycles_with_requests_racing_them(model, folder):
     with serving(model, *flags(), "--hibernate-dir", folder) as server:
         expected, _, _ = complete(server, PROMPT, max_tokens=3)
@@ -127,6 +130,7 @@ def test_fifty_cycles_with_requests_racing_them(model, folder):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_a_card_that_is_taken_gives_503_and_a_later_request_succeeds(model):
     with serving(model, *flags()) as server:
         expected, _, _ = complete(server, PROMPT)

@@ -6,6 +6,7 @@ from tests.builders import models
 from tests.builders.seeded import prompt_of
 from tests.models.logprobs import SERVED, complete, completion_error, serving_split
 from tests.models.sparse import same_experts
+from tests.tiers import slow_except
 
 SPLITS = {
     "qwen3moe": ("qwen3moe", "--rank-tp-ratio", "2,1,1"),
@@ -21,7 +22,7 @@ def assert_completion_matches(model, routers, prompt, completion):
         assert completion_error(model, prompt, completion) < SERVED
 
 
-@pytest.mark.parametrize("name", SPLITS)
+@pytest.mark.parametrize("name", slow_except(SPLITS, "qwen35moe"))
 def test_a_split_gives_the_models_logprobs(tmp_path, routers, name):
     case, *flags = SPLITS[name]
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[case])
@@ -30,6 +31,7 @@ def test_a_split_gives_the_models_logprobs(tmp_path, routers, name):
             assert_completion_matches(model, routers, prompt, complete(server, prompt))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SPLITS)
 def test_graphs_change_no_bit_of_a_split(tmp_path, routers, name):
@@ -43,6 +45,7 @@ def test_graphs_change_no_bit_of_a_split(tmp_path, routers, name):
     assert choices[0] == choices[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["qwen35moe", "deepseek-v3"])
 def test_a_conversation_goes_on_after_a_restart(tmp_path, routers, case):
     path, prompt = tmp_path / "model.gguf", prompt_of(150)

@@ -8,6 +8,7 @@ from tests.builders import models
 from tests.builders.seeded import prompt_of
 from tests.models.logprobs import SERVED, complete, completion_error
 from tests.serving import placed, serving
+from tests.tiers import slow_except
 
 SPLITS = {
     "tensors": ("qwen35", "--rank-tp-ratio", "2,1,1"),
@@ -27,7 +28,7 @@ def serving_split(path, *flags):
     return serving(path, *placed(*flags), "--max-running-requests", 4)
 
 
-@pytest.mark.parametrize("name", SPLITS)
+@pytest.mark.parametrize("name", slow_except(SPLITS, "kv", "layers"))
 def test_a_split_gives_the_models_logprobs(tmp_path, name):
     case, *flags = SPLITS[name]
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[case])
@@ -37,6 +38,7 @@ def test_a_split_gives_the_models_logprobs(tmp_path, name):
         assert completion_error(model, prompt, completion.result()) < SERVED
 
 
+@pytest.mark.slow
 def test_a_plan_repeats_its_tokens_with_drafts_or_without(tmp_path):
     models.build(path=tmp_path / "model.gguf", **models.CASES["qwen35"])
     runs = []

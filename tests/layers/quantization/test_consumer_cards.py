@@ -13,7 +13,7 @@ from tests.emulator import CompilingGpu
 from tests.layers.quantization.matrices import random_weights
 from tests.layers.quantization.test_stacks import Layer
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])]
 
 
 @pytest.mark.parametrize("type", BLOCKS)
