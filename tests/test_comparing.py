@@ -11,7 +11,7 @@ from tests.builders.seeded import prompt_of
 from tests.builders.synthetic import build_quick
 from tests.comparing import assert_finite, max_error, relative_error
 from tests.driving import Driver
-from tests.models.logprobs import TWINS, logprob_error
+from tests.models.logprobs import TWINS, logprob_error, reference_rows
 from tests.models.sparse import Routing
 from tests.models.spy import RouterLog
 
@@ -40,7 +40,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def steps(model):
     """The model's own likeliest two tokens at each step, with their logprobs."""
-    rows = models.logits(model, PROMPT + TOKENS[:-1]).log_softmax(-1)[len(PROMPT) - 1 :]
+    rows = reference_rows(model, PROMPT, TOKENS)
     steps = [[[token, row[token].item()] for token in row.topk(2).indices.tolist()] for row in rows]
     assert logprob_error(model, PROMPT, TOKENS, steps) == 0
     return steps

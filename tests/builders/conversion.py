@@ -120,7 +120,9 @@ def gguf_name(name, n_layers):
 def _rearrange(places, config, architecture, fused, joined_kv):
     result = {}
     for name, place in places.items():
-        if architecture == "llama" and re.search(r"attn_[qk]\.", name):  # a rotated pair becomes neighbours
+        if architecture in ("llama", "mistral3") and re.search(
+            r"attn_[qk]\.", name
+        ):  # a rotated pair becomes neighbours
             place = place.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if architecture.startswith("qwen35"):
             name, place = name.replace("ffn_norm", "post_attention_norm"), _reorder_value_heads(name, place, config)
@@ -180,6 +182,9 @@ def _hyperparameters(config, architecture, n_mtp, joined_kv):
         "expert_feed_forward_length": fields.get("moe_intermediate_size"),
         "expert_shared_feed_forward_length": fields.get("shared_expert_intermediate_size"),
     }
+    if architecture == "mistral3":
+        keys["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+        keys["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
     if architecture.startswith("qwen35"):
         keys |= {
             "full_attention_interval": 4,

@@ -15,6 +15,8 @@ CASES = {
     "llama-linear": {"architecture": "llama", "rope": "linear", "quantized": True},
     "llama-llama3": {"architecture": "llama", "rope": "llama3", "fused": True},
     "llama-yarn": {"architecture": "llama", "rope": "yarn"},
+    "mixtral": {"architecture": "llama", "experts": True, "quantized": True},
+    "mistral3": {"architecture": "mistral3", "rope": "yarn", "quantized": True},
     "qwen2": {"architecture": "qwen2", "quantized": True},
     "qwen2-fused": {"architecture": "qwen2", "fused": True, "rope": "yarn"},
     "qwen3": {"architecture": "qwen3", "quantized": True, "tied": True},
@@ -28,6 +30,8 @@ CASES = {
     "deepseek-v3-joined": {"architecture": "deepseek2", "joined_kv": True, "fused": True},
     "deepseek-v2-lite": {"architecture": "deepseek2", "lite": True, "rope": "yarn", "joined_kv": True, "mtp": False},
 }
+SPARSE = [name for name in CASES if name.startswith(("mixtral", "deepseek")) or "moe" in name]
+DENSE = [name for name in CASES if name not in SPARSE]
 
 COMMON = {
     "vocab_size": 600,  # ends in a partial word of a grammar mask, and in a partial tile
@@ -73,6 +77,7 @@ REAL_LATENT = {
 }
 CONFIGS = {
     "llama": ("LlamaConfig", {"head_dim": 32}),
+    "mistral3": ("Ministral3Config", {"head_dim": 32}),
     "qwen2": ("Qwen2Config", {"hidden_size": 256}),
     "qwen3": ("Qwen3Config", {"head_dim": 64}),
     "qwen3moe": ("Qwen3MoeConfig", {"head_dim": 32, "norm_topk_prob": True, **EXPERTS}),
@@ -80,6 +85,10 @@ CONFIGS = {
     "qwen35moe": ("Qwen3_5MoeTextConfig", {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 96}),
     "deepseek2": ("DeepseekV3Config", {**LATENT, "n_group": 4, "topk_group": 2, "scoring_func": "sigmoid"}),
 }
+MIXTRAL_CONFIG = (
+    "MixtralConfig",
+    {"head_dim": 32, "intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 2},
+)
 LITE_CONFIG = ("DeepseekV2Config", {**LATENT, "q_lora_rank": None, "n_group": 1, "topk_group": 1})
 ROPES = {
     None: {"rope_type": "default"},
@@ -103,6 +112,7 @@ def build(
     rope=None,
     tied=False,
     lite=False,
+    experts=False,
     mtp=True,
     mtp_vocabulary=False,
     config=None,
@@ -110,16 +120,19 @@ def build(
 ):
     """Writes `path`, and returns the fp32 transformers model that holds exactly the file's weights.
 
-    lite: DeepSeek V2 Lite's kind, with direct queries and a softmax router.
+    lite: DeepSeek V2 Lite's kind, with direct queries and a softmax router. experts: Mixtral's kind of llama.
     mtp: adds the layer to the architectures that have one. mtp_vocabulary gives it its own embedding and head.
     config: overrules fields of the transformers configuration. layout: see `write_gguf`.
     """
-    name, fields = LITE_CONFIG if lite else CONFIGS[architecture]
+    name, fields = LITE_CONFIG if lite else MIXTRAL_CONFIG if experts else CONFIGS[architecture]
     rope_parameters = {"rope_theta": 10_000.0, **ROPES[rope]}
     if architecture.startswith("qwen35"):
         rope_parameters |= {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
     if architecture == "deepseek2" and rope == "yarn":
         rope_parameters |= dict.fromkeys(["mscale", "mscale_all_dim"], 0.707 if lite else 1.0)
+    if architecture == "mistral3":  # queries grow at each multiple of the original context, so that is short
+        rope_parameters |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+        rope_parameters |= {"factor": 16.0, "original_max_position_embeddings": 64}
     fields = {**COMMON, **fields, "rope_parameters": rope_parameters, "tie_word_embeddings": tied, **(config or {})}
     model = transformers.AutoModelForCausalLM.from_config(
         getattr(transformers, name)(**fields), attn_implementation="eager", experts_implementation="eager"

@@ -11,9 +11,14 @@ TWINS, KERNELS = 0.02, 0.06  # how far a logprob may be off
 SERVED = KERNELS if torch.cuda.is_available() else TWINS
 
 
+def reference_rows(model, prompt, tokens):
+    """[tokens, vocabulary]: the model's logprobs in the place of each of `tokens`, which follow `prompt`."""
+    return models.logits(model, prompt + tokens[:-1]).log_softmax(-1)[len(prompt) - 1 :]
+
+
 def logprob_error(model, prompt, tokens, steps):
     """`steps` has pairs of token and logprob for each generated token."""
-    rows = models.logits(model, prompt + tokens[:-1]).log_softmax(-1)[len(prompt) - 1 :]
+    rows = reference_rows(model, prompt, tokens)
     assert len(steps) == len(tokens) and all(steps), "a token has no logprobs"
     expected = [row[token].item() for row, step in zip(rows, steps, strict=True) for token, _ in step]
     expected += rows.amax(1).tolist()  # so that the likeliest token cannot be left out

@@ -38,7 +38,8 @@ class Routing:
 @contextmanager
 def same_experts(model, log, tolerance):
     """Within this, `model` follows the choices in `log`, and raises AssertionError at one that no near tie explains."""
-    routing = Routing(log, tolerance)
+    routers = [module for name, module in model.model.named_modules() if name.endswith("mlp.gate")]
+    routing = Routing(log, tolerance) if routers else None
 
     def follow(router, inputs, _):
         logits, experts = routing.find(linear(inputs[0].flatten(0, -2), router.weight))
@@ -49,9 +50,8 @@ def same_experts(model, log, tolerance):
         return result
 
     with ExitStack() as hooks:
-        for name, module in model.model.named_modules():
-            if name.endswith("mlp.gate"):
-                hooks.enter_context(module.register_forward_hook(follow))
+        for router in routers:
+            hooks.enter_context(router.register_forward_hook(follow))
         yield
 
 

@@ -7,10 +7,8 @@ from tests.builders.seeded import prompt_of
 from tests.driving import Driver
 from tests.models.logprobs import KERNELS, TWINS, reply_error
 
-DENSE = [name for name, case in models.CASES.items() if case["architecture"] in ("llama", "qwen2", "qwen3", "qwen35")]
 
-
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", models.DENSE)
 def test_twins_match_transformers(tmp_path, name):
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[name])
     driver, prompt = Driver(tmp_path / "model.gguf", changes={"chunk_tokens": 50}), prompt_of(125)
@@ -18,7 +16,7 @@ def test_twins_match_transformers(tmp_path, name):
     assert len(reply.logprobs) == 8 and reply_error(model, prompt, reply) < TWINS
 
 
-@pytest.mark.parametrize("name", ["llama-linear", "qwen2", "qwen3", "qwen35"])
+@pytest.mark.parametrize("name", ["llama-linear", "mistral3", "qwen2", "qwen3", "qwen35"])
 def test_kernels_match_transformers(tmp_path, gpu, name):
     """The long prompt goes through cuBLAS, and the short ones share a pass of the fixed-order kernel."""
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[name])

@@ -12,7 +12,6 @@ from tests.models.logprobs import KERNELS, TWINS, reply_error
 from tests.models.sparse import same_experts
 from tests.models.spy import RouterLog
 
-SPARSE = [name for name, case in models.CASES.items() if case["architecture"].endswith(("moe", "deepseek2"))]
 Q8_LATENTS = 0.1
 TOLERANCES = [TWINS, KERNELS, Q8_LATENTS]
 
@@ -22,7 +21,7 @@ def assert_reply_matches(model, routers, prompt, reply, tolerance):
         assert reply_error(model, prompt, reply) < tolerance, "a logprob is off"
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", models.SPARSE)
 def test_twins_match_transformers(tmp_path, routers, name):
     """Through chunked prefill and decoding, and again after a prefix hit."""
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[name])
@@ -35,7 +34,7 @@ def test_twins_match_transformers(tmp_path, routers, name):
     assert_reply_matches(model, routers, next_turn, reply, TWINS)
 
 
-@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "deepseek-v3", "deepseek-v2-lite"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3moe", "qwen35moe", "deepseek-v3", "deepseek-v2-lite"])
 def test_kernels_match_transformers(tmp_path, gpu, routers, name):
     """The long prompt's activations are row-major, and the short ones share a pass of tiled ones."""
     config = {"num_hidden_layers": 2} if name != "qwen35moe" else {}

@@ -1,40 +1,20 @@
-"""Sparse models as users get them: through llama.cpp's converter and quantizer, which must both be on PATH."""
+"""Sparse models as users get them: through llama.cpp's converter and quantizer."""
 
-import json
-import shutil
 import subprocess
-import sys
 
 import gguf
 import pytest
 import torch
 
+from tests import llama_cpp
 from tests.builders import conversion, models
 from tests.builders.seeded import prompt_of
-from tests.builders.writer import TEMPLATE, tokenizer_keys
 from tests.driving import Driver
 from tests.models.logprobs import KERNELS, SERVED, TWINS, complete, completion_error, reply_error, serving_split
 from tests.models.sparse import same_experts
 
-CONVERTER, QUANTIZER = shutil.which("convert_hf_to_gguf.py"), shutil.which("llama-quantize")
-pytestmark = pytest.mark.skipif(not (CONVERTER and QUANTIZER), reason="needs convert_hf_to_gguf.py and llama-quantize")
+pytestmark = pytest.mark.slow
 
-# The converter knows only published tokenizers, so it is handed the tests' own. All else is its work.
-CONVERT = """
-import json, pathlib, runpy, sys
-script, model_class = sys.argv.pop(1), sys.argv.pop(1)
-source = pathlib.Path(script).resolve().parent
-sys.path[:0] = str(source), str(source / "gguf-py")
-import conversion, gguf
-
-def set_vocab(self):
-    for key, value in json.load(sys.stdin).items():
-        type = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
-        self.gguf_writer.add_key_value(key, value, type)
-
-conversion.get_model_class(model_class).set_vocab = set_vocab
-runpy.run_path(script, run_name="__main__")
-"""
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 256}  # enough for the types with blocks of 256
 CASES = {
     "qwen3moe": {"architecture": "qwen3moe"},
@@ -46,18 +26,15 @@ CASES = {
 
 def convert(folder, case):
     """A Q4_K_M file, and the transformers model with its weights rounded to the file's."""
-    model = models.build(path=folder / "unused.gguf", **case, config=WIDE)
-    for tensor in model.state_dict(keep_vars=True).values():
-        tensor.data = tensor.data.clone()  # safetensors refuses views
+    quantizer, model = (
+        llama_cpp.program("llama-quantize"),
+        models.build(path=folder / "unused.gguf", **case, config=WIDE),
+    )
     model.config.mtp_num_hidden_layers = 1
-    model.save_pretrained(folder / "hf")
-    exact, path = folder / "f32.gguf", folder / "q4_k_m.gguf"
-    vocabulary = json.dumps(tokenizer_keys(model.config.vocab_size) | {"tokenizer.chat_template": TEMPLATE})
-    arguments = CONVERTER, type(model).__name__, folder / "hf", "--outtype", "f32", "--outfile", exact
-    subprocess.run([sys.executable, "-B", "-c", CONVERT, *arguments], input=vocabulary, text=True, check=True)
+    exact, path = llama_cpp.convert(model, folder), folder / "q4_k_m.gguf"
     # llama.cpp knows the models with direct queries only by their number of layers.
     lite = ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"] if case.get("lite") else []
-    subprocess.run([QUANTIZER, *lite, exact, path, "Q4_K_M", "1"], check=True)
+    subprocess.run([quantizer, *lite, exact, path, "Q4_K_M", "1"], check=True)
 
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     weights, places = conversion._flatten(model)

@@ -1,0 +1,94 @@
+"""llama.cpp's programs, as the source of real files and as an oracle. Tests that need one skip unless it is on PATH."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+import torch
+
+from tests.builders.writer import TEMPLATE, tokenizer_keys
+
+START_SECONDS = 120
+
+# The converter knows only published tokenizers, so it is handed the tests' own. All else is its work.
+CONVERT = """
+import json, pathlib, runpy, sys
+script = sys.argv.pop(1)
+source = pathlib.Path(script).resolve().parent
+sys.path[:0] = str(source), str(source / "gguf-py")
+import conversion, gguf
+
+def prepare_metadata(self, vocab_only, original=conversion.TextModel.prepare_metadata):
+    self.set_vocab = lambda: add_vocabulary(self.gguf_writer)
+    original(self, vocab_only)
+
+def add_vocabulary(writer):
+    for key, value in json.load(sys.stdin).items():
+        type = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, type)
+
+conversion.TextModel.prepare_metadata = prepare_metadata
+runpy.run_path(script, run_name="__main__")
+"""
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"needs llama.cpp's {name} on PATH")
+
+
+def convert(model, folder):
+    """Saves a transformers model in `folder`, and returns the F32 file that llama.cpp's converter makes of it."""
+    converter, path = program("convert_hf_to_gguf.py"), folder / "converted.gguf"
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor.data = tensor.data.clone()  # safetensors refuses views
+    model.save_pretrained(folder / "hf")
+    vocabulary = json.dumps(tokenizer_keys(model.config.vocab_size) | {"tokenizer.chat_template": TEMPLATE})
+    arguments = converter, folder / "hf", "--outtype", "f32", "--outfile", path
+    subprocess.run([sys.executable, "-B", "-c", CONVERT, *arguments], input=vocabulary, text=True, check=True)
+    return path
+
+
+def logprobs(path, prompt, tokens, n_vocab):
+    """[tokens, vocabulary]: what llama.cpp expects in the place of each of `tokens`, which follow `prompt`."""
+    rows = torch.full((len(tokens), n_vocab), torch.nan)
+    # It reports no logprobs with a token that is half a character, so it is made to say "!". They are from before that.
+    fields = {"n_predict": 1, "n_probs": n_vocab, "temperature": 0, "logit_bias": [[0, 1000]]}
+    with _server(path) as http:
+        for index, row in enumerate(rows):
+            reply = http.post("/completion", json={"prompt": prompt + tokens[:index], **fields}).raise_for_status()
+            for entry in reply.json()["completion_probabilities"][0]["top_logprobs"]:
+                row[entry["id"]] = entry["logprob"]
+    return rows
+
+
+@contextmanager
+def _server(path):
+    """A client of llama-server, which computes on the CPU and keeps its KV cache in fp32."""
+    exact = "--device", "none", "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"
+    with tempfile.TemporaryDirectory() as folder:
+        socket = f"{folder}/llama.sock"
+        command = [program("llama-server"), "--model", path, "--host", socket, "--threads", "1", "--parallel", "1"]
+        with (
+            subprocess.Popen([*command, *exact], stdin=subprocess.DEVNULL) as process,
+            httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://localhost", timeout=120) as http,
+        ):
+            try:
+                deadline = time.monotonic() + START_SECONDS
+                while not _is_ready(http):
+                    assert process.poll() is None and time.monotonic() < deadline, "llama-server did not start"
+                    time.sleep(0.1)
+                yield http
+            finally:
+                process.kill()
+
+
+def _is_ready(http):
+    with suppress(httpx.TransportError):
+        return http.get("/health").is_success
+    return False
