@@ -6,7 +6,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.page.driving import PATIENCE_MS, Tab
 from tests.server.conftest import front, model, shared_front  # noqa: F401
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+# The headless shell opens a profile in under half the time.
+CHROMIUM = shutil.which("chromium-headless-shell") or shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 @pytest.fixture(scope="package")  # and no longer: while Playwright runs, `asyncio.run` fails in this thread
