@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """A model's perplexity on a text through each of the card's matmul paths, against fp32 arithmetic on the CPU.
 
-perplexity.py MODEL TEXT_FILE [--windows 8]
+perplexity.py MODEL TEXT_FILE [--windows 8] [--kv-cache-dtype q8_0 q4_0] [--device cpu]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from htserve.messages import Admit, Chunk, MapPages, Sampling
 from htserve.planning import Options, find_cards, make_plan
 from htserve.runtime.memory import Memory
 from htserve.runtime.model import Commit, Model
+from htserve.specs.caches import KV_FORMATS
 from htserve.text.tokenizer import load_tokenizer
 
 WINDOW = 512
@@ -48,13 +49,17 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
+    quantized = [name for name, kv_format in KV_FORMATS.items() if kv_format.quantized]
+    parser.add_argument("--kv-cache-dtype", nargs="*", choices=quantized, default=quantized, help="to compare with f16")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu compares only the KV types")
     args = parser.parse_args()
-    checkpoint, gpu = open_checkpoint(args.model), Gpu()
+    checkpoint, gpu = open_checkpoint(args.model), Gpu() if args.device == "cuda" else None
     tokens = load_tokenizer(checkpoint).encode(args.text.read_text(encoding="utf-8"))
     windows = [tokens[start : start + WINDOW + 1] for start in range(0, len(tokens) - WINDOW, WINDOW)][: args.windows]
     reference = perplexity(checkpoint, windows, None, False, "f16")
     print(f"{'CPU, fp32':28}{reference:9.4f}")
-    paths = {"decode kernels": (True, "f16"), "prefill path": (False, "f16"), "decode kernels, q8_0 KV": (True, "q8_0")}
+    paths = {"decode kernels": (True, "f16"), "prefill path": (False, "f16")} if gpu else {}
+    paths |= {f"{'decode kernels' if gpu else 'CPU'}, {dtype} KV": (bool(gpu), dtype) for dtype in args.kv_cache_dtype}
     for name, path in paths.items():
         got = perplexity(checkpoint, windows, gpu, *path)
         print(f"{name:28}{got:9.4f}{got / reference - 1:+9.3%}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from htserve import __version__
+from htserve.specs.caches import KV_FORMATS
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 KEY_VARIABLE = "HTSERVE_API_KEY"  # unlike a flag, it does not show in `ps`
@@ -70,7 +71,7 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--context-length", type=_count, metavar="N", help="the most tokens in one request, its reply included")
     add("--max-total-tokens", type=_count, metavar="N", help="the tokens that the KV cache holds for all requests")
     add("--max-running-requests", type=_count, metavar="N", help="how many run at once; others wait")
-    add("--kv-cache-dtype", choices=["f16", "q8_0"], help="q8_0 fits nearly twice the tokens (default: f16)")
+    add("--kv-cache-dtype", choices=KV_FORMATS, help="q8_0 fits 1.9 times the tokens, q4_0 3.6 times (default: f16)")
     add("--gguf-kernels", choices=["htserve", "sgl"], help="whose matmul kernels to use (default: htserve)")
 
     add = parser.add_argument_group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.").add_argument

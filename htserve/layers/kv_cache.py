@@ -8,18 +8,23 @@ from torch import Tensor
 from htserve.cuda import Long
 from htserve.layers.batch import SeqSpan
 from htserve.layers.context import RankContext
+from htserve.layers.kv_quants import QUANTIZERS, hadamard
 from htserve.planning.plan import LayerShare
-from htserve.specs.caches import KV_BLOCK
+from htserve.specs.caches import KV_BLOCK, KV_FORMATS
 from htserve.specs.span import Span
 
 
 class KvCache:
-    """Rows of fp16, or of int8 with an fp16 scale for every 32. Of each page it holds the rank's `page_share`."""
+    """Rows of fp16, or of quants with an fp16 scale for every 32. Of each page it holds the rank's `page_share`.
+
+    Where the format has a Hadamard transform, `read` undoes it for every row. The kernels instead apply it to the
+    queries and undo it on attention's result, which comes to the same.
+    """
 
     def __init__(self, ctx: RankContext, share: LayerShare, n_kv_heads: int) -> None:
         self.n_kv_heads = n_kv_heads
         self.n_values = share.cache.row_values
-        self.quantized = ctx.plan.kv_dtype == "q8_0"
+        self.format = KV_FORMATS[ctx.plan.kv_dtype]
         self._page_tokens, self._share = ctx.plan.page_tokens, ctx.rank.page_share
         self._rows = ctx.caches.kv_rows(share, n_kv_heads, len(self._share))
         self._page_tables = ctx.requests.page_tables
@@ -27,7 +32,8 @@ class KvCache:
         # What a kernel needs for kv_cache.cuh.
         self.macros = {
             "ROW_VALUES": self.n_values,
-            "QUANTIZED": int(self.quantized),
+            "KV_BITS": self.format.bits,
+            "HADAMARD": self.format.hadamard,
             "PAGE_TOKENS": self._page_tokens,
             "SHARE_START": self._share.start,
             "SHARE_TOKENS": len(self._share),
@@ -39,24 +45,29 @@ class KvCache:
         positions, pages, offsets = self._locate(seq.req_index, seq.position, seq.position + seq.n_live)
         if len(positions) < seq.n_live:
             values = values[positions - seq.position]
-        if self.quantized:
-            blocks = values.unflatten(-1, (-1, KV_BLOCK))
-            scales = blocks.abs().amax(-1, keepdim=True) / 127
-            quants = (blocks / scales).nan_to_num().round().to(torch.int8).flatten(-2)
-            rows = torch.cat([quants.view(torch.uint8), scales.flatten(-2).half().view(torch.uint8)], -1)
-        else:
-            rows = values.half().view(torch.uint8)
+        rows = self._encode(values)
         self._rows[pages, :, offsets, : rows.shape[-1]] = rows
 
     def read(self, seq: SeqSpan) -> tuple[Tensor, Tensor]:
         """The positions cached here up to the span's end, and their values, fp32 [KV heads, positions, n_values]."""
         positions, pages, offsets = self._locate(seq.req_index, 0, seq.position + seq.n_live)
-        rows = self._rows.view(torch.float16)[pages, :, offsets].transpose(0, 1)
-        if not self.quantized:
-            return positions, rows.float()
-        quants = rows[..., : self.n_values // 2].view(torch.int8).unflatten(-1, (-1, KV_BLOCK))
-        scales = rows[..., self.n_values // 2 :][..., : self.n_values // KV_BLOCK, None]
-        return positions, (quants * scales.float()).flatten(-2)
+        return positions, self._decode(self._rows.view(torch.float16)[pages, :, offsets].transpose(0, 1))
+
+    def _encode(self, values: Tensor) -> Tensor:
+        if not self.format.quantized:
+            return values.half().view(torch.uint8)
+        blocks = values.unflatten(-1, (-1, KV_BLOCK))
+        quants, scales = QUANTIZERS[self.format.bits].pack(hadamard(blocks) if self.format.hadamard else blocks)
+        return torch.cat([quants.flatten(-2), scales.flatten(-2).half().view(torch.uint8)], -1)
+
+    def _decode(self, rows: Tensor) -> Tensor:
+        """rows: their bytes, viewed as fp16."""
+        if not self.format.quantized:
+            return rows.float()
+        n_blocks, scales_at = self.n_values // KV_BLOCK, self.n_values * self.format.bits // 16
+        quants = rows[..., :scales_at].view(torch.uint8).unflatten(-1, (n_blocks, -1))
+        blocks = QUANTIZERS[self.format.bits].unpack(quants) * rows[..., scales_at : scales_at + n_blocks, None].float()
+        return (hadamard(blocks) if self.format.hadamard else blocks).flatten(-2)
 
     def _locate(self, req_index: int, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
         positions, page_numbers, offsets = _cached_places(start, stop, self._page_tokens, self._share)

@@ -35,7 +35,7 @@ latent_rotary(const SeqSpan* seqs, const int* rope_positions, const float* q_lat
 
   if (is_query) {
     queries += (row * n_heads + head) * ROW_VALUES;
-    UNROLL for (int i = 0; i < ROW_VALUES / 32; i++) queries[32 * i + lane] = to_half(x[i]);
+    UNROLL for (int i = 0; i < ROW_VALUES / 32; i++) queries[32 * i + lane] = to_half(in_cache_basis(x[i]));
     return;
   }
   const float scale = rsqrtf(warp_sum(sum) / RANK + eps);

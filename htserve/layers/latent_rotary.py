@@ -30,7 +30,7 @@ class LatentRotary:
         )
 
     def __call__(self, q_latent: Tensor, q_rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        """fp32 [rows, heads, kv_rank], [rows, heads, rope_dim] and [rows, both]. The queries are fp16 on a GPU."""
+        """fp32 [rows, heads, kv_rank], [rows, heads, rope_dim] and [rows, both]. Returns queries as `Rotary`'s."""
         if not self._kernel:
             return self._plain(q_latent, q_rope, kv, batch)
         n_heads = q_latent.shape[1]

@@ -14,7 +14,9 @@ constexpr int TILE = 32;
 constexpr int PITCH = ROW_VALUES + 8;  // of a tile's fp16 rows; the padding spares ldmatrix bank conflicts
 constexpr int STAGE_PITCH = QUANTIZED ? ROW_BYTES : 2 * PITCH;
 constexpr int PARTIAL = VALUE_DIM + 4;
-constexpr int TEAM = HALVED ? 2 : 1, OWN_KEY = KEY_DIM / TEAM, OWN_VALUE = VALUE_DIM / TEAM;
+constexpr int TEAM = HALVED ? 2 : 1, OWN_KEY = KEY_DIM / TEAM;
+// Halves are whole blocks. Of an odd number, both warps take the middle one and write the same result.
+constexpr int OWN_VALUE = (VALUE_DIM / KV_BLOCK + TEAM - 1) / TEAM * KV_BLOCK, SECOND_HALF = VALUE_DIM - OWN_VALUE;
 constexpr int QUERIES = 16 * WARPS / TEAM;
 
 // How many of the tokens that this rank caches lie before the sliding window of a query at this position.
@@ -76,15 +78,7 @@ struct Tiles {
     u16* tile = reinterpret_cast<u16*>(dynamic_shared<u8>() + STAGES * TILE * STAGE_PITCH);
     _Pragma("unroll 4") for (int i = threadIdx.x; i < TILE * ROW_VALUES / 8; i += 32 * WARPS) {
       const int token = i / (ROW_VALUES / 8), column = i % (ROW_VALUES / 8) * 8;
-      const u8* row = stage + token * STAGE_PITCH;
-      const uint2 quants = *reinterpret_cast<const uint2*>(row + column);
-      const u32 scale = both(reinterpret_cast<const u16*>(row + ROW_VALUES)[column / KV_BLOCK], 0);
-      // A byte in the mantissa of 1024.0 counts ones, so subtracting 1152 leaves the signed value.
-      const auto widen = [&](u32 four, u32 selector) {
-        return hmul(hsub(prmt(four ^ 0x80808080, 0x64006400, selector), 0x64806480), scale);
-      };
-      *reinterpret_cast<uint4*>(tile + token * PITCH + column) = make_uint4(
-          widen(quants.x, 0x5150), widen(quants.x, 0x5352), widen(quants.y, 0x5150), widen(quants.y, 0x5352));
+      *reinterpret_cast<uint4*>(tile + token * PITCH + column) = load_eight(stage + token * STAGE_PITCH, column);
     }
     __syncthreads();
     return tile;
@@ -134,12 +128,25 @@ struct Queries {
     if (__ballot_sync(~0u, shrink[0] != 1.f || shrink[1] != 1.f))  // rare, once the peak has been seen
       UNROLL for (int d = 0; d < OWN_VALUE / 8; d++) UNROLL for (int e = 0; e < 4; e++) values[d][e] *= shrink[e / 2];
 
-    const u16* rows = tile + lane % 16 * PITCH + ROW_VALUES - VALUE_DIM + own_half() * OWN_VALUE + lane / 16 * 8;
+    const u16* rows = tile + lane % 16 * PITCH + ROW_VALUES - VALUE_DIM + own_half() * SECOND_HALF + lane / 16 * 8;
     UNROLL for (int n = 0; n < TILE / 8; n += 2) UNROLL for (int d = 0; d < OWN_VALUE / 8; d += 2) {
       u32 v[4];
       ldmatrix4_transposed(v, rows + 8 * n * PITCH + 8 * d);
       mma(values[d], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v[0], v[1]);
       mma(values[d + 1], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v[2], v[3]);
+    }
+  }
+
+  // The transform is linear, so it is undone once, on the weighted sum. Lane (g, t) holds columns 8d + 2t and the next.
+  DEV void undo_hadamard() {
+    UNROLL for (int d = 0; d < OWN_VALUE / 8; d++) {
+      butterfly(values[d][0], values[d][1]), butterfly(values[d][2], values[d][3]);
+      UNROLL for (int e = 0; e < 4; e++)
+        values[d][e] = butterfly_lanes(butterfly_lanes(values[d][e], 1), 2) * HADAMARD_SCALE;
+    }
+    UNROLL for (int d = 0; d < OWN_VALUE / 8; d += 4) UNROLL for (int e = 0; e < 4; e++) {
+      butterfly(values[d][e], values[d + 1][e]), butterfly(values[d + 2][e], values[d + 3][e]);
+      butterfly(values[d][e], values[d + 2][e]), butterfly(values[d + 1][e], values[d + 3][e]);
     }
   }
 };
@@ -182,6 +189,7 @@ attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const 
     const u16* tile = tiles.take();
     if (HALVED || first < warp_tokens) own.attend(tile, first, scale);  // halves meet at the block's barrier
   }
+  if (HADAMARD && warp_tokens > split * TILE) own.undo_hadamard();
 
   UNROLL for (int h = 0; h < 2; h++) {
     float total = own.total[h] + shfl_xor(own.total[h], 1);
@@ -192,7 +200,7 @@ attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const 
     if (!(total > 0)) continue;
     const float share = 1 / total;
     UNROLL for (int d = 0; d < OWN_VALUE / 8; d++)
-      *reinterpret_cast<float2*>(result + own_half() * OWN_VALUE + 8 * d + 2 * t) =
+      *reinterpret_cast<float2*>(result + own_half() * SECOND_HALF + 8 * d + 2 * t) =
           make_float2(own.values[d][2 * h] * share, own.values[d][2 * h + 1] * share);
   }
 }

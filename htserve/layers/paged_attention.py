@@ -35,7 +35,8 @@ class PagedAttention:
         self._halved = key_dim > WARP_DIM
         if ctx.gpu:
             tile_bytes = TILE * (2 * cache.n_values + 16)
-            stage_bytes, fixed_bytes = (TILE * cache.row_bytes, tile_bytes) if cache.quantized else (tile_bytes, 0)
+            widened = cache.format.quantized  # from its stage into one more tile, of fp16
+            stage_bytes, fixed_bytes = (TILE * cache.row_bytes, tile_bytes) if widened else (tile_bytes, 0)
             scores_bytes = self._halved * WARPS * 16 * TILE * 4
             n_stages = min(3, (MAX_SHARED_BYTES - scores_bytes - fixed_bytes) // stage_bytes)
             self._shared_bytes = fixed_bytes + n_stages * stage_bytes

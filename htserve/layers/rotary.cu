@@ -53,7 +53,7 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const float* q, const flo
 
   if (is_query) {
     UNROLL for (int i = 0; i < DIM / 32; i++)
-      queries[((i64)row * n_heads + head) * DIM + 32 * i + lane] = to_half(temperature * x[i]);
+      queries[((i64)row * n_heads + head) * DIM + 32 * i + lane] = to_half(temperature * in_cache_basis(x[i]));
   } else {
     u8* cached = pages + row_offset(page_bytes, page, kv_head, n_cached(position));
     UNROLL for (int i = 0; i < DIM / 32; i++) store_block(cached, is_value * DIM + 32 * i, x[i]);

@@ -28,7 +28,7 @@ class Rotary:
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        """q, k, v: fp32 [rows, heads, dim] with one row stride. Returns the queries, in fp16 on a GPU."""
+        """q, k, v: fp32 [rows, heads, dim] with one row stride. A GPU returns fp16 queries in the cache's basis."""
         if not self._kernel:
             return self._plain(q, k, v, batch)
         queries = self._ctx.empty(*q.shape, dtype=torch.float16)

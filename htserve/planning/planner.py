@@ -22,6 +22,7 @@ from htserve.planning.sgl import for_sgl
 from htserve.planning.speed import estimate
 from htserve.planning.splits import Split
 from htserve.specs import Header, ModelSpec
+from htserve.specs.caches import KV_FORMATS
 from htserve.specs.tensors import file_bytes
 
 HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -193,7 +194,9 @@ def _remedy(problem: Problem, failed: Fit) -> str:
     options = problem.options
     if problem.asked_tokens and failed.room_tokens:
         flag = "--max-total-tokens" if options.max_total_tokens else "--context-length"
-        return f"Lower {flag}{', or pass --kv-cache-dtype q8_0' * (options.kv_cache_dtype == 'f16')}."
+        bits = KV_FORMATS[options.kv_cache_dtype].bits
+        smaller = " or ".join(name for name, kv_format in KV_FORMATS.items() if kv_format.bits < bits)
+        return f"Lower {flag}, or pass --kv-cache-dtype {smaller}." if smaller else f"Lower {flag}."
     if options.max_running_requests or options.rank_auto_reserve_mib:
         return "Lower --max-running-requests or --rank-auto-reserve-mib, or use a smaller model."
     if problem.device == "cpu":

@@ -6,11 +6,25 @@ from msgspec import Struct
 
 from htserve.specs.span import Span
 
-KvDtype = Literal["f16", "q8_0"]
+KvDtype = Literal["f16", "q8_0", "q4_0"]
 
 CACHE_VERSION = 1  # snapshots hold pages and slots, so raise this whenever their bytes change meaning
-KV_BLOCK = 32  # q8_0 values that share one fp16 scale
+KV_BLOCK = 32  # quantized values that share one fp16 scale
 CACHE_ALIGNMENT = 16
+
+
+class KvFormat(Struct, frozen=True):
+    """How the cache stores a value. `hadamard` rotates each block before it is quantized, which spreads outliers."""
+
+    bits: int
+    hadamard: bool = False
+
+    @property
+    def quantized(self) -> bool:
+        return self.bits < 16
+
+
+KV_FORMATS: dict[KvDtype, KvFormat] = {"f16": KvFormat(16), "q8_0": KvFormat(8), "q4_0": KvFormat(4, hadamard=True)}
 
 
 class CacheShare(Struct, frozen=True):
@@ -30,8 +44,10 @@ def aligned(n_bytes: int) -> int:
 
 
 def kv_row_bytes(n_values: int, dtype: KvDtype) -> int:
-    """In a page, a layer is [KV heads, tokens] rows. A q8_0 row is its int8 values, then their scales."""
-    return aligned(2 * n_values if dtype == "f16" else n_values + 2 * n_values // KV_BLOCK)
+    """In a page, a layer is [KV heads, tokens] rows. A quantized row is its quants, then their scales."""
+    kv_format = KV_FORMATS[dtype]
+    n_scales = n_values // KV_BLOCK if kv_format.quantized else 0
+    return aligned(n_values * kv_format.bits // 8 + 2 * n_scales)
 
 
 def slot_header_bytes(n_embd: int) -> int:

@@ -122,6 +122,7 @@ def test_tiles_lie_as_their_repack_version_says(gpu, tmp_path):
 KV_ROWS = {
     "f16": np.dtype([("values", "f2", 64)]),
     "q8_0": np.dtype([("values", "i1", 64), ("scales", "f2", 2), ("padding", "V12")]),
+    "q4_0": np.dtype([("values", "u1", (2, 16)), ("scales", "f2", 2), ("padding", "V12")]),
 }
 GDN_HEAD = np.dtype([("matrix", "f4", (32, 32)), ("ring", "f2", (6, 104))])
 SLOT = np.dtype([("n_stored", "i4"), ("padding", "V12"), ("hidden", "f4", 128), ("heads", GDN_HEAD, (3, 8))])
@@ -133,15 +134,26 @@ def fingerprint(values):
     return [np.linalg.norm(values), 100 * values @ np.cos(np.arange(len(values)) ** 2) / np.linalg.norm(values)]
 
 
-@pytest.mark.parametrize(("kv_dtype", "kv"), [("f16", [180.9, 46.5]), ("q8_0", [180.9, 45.8])])
-def test_pages_and_slots_hold_what_cache_version_1_says(original, kv_dtype, kv):
+@pytest.mark.parametrize(
+    ("kv_dtype", "kv", "hidden"),
+    [
+        ("f16", [180.9, 46.5], [11.3, 40.3]),
+        ("q8_0", [180.9, 45.8], [11.3, 40.3]),
+        ("q4_0", [181.1, 31.5], [11.3, 40.9]),
+    ],
+)
+def test_pages_and_slots_hold_what_cache_version_1_says(original, kv_dtype, kv, hidden):
     driver = Driver(original, speculative_algorithm="mtp", kv_cache_dtype=kv_dtype)
     driver.generate(range(300, 370), 1)
     image, caches = driver.scheduler.export_cache(), driver.ctx.caches
     rows = caches.pages[image.pages[0]].numpy().view(KV_ROWS[kv_dtype])
-    values = rows["values"] * (rows["scales"].repeat(32, 1) if kv_dtype == "q8_0" else 1)
+    values = rows["values"]
+    if kv_dtype == "q4_0":
+        values = np.concatenate([values & 15, values >> 4], -1).reshape(-1, 64) - 8.0
+    if kv_dtype != "f16":
+        values = values * rows["scales"].repeat(32, 1)
     (slot,) = caches.slots[image.slots[0]].numpy().view(SLOT)
     found = [*fingerprint(values), *fingerprint(slot["hidden"])]
     found += [*fingerprint(slot["heads"]["matrix"]), *fingerprint(slot["heads"]["ring"])]
     assert (CACHE_VERSION, slot["n_stored"]) == (1, 70)
-    assert found == pytest.approx([*kv, 11.3, 40.3, 23.2, 78.7, 119.0, 2.6], abs=0.5)
+    assert found == pytest.approx([*kv, *hidden, 23.2, 78.7, 119.0, 2.6], abs=0.5)

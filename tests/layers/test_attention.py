@@ -1,11 +1,13 @@
 """The attention kernels against their twins, on scattered pages."""
 
+import gguf
 import pytest
 import torch
 from msgspec.structs import replace
 from torch.nn.functional import scaled_dot_product_attention
 
 from htserve.layers.kv_cache import KvCache
+from htserve.layers.kv_quants import Q4
 from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.rotary import Rotary, rotate
 from htserve.specs import QueryTemperature
@@ -56,6 +58,9 @@ class Layer:
         ("smol", "q8_0", Span(5, 42)),
         ("ungrouped", "f16", Span(63, 64)),
         ("least", "q8_0", Span(7, 39)),
+        ("27b", "q4_0", None),
+        ("ungrouped", "q4_0", Span(5, 42)),
+        ("least", "q4_0", Span(7, 39)),
     ],
 )
 def test_kernels_match_twins(tmp_path, gpu, shape, kv_dtype, share):
@@ -74,7 +79,7 @@ def test_kernels_match_twins(tmp_path, gpu, shape, kv_dtype, share):
         assert relative_error(got, expected) < 3e-3
 
 
-@pytest.mark.parametrize("kv_dtype", ["f16", "q8_0"])
+@pytest.mark.parametrize("kv_dtype", ["f16", "q8_0", "q4_0"])
 def test_a_row_has_the_same_bits_in_any_window(tmp_path, gpu, kv_dtype):
     """The context gives every split several tiles, and the window crosses the border of a tile and of a page."""
     torch.manual_seed(0)
@@ -90,6 +95,41 @@ def test_a_row_has_the_same_bits_in_any_window(tmp_path, gpu, kv_dtype):
     for row in 0, 3, 5:
         alone = kernel(window[row : row + 1], batch_of(kernel.ctx, [(1, n_cached + row, 1)], 1))
         assert torch.equal(alone[0], together[row])
+
+
+def awkward_blocks(n_blocks):
+    """Whole numbers, so that sums are exact: many ties for the largest magnitude and between quants, and zeros."""
+    blocks = (torch.randn(n_blocks, 32) * 2.0 ** torch.randint(-2, 9, (n_blocks, 1))).round()
+    blocks[0], blocks[1:33] = 0, -3 * torch.eye(32)
+    return blocks
+
+
+def test_the_4_bit_quantizer_is_ggmls():
+    torch.manual_seed(0)
+    blocks = torch.cat([awkward_blocks(2000), torch.randn(2000, 32) * torch.logspace(-9, 4, 2000)[:, None]])
+    expected = gguf.quants.quantize(blocks.numpy(), gguf.GGMLQuantizationType.Q4_0)
+    quants, scales = Q4().pack(blocks)
+    assert torch.equal(torch.cat([scales.half().view(torch.uint8), quants], 1), torch.from_numpy(expected))
+    restored = gguf.quants.dequantize(expected, gguf.GGMLQuantizationType.Q4_0)
+    assert torch.equal(Q4().unpack(quants) * scales.half().float(), torch.from_numpy(restored))
+
+
+def test_4_bit_values_are_ggmls_blocks_of_their_hadamard_transform(tmp_path, gpu):
+    torch.manual_seed(0)
+    signs = torch.ones(1, 1)
+    for _ in range(5):  # Sylvester's construction
+        signs = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), signs)
+    blocks = awkward_blocks(64 * 8)
+    expected = gguf.quants.quantize((blocks @ signs * 32**-0.5).numpy(), gguf.GGMLQuantizationType.Q4_0)
+    scales, quants = torch.from_numpy(expected).view(64, 8, 18).split([2, 16], 2)
+    for layer in map(Layer, context_pair(tmp_path, gpu, SHAPES["27b"], kv_cache_dtype="q4_0")):
+        inputs, ctx = layer.inputs(64), layer.ctx
+        inputs[:, -1] = blocks.view(64, 256)
+        layer(inputs, batch_of(ctx, [(0, 0, 64)]), attend=False)
+        (rows,) = ctx.caches.kv_rows(ctx.rank.layers[3], 1, 64)[ctx.requests.page_tables[0, 0].item()].cpu()
+        _, value_quants, _, value_scales = rows.split([128, 128, 16, 16], 1)
+        assert torch.equal(value_quants, quants.flatten(1))
+        assert torch.equal(value_scales, scales.flatten(1))
 
 
 @pytest.mark.parametrize(("window", "share"), [(1, None), (45, None), (70, Span(5, 42))])

@@ -8,15 +8,19 @@ import pytest
 import torch
 
 from htserve.distributed import Communicator
+from htserve.layers.kv_cache import KvCache
 from htserve.layers.latent_attention import LatentAttention
+from htserve.layers.latent_rotary import LatentRotary
 from htserve.layers.moe.layer import MixtureOfExperts
+from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import evaluate
 from tests.builders import models
 from tests.builders.models import REAL_LATENT
 from tests.comparing import relative_error
 from tests.driving import load_context, plan_for
 from tests.emulator import CompilingGpu
-from tests.layers.contexts import batch_of
+from tests.layers.contexts import batch_of, live_rows, mixer_of
 
 LAYER = 1
 PASSES = [([(0, 0, 70), (1, 0, 3)], None), ([(0, 70, 4), (1, 3, 2), (0, 0, 0)], 4)]
@@ -85,7 +89,8 @@ def outputs(contexts, kind):
                 for spans, width in PASSES:
                     batch, generator = batch_of(ctx, spans, width), torch.Generator().manual_seed(len(results))
                     x = torch.randn(batch.n_rows, ctx.target.n_embd, generator=generator).half().float()
-                    results.append(layer(Activations.of(ctx.gpu, x.to(ctx.requests.device), batch.tiled), batch).cpu())
+                    delta = layer(Activations.of(ctx.gpu, x.to(ctx.requests.device), batch.tiled), batch)
+                    results.append(evaluate(delta).cpu())
             except Exception:
                 meeting.barrier.abort()
                 raise
@@ -118,6 +123,36 @@ def test_latent_kernels_match_one_ranks_twins(tmp_path, gpu, joined, kv_dtype, s
         assert_all_match(outputs(contexts, LatentAttention), expected, 5e-3)
 
 
+@pytest.mark.parametrize(("kv_rank", "kv_dtype"), [(512, "q4_0"), (224, "q4_0"), (224, "f16")])
+def test_latent_attention_matches_its_twin_on_equal_projections(tmp_path, gpu, kv_rank, kv_dtype):
+    """Projections that differ by rounding would flip 4-bit quants. Two warps share the 7 blocks of a rank of 224."""
+    path, config = tmp_path / "model.gguf", REAL_LATENT | {"kv_lora_rank": kv_rank}
+    models.build("deepseek2", path, rope="yarn", quantized=True, mtp=False, config=config)
+    results = []
+    for device in None, gpu:
+        torch.manual_seed(0)
+        (ctx,) = contexts_of(path, device, kv_cache_dtype=kv_dtype)
+        spec, cache = mixer_of(ctx, LAYER), KvCache(ctx, ctx.rank.layers[LAYER], 1)
+        rotary, merge = LatentRotary(ctx, spec.rope, LAYER, cache), Merge(ctx, kv_rank)
+        attend = PagedAttention(ctx, cache, cache.n_values, kv_rank, spec.scale)
+        results.append([])
+        for spans, width in PASSES:
+            batch = batch_of(ctx, spans, width)
+            x = torch.randn(batch.n_rows, spec.n_heads + 1, cache.n_values).to(ctx.requests.device)
+            queries = rotary(*x[:, :-1].split([kv_rank, spec.rope_dim], 2), x[:, -1], batch)
+            results[-1].append(merge.to_one_split(attend(queries, batch)).cpu()[live_rows(batch), :, :kv_rank])
+    assert_all_match(results[1:], results[0], 5e-3)
+
+
+def test_4_bit_latents_under_context_parallelism_match_one_rank(tmp_path, gpu):
+    path = tmp_path / "model.gguf"
+    models.build("deepseek2", path, rope="yarn", quantized=True, mtp=False, config=REAL_LATENT)
+    for device in None, gpu:
+        (expected,) = outputs(contexts_of(path, device, kv_cache_dtype="q4_0"), LatentAttention)
+        contexts = contexts_of(path, device, kv_cache_dtype="q4_0", rank_tp_ratio=(0.01, 3, 2), rank_kv_ratio=(1, 4, 3))
+        assert_all_match(outputs(contexts, LatentAttention), expected, 5e-3)
+
+
 @pytest.mark.parametrize("on_kernels", [False, True])
 def test_every_rank_follows_the_first_ranks_router(tmp_path, gpu, on_kernels):
     """The others' routers are wiped. The second rank holds no expert at all."""
@@ -132,7 +167,9 @@ def test_every_rank_follows_the_first_ranks_router(tmp_path, gpu, on_kernels):
     assert_all_match(outputs(contexts, MixtureOfExperts), expected, 1e-4)
 
 
-@pytest.mark.parametrize(("arch", "joined", "kv_dtype"), [("sm_86", False, "f16"), ("sm_120", True, "q8_0")])
+@pytest.mark.parametrize(
+    ("arch", "joined", "kv_dtype"), [("sm_86", False, "f16"), ("sm_120", True, "q8_0"), ("sm_89", False, "q4_0")]
+)
 def test_kernels_compile_for_consumer_cards_and_launch_within_their_limits(tmp_path, arch, joined, kv_dtype):
     path = tmp_path / "model.gguf"
     config = REAL_LATENT | {"n_routed_experts": 64, "num_experts_per_tok": 16}

@@ -60,7 +60,7 @@ def test_no_card_is_overfilled_and_a_split_that_a_refusal_names_fits(header, see
     named = parse_cards(",".join(rng.choices(list(KNOWN_CARDS), k=rng.randint(1, 4))))
     cards = [replace(card, free_bytes=int(card.free_bytes * rng.choice([1, 1, rng.random()]))) for card in named]
     plain = Options(
-        kv_cache_dtype=rng.choice(["f16", "q8_0"]),
+        kv_cache_dtype=rng.choice(["f16", "q8_0", "q4_0"]),
         max_running_requests=rng.choice([None, None, 1, 13]),
         **rng.choice([{}, {}, {"context_length": 100_000}, {"max_total_tokens": 300_001}]),
     )
@@ -219,6 +219,8 @@ def test_drafting(header, mtp, options, drafter, depths):
         ({"context_length": 300_000}, "at most 262,144"),
         ({"context_length": 9000, "max_total_tokens": 8000}, "more than --max-total-tokens"),
         ({"max_total_tokens": 10**7}, "not 10,000,000: card .* is full. Lower --max-total-tokens, or pass --kv"),
+        ({"max_total_tokens": 10**7, "kv_cache_dtype": "q8_0"}, r"or pass --kv-cache-dtype q4_0\."),
+        ({"max_total_tokens": 10**7, "kv_cache_dtype": "q4_0"}, r"is full. Lower --max-total-tokens\."),
     ],
 )
 def test_refusals(header, options, complaint):

@@ -40,6 +40,7 @@ inline float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline void sincosf(float x, float* s, float* c) { *s = __builtin_sinf(x), *c = __builtin_cosf(x); }
 inline float __expf(float x) { return expf(x); }
+inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __fdividef(float x, float y) { return x / y; }
 
 template <class A, class B> auto min(A a, B b) -> decltype(a + b) { return b < a || a != a ? b : a; }
