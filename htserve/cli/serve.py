@@ -99,7 +99,7 @@ def _planned(flags: Namespace, template: str | None, cards: str | None = None) -
 def _check_front(metadata: Metadata, template: str | None) -> None:
     """Refuses what `serve` would while it builds the tokenizer, the chat and the service, but builds none of them."""
     from htserve.server.settings import recommended_sampling
-    from htserve.text.template import Template
+    from htserve.text.template import TEMPLATE_KEY, TOOLS_TEMPLATE_KEY, Template
     from htserve.text.vocabulary import find_end_tokens, is_sentencepiece, load_merges, load_vocabulary
     from htserve.text.words import word_rule
 
@@ -108,7 +108,8 @@ def _check_front(metadata: Metadata, template: str | None) -> None:
     find_end_tokens(metadata, load_vocabulary(metadata))
     load_merges(metadata)
     if template is None:
-        Template(metadata.string("tokenizer.chat_template", ""), {})
+        for key in TEMPLATE_KEY, TOOLS_TEMPLATE_KEY:
+            Template(metadata.string(key, ""), {})
     recommended_sampling(metadata)
 
 

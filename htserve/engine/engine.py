@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import math
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -16,6 +15,7 @@ from zmq import ZMQError
 from htserve.engine.generation import Generation, QueueFull, Unavailable
 from htserve.engine.journal import Journal
 from htserve.engine.pinning import PinnedModel
+from htserve.engine.prognosis import Prognosis
 from htserve.engine.ranks import Ranks
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
@@ -26,9 +26,7 @@ from htserve.runtime.channel import ToFront
 MAX_WAITING = 256  # requests beyond those that are running
 MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
-BACKOFF_SECONDS = 3.0  # after a restart that failed, times the restarts so far
-FAILED_WAKE_SECONDS = 30.0  # for so long it counts as a fault; a proxy that heeds that must get to try again
-VERDICT_SECONDS = 0.5  # `fault` waits no longer for a hash
+BACKOFF_SECONDS = 3.0  # the wait after a restart that failed; it grows by as much each time
 
 State = Literal["loading", "ready", "asleep"]
 
@@ -47,7 +45,9 @@ class Engine:
         self.load = Load()
 
         store = Store(hibernate_dir) if hibernate_dir else None
-        self._model, self._journal = PinnedModel(plan, store), Journal(plan.page_tokens, store)
+        self._model = PinnedModel(plan, store)
+        self._prognosis = Prognosis(self._model)
+        self._journal = Journal(plan.page_tokens, store)
         self._sleep_idle_seconds = sleep_idle_seconds
         self._ranks: Ranks | None = None
         self._ids = itertools.count()
@@ -60,7 +60,6 @@ class Engine:
         self._end: str | None = None  # why nothing will be served any more
         self._resting = False  # it went to sleep, and no ranks have been ready since
         self._last_failure = ""  # why the latest ranks were lost
-        self._failed_wake = "", -math.inf  # why, and when
         self._ready_at: float | None = None
         self._active_at = time.monotonic()
         self._earlier_load = Load()  # the totals of ranks that are gone
@@ -95,10 +94,7 @@ class Engine:
 
     async def fault(self) -> str | None:
         """Why a server that sleeps would fail to wake, as far as that is known."""
-        if self.state != "asleep":
-            return None
-        reason, failed_at = self._failed_wake
-        return reason if time.monotonic() < failed_at + FAILED_WAKE_SECONDS else await self._model_fault()
+        return await self._prognosis.fault(has_ranks=bool(self._ranks)) if self.state == "asleep" else None
 
     async def stop(self) -> None:
         """Ends the requests, parks if there is a folder for it, and leaves no process.
@@ -159,7 +155,7 @@ class Engine:
         if action == "wake":
             await self._wake()
         elif action == "hibernate" or self.state != "asleep":
-            if not self._ranks:
+            if not self._ranks:  # they died asleep, and it takes ranks to park
                 await self._wake()
             await self._order(action)
         self._active_at = time.monotonic()
@@ -176,10 +172,9 @@ class Engine:
         try:
             await (self._order("wake") if self._ranks else self._replace_lost_ranks())
         except Unavailable as error:
-            if not await self._model_fault():  # that one is known to last, and known when it ends
-                self._failed_wake = str(error), time.monotonic()
+            await self._prognosis.record_failure(str(error), has_ranks=bool(self._ranks))
             raise
-        self._failed_wake = "", -math.inf
+        self._prognosis.record_success()
 
     async def _replace_lost_ranks(self) -> None:
         async with self._journal.recording("wake"):
@@ -207,15 +202,6 @@ class Engine:
                 raise Unavailable(self._last_failure)
             self._resting = action != "wake"
             self.state = "asleep" if self._resting else "ready"
-
-    async def _model_fault(self) -> str | None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(VERDICT_SECONDS):
-                try:
-                    await self._model.verify()
-                except UserError as error:
-                    return None if self._ranks and await self._model.is_parked() else str(error)
-        return None
 
     async def _release_held(self) -> None:
         async with self._turn:
@@ -337,7 +323,7 @@ class Engine:
             case Loading():
                 self.loading[message.rank] = message
             case Ready():
-                self._model.require_untouched()  # or else they may have loaded another
+                self._model.require_untouched()  # the file may have been replaced while they started
                 self.state, self.boot, self._resting = "ready", message.boot, False
                 self._ready_at = self._active_at = time.monotonic()
                 self._settled.set()

@@ -41,6 +41,7 @@ class Service:
         self.meter = Meter(engine)
         self._chat, self._defaults = chat, defaults
         self._max_prompt = engine.plan.context_length - 1
+        # A grammar may queue for its trial, and a count may be far longer than any prompt.
         self._plain_lane, self._grammar_lane, self._counting_lane = Lane(), Lane(), Lane()
 
     async def chat(self, protocol: str, conversation: Conversation, settings: Settings) -> Reply:

@@ -14,10 +14,10 @@ from htserve.text.dialects import Dialect
 from htserve.text.quoting import well_formed
 from htserve.text.rendering import Renderer
 from htserve.text.reply import ReplyFormat, ReplyParser
+from htserve.text.template import TEMPLATE_KEY, TOOLS_TEMPLATE_KEY
 from htserve.text.thoughts import Thought
 from htserve.text.tokenizer import Tokenizer
 
-TEMPLATE_KEY = "tokenizer.chat_template"
 RESERVED_KWARGS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 _MAX_CHARACTER_BYTES = 4
 
@@ -76,7 +76,7 @@ class Chat:
 
         A file without a usable template is accepted, and `prepare` then says that only text completions work.
         """
-        tools_source = checkpoint.metadata.string(f"{TEMPLATE_KEY}.tool_use", "") if template is None else ""
+        tools_source = checkpoint.metadata.string(TOOLS_TEMPLATE_KEY, "") if template is None else ""
         source = checkpoint.metadata.string(TEMPLATE_KEY, tools_source) if template is None else template
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         token_names = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}

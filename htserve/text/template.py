@@ -21,6 +21,7 @@ from htserve.text.quoting import GUARD, unquote
 
 Turn = dict[str, Any]  # a message as templates read it
 
+TEMPLATE_KEY, TOOLS_TEMPLATE_KEY = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
 MAX_RENDER_SECONDS = 20
 QUICK_SECONDS = 0.5  # slower renders take turns, since each thread that spins keeps the GIL from all other work
 MAX_PROMPT_CHARS = 1 << 26  # twice what the largest request can become by quoting

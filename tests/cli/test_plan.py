@@ -21,6 +21,7 @@ UNSERVABLE = [
     ({"tokenizer.ggml.merges": None}, "merges is missing"),
     ({"tokenizer.ggml.token_type": [1] * 1024, "tokenizer.ggml.eos_token_id": None}, "no token that ends"),
     ({"tokenizer.chat_template": "\n{% if %}"}, "not valid Jinja (line 2"),
+    ({"tokenizer.chat_template.tool_use": "{% if %}"}, "not valid Jinja"),
     ({"general.sampling.temp": -1.0}, "impossible sampling"),
 ]
 
