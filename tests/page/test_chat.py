@@ -164,12 +164,19 @@ def test_settings_reach_the_ranks_outlast_a_reload_and_can_be_reset(tab, front):
     assert (sampling.temperature, sampling.top_p, turns(front)[0]) == (0.5, 1, ("user", "Hi"))
 
 
-def test_a_reply_that_reaches_the_token_limit_can_be_continued(tab, front):
-    tab.set({"Token limit": "2"})
+@pytest.mark.parametrize(
+    ("begun", "rest"), [("One, two", ", three."), ("<think>\nCount", ".\n</think>\n\nOne, two, three.")]
+)
+def test_a_reply_that_reaches_the_token_limit_can_be_continued(tab, front, begun, rest):
+    front.ranks.script = begun
+    tab.set({"Token limit": str(len(front.tokenizer.encode(begun)))})
     tab.ask("Hi")
     expect(tab.page.locator(".note")).to_contain_text("token limit")
+    front.ranks.script = rest
+    tab.set({"Token limit": ""})
     tab.button("Continue").click()
-    expect(tab.questions).to_have_text(["Hi", "Continue."])
+    expect(tab.answers).to_have_text(["One, two, three."])
+    assert turns(front) == [("user", "Hi")] and front.prompt.endswith(begun)
 
 
 def test_a_full_context_has_a_note_and_ways_on(tab, front):
@@ -179,8 +186,10 @@ def test_a_full_context_has_a_note_and_ways_on(tab, front):
     expect(tab.page.locator(".note")).to_contain_text("The context is full")
     expect(tab.page.locator("#context")).to_have_text(f"{CONTEXT:,} of {CONTEXT:,} tokens")
 
-    tab.button("Make room and retry").click()
-    tab.wait_for_reply()
+    front.ranks.script = " The end."
+    tab.button("Make room and continue").click()
+    expect(tab.answers.last).to_contain_text("word word")
+    expect(tab.answers.last).to_contain_text("The end.")
     assert turns(front) == [("user", "Second")]
     expect(tab.page.locator(".note")).to_have_count(0)
 

@@ -60,9 +60,10 @@ def test_chats_are_listed_searched_deleted_and_brought_back(tab):
     expect(tab.questions).to_have_count(0)
     tab.button("Undo").click()
     expect(tab.questions).to_have_text(["Apples"])
-    tab.button("Delete “Apples”").click()
+    tab.page.get_by_label("Search chats").clear()
+    tab.button("Delete “Pears”").dblclick()
     tab.reload()
-    expect(titles(tab)).to_have_text(["Pears"])
+    expect(titles(tab)).to_have_text(["Apples"])
 
 
 def test_a_reply_runs_on_in_a_chat_that_is_left_and_ends_with_one_that_is_deleted(tab, front):

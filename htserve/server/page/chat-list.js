@@ -26,7 +26,8 @@ function remove(id) {
 function row(chat) {
   const link = Object.assign(element("a", titleOf(chat)), { href: `#${chat.id}`, dir: "auto" });
   if (chat === currentChat()) link.ariaCurrent = "page";
-  const deleteButton = iconButton("cross", `Delete “${titleOf(chat)}”`, () => remove(chat.id));
+  const click = ({ detail: nClicks }) => nClicks < 2 && remove(chat.id); // a second would land on the next chat
+  const deleteButton = iconButton("cross", `Delete “${titleOf(chat)}”`, click);
   return element("li", runningReply(chat) && element("i.pulse"), link, deleteButton);
 }
 

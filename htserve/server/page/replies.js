@@ -1,15 +1,16 @@
 // Asks the model. A reply records:
 //
 //   model, content, reasoning, usage
-//   startedAt, and firstMs, thoughtMs and lastMs from then: to the first token, the thought's end and the last token
+//   startedAt  and firstMs and lastMs, the time from then to its first token and to its last
+//   thoughtMs  how long it thought
 //   nLeftOut   how many of the oldest messages did not fit the context
 //   end        "stop", "limit" (the user's), "context" (it is full), "stopped" or "error"; null until then
 
 import { explain, stream } from "./api.js";
 import { add, branch } from "./chat.js";
 import { emit } from "./events.js";
-import { pickedModel, readsImages } from "./models.js";
-import { requestFields, systemPrompt } from "./settings.js";
+import { pickedModel } from "./models.js";
+import { request } from "./request.js";
 import { chats } from "./storage.js";
 
 const running = new Map(); // a chat's id to its { reply, controller }
@@ -22,12 +23,13 @@ export function ask(chat, parent, content, images) {
   if (!runningReply(chat)) answer(chat, add(chat, parent, { role: "user", content, images }));
 }
 
-/** Adds a version of the reply to this question. */
-export async function answer(chat, question, nLeftOut = chat.messages[question.parent]?.nLeftOut ?? 0) {
+/** Adds a version of the reply to this question: from its start, or on from the end of the version that is `begun`. */
+export async function answer(chat, question, { begun, nLeftOut = chat.messages[question.parent]?.nLeftOut ?? 0 } = {}) {
   if (runningReply(chat)) return;
   const history = branch(chat, question.id);
-  const blank = { role: "assistant", content: "", reasoning: "", end: null };
-  const reply = add(chat, question.id, { ...blank, model: pickedModel()?.id, nLeftOut, startedAt: Date.now() });
+  const { content = "", reasoning = "", thoughtMs = 0 } = begun ?? {};
+  const start = { role: "assistant", content, reasoning, thoughtMs, end: null };
+  const reply = add(chat, question.id, { ...start, model: pickedModel()?.id, nLeftOut, startedAt: Date.now() });
   const controller = new AbortController();
   running.set(chat.id, { reply, controller });
   chats.set(chat.id, chat);
@@ -68,35 +70,22 @@ async function writeWithinContext(reply, history, signal) {
 }
 
 async function write(reply, history, nLeftOut, signal) {
-  const body = request(history.slice(nLeftOut));
+  const body = request(history.slice(nLeftOut), reply);
   let finish;
   for await (const { choices, usage } of stream("v1/chat/completions", body, signal)) {
     const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
     const elapsed = Date.now() - reply.startedAt;
     reply.firstMs ??= elapsed;
-    if (reasoning) Object.assign(reply, { reasoning: reply.reasoning + reasoning, thoughtMs: elapsed });
-    Object.assign(reply, { content: reply.content + (content ?? ""), lastMs: elapsed, usage, nLeftOut });
+    if (reasoning) reply.thoughtMs += elapsed - (reply.lastMs ?? elapsed);
+    reply.reasoning += reasoning ?? "";
+    reply.content += content ?? "";
+    Object.assign(reply, { lastMs: elapsed, usage, nLeftOut });
     finish ??= choices[0]?.finish_reason;
     emit("reply", reply);
   }
   if (!finish) throw new Error("The stream ended early.");
   const reachedLimit = reply.usage?.completion_tokens >= body.max_tokens;
   reply.end = finish !== "length" ? "stop" : reachedLimit ? "limit" : "context";
-}
-
-function request(history) {
-  const model = pickedModel();
-  const system = systemPrompt() ? [{ role: "system", content: systemPrompt() }] : [];
-  const said = history.filter((message) => message.role === "user" || message.content);
-  const messages = [...system, ...said.map((message) => asOpenAi(message, readsImages(model)))];
-  return { ...requestFields(), model: model?.id, messages, stream: true, stream_options: { include_usage: true } };
-}
-
-function asOpenAi({ role, content, reasoning, images }, withImages) {
-  if (reasoning) return { role, content, reasoning_content: reasoning };
-  if (!withImages || !images?.length) return { role, content };
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  return { role, content: content ? [...parts, { type: "text", text: content }] : parts };
 }
 
 // What has come so far outlasts a reload. A phone may discard a hidden page without another word.
