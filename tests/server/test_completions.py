@@ -192,8 +192,8 @@ def test_text_completion_of_token_ids(front):
 
 def test_a_stop_string_that_spells_a_control_token_ends_the_text(front):
     front.ranks.script = "return x<|im_start|>other.py"
-    choice = front.openai.completions.create(model="any", prompt="A", stop="<|im_start|>", max_tokens=99).choices[0]
-    assert (choice.text, choice.finish_reason) == ("return x", "stop")
+    reply = front.http.post("/v1/completions", json={"prompt": "A", "stop": "<|im_start|>", "max_tokens": 99})
+    assert [(choice["text"], choice["finish_reason"]) for choice in reply.json()["choices"]] == [("return x", "stop")]
 
 
 def test_several_prompts_echoed_and_streamed(front):
