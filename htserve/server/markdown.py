@@ -29,7 +29,8 @@ def _coloured(code: str, language: str) -> str:
         lexer = get_lexer_by_name(language, stripnl=False, ensurenl=False)
     except ClassNotFound:
         return escapeHtml(code)
-    return highlight(code, lexer, HtmlFormatter(nowrap=True))
+    html: str = highlight(code, lexer, HtmlFormatter(nowrap=True))
+    return html
 
 
 def _highlight(code: str, language: str, _attributes: str) -> str:

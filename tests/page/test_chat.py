@@ -202,6 +202,15 @@ def test_a_full_context_has_a_note_and_ways_on(tab, front):
     expect(tab.page.locator(".left-out, .divider")).to_have_count(0)
 
 
+def test_enough_is_left_out_to_answer_though_the_oldest_turn_is_short(tab, front):
+    tab.ask(text_of(front, 30))
+    front.ranks.script = text_of(front, 2 * CONTEXT)
+    tab.ask("At length")
+    front.ranks.script = text_of(front, 100)
+    tab.ask("Next")
+    assert turns(front) == [("user", "Next")]
+
+
 def test_a_question_that_cannot_fit_is_refused_and_the_chat_goes_on(tab, front):
     tab.ask("First")
     tab.ask(text_of(front, 2 * CONTEXT))

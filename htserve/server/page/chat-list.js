@@ -47,7 +47,7 @@ byId("new-chat").addEventListener("click", () => {
   const left = currentChat()?.id;
   openNewChat();
   const isListShown = !byId("chats").hidden; // in which case the way back is plain to see
-  if (left && !isListShown) toast("The last chat is saved under Chats.", () => openChat(chats.get(left)));
+  if (left && !isListShown) toast("The last chat is saved.", () => openChat(chats.get(left)));
 });
 byId("search").addEventListener("input", draw);
 on(["open", "chats"], draw);

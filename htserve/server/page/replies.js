@@ -51,12 +51,14 @@ function save(chatId, reply) {
 }
 
 /**
- * How many messages to leave out so that half of the earlier turns that are still read go too. Halving, and not
- * dropping a turn each time, keeps the prompt's start the same for many turns, and so in the prefix cache.
+ * How many messages to leave out, in whole turns, so that half of the text before the last question goes. Halving, and
+ * not dropping a turn each time, leaves room to answer and keeps the prompt's start in the prefix cache for many turns.
  */
 export function withLessHistory(history, nLeftOut) {
-  const nEarlierTurns = (history.length - 1 - nLeftOut) / 2;
-  return nLeftOut + 2 * Math.ceil(nEarlierTurns / 2);
+  const lengthFrom = (place) => history.slice(place, -1).reduce((sum, { content }) => sum + content.length + 1, 0);
+  const half = lengthFrom(nLeftOut) / 2;
+  while (lengthFrom(nLeftOut) > half) nLeftOut += 2;
+  return nLeftOut;
 }
 
 async function writeWithinContext(reply, history, signal) {
