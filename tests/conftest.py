@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -19,6 +20,17 @@ def has_card():
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tier too")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """torch, transformers and the clients leave a million objects, which every full garbage collection would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -167,6 +167,7 @@ def test_every_rank_follows_the_first_ranks_router(tmp_path, gpu, on_kernels):
     assert_all_match(outputs(contexts, MixtureOfExperts), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "joined", "kv_dtype"), [("sm_86", False, "f16"), ("sm_120", True, "q8_0"), ("sm_89", False, "q4_0")]
 )

@@ -6,6 +6,7 @@ from tests.builders import models
 from tests.builders.seeded import prompt_of
 from tests.driving import Driver
 from tests.models.logprobs import KERNELS, TWINS, reply_error
+from tests.tiers import slow_except
 
 
 @pytest.mark.parametrize("name", models.DENSE)
@@ -16,7 +17,9 @@ def test_twins_match_transformers(tmp_path, name):
     assert len(reply.logprobs) == 8 and reply_error(model, prompt, reply) < TWINS
 
 
-@pytest.mark.parametrize("name", ["llama-linear", "mistral3", "qwen2", "qwen3", "qwen35"])
+@pytest.mark.parametrize(
+    "name", slow_except(["llama-linear", "mistral3", "qwen2", "qwen3", "qwen35"], "mistral3", "qwen2", "qwen35")
+)
 def test_kernels_match_transformers(tmp_path, gpu, name):
     """The long prompt goes through cuBLAS, and the short ones share a pass of the fixed-order kernel."""
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[name])

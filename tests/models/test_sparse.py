@@ -11,6 +11,7 @@ from tests.driving import Driver, plan_for
 from tests.models.logprobs import KERNELS, TWINS, reply_error
 from tests.models.sparse import same_experts
 from tests.models.spy import RouterLog
+from tests.tiers import slow_except
 
 Q8_LATENTS = 0.1
 TOLERANCES = [TWINS, KERNELS, Q8_LATENTS]
@@ -34,7 +35,12 @@ def test_twins_match_transformers(tmp_path, routers, name):
     assert_reply_matches(model, routers, next_turn, reply, TWINS)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3moe", "qwen35moe", "deepseek-v3", "deepseek-v2-lite"])
+@pytest.mark.parametrize(
+    "name",
+    slow_except(
+        ["mixtral", "qwen3moe", "qwen35moe", "deepseek-v3", "deepseek-v2-lite"], "mixtral", "qwen35moe", "deepseek-v3"
+    ),
+)
 def test_kernels_match_transformers(tmp_path, gpu, routers, name):
     """The long prompt's activations are row-major, and the short ones share a pass of tiled ones."""
     config = {"num_hidden_layers": 2} if name != "qwen35moe" else {}
@@ -112,7 +118,7 @@ def test_8_bit_latents_stay_close(tmp_path, routers):
     assert_reply_matches(model, routers, prompt_of(100), reply, Q8_LATENTS)
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "deepseek-v3"])
+@pytest.mark.parametrize("name", slow_except(["qwen35moe", "deepseek-v3"], "qwen35moe"))
 def test_kernels_give_the_same_bits_with_drafts_and_neighbours(tmp_path, gpu, name):
     """A bias on two tokens gets drafts accepted, which a random model's seldom are."""
     models.build(path=tmp_path / "model.gguf", **models.CASES[name], config={} if "qwen" in name else REAL_LATENT)

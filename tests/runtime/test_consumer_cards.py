@@ -13,11 +13,11 @@ from tests.driving import plan_for
 from tests.emulator import CompilingGpu
 from tests.tiers import slow_except
 
+SETTINGS = [(QWEN_27B, "f16", "mtp"), (QWEN_27B, "q8_0", "ngram"), (QWEN_27B, "q4_0", "mtp")]
+
 
 @pytest.mark.parametrize("arch", slow_except(["sm_86", "sm_89", "sm_120"], "sm_86"))
-@pytest.mark.parametrize(
-    ("shape", "kv_dtype", "drafter"), [(QWEN_27B, "f16", "mtp"), (QWEN_27B, "q8_0", "ngram"), (QWEN_27B, "q4_0", "mtp")]
-)
+@pytest.mark.parametrize(("shape", "kv_dtype", "drafter"), slow_except(SETTINGS, SETTINGS[0]))
 def test_a_step_compiles_and_launches(tmp_path, arch, shape, kv_dtype, drafter):
     path, gpu = build_header(tmp_path / "model.gguf", shape, n_layers=4, n_vocab=1024), CompilingGpu(arch)
     plan = plan_for(path, gpu, kv_cache_dtype=kv_dtype, speculative_algorithm=drafter, speculative_num_steps=7)

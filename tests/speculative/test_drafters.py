@@ -12,7 +12,9 @@ from tests.builders.seeded import prompt_of
 from tests.builders.synthetic import build_quick
 from tests.driving import Driver
 from tests.layers.contexts import context_pair
+from tests.tiers import slow_except
 
+DRAFTERS = [("mtp", 3), ("mtp", 7), ("ngram", 4), ("auto", None)]
 SAMPLINGS = [
     {},
     {"temperature": 0.8, "seed": 1, "top_k": 20, "top_p": 0.9},
@@ -35,15 +37,20 @@ def replies(driver, n_tokens, together):
     return [reply.tokens for _, reply in sorted((got | driver.finish()).items())]
 
 
-@pytest.mark.parametrize(("algorithm", "depth"), [("mtp", 3), ("mtp", 7), ("ngram", 4), ("auto", None)])
-def test_twins_give_the_same_tokens_with_drafts(quick, algorithm, depth):
-    plain = replies(Driver(quick), 80, together=False)
+@pytest.fixture(scope="module")
+def plain(quick):
+    return replies(Driver(quick), 80, together=False)
+
+
+@pytest.mark.parametrize(("algorithm", "depth"), slow_except(DRAFTERS, ("mtp", 3), ("ngram", 4)))
+def test_twins_give_the_same_tokens_with_drafts(quick, plain, algorithm, depth):
     for together in False, True:
         driver = Driver(quick, speculative_algorithm=algorithm, speculative_num_steps=depth)
         assert replies(driver, 80, together) == plain
         assert 0 < driver.scheduler.load.accepted < driver.scheduler.load.drafted
 
 
+@pytest.mark.slow
 def test_kernels_give_the_same_tokens_with_drafts(quick, gpu):
     n_tokens = 200 if gpu.device.type == "cuda" else 12
     plain = replies(Driver(quick, gpu), n_tokens, together=False)

@@ -221,6 +221,7 @@ def test_a_grammar_beyond_the_limits_is_refused(chat, text, words):
         chat("xml").constrain(Grammar(text))
 
 
+@pytest.mark.slow
 def test_what_would_hold_a_rank_up_is_stopped_and_the_next_grammar_is_tried(chat, allows):
     for tools in (), (WEATHER,):
         with pytest.raises(UserError, match="seconds to compile"):
