@@ -107,6 +107,14 @@ class Notice(Message, frozen=True):
     text: str
 
 
+class Fetched(Message, frozen=True):
+    """What a rank's steps have drawn from offloaded weights."""
+
+    n_chosen: int = 0  # experts, by decoded tokens
+    n_missed: int = 0
+    n_bytes: int = 0  # of experts and streamed sublayers
+
+
 class Failed(Message, frozen=True):
     """A rank's last words."""
 
@@ -212,15 +220,29 @@ class ListTiles(Message, frozen=True):
 Change = Admit | MapPages | CopyPage | CopySlot | ListTiles
 
 
+class SaveState(Struct, frozen=True):
+    """Puts a request's state, as it is after `length` tokens, into a slot. That may be in the middle of a chunk."""
+
+    length: int
+    slot: int
+
+
 class Chunk(Struct, frozen=True):
     req_index: int
     start: int
     stop: int
     samples: bool  # it reaches the end of the admitted tokens, so the first new token is drawn
+    saves: list[SaveState] = []  # by length; no two of a step have one slot
 
 
 class Prefill(Message, frozen=True):
+    """With `earlier` chunks of its one request, it has the effect of a step for each, and one for `chunks`.
+
+    But all go through each layer before the next, so offloaded weights cross the link once for them all.
+    """
+
     chunks: list[Chunk]
+    earlier: list[Chunk] = []
 
 
 class Decode(Message, frozen=True):
@@ -236,11 +258,10 @@ class Decode(Message, frozen=True):
 
 
 class Step(Message, frozen=True):
-    """Ranks run steps in order, and within one: `setup` in order, the pass, then `saves`."""
+    """Ranks run steps in order, and within one: `setup` in order, then the pass."""
 
     setup: list[Change]
     work: Prefill | Decode
-    saves: list[CopySlot] = []
 
 
 class SeqOutput(Struct, frozen=True):
@@ -257,3 +278,4 @@ class StepResult(Struct, frozen=True):
     outputs: list[SeqOutput]  # one for each decoded request and each chunk that samples
     seconds: float  # the device's time in this step
     stalled_seconds: float  # the device's time between the previous step and this one
+    miss_seconds: float = 0.0  # of `seconds`, for fetching the experts that decoding missed

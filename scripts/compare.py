@@ -1,15 +1,18 @@
 #!/usr/bin/env python3
 """Run htserve and llama.cpp's server one after the other on the same card and file, and print the table.
 
-    compare.py MODEL --llama-server PATH [--rows plain,drafts]
+    compare.py MODEL --llama-server PATH [--rows plain,drafts] [--free-gib 11 --llama-flags '...']
 
 Every row is the best of the settings tried for that server. The share of the card's measured read bandwidth is the
 weights that one token needs, times tokens a second. Drafts and batches read them once for several tokens, and so can
 pass 100%.
+
+With --free-gib, the rest of the card's memory is held meanwhile. The card keeps its speed and its link.
 """
 
 import argparse
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -20,6 +23,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import numpy as np
 
 from htserve.checkpoint import open_checkpoint
 from htserve.cli.bench import CASES, WARM_UP, measure
@@ -32,16 +36,24 @@ ROWS = {  # name: its case, and its label in the table
     "at-30k": ("decode-at-30k", "`decode-at-30k`, MTP"),
     "batch": ("decode-8", "`decode-8`"),
     "prefill": ("prefill-4k", "`prefill-4k`"),
+    "turn": ("prefill-200", "`prefill-200`"),
 }
 LLAMA_FLAGS = "-ngl 999 -fa on -c 49152 -b 2048 -ub 2048 --cache-ram 0 -bs"
 DRAFTED = ["drafts", "sampled", "at-30k"]
 N_REPEATS = 3  # the servers round differently, so their replies part, and with them their luck with drafts
 READ_CEILING = """
-import torch
+import sys, torch
 x = torch.rand(1 << 30, device="cuda")
 start, end = torch.cuda.Event(True), torch.cuda.Event(True)
 x.sum(), start.record(), [x.sum() for _ in range(10)], end.record(), end.synchronize()
-print(10 * x.nbytes / start.elapsed_time(end) * 1e3, torch.cuda.get_device_name())
+print(10 * x.nbytes / start.elapsed_time(end) * 1e3, torch.cuda.get_device_name(), flush=True)
+if len(sys.argv) > 1:
+    del x
+    torch.cuda.empty_cache()
+    n_bytes = torch.cuda.mem_get_info()[0] - int(float(sys.argv[1]) * 2**30)
+    ballast = torch.empty(n_bytes, dtype=torch.uint8, device="cuda")
+    print(flush=True)
+    sys.stdin.read()
 """
 
 
@@ -64,6 +76,25 @@ def running(command: list[str]) -> Iterator[Client]:
             server.terminate()
 
 
+@contextmanager
+def card(free_gib: float | None) -> Iterator[tuple[float, str]]:
+    """Its read bandwidth and its name."""
+    command = [sys.executable, "-c", READ_CEILING, *([str(free_gib)] if free_gib else [])]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        ceiling, name = holder.stdout.readline().strip().split(" ", 1)
+        holder.stdout.readline()  # the ballast is taken, or the process has ended
+        yield float(ceiling), name
+
+
+def offload_counters(client: Client) -> np.ndarray:
+    """Experts chosen, those missed, and bytes fetched. llama.cpp has none."""
+    text = httpx.get(f"{client.url}/metrics").text
+    names = "expert_lookups", "expert_misses", "offload_fetched_bytes"
+    return np.array(
+        [sum(map(float, re.findall(rf"^htserve_{name}_total (\S+)", text, re.MULTILINE))) for name in names]
+    )
+
+
 def is_healthy(url: str) -> bool:
     try:
         return httpx.get(f"{url}/health").is_success
@@ -80,9 +111,18 @@ def best_speeds(command: list[str], settings: dict[str, list[str]], rows: list[s
                 measure(client, WARM_UP)
                 for row in wanted:
                     case = CASES[ROWS[row][0]]._replace(n_repeats=N_REPEATS)
+                    before, start = offload_counters(client), time.monotonic()
                     speed = measure(client, case, random.Random(row))  # both get the same prompts
                     best[row] = max(best[row], speed.decode or speed.prefill)
                     print(f"{row} {speed.decode or speed.prefill:.1f} with {flags!r}", file=sys.stderr)
+                    n_chosen, n_missed, n_bytes = offload_counters(client) - before
+                    if n_bytes:
+                        each, rate = (
+                            n_bytes / N_REPEATS / case.n_clients / 1e6,
+                            n_bytes / (time.monotonic() - start) / 1e9,
+                        )
+                        hits = f"; {n_missed:,.0f} misses, {1 - n_missed / n_chosen:.1%} hits" if n_chosen else ""
+                        print(f"    fetched {each:,.0f} MB a request at {rate:.1f} GB/s{hits}", file=sys.stderr)
     return best
 
 
@@ -105,22 +145,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--llama-server", required=True)
-    parser.add_argument("--rows", type=lambda text: text.split(","), default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("--rows", type=lambda text: text.split(","), default=list(ROWS)[:-1], help=", ".join(ROWS))
     parser.add_argument("--llama-drafts", default="3,5,7", help="the draft lengths to try for llama.cpp")
+    parser.add_argument("--llama-flags", default=LLAMA_FLAGS, help="default: %(default)s")
+    parser.add_argument("--llama-draft-flags", default="", help="further ones for when it drafts")
+    parser.add_argument("--free-gib", type=float, help="leave only so much of the card free")
     args = parser.parse_args()
 
-    ceiling, card = subprocess.check_output([sys.executable, "-c", READ_CEILING], text=True).strip().split(" ", 1)
-    token_share = bytes_per_token(args.model) / float(ceiling)
-    settings = {"--speculative-algorithm none": ["plain"], "": [*DRAFTED, "batch", "prefill"]}
-    ours = best_speeds([sys.executable, "-m", "htserve", "serve", str(args.model)], settings, args.rows)
-    settings = {"-np 1": ["plain"], "-np 8 -kvu": ["batch", "prefill"]}
-    settings |= {f"-np 1 --spec-type draft-mtp --spec-draft-n-max {n}": DRAFTED for n in args.llama_drafts.split(",")}
-    theirs = best_speeds([args.llama_server, "-m", str(args.model), *LLAMA_FLAGS.split()], settings, args.rows)
+    prefills = ["prefill", "turn"]
+    our_settings = {"--speculative-algorithm none": ["plain"], "": [*DRAFTED, "batch", *prefills]}
+    their_settings = {"-np 1": ["plain"], "-np 8 -kvu": ["batch", *prefills]}
+    if args.free_gib:  # eight requests' states would not fit
+        their_settings = {"-np 1": ["plain", *prefills]}
+    for n in args.llama_drafts.split(","):
+        their_settings[f"-np 1 --spec-type draft-mtp --spec-draft-n-max {n} {args.llama_draft_flags}"] = DRAFTED
+    with card(args.free_gib) as (ceiling, name):
+        ours = best_speeds([sys.executable, "-m", "htserve", "serve", str(args.model)], our_settings, args.rows)
+        command = [args.llama_server, "-m", str(args.model), *args.llama_flags.split()]
+        theirs = best_speeds(command, their_settings, args.rows)
 
-    print(f"{args.model.name} on an {card}, which reads {float(ceiling) / 1e9:,.0f} GB/s\n")
+    token_share = bytes_per_token(args.model) / ceiling
+    print(f"{args.model.name} on an {name}, which reads {ceiling / 1e9:,.0f} GB/s\n")
     print("| Case | llama.cpp, tok/s | htserve, tok/s | Ratio |\n|---|---|---|---|")
     for row in args.rows:
-        cells = [f"{s[row]:,.0f}" + f" ({s[row] * token_share:.0%})" * (row != "prefill") for s in (theirs, ours)]
+        cells = [
+            f"{s[row]:,.0f}" + f" ({s[row] * token_share:.0%})" * ROWS[row][0].startswith("decode")
+            for s in (theirs, ours)
+        ]
         print(f"| {ROWS[row][1]} | {cells[0]} | {cells[1]} | {ours[row] / theirs[row]:.2f} |")
 
 

@@ -34,7 +34,7 @@ def perplexity(checkpoint: Checkpoint, windows: list[list[int]], gpu: Gpu | None
     memory = Memory(plan, plan.ranks[0], gpu)
     ctx = memory.context(Communicator.solo())
     model, requests, logprobs = Model(ctx, Communicator.solo()), ctx.requests, []
-    load_weights(checkpoint, ctx.rank.layout, memory.weights.tensor, gpu, lambda fraction: None)
+    load_weights(checkpoint, ctx.rank.layout, memory.buffer, gpu, lambda fraction: None)
     ctx.weights.calibrate()
     requests.map_pages(MapPages(0, 0, list(range(WINDOW // plan.page_tokens))))
     for tokens in windows:

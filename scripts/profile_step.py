@@ -37,7 +37,7 @@ def start(model: Path, options: Options):
     memory, grammars = Memory(plan, plan.ranks[0], gpu), MaskFactory(checkpoint)
     ctx = memory.context(Communicator.solo())
     runner = Runner(ctx, Communicator.solo(), grammars)
-    load_weights(checkpoint, ctx.rank.layout, memory.weights.tensor, gpu, lambda fraction: None)
+    load_weights(checkpoint, ctx.rank.layout, memory.buffer, gpu, lambda fraction: None)
     ctx.weights.calibrate()
     gpu.finish()
     runner.capture()
@@ -57,9 +57,16 @@ def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
         tokens = np.random.default_rng(req_index).integers(256, 4000, length).tolist()
         pages = MapPages(req_index, 0, list(range(req_index * n_pages, (req_index + 1) * n_pages)))
         setup = [Admit(req_index, req_index, tokens, length, 0, limit, sampling, [], None), pages]
-        borders = [*range(0, length - n_new, plan.chunk_tokens), length - n_new, length]
-        for first, stop in itertools.pairwise(borders):
-            prefills.append(Step([] if first else setup, Prefill([Chunk(req_index, first, stop, stop == length)])))
+        borders = [
+            *range(0, length - n_new, plan.chunk_tokens),
+            *range(length - n_new, length, plan.chunk_tokens),
+            length,
+        ]
+        chunks = [Chunk(req_index, first, stop, stop == length) for first, stop in itertools.pairwise(borders)]
+        n_last = -(-n_new // plan.chunk_tokens)  # the new tokens go in one pass
+        passes = [Prefill([chunk]) for chunk in chunks[:-n_last]]
+        passes.append(Prefill(chunks[-1:], chunks[-n_last:-1]))
+        prefills += [Step([] if index else setup, work) for index, work in enumerate(passes)]
     if kind == "prefill":
         return prefills[:-1], prefills[-1]
     prefills[-1].setup.append(ListTiles(list(range(plan.n_shortlist_tiles))))
@@ -103,6 +110,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--rank-tp-ratio", type=lambda text: tuple(map(float, text.split(","))))
     parser.add_argument("--kv-cache-dtype", default="f16")
+    parser.add_argument("--max-total-tokens", type=int, default=49152)
+    parser.add_argument("--speculative-algorithm", default="auto")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--kernels", type=int, default=12, help="how many to list for each case")
     args = parser.parse_args()
@@ -110,8 +119,9 @@ def main() -> None:
         rank_tp_ratio=args.rank_tp_ratio,
         rank_gpu_id=("0",) * len(args.rank_tp_ratio or [1]),
         kv_cache_dtype=args.kv_cache_dtype,
-        context_length=32768,
-        max_total_tokens=49152,
+        context_length=min(32768, args.max_total_tokens),
+        speculative_algorithm=args.speculative_algorithm,
+        max_total_tokens=args.max_total_tokens,
     )
     plan, runner = start(args.model, options)
     print(torch.cuda.get_device_name())

@@ -36,13 +36,13 @@ def plan_for(path, gpu=None, changes=None, **options):
 
 def load_context(path, plan, gpu=None, rank=0):
     memory = Memory(plan, plan.ranks[rank], gpu)
-    load_weights(open_checkpoint(path), plan.ranks[rank].layout, memory.weights.tensor, gpu, lambda fraction: None)
+    load_weights(open_checkpoint(path), plan.ranks[rank].layout, memory.buffer, gpu, lambda fraction: None)
     return memory.context(Communicator.solo())
 
 
 class Driver:
-    def __init__(self, path, gpu=None, changes=None, **options):
-        self.plan = plan_for(path, gpu, changes, **options)
+    def __init__(self, path, gpu=None, changes=None, plan=None, **options):
+        self.plan = plan or plan_for(path, gpu, changes, **options)
         self.ctx = load_context(path, self.plan, gpu)
         self.runner = Runner(self.ctx, Communicator.solo(), MaskFactory(open_checkpoint(path)))
         if gpu and gpu.device.type == "cuda":

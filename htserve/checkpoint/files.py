@@ -1,6 +1,7 @@
 """One model out of its files: the parts of a split file, and the sidecar that may hold its MTP layer."""
 
 import mmap
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
@@ -49,6 +50,14 @@ class Checkpoint:
         tensor = self.tensors[name]
         flat = self._bytes(tensor.file, tensor.offset, tensor.n_bytes)
         return flat.reshape(*tensor.shape[:-1], row_bytes(tensor.type, tensor.shape[-1]))
+
+    def evict(self, names: Iterable[str]) -> None:
+        """Drops tensors that `data` has given from the page cache."""
+        for tensor in map(self.tensors.__getitem__, names):
+            start = tensor.offset // mmap.PAGESIZE * mmap.PAGESIZE
+            self._maps[tensor.file].madvise(mmap.MADV_DONTNEED, start, tensor.offset + tensor.n_bytes - start)
+            with tensor.file.open("rb") as file:
+                os.posix_fadvise(file.fileno(), tensor.offset, tensor.n_bytes, os.POSIX_FADV_DONTNEED)
 
     def _bytes(self, file: Path, offset: int, n_bytes: int) -> "NDArray[np.uint8]":
         import numpy as np

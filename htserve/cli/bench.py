@@ -34,6 +34,7 @@ CASES = {
     "decode-sampled": Case(128, 256, temperature=0.7),
     "decode-8": Case(128, 256, n_clients=8, n_repeats=2),
     "prefill-4k": Case(4096, 1),
+    "prefill-200": Case(200, 1),
     "decode-at-30k": Case(30_000, 256, n_repeats=1),
 }
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
@@ -72,6 +73,7 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--max-total-tokens", type=_count, metavar="N", help="the tokens that the KV cache holds for all requests")
     add("--max-running-requests", type=_count, metavar="N", help="how many run at once; others wait")
     add("--kv-cache-dtype", choices=KV_FORMATS, help="q8_0 fits 1.9 times the tokens, q4_0 3.6 times (default: f16)")
+    add("--cpu-offload-gb", type=_gib_or_auto, metavar="GIB", help="the most RAM for weights; 0 forbids offloading")
     add("--gguf-kernels", choices=["htserve", "sgl"], help="whose matmul kernels to use (default: htserve)")
 
     add = parser.add_argument_group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.").add_argument
@@ -138,6 +140,10 @@ def _positive(text: str) -> float:
     if not 0 < number < math.inf:
         raise ArgumentTypeError(f"{text!r} is not a positive number")
     return number
+
+
+def _gib_or_auto(text: str) -> float | str:
+    return text if text == "auto" else 0.0 if re.fullmatch(r"0+(\.0*)?", text) else _positive(text)
 
 
 def _ratio(text: str) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """A plan as people read it, and as `htserve plan --json` gives it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,27 +9,27 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from htserve.planning.figures import GIB
+from htserve.planning.figures import FRONT_RAM_BYTES, GIB, RANK_RAM_BYTES
 from htserve.planning.plan import Plan, RankPlan
 
 
 def print_plan(plan: Plan, console: Console) -> None:
     table = Table("Memory, GiB", box=None, pad_edge=False, header_style="dim")
-    for title in ("weights", "workspace", "passes", "states", "KV", "reserve", "total"):
+    columns = [_sizes(rank, plan.offloads) for rank in plan.ranks]
+    for title in columns[0]:
         table.add_column(title, justify="right")
-    for rank in plan.ranks:
-        budget = rank.budget
-        passes = budget.activations + budget.graphs + budget.tables
-        sizes = (budget.weights, budget.workspace, passes, budget.states, budget.kv, budget.reserve, budget.total)
-        table.add_row(Text(_place(rank)), *(f"{n_bytes / GIB:.2f}" for n_bytes in sizes))
+    for rank, sizes in zip(plan.ranks, columns, strict=True):
+        table.add_row(Text(_place(rank)), *(f"{n_bytes / GIB:.2f}" for n_bytes in sizes.values()))
 
     lines = [
         f"Context {plan.context_length:,} tokens, {plan.n_pages * plan.page_tokens:,} in all ({plan.kv_dtype}); "
         f"{plan.max_running} request{'s' * (plan.max_running > 1)} at once; {_drafting(plan)}"
     ]
+    if plan.offloads:
+        lines += _offloading(plan)
     if plan.estimate:
         lines.append(
-            f"Estimated, not measured: {plan.estimate.decode:,.0f} tok/s decoding without drafts, "
+            f"Estimated, not measured: {float(f'{plan.estimate.decode:.3g}'):,g} tok/s decoding without drafts, "
             f"{round(plan.estimate.prefill, -2):,.0f} tok/s prefill"
         )
     title = f"{Path(plan.files[0]).name}: {plan.target.architecture}, {plan.target.n_layers} layers{_split(plan)}"
@@ -64,7 +65,43 @@ def _rank_json(rank: RankPlan) -> dict[str, Any]:
         "card": card and {"index": card.index, "uuid": card.uuid, "name": card.name, "free_bytes": card.free_bytes},
         "n_layers": len(rank.layers_of("target")),
         "bytes": asdict(rank.budget),
+        "host_bytes": rank.offload.host_bytes,
     }
+
+
+def _sizes(rank: RankPlan, offloads: bool) -> dict[str, int]:
+    budget = rank.budget
+    sizes = {"weights": budget.weights, "cache": budget.expert_cache + budget.stream_buffers}
+    if not offloads:
+        del sizes["cache"]
+    return sizes | {
+        "workspace": budget.workspace,
+        "passes": budget.activations + budget.graphs + budget.tables,
+        "states": budget.states,
+        "KV": budget.kv,
+        "reserve": budget.reserve,
+        "total": budget.total,
+    }
+
+
+def _offloading(plan: Plan) -> Iterator[str]:
+    for rank in plan.ranks:
+        offload, card = rank.offload, rank.card
+        if not (offload.host and card):
+            continue
+        cache, streaming, parts = offload.expert_cache, offload.streaming, []
+        if offload.host_bytes > cache.host_bytes + streaming.host_bytes:
+            parts.append("the embedding")
+        if cache.blocks:
+            parts.append(f"the experts of {len(cache.blocks)} layers, {cache.n_bytes / cache.host_bytes:.0%} cached")
+        if streaming.sublayers:
+            parts.append(f"{len(streaming.sublayers)} sublayers, copied at every step")
+        yield f"In RAM for card {card.index}: {offload.host_bytes / GIB:.1f} GiB ({'; '.join(parts)})"
+        if n_bytes := cache.token_bytes + streaming.host_bytes:
+            link = f"{card.link / 1e9:.3g} GB/s ({'measured' if card.link_measured else 'assumed'})"
+            yield f"About {n_bytes / 1e6:,.0f} MB a token cross its link of {link}"
+    pinned = sum(rank.offload.host_bytes for rank in plan.ranks)
+    yield f"Needs {(pinned + FRONT_RAM_BYTES + len(plan.ranks) * RANK_RAM_BYTES) / GIB:.1f} GiB of free RAM"
 
 
 def _place(rank: RankPlan) -> str:

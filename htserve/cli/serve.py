@@ -18,6 +18,8 @@ from htserve.cli.plan_view import plan_json, print_plan
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
 from htserve.planning import Options, find_cards, make_plan, parse_cards
+from htserve.planning.host import available_host_bytes
+from htserve.planning.link import with_measured_link
 from htserve.planning.plan import Plan, Sharing
 
 BACKLOG = 1024
@@ -83,7 +85,13 @@ def _planned(flags: Namespace, template: str | None, cards: str | None = None) -
 
     def plan_for(checkpoint: Checkpoint, parked: Sequence[Sharing] = ()) -> Plan:
         found = [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
-        return make_plan(checkpoint, found, options, parked)
+        if cards:  # another machine's, whose RAM is taken to be enough
+            return make_plan(checkpoint, found, options, parked)
+        planned = make_plan(checkpoint, found, options, parked, ram_bytes=available_host_bytes())
+        if planned.offloads:  # only then does a link matter enough to be measured
+            measured = [with_measured_link(card) for card in found]
+            planned = make_plan(checkpoint, measured, options, parked, ram_bytes=available_host_bytes())
+        return planned
 
     def before_download(checkpoint: Checkpoint) -> None:
         plan_for(checkpoint)

@@ -98,12 +98,7 @@ class CardMemory:
         weakref.finalize(self, _free, self._address, self._n_bytes, device).atexit = False
         self._mapped = False
         self.map()
-        self.__cuda_array_interface__ = {
-            "shape": (n_bytes,),
-            "typestr": "|u1",
-            "data": (self._address, False),
-            "version": 2,
-        }
+        self.__cuda_array_interface__ = array_interface(self._address, n_bytes)
 
     def map(self) -> None:
         if self._mapped:
@@ -126,6 +121,10 @@ class CardMemory:
         torch.cuda.synchronize(self._device)
         checked(driver.cuMemUnmap(self._address, self._n_bytes))
         self._mapped = False
+
+
+def array_interface(address: int, n_bytes: int) -> dict[str, object]:
+    return {"shape": (n_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
 
 
 def _free(address: int, n_bytes: int, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from htserve.cuda import Gpu
 from htserve.distributed.backend import BackendCommunicator
 from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES, CardCommunicator
 from htserve.distributed.communicator import Communicator
-from htserve.distributed.exchange import Exchange, SharedMemory, shared_bytes
+from htserve.distributed.exchange import DEADLINE_SECONDS, Exchange, SharedMemory, shared_bytes
 from htserve.errors import UserError
 from htserve.planning.plan import Plan
 
@@ -40,7 +40,8 @@ def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None) -> Communicato
     )
     group: Communicator = backend
     if gpu:
-        group = CardCommunicator(Exchange(rank, size, SharedMemory(_map_together(backend), gpu), gpu), backend)
+        memory, deadline = SharedMemory(_map_together(backend), gpu), DEADLINE_SECONDS + plan.link_allowance
+        group = CardCommunicator(Exchange(rank, size, memory, gpu, deadline), backend)
         gpu.finish()
     check_link(group, device, plan.pipeline_parallel)
     return group

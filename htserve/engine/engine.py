@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import logging
+import operator
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from zmq import ZMQError
 
 from htserve.engine.generation import Generation, QueueFull, Unavailable
@@ -19,7 +20,20 @@ from htserve.engine.prognosis import Prognosis
 from htserve.engine.ranks import Ranks
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
-from htserve.messages import Action, Arrivals, Cancel, Control, Done, Load, Loading, Notice, Progress, Ready, Submit
+from htserve.messages import (
+    Action,
+    Arrivals,
+    Cancel,
+    Control,
+    Done,
+    Fetched,
+    Load,
+    Loading,
+    Notice,
+    Progress,
+    Ready,
+    Submit,
+)
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import ToFront
 
@@ -43,6 +57,7 @@ class Engine:
         self.boot: Literal["cold", "restored"] | None = None
         self.loading: dict[int, Loading] = {}  # each rank's latest report
         self.load = Load()
+        self.fetched = Fetched()  # by all ranks, since the server started
 
         store = Store(hibernate_dir) if hibernate_dir else None
         self._model = PinnedModel(plan, store)
@@ -327,6 +342,8 @@ class Engine:
                 self.state, self.boot, self._resting = "ready", message.boot, False
                 self._ready_at = self._active_at = time.monotonic()
                 self._settled.set()
+            case Fetched():
+                self.fetched = Fetched(*map(operator.add, astuple(self.fetched), astuple(message)))
             case Notice():
                 log.info("%s", message.text)
 

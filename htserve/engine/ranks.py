@@ -34,6 +34,7 @@ log = logging.getLogger("htserve")
 
 class Ranks:
     def __init__(self, plan: Plan, hibernate_dir: Path | None) -> None:
+        self._stall_seconds = STALL_SECONDS + plan.link_allowance
         """Raises `OSError` or `ZMQError` if the system refuses, and then leaves nothing behind."""
         self._plan = plan
         fits = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_DIR_BYTES
@@ -115,10 +116,10 @@ class Ranks:
                 if self._silences[rank] > max_silence:
                     return f"Rank {rank} stalled: it has not answered for {max_silence:.0f} s."
             self._since_progress = self._since_progress + TICK_SECONDS if has_work() else 0.0
-            if self._since_progress > STALL_SECONDS:
+            if self._since_progress > self._stall_seconds:
                 if self._plan.device == "cuda":
-                    return f"The GPU stalled: it has finished no step for {STALL_SECONDS:.0f} s."
-                return f"The ranks stalled: none has computed anything for {STALL_SECONDS:.0f} s."
+                    return f"The GPU stalled: it has finished no step for {self._stall_seconds:.0f} s."
+                return f"The ranks stalled: none has computed anything for {self._stall_seconds:.0f} s."
 
     def _death(self) -> str | None:
         for rank, process in enumerate(self._processes):

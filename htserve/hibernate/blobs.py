@@ -3,44 +3,35 @@
 import functools
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from torch import Tensor
 
+from htserve.cuda.segments import Segments
 from htserve.cuda.staging import Bytes, StagingRing, Transfer
 from htserve.hibernate.hashing import CHUNK_BYTES, chunk_hash, joined
 from htserve.hibernate.manifest import Blob, Damaged
 
 
-class Rows(NamedTuple):
-    """These rows of a uint8 matrix, as if they lay back to back."""
+def write_blob(source: Segments, name: str, file: BinaryIO) -> Blob:
+    hashes: dict[int, bytes] = {}
 
-    pool: Tensor
-    ids: Sequence[int]
+    def fetch(start: int, staged: Tensor) -> None:
+        for piece, place in _beside(source, start, staged):
+            place.copy_(piece, non_blocking=True)
 
-    def write(self, name: str, file: BinaryIO) -> Blob:
-        n_bytes = len(self.ids) * self.pool.shape[1]
-        hashes: dict[int, bytes] = {}
+    def store(start: int, staged: Bytes) -> None:
+        hashes[start] = chunk_hash(staged)
+        written = 0
+        while written < len(staged):
+            written += os.pwritev(file.fileno(), [staged[written:].data], start + written)
 
-        def store(start: int, staged: Bytes) -> None:
-            hashes[start] = chunk_hash(staged)
-            written = 0
-            while written < len(staged):
-                written += os.pwritev(file.fileno(), [staged[written:].data], start + written)
-
-        StagingRing(self.pool.device, CHUNK_BYTES).download(
-            Transfer(size, functools.partial(store, start), functools.partial(self._fetch, start))
-            for start, size in _chunks(n_bytes)
-        )
-        return Blob(name, n_bytes, joined(hashes[start] for start in sorted(hashes)))
-
-    def _fetch(self, start: int, staged: Tensor) -> None:
-        while len(staged):
-            row, column = divmod(start, self.pool.shape[1])
-            piece = self.pool[self.ids[row], column : column + len(staged)]
-            staged[: len(piece)].copy_(piece, non_blocking=True)
-            start, staged = start + len(piece), staged[len(piece) :]
+    StagingRing(source.device, CHUNK_BYTES).download(
+        Transfer(size, functools.partial(store, start), functools.partial(fetch, start))
+        for start, size in _chunks(len(source))
+    )
+    return Blob(name, len(source), joined(hashes[start] for start in sorted(hashes)))
 
 
 class OpenBlob(NamedTuple):
@@ -49,18 +40,25 @@ class OpenBlob(NamedTuple):
     blob: Blob
     file: BinaryIO
 
-    def read(self, target: Tensor, progress: Callable[[float], None] = lambda fraction: None) -> None:
-        """Fills a flat uint8 tensor with its first bytes, and verifies all of them. Raises `Damaged`."""
+    def read(
+        self, target: Segments, progress: Callable[[float], None] = lambda fraction: None, evict: bool = False
+    ) -> None:
+        """Fills `target` with its first bytes, and verifies all of them. Raises `Damaged`.
+
+        With `evict`, it leaves nothing of itself in the page cache.
+        """
         name, n_bytes = self.blob.name, self.blob.n_bytes
         hashes: dict[int, bytes] = {}
 
         def load(start: int, staged: Bytes) -> None:
             os.preadv(self.file.fileno(), [staged.data], start)
+            if evict:
+                os.posix_fadvise(self.file.fileno(), start, len(staged), os.POSIX_FADV_DONTNEED)
             hashes[start] = chunk_hash(staged)
 
         def send(start: int, staged: Tensor) -> None:
-            wanted = target[start : start + len(staged)]
-            wanted.copy_(staged[: len(wanted)], non_blocking=True)
+            for piece, place in _beside(target, start, staged):
+                piece.copy_(place, non_blocking=True)
             progress(start / n_bytes)
 
         try:
@@ -79,6 +77,13 @@ class OpenBlob(NamedTuple):
         self.file.seek(0)
         shutil.copyfileobj(self.file, file, CHUNK_BYTES)
         return Blob(name, self.blob.n_bytes, self.blob.hash)
+
+
+def _beside(segments: Segments, start: int, staged: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The pieces from `start` on, each with its place in `staged`."""
+    for piece in segments.pieces(start, start + len(staged)):
+        yield piece, staged[: len(piece)]
+        staged = staged[len(piece) :]
 
 
 def _chunks(n_bytes: int) -> Iterator[tuple[int, int]]:

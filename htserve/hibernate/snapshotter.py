@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec import DecodeError, msgpack
-from torch import Tensor
 
+from htserve.cuda.segments import Segments
 from htserve.distributed import Communicator
 from htserve.errors import UserError
-from htserve.hibernate.blobs import OpenBlob, Rows
+from htserve.hibernate.blobs import OpenBlob, write_blob
 from htserve.hibernate.manifest import Blob, Damaged, Identity, Manifest, ModelFile, Shard, cache_layout
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Snapshot, Store
@@ -48,13 +48,13 @@ class Snapshotter:
         blob = None if isinstance(manifest, str) else manifest.shards[self._comm.rank].weights
         return blob if blob and blob != self._bad_weights and self._snapshot.holds(blob) else None
 
-    def read_weights(self, blob: Blob | None, weights: Tensor, progress: Callable[[float], None]) -> None:
+    def read_weights(self, blob: Blob | None, weights: Segments, progress: Callable[[float], None]) -> None:
         """Raises `Damaged`, and then the next `park` writes them again."""
         if blob is None:
             raise Damaged("the server was asleep when it parked, and could not park its weights")
         try:
             with self._snapshot.open(blob) as file:
-                OpenBlob(blob, file).read(weights, progress)
+                OpenBlob(blob, file).read(weights, progress, evict=self._plan.offloads)
         except Damaged:
             self._bad_weights = blob
             raise
@@ -70,14 +70,14 @@ class Snapshotter:
             raise Damaged(f"{manifest.tree.name} cannot be read ({error})") from None
         return _open(snapshot, image, manifest.shards[self._comm.rank])
 
-    def park(self, weights: Tensor | None, cache: Cache | SwappedCache) -> SwappedCache:
+    def park(self, weights: Segments | None, cache: Cache | SwappedCache) -> SwappedCache:
         """Publishes a snapshot and returns the cache as it lies there, or raises `UserError` and changes nothing."""
         opened: list[SwappedCache] = []
 
         def write_shard() -> Shard:
             parked = self.parked_weights()
             if not parked and weights is not None:
-                parked = self._write("weights", Rows(weights[None], [0]))
+                parked = self._write("weights", weights)
             shard = Shard(self._card, parked, self._write("pages", cache.pages), self._write("slots", cache.slots))
             opened.append(_open(self._snapshot, cache.image, shard))  # while the lock keeps others from pruning it
             return shard
@@ -128,11 +128,11 @@ class Snapshotter:
             return "they were parked with another split, or other cache or speculation settings"
         return None
 
-    def _write(self, kind: str, source: Rows | OpenBlob) -> Blob:
+    def _write(self, kind: str, source: Segments | OpenBlob) -> Blob:
         if isinstance(source, OpenBlob) and self._snapshot.holds(source.blob):
             return source.blob  # parked again without having woken
         with self._snapshot.create(self._card, kind) as (name, file):
-            return source.write(name, file)
+            return source.write(name, file) if isinstance(source, OpenBlob) else write_blob(source, name, file)
 
     def _publish(self, shards: list[Shard], image: CacheImage) -> None:
         image = image.fitted(len(image.nodes), len(image.states))

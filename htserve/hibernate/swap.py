@@ -1,15 +1,15 @@
 """A rank's share of the prefix cache while it is swapped out: in a snapshot's files, or in host memory."""
 
 import os
-import re
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from htserve.hibernate.blobs import OpenBlob, Rows
+from htserve.cuda.segments import Segments
+from htserve.hibernate.blobs import OpenBlob, write_blob
 from htserve.hibernate.manifest import Damaged
+from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
 
@@ -20,8 +20,8 @@ class Cache(NamedTuple):
     """The prefix cache where it is in use."""
 
     image: CacheImage
-    pages: Rows
-    slots: Rows
+    pages: Segments
+    slots: Segments
 
 
 class SwappedCache(NamedTuple):
@@ -38,7 +38,7 @@ class SwappedCache(NamedTuple):
             blobs = []
             for rows in cache.pages, cache.slots:
                 file = on_failure.enter_context(os.fdopen(os.memfd_create("htserve-cache"), "r+b"))
-                blobs.append(OpenBlob(rows.write("the copy in host memory", file), file))
+                blobs.append(OpenBlob(write_blob(rows, "the copy in host memory", file), file))
             on_failure.pop_all()
         return cls(cache.image, *blobs)
 
@@ -47,8 +47,8 @@ class SwappedCache(NamedTuple):
         image = self.image.fitted(len(pages), len(slots))
         pages, slots = pages[: len(image.nodes)].view(-1), slots[: len(image.states)].view(-1)
         try:
-            self.pages.read(pages)
-            self.slots.read(slots)
+            self.pages.read(Segments([pages], pages.device))
+            self.slots.read(Segments([slots], slots.device))
         except Damaged:
             pages.zero_()  # a NaN would survive being masked
             slots.zero_()
@@ -65,11 +65,6 @@ def affordable(image: CacheImage, plan: Plan) -> CacheImage:
     needed = sum(len(image.nodes) * rank.page_bytes + len(image.states) * rank.slot_bytes for rank in plan.ranks)
     share = min(1.0, HOST_SHARE * available_host_bytes() / max(needed, 1))
     return CacheImage(image.nodes[: int(share * len(image.nodes))], image.states[: int(share * len(image.states))])
-
-
-def available_host_bytes() -> int:
-    (kib,) = re.findall(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    return int(kib) << 10
 
 
 def n_tokens(image: CacheImage) -> int:

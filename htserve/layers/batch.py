@@ -1,6 +1,7 @@
 """The rows of one forward pass."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,15 @@ class SeqSpan(NamedTuple):
         return slice(self.first_row, self.first_row + self.n_live)
 
 
+class Save(NamedTuple):
+    """A copy of a request's state as it is after one of its rows."""
+
+    row: int
+    length: int  # the tokens that the state then holds
+    source: int
+    target: int
+
+
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # int32 [rows]
@@ -31,6 +41,9 @@ class Batch:
     decoding: bool  # rows after a sequence's first are drafts, and no row's result may depend on the batch
     tiled: bool  # matmuls take the fixed-order kernel, not cuBLAS
     drafts: Tensor | None = None  # int32 [sequences, MAX_DRAFTS]: what follows each request's last token, or -1
+    resumes: bool = False  # it follows rows of the same pass, which left the states at its first row
+    saves: Sequence[Save] = ()
+    rounds: Sequence["Batch"] = ()  # if it has saves: its rows cut at them, for a recurrence to take in turn
 
     @property
     def n_rows(self) -> int:

@@ -1,6 +1,7 @@
 """Builds a pass's batch from the request table: prefill chunks on the host, and verify windows on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from htserve.cuda import Gpu
-from htserve.layers.batch import Batch, SeqSpan
+from htserve.layers.batch import Batch, Save, SeqSpan
 from htserve.layers.requests import RECORD, RequestTable
 from htserve.messages import Chunk
 
@@ -21,27 +22,42 @@ class BatchBuilder:
         sizes = {"SEQ_SPAN_BYTES": 4 * len(SeqSpan._fields), "RECORD_BYTES": RECORD.itemsize}
         self._window = gpu and gpu.kernel(SOURCE, "window", **sizes)
 
-    def prefill(self, chunks: Sequence[Chunk], tiled: bool) -> tuple[Batch, Batch, Tensor]:
+    def prefill(self, chunks: Sequence[Chunk], tiled: bool, resumes: bool = False) -> tuple[Batch, Batch, Tensor]:
         """The chunks' rows; then each chunk's last row as a window of its own, and where those lie among the rows."""
         requests, upload = self._requests, self._requests.upload
         seqs: list[SeqSpan] = []
         ends: list[SeqSpan] = []
-        positions, n_rows = [], 0
+        positions, saves, n_rows = [], [], 0
         for chunk in chunks:
             length, admit = chunk.stop - chunk.start, requests.admitted[chunk.req_index]
             seqs.append(SeqSpan(n_rows, length, length, chunk.start, chunk.req_index, admit.slot))
             ends.append(SeqSpan(len(ends), 1, 1, chunk.stop - 1, chunk.req_index, admit.slot))
             positions.append(np.arange(chunk.start, chunk.stop) + admit.rope_offset)
+            saves += [Save(n_rows + it.length - chunk.start - 1, it.length, admit.slot, it.slot) for it in chunk.saves]
             n_rows += length
         tokens = torch.cat([requests.history[chunk.req_index, chunk.start : chunk.stop] for chunk in chunks])
         rows = tokens, upload(np.concatenate(positions))
+        batch = Batch(*rows, upload(seqs), max(seq.n_rows for seq in seqs), False, tiled, resumes=resumes, saves=saves)
+        if saves:
+            batch = replace(batch, rounds=list(self._rounds(batch, seqs)))
         end_rows = upload([seq.live_rows.stop - 1 for seq in seqs])
         last_tokens, last_positions = (column.index_select(0, end_rows) for column in rows)
-        return (
-            Batch(*rows, upload(seqs), max(seq.n_rows for seq in seqs), decoding=False, tiled=tiled),
-            Batch(last_tokens, last_positions, upload(ends), 1, decoding=True, tiled=True),
-            end_rows,
-        )
+        return batch, Batch(last_tokens, last_positions, upload(ends), 1, decoding=True, tiled=True), end_rows
+
+    def _rounds(self, batch: Batch, seqs: list[SeqSpan]) -> Iterator[Batch]:
+        """A round takes each sequence up to its next save, or to its end."""
+        while seqs:
+            heads, tails, saves = [], [], []
+            for seq in seqs:
+                ahead = [save for save in batch.saves if seq.first_row <= save.row < seq.live_rows.stop]
+                n_rows = ahead[0].row + 1 - seq.first_row if ahead else seq.n_rows
+                saves += [save for save in ahead if save.row == ahead[0].row]
+                heads.append(seq._replace(n_rows=n_rows, n_live=n_rows))
+                if n_left := seq.n_rows - n_rows:
+                    first_row, position = seq.first_row + n_rows, seq.position + n_rows
+                    tails.append(seq._replace(first_row=first_row, n_rows=n_left, n_live=n_left, position=position))
+            yield replace(batch, seqs=self._requests.upload(heads), width=max(seq.n_rows for seq in heads), saves=saves)
+            batch, seqs = replace(batch, resumes=True), tails
 
     def padding(self, n_rows: int, tiled: bool) -> Batch:
         """A prefill pass that writes nothing."""

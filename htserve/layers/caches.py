@@ -19,6 +19,11 @@ class Caches:
         self.n_stored = self.headers[:, :4].view(torch.int32)[:, 0]
         self.last_hidden = self.headers[:, sizes.CACHE_ALIGNMENT :].view(torch.float32)[:, : plan.target.n_embd]
 
+    def write_header(self, slot: int, n_stored: int, last_hidden: Tensor | None) -> None:
+        self.n_stored[slot].fill_(n_stored)
+        if last_hidden is not None:
+            self.last_hidden[slot] = last_hidden
+
     def kv_rows(self, share: LayerShare, n_kv_heads: int, n_tokens: int) -> Tensor:
         """uint8 [n_pages, n_kv_heads, n_tokens, row bytes]."""
         row_bytes = sizes.kv_row_bytes(share.cache.row_values, self._plan.kv_dtype)

@@ -10,6 +10,7 @@ from htserve.distributed import Communicator
 from htserve.layers.batch import Batch
 from htserve.layers.batching import BatchBuilder
 from htserve.layers.caches import Caches
+from htserve.layers.offload import Offloader
 from htserve.layers.quantization.gguf import Activations, Weights
 from htserve.layers.requests import RequestTable
 from htserve.planning.plan import Plan, RankPlan
@@ -23,6 +24,7 @@ class RankContext:
     plan: Plan
     rank: RankPlan
     weights: Weights
+    offloader: Offloader
     caches: Caches
     requests: RequestTable
     batches: BatchBuilder

@@ -1,11 +1,13 @@
 """Builds a model's blocks from their specs, and runs the residual stream through them."""
 
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from htserve import specs
+from htserve.cuda.compiler import PACKAGE_ROOT
 from htserve.distributed import Communicator
 from htserve.layers.attention import Attention
 from htserve.layers.batch import Batch
@@ -18,7 +20,7 @@ from htserve.layers.norm import Norm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, Residual
 from htserve.layers.vocabulary import Embedding
-from htserve.planning.plan import LayerShare
+from htserve.planning.plan import LayerShare, sublayer_position
 
 
 class Operator(Protocol):
@@ -62,22 +64,44 @@ class Decoder:
     def __init__(self, ctx: RankContext, pp: Communicator) -> None:
         self._ctx, self._pp = ctx, pp
         self.blocks = [Block(ctx, share) for share in ctx.rank.layers_of("target")]
+        self._fence = ctx.gpu and ctx.gpu.kernel(PACKAGE_ROOT / "cuda/fence.cu", "fence")
         self._token_embd = Embedding(ctx) if pp.rank == 0 else None
         self._output_norm = Norm(ctx, "output_norm") if pp.rank == pp.size - 1 else None
 
-    def __call__(self, batch: Batch, taps: Collection[int] = ()) -> list[Tensor]:
-        """The stream after each block in `taps`, then the normed hidden state. Earlier stages return nothing."""
-        pp, states = self._pp, []
+    def __call__(self, batches: Sequence[Batch], taps: Collection[int] = ()) -> Iterator[list[Tensor]]:
+        """Takes all `batches` through each sublayer before the next.
+
+        Yields for each in turn the stream after the blocks in `taps`, then the normed hidden state. Earlier stages
+        yield empty lists.
+        """
+        streams = deque(self._start(batch) for batch in batches)
+        states: list[list[Tensor]] = [[] for _ in batches]
+        with self._ctx.offloader.passing(batches) as enter:
+            for block in self.blocks:
+                for is_ffn, sublayer in enumerate((block.mixer, block.ffn)):
+                    enter(sublayer_position(block.index, bool(is_ffn)))
+                    self._run(sublayer, streams, batches)
+                if block.index in taps:
+                    for x, tapped in zip(streams, states, strict=True):
+                        tapped.append(x.copy())
+        for tapped in states:
+            yield self._finish(streams.popleft(), tapped)
+
+    def _run(self, sublayer: Sublayer, streams: Iterable[Residual], batches: Sequence[Batch]) -> None:
+        for x, batch in zip(streams, batches, strict=True):
+            if batch.resumes and self._fence:  # a mixer loads the earlier chunks' KV and states before it waits
+                self._fence((1,), 32)
+            sublayer(x, batch)
+            if len(batches) > 1:
+                x.shrink()
+
+    def _start(self, batch: Batch) -> Residual:
         if self._token_embd:
-            x = Residual(self._token_embd(batch.tokens))
-        else:
-            x = Residual(self._ctx.empty(batch.n_rows, self._ctx.target.n_embd))
-            pp.receive(x.values, pp.rank - 1)
-        for block in self.blocks:
-            block(x, batch)
-            if block.index in taps:
-                states.append(x.copy())
+            return Residual(self._token_embd(batch.tokens))
+        return Residual(self._pp.receive(self._ctx.empty(batch.n_rows, self._ctx.target.n_embd), self._pp.rank - 1))
+
+    def _finish(self, x: Residual, tapped: list[Tensor]) -> list[Tensor]:
         if self._output_norm:
-            return [*states, self._output_norm.floats(x)]
-        pp.send(x.settle(), pp.rank + 1)
+            return [*tapped, self._output_norm.floats(x)]
+        self._pp.send(x.settle(), self._pp.rank + 1)
         return []

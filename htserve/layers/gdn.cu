@@ -89,7 +89,7 @@ recurrence(HEAD_PARAMETERS, int decoding, const int* n_stored, const float* weig
   const Head head = HEAD(blockIdx.y, seq);
   const auto dim = [&](int p) { return 2 * ((p < 2 * KEY_PAIRS ? p % KEY_PAIRS : blockIdx.x) * LANES + lane); };
   const auto channel = [&](int p) { return head.first_channel(p / KEY_PAIRS) + dim(p); };
-  const int stored = n_stored[seq.slot * slot_stride], end = seq.position + seq.n_live;
+  const int stored = n_stored ? n_stored[seq.slot * slot_stride] : seq.position, end = seq.position + seq.n_live;
   const int certain = decoding ? seq.position + 1 : end;
   const float head_a = a[head.index], head_dt = dt[head.index];
   float2* saved = reinterpret_cast<float2*>(head.state->matrix);

@@ -6,6 +6,7 @@ ring. The next pass starts from the stored state and replays those that were acc
 tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -51,6 +52,7 @@ class Recurrence:
         self._n_key_heads = len(share.mixer)
         self._n_heads = spec.count_value_heads(share.mixer)
         self._matrices, self._rings = ctx.caches.gdn_heads(spec, share)
+        self._states = ctx.caches.slots[:, share.cache_offset : share.cache_offset + share.cache.state_bytes]
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
         if ctx.gpu:
@@ -61,24 +63,32 @@ class Recurrence:
 
     def __call__(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Activations:
         """All four are fp32 [rows, ...] with one row stride."""
-        ctx, n_columns = self._ctx, self._n_heads * self._dim
+        ctx, eps, n_columns = self._ctx, self._ctx.target.eps, self._n_heads * self._dim
         if not ctx.gpu:
-            return Activations.of(None, self._plain(qkv, z, beta, alpha, batch), batch.tiled)
-        (taps, a, dt, norm), eps, n_stored = self._weights, ctx.target.eps, ctx.caches.n_stored
-        heads = batch.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, Long(n_stored.stride(0))
+            inputs = torch.cat([self._by_head(qkv), beta[..., None], alpha[..., None]], -1).half()
+            heads = torch.zeros(batch.n_rows, self._n_heads, self._dim)
+            for part in self._saving(batch):
+                for seq in part.live_seqs:
+                    heads[seq.live_rows] = self._plain(inputs[seq.live_rows], seq, part)
+            return Activations.of(None, rms_norm(heads, self._weights[3], eps).flatten(1) * silu(z), batch.tiled)
+
+        (taps, a, dt, norm), slot_stride = self._weights, Long(ctx.caches.n_stored.stride(0))
         outputs, y = ctx.empty(batch.n_rows, n_columns), ctx.activations(batch, n_columns)
-        grid = self._dim // BLOCK_COLUMNS, self._n_heads, batch.n_seqs
-        self._recurrence(grid, THREADS, *heads, batch.decoding, n_stored, taps, a, dt, eps, outputs)
-        grid = batch.width, batch.n_seqs, -(-n_columns // (4 * THREADS))
-        self._finish(grid, THREADS, *heads, self._n_heads, outputs, z, norm, eps, *y.arguments)
+        for part in self._saving(batch):
+            shared = part.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, slot_stride
+            grid = self._dim // BLOCK_COLUMNS, self._n_heads, part.n_seqs
+            n_stored = None if part.resumes else ctx.caches.n_stored
+            self._recurrence(grid, THREADS, *shared, batch.decoding, n_stored, taps, a, dt, eps, outputs)
+            grid = part.width, part.n_seqs, -(-n_columns // (4 * THREADS))
+            self._finish(grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *y.arguments)
         return y
 
-    def _plain(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Tensor:
-        inputs = torch.cat([self._by_head(qkv), beta[..., None], alpha[..., None]], -1).half()
-        y = torch.zeros(batch.n_rows, self._n_heads, self._dim)
-        for seq in batch.live_seqs:
-            y[seq.live_rows] = self._plain_seq(inputs[seq.live_rows], seq, 1 if batch.decoding else seq.n_live)
-        return rms_norm(y, self._weights[3], self._ctx.target.eps).flatten(1) * silu(z)
+    def _saving(self, batch: Batch) -> Iterator[Batch]:
+        """Its rounds. Once one has been run, this layer's part of the states that it ends in is saved."""
+        for part in batch.rounds or [batch]:
+            yield part
+            for save in part.saves:
+                self._states[save.target] = self._states[save.source]
 
     def _by_head(self, channels: Tensor) -> Tensor:
         """[n, all q, all k, all v] -> [n, value heads, its q, k and v]."""
@@ -86,9 +96,10 @@ class Recurrence:
         repeats = self._n_heads // self._n_key_heads
         return torch.cat([q.repeat(1, repeats, 1), k.repeat(1, repeats, 1), v], -1)
 
-    def _plain_seq(self, new: Tensor, seq: SeqSpan, n_certain: int) -> Tensor:
+    def _plain(self, new: Tensor, seq: SeqSpan, batch: Batch) -> Tensor:
         (taps, a, dt, _), eps = self._weights, self._ctx.target.eps
-        n_stored, n_tail = int(self._ctx.caches.n_stored[seq.slot]), self._n_taps - 1
+        n_stored = seq.position if batch.resumes else int(self._ctx.caches.n_stored[seq.slot])
+        n_tail, n_certain = self._n_taps - 1, 1 if batch.decoding else seq.n_live
         ring = self._rings[seq.slot, ..., : new.shape[-1]].transpose(0, 1)
         earlier = torch.arange(n_stored - n_tail, seq.position)
         inputs = torch.cat([ring[earlier % len(ring)].where(earlier[:, None, None] >= 0, 0), new]).float()

@@ -49,6 +49,11 @@ class Residual:
             self.values += evaluate(pending)
         return self.values
 
+    def shrink(self) -> None:
+        """Frees a waiting operand while other chunks take their turn. A deferred product is small, and stays."""
+        if not isinstance(self._pending, Projection):
+            self.settle()
+
     def copy(self) -> Tensor:
         """Leaves the addition waiting, so that looking at the stream does not change how the next norm rounds."""
         return self.values.clone() if self._pending is None else self.values + evaluate(self._pending)

@@ -11,7 +11,7 @@ from htserve.planning.options import MAX_RANKS
 from htserve.planning.plan import Card, Ratio
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
-from htserve.planning.speed import estimate, turn_seconds
+from htserve.planning.speed import estimate, estimate_fitted, turn_seconds
 from htserve.planning.splits import Split, apportion
 from htserve.specs.tensors import file_bytes
 
@@ -31,6 +31,9 @@ def choose(problem: Problem, cards: Cards, fixed: bool) -> Choice:
     if len(splits) == 1:
         return Choice(fit(problem, splits[0]), [])
 
+    if problem.spills != "nothing":
+        return _choose_spilling(problem, splits)
+
     seconds = {split: turn_seconds(estimate(problem, split)) for split in splits}
     splits.sort(key=lambda split: seconds[split] * figures.GAIN_PER_CARD ** len(split.cards))
     least_bytes = file_bytes(problem.groups) + problem.cache_bytes(problem.least_tokens, 1)
@@ -44,6 +47,17 @@ def choose(problem: Problem, cards: Cards, fixed: bool) -> Choice:
     best = max(tried, key=lambda candidate: (candidate.room_tokens, candidate.spare_bytes))
     cramped = {split for split in splits if split not in hopeful} | {candidate.split for candidate in tried}
     return Choice(best, list(_reasons(best.split, {split: seconds[split] for split in splits}, cramped, useful)))
+
+
+def _choose_spilling(problem: Problem, splits: list[Split]) -> Choice:
+    """A split's speed now depends on how much it spills, so all are fitted before they are compared."""
+    fits = {split: fit(problem, split) for split in splits}
+    seconds = {split: turn_seconds(estimate_fitted(problem, fits[split])) for split in splits}
+    splits.sort(key=lambda split: seconds[split] * figures.GAIN_PER_CARD ** len(split.cards))
+    goal = problem.spill_tokens
+    best = max(splits, key=lambda split: (min(fits[split].room_tokens, goal), min(fits[split].spare_bytes, 0)))
+    cramped = {split for split in splits if fits[split].room_tokens < goal}
+    return Choice(fits[best], list(_reasons(best, {split: seconds[split] for split in splits}, cramped, goal)))
 
 
 def _card_sets(cards: Cards, fixed: bool) -> Iterator[Cards]:

@@ -1,5 +1,6 @@
 """What a rank needs on its card beside its two pools."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from htserve.planning import figures
 from htserve.planning.layout import lay_out_weights
 from htserve.planning.plan import Budget, Part
 from htserve.planning.problem import Problem
+from htserve.planning.spill import Spiller
 from htserve.planning.splits import Assignment, Split
 from htserve.specs.operator import Product, peak_bytes
 from htserve.specs.span import Span
@@ -34,13 +36,18 @@ class RankNeeds:
         self.partial_bytes = self._partial_bytes()
         self.token_bytes = self._token_bytes()
 
+    @functools.cached_property
+    def spill(self) -> Spiller:
+        return Spiller(self.problem.models, self.assignment, self.layout)
+
     def budget(self, chunk_tokens: int, max_running: int, states_bytes: int) -> Budget:
         """With no KV pool yet."""
         problem, on_gpu = self.problem, self.problem.device == "cuda"
         n_decoded = max_running * problem.max_window
         logits = n_decoded * 4 * problem.target.n_vocab
         decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
-        prefill = chunk_tokens * self.token_bytes + figures.PREFILL_SPARE_BYTES
+        waiting = (problem.pass_chunks - 1) * 4 * problem.target.n_embd  # the streams of a pass's other chunks
+        prefill = chunk_tokens * (self.token_bytes + waiting) + figures.PREFILL_SPARE_BYTES
         activations = max(prefill, decode_step + figures.LOGPROBS_COPIES * logits)
         n_graphs = len(buckets(max_running)) * len(problem.drafting.depths)
         graphs = n_graphs * self.n_blocks * figures.GRAPH_BYTES_PER_LAYER + decode_step if on_gpu else 0

@@ -10,6 +10,7 @@ from htserve.planning.plan import Card
 
 MIN_CAPABILITY = (8, 0)
 DRIVER_SHARE = 0.02  # of a card's memory, which is never free
+USUAL_LINK = 12e9  # what sixteen lanes of PCIe 3 or eight of PCIe 4 carry
 
 # The usual MiB, and GB/s, by the maker's figures.
 KNOWN_CARDS = {
@@ -75,20 +76,27 @@ def find_cards() -> list[Card]:
 
 
 def parse_cards(text: str) -> list[Card]:
-    """Cards from a list such as "RTX 5090,RTX 3080:20480": each a known name, with its MiB if they are unusual."""
+    """Cards from a list such as "RTX 5090,RTX 3080:20480": each a known name, with its MiB if they are unusual.
+
+    "RTX 3060@25" gives a card's link in GB/s.
+    """
     names = {_plain(name): name for name in KNOWN_CARDS}
     cards = []
     for index, entry in enumerate(text.split(",")):
-        given, colon, size = (word.strip() for word in entry.partition(":"))
+        card, at, link = (word.strip() for word in entry.partition("@"))
+        given, colon, size = (word.strip() for word in card.partition(":"))
         name = names.get(_plain(given))
         if name is None:
             raise UserError(f"--cards names the unknown card {given!r}. Choose from {', '.join(KNOWN_CARDS)}.")
         if colon and not (size.isdecimal() and len(size) < 8 and int(size)):
             raise UserError(f"--cards gives the {name} the size {size!r}. Give MiB, as in {name}:20480.")
+        if at and not (re.fullmatch(r"\d{1,3}(\.\d+)?", link) and float(link)):
+            raise UserError(f"--cards gives the {name} the link {link!r}. Give GB/s, as in {name}@25.")
         usual_mib, gigabytes_per_second = KNOWN_CARDS[name]
         total = (int(size) if colon else usual_mib) * MIB
         free = int(total * (1 - DRIVER_SHARE))
-        cards.append(Card(index, f"GPU-planned-{index}", name, total, free, gigabytes_per_second * 1e9))
+        rates = gigabytes_per_second * 1e9, float(link) * 1e9 if at else USUAL_LINK
+        cards.append(Card(index, f"GPU-planned-{index}", name, total, free, *rates))
     return cards
 
 
@@ -106,8 +114,28 @@ def _read_card(index: int) -> tuple[Card, tuple[int, int]]:
     bus_bytes = pynvml.nvmlDeviceGetMemoryBusWidth(handle) / 8
     transfers = 2e6 * pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)  # two for each cycle of its MHz
     name = pynvml.nvmlDeviceGetName(handle).removeprefix("NVIDIA ").removeprefix("GeForce ")
-    card = Card(index, pynvml.nvmlDeviceGetUUID(handle), name, memory.total, memory.free, bus_bytes * transfers)
+    card = Card(
+        index,
+        pynvml.nvmlDeviceGetUUID(handle),
+        name,
+        memory.total,
+        memory.free,
+        bus_bytes * transfers,
+        _nominal_link(handle),
+    )
     return card, tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+
+
+def _nominal_link(handle: object) -> float:
+    """From the slot's generation and width. An idle card lowers its current generation, so this takes the highest."""
+    import pynvml
+
+    try:
+        generation = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
+        n_lanes = pynvml.nvmlDeviceGetCurrPcieLinkWidth(handle)
+    except pynvml.NVMLError_NotSupported:
+        return USUAL_LINK
+    return float(USUAL_LINK * 2 ** (generation - 3) * n_lanes / 16) or USUAL_LINK
 
 
 def _visible(cards: list[Card], setting: str | None) -> list[Card]:

@@ -56,6 +56,18 @@ POOL_PRESETS: dict[Device, tuple[PoolPreset, ...]] = {
     "cpu": (PoolPreset(256, 4, 8, 16_384), PoolPreset(256, 2, 4, 4096), PoolPreset(256, 1, 1, 0)),
 }
 
+# Offload
+
+SPARSE_CONTEXT, DENSE_CONTEXT = 32_768, 16_384  # weights are spilled to reach this much, unless the user asks otherwise
+# What a pool takes is taken from the weights. Small chunks cost little, since several share a layer's copy.
+SPARSE_PRESET, DENSE_PRESET = PoolPreset(1024, 4, 4, 0), PoolPreset(1024, 2, 3, 0)
+PASS_CHUNKS = 8
+FRONT_RAM_BYTES, RANK_RAM_BYTES = 768 * MIB, 1792 * MIB  # what the processes need beside the pinned weights
+AMPLE_CACHED_SHARE = 0.75  # no more experts are offloaded than leave the cache this share of them
+# The share of experts cached, and the hit rate of an LRU cache on Qwen3.6-35B-A3B over mixed text, as published in
+# github.com/dsc-chiba-u/uma-moe (results/locality).
+HIT_RATES = ((0.0, 0.0), (0.05, 0.46), (0.10, 0.62), (0.25, 0.82), (0.50, 0.946), (0.75, 0.989), (1.0, 1.0))
+
 # Automatic splits
 
 USEFUL_CONTEXT = 32_768  # a slower split is preferred to one that holds less
@@ -73,4 +85,5 @@ SUBLAYER_SECONDS = 12e-6  # its launches and small kernels
 EXCHANGE_SECONDS = 12e-6  # a decode step's sum, for each rank after the first
 LINK_BYTES_PER_SECOND = 6e9  # four lanes of PCIe 4, without peer-to-peer
 EXPERT_IMBALANCE = 1.3  # a token's experts fall unevenly on the ranks
+ESTIMATED_PROMPT_TOKENS = 4096  # over which an offloaded model's prefill spreads its copies
 STAGE_IDLE = 0.2  # of a prefill, for each stage after the first

@@ -1,15 +1,15 @@
 """Keeps a snapshot's split, since shares that follow the cards' free memory would never quite match it again."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from htserve.planning.options import Options
-from htserve.planning.plan import Sharing
+from htserve.planning.plan import Card, Sharing
 from htserve.planning.pools import Fit, fit, most_room
 from htserve.planning.problem import Problem
-from htserve.planning.speed import estimate, turn_seconds
+from htserve.planning.speed import estimate_fitted, turn_seconds
 from htserve.planning.splits import Split
 
 MAX_SLOWDOWN = 1.05
@@ -25,11 +25,18 @@ def keep_parked(problem: Problem, fresh: Fit, parked: Iterable[Sharing]) -> Fit 
         kept = fit(problem, split)
         if kept.ranks == fresh.ranks:
             return None
-        seconds, fresh_seconds = (turn_seconds(estimate(problem, each)) for each in (split, fresh.split))
+        seconds, fresh_seconds = (turn_seconds(estimate_fitted(problem, each)) for each in (kept, fresh))
         least_room = max(problem.least_tokens, LEAST_ROOM * most_room(problem, fresh.split))
         if seconds <= MAX_SLOWDOWN * fresh_seconds and most_room(problem, split) >= least_room:
             return kept
     return None
+
+
+def parked_without_offload(cards: Sequence[Card], parked: Sequence[Sharing]) -> bool:
+    """Whether the newest snapshot on these cards has all its weights on them, and so other pools and maybe drafts."""
+    uuids = {card.uuid for card in cards}
+    newest = next((sharing for sharing in parked if sharing.uuids and uuids.issuperset(sharing.uuids)), None)
+    return newest is not None and not newest.offloads
 
 
 def _in_place_of(fresh: Split, sharing: Sharing, options: Options) -> Split | None:

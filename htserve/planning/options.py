@@ -22,6 +22,7 @@ class Options(Struct, frozen=True, kw_only=True):
     max_total_tokens: int | None = None
     max_running_requests: int | None = None
     kv_cache_dtype: KvDtype = "f16"
+    cpu_offload_gb: float | Literal["auto"] | None = None  # unlike None, "auto" leaves a snapshot's older plan
     gguf_kernels: Literal["htserve", "sgl"] = "htserve"
     rank_gpu_id: tuple[str, ...] | None = None  # nvidia-smi's indices or UUIDs
     rank_tp_ratio: Ratio | Literal["auto"] | None = None  # "auto" means the same as None
@@ -57,6 +58,7 @@ class Options(Struct, frozen=True, kw_only=True):
             "--max-total-tokens": (self.max_total_tokens, 2, math.inf),
             "--max-running-requests": (self.max_running_requests, 1, MAX_RUNNING),
             "--rank-auto-reserve-mib": (self.rank_auto_reserve_mib, 0, math.inf),
+            "--cpu-offload-gb": (None if self.cpu_offload_gb == "auto" else self.cpu_offload_gb, 0, math.inf),
             "--speculative-num-steps": (self.speculative_num_steps, 1, MAX_DRAFTS),
         }
         for flag, (value, least, most) in limits.items():

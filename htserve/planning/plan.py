@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from htserve.checkpoint.tiles import row_tiles
 from htserve.specs import Models, ModelSpec
@@ -67,13 +67,83 @@ class LayerShare(Struct, frozen=True):
     cache_offset: int  # bytes into a page for KV, and into a slot for a state
 
 
+def sublayer_position(block: int, is_ffn: bool) -> int:
+    return 2 * block + is_ffn
+
+
+class ExpertCachePlan(Struct, frozen=True):
+    """Each of these blocks has so many *lines* on the card, which hold one of its routed experts each.
+
+    The pool is every block's own lines, then the buffers through which a long prefill takes whole layers. Outside
+    such a prefill, the buffers are lent to the blocks as more lines.
+    """
+
+    blocks: tuple[int, ...] = ()
+    n_own_lines: int = 0
+    n_lent_lines: int = 0
+    own_bytes: int = 0
+    n_buffers: int = 0
+    buffer_bytes: int = 0
+    host_bytes: int = 0
+    token_bytes: float = 0.0  # what the misses of a decoded token are expected to fetch
+
+    @property
+    def n_bytes(self) -> int:
+        return self.own_bytes + self.n_buffers * self.buffer_bytes
+
+
+class Streamed(Struct, frozen=True):
+    position: int  # of its sublayer
+    run: Span  # of the layout's bytes
+
+
+class StreamingPlan(Struct, frozen=True):
+    """Sublayers whose matrices cross the link in every pass. They take turns in a ring of buffers."""
+
+    sublayers: tuple[Streamed, ...] = ()
+    n_buffers: int = 0
+    buffer_bytes: int = 0
+
+    @property
+    def n_bytes(self) -> int:
+        return self.n_buffers * self.buffer_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(len(sublayer.run) for sublayer in self.sublayers)
+
+
+class Offload(Struct, frozen=True):
+    """What of a rank's weights lives in pinned host memory. The layout is the same with it as without."""
+
+    host: tuple[Span, ...] = ()  # runs of the layout's bytes; an embedding among them is read in place
+    expert_cache: ExpertCachePlan = ExpertCachePlan()
+    streaming: StreamingPlan = StreamingPlan()
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(map(len, self.host))
+
+    @property
+    def freed_bytes(self) -> int:
+        """Of the card."""
+        return self.host_bytes - self.expert_cache.n_bytes - self.streaming.n_bytes
+
+    @property
+    def pass_bytes(self) -> int:
+        """What crosses the link for a long prefill pass."""
+        return self.expert_cache.host_bytes - self.expert_cache.own_bytes + self.streaming.host_bytes
+
+
 class Card(Struct, frozen=True):
     index: int  # nvidia-smi's
     uuid: str
     name: str
     total_bytes: int
     free_bytes: int
-    bandwidth: float  # bytes a second
+    bandwidth: float  # of its memory, in bytes a second
+    link: float  # from pinned host memory, in bytes a second
+    link_measured: bool = False
 
 
 class Budget(Struct, frozen=True):
@@ -87,10 +157,16 @@ class Budget(Struct, frozen=True):
     states: int
     kv: int
     reserve: int  # the CUDA context, libraries and slack
+    expert_cache: int = 0
+    stream_buffers: int = 0
 
     @property
     def total(self) -> int:
         return sum(astuple(self))
+
+    def with_offload(self, offload: Offload) -> "Budget":
+        buffers = {"expert_cache": offload.expert_cache.n_bytes, "stream_buffers": offload.streaming.n_bytes}
+        return replace(self, weights=self.weights - offload.host_bytes, **buffers)
 
 
 class Speed(Struct, frozen=True):
@@ -100,13 +176,24 @@ class Speed(Struct, frozen=True):
     prefill: float
 
 
-class Sharing(Struct, frozen=True):
+class PrefillCost(Struct, frozen=True):
+    """The arithmetic of a prompt by the planner's cost model, which sizes its chunks so that no step takes long."""
+
+    token_seconds: float = 0.0
+    pair_seconds: float = 0.0  # for a query and a key that it attends to
+
+    def seconds(self, start: int, stop: int) -> float:
+        return (stop - start) * (self.token_seconds + self.pair_seconds * (start + stop) / 2)
+
+
+class Sharing(Struct, frozen=True, omit_defaults=True):
     """A split in terms that outlast the cards' numbering and their free memory. Snapshots store it."""
 
     uuids: tuple[str, ...]  # of each rank's card; none on the CPU
     ratio: Ratio
     pipeline_parallel: bool = field(name="staged")
     kv_ratio: Ratio | None  # the tokens of a page that each rank caches, under context parallelism
+    offloads: bool = False
 
     def __post_init__(self) -> None:
         if len({len(entries) for entries in (self.uuids, self.kv_ratio) if entries} | {len(self.ratio)}) > 1:
@@ -124,6 +211,7 @@ class RankPlan(Struct, frozen=True):
     slot_bytes: int
     layout: Layout
     budget: Budget
+    offload: Offload = Offload()
 
     def layers_of(self, model: ModelName) -> list[LayerShare]:
         return [share for share in self.layers if share.model == model]
@@ -142,13 +230,15 @@ class Plan(Struct, frozen=True):
     n_pages: int
     max_running: int
     n_slots: int  # equals `max_running` for a model without recurrent state
-    chunk_tokens: int  # the most tokens in one prefill pass
+    chunk_tokens: int  # the most tokens that go through a layer at once
     buckets: tuple[int, ...]  # decode batches are padded to one of these sizes; the last is `max_running`
     drafter: DrafterKind
     draft_depths: tuple[int, ...]  # what a step may draft, ascending; a single one when the user fixed it
     kernels: Literal["htserve", "sgl"] = "htserve"
     reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
     estimate: Speed | None = None  # None on the CPU
+    prefill_cost: PrefillCost = PrefillCost()
+    pass_chunks: int = 1  # a prompt's chunks that may go through each layer before the next, and so share its copy
     ratio: Ratio = (1,)  # of the tensors, or of the layers if `pipeline_parallel`
 
     @property
@@ -170,12 +260,20 @@ class Plan(Struct, frozen=True):
         return next(bucket for bucket in self.buckets if bucket >= batch_size)
 
     @property
+    def offloads(self) -> bool:
+        return any(rank.offload.host for rank in self.ranks)
+
+    @property
+    def link_allowance(self) -> float:
+        """The seconds that deadlines add for offloaded weights, whose copy no smaller chunk would shorten."""
+        return 3 * sum(rank.offload.pass_bytes / rank.card.link for rank in self.ranks if rank.card)
+
+    @property
     def max_window(self) -> int:
         return self.draft_depths[-1] + 1
 
     @property
     def sharing(self) -> Sharing:
         kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.context_parallel else None
-        return Sharing(
-            tuple(rank.card.uuid for rank in self.ranks if rank.card), self.ratio, self.pipeline_parallel, kv_ratio
-        )
+        uuids = tuple(rank.card.uuid for rank in self.ranks if rank.card)
+        return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, self.offloads)

@@ -1,5 +1,6 @@
 """`make_plan`: from a header, the cards and the options to a plan, or to a refusal that says what would fit."""
 
+import math
 import os
 from collections.abc import Sequence
 
@@ -12,18 +13,16 @@ from htserve.planning.automatic import Choice, choose
 from htserve.planning.budget import buckets, page_tokens
 from htserve.planning.cards import pick_card
 from htserve.planning.drafting import AUTOMATIC, choose_drafting
-from htserve.planning.figures import GIB
-from htserve.planning.keeping import keep_parked
+from htserve.planning.keeping import keep_parked, parked_without_offload
 from htserve.planning.options import MAX_RANKS, Options
-from htserve.planning.plan import Card, Device, Plan, Sharing
+from htserve.planning.plan import Card, Device, Plan, PrefillCost, Sharing
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
+from htserve.planning.refusals import ram_shortage, remedy, shortage
 from htserve.planning.sgl import for_sgl
-from htserve.planning.speed import estimate
+from htserve.planning.speed import estimate_fitted, prefill_cost
 from htserve.planning.splits import Split
 from htserve.specs import Header, ModelSpec
-from htserve.specs.caches import KV_FORMATS
-from htserve.specs.tensors import file_bytes
 
 HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -38,8 +37,12 @@ def make_plan(
     options: Options,
     parked: Sequence[Sharing] = (),
     host_bytes: int = HOST_BYTES,
+    ram_bytes: float = math.inf,
 ) -> Plan:
-    """Touches no device. `parked` are this model's snapshots, newest first. CPU ranks share `host_bytes`."""
+    """Touches no device. `parked` are this model's snapshots, newest first.
+
+    CPU ranks share `host_bytes`. A plan that offloads weights keeps within `ram_bytes`, its processes included.
+    """
     options.check()
     gguf = Header(checkpoint)
     target = read_model(gguf)
@@ -48,10 +51,10 @@ def make_plan(
     drafting = choose_drafting(target, options, device)
     fallbacks = [AUTOMATIC[device, False]] if drafting == AUTOMATIC[device, True] else []
     problems = [
-        Problem(each.models(target), each.models(target).groups(gguf), options, device, each, host_bytes)
+        Problem(each.models(target), each.models(target).groups(gguf), options, device, each, host_bytes, ram_bytes)
         for each in (drafting, *fallbacks)
     ]
-    problem, (chosen, reasons) = _first_that_fits(problems, cards)
+    problem, (chosen, reasons) = _decide(problems, cards, parked)
     if kept := keep_parked(problem, chosen, parked):
         chosen, reasons = kept, [f"Kept the snapshot's split, which is nearly the best: {kept.split.flags()}"]
     if problem.drafting != drafting:
@@ -60,6 +63,8 @@ def make_plan(
     context_length = min(problem.wanted_context, chosen.room_tokens)
     if context_length < problem.wanted_context:
         reasons.append(f"Memory limits the context to {context_length:,} of {problem.wanted_context:,} tokens.")
+        if problem.spills != "nothing" and context_length >= problem.spill_tokens:
+            reasons.append("A larger --context-length moves more weights to RAM, and a smaller one fewer.")
     if device == "cpu" and options.device == "auto":
         reasons.append("No NVIDIA GPU was found, so the model runs on the CPU.")
     return Plan(
@@ -81,7 +86,9 @@ def make_plan(
         draft_depths=problem.drafting.depths,
         kernels=options.gguf_kernels,
         reasons=(*checkpoint.notes, *reasons),
-        estimate=estimate(problem, chosen.split) if device == "cuda" else None,
+        estimate=estimate_fitted(problem, chosen) if device == "cuda" else None,
+        prefill_cost=prefill_cost(problem, chosen.split) if device == "cuda" else PrefillCost(),
+        pass_chunks=problem.pass_chunks,
         ratio=chosen.split.ratio,
     )
 
@@ -102,18 +109,51 @@ def _device(cards: Sequence[Card], options: Options) -> Device:
     return "cuda" if cards else "cpu"
 
 
+def _decide(problems: Sequence[Problem], cards: Sequence[Card], parked: Sequence[Sharing]) -> tuple[Problem, Choice]:
+    """All weights on the cards, if that leaves enough context. Otherwise as little as possible is spilled."""
+    problem, choice = resident = _first_that_fits(problems, cards)
+    options = problem.options
+    may_spill = problem.device == "cuda" and options.cpu_offload_gb != 0 and options.gguf_kernels != "sgl"
+    if may_spill and choice.fit.room_tokens < problem.spill_tokens:
+        spilled = _spilling(problems, cards)
+        if spilled[1].fit.room_tokens <= choice.fit.room_tokens and _fits(problem, choice.fit):
+            return resident
+        if _fits(problem, choice.fit) and options.cpu_offload_gb is None and parked_without_offload(cards, parked):
+            choice.reasons.append(
+                "Kept the snapshot's plan, which has all weights on the cards. "
+                f"--cpu-offload-gb auto leaves it for one with {spilled[1].fit.room_tokens:,} tokens of context."
+            )
+            return resident
+        problem, choice = spilled
+    if _fits(problem, choice.fit):
+        return problem, choice
+    if problem.spills != "nothing":
+        unlimited = replace(problem, ram_bytes=math.inf, options=replace(options, cpu_offload_gb=None))
+        if _fits(problem, _place(unlimited, cards).fit):
+            raise UserError(ram_shortage(problem, choice.fit))
+    raise UserError(f"{shortage(problem, choice.fit)} {_other_split(problems, cards) or remedy(problem, choice.fit)}")
+
+
 def _first_that_fits(problems: Sequence[Problem], cards: Sequence[Card]) -> tuple[Problem, Choice]:
-    """A refusal speaks of the last, which needs the least."""
+    """Or else the last, which needs the least."""
     for problem in problems:
         try:
             choice = _place(problem, cards)
         except _Unplaceable as fault:
-            remedy = _other_split(problems, cards) or "Change the ratios, or leave them out."
-            raise UserError(f"{fault} {remedy}") from None
+            advice = _other_split(problems, cards) or "Change the ratios, or leave them out."
+            raise UserError(f"{fault} {advice}") from None
         if _fits(problem, choice.fit):
+            break
+    return problem, choice
+
+
+def _spilling(problems: Sequence[Problem], cards: Sequence[Card]) -> tuple[Problem, Choice]:
+    """A dense model loses no speed with its embedding alone in RAM, so it tries that with even the leanest pools."""
+    if not problems[0].is_sparse:
+        problem = replace(problems[0], spills="embedding")
+        if (choice := _place(problem, cards)).fit.room_tokens >= problem.spill_tokens:
             return problem, choice
-    remedy = _other_split(problems, cards) or _remedy(problem, choice.fit)
-    raise UserError(f"{_shortage(problem, choice.fit)} {remedy}")
+    return _first_that_fits([replace(problem, spills="layers") for problem in problems], cards)
 
 
 def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
@@ -163,19 +203,6 @@ def _fits(problem: Problem, candidate: Fit) -> bool:
     return candidate.room_tokens >= problem.least_tokens
 
 
-def _shortage(problem: Problem, failed: Fit) -> str:
-    card = failed.tightest
-    where = f"card {card.index} ({card.name})" if card else "the host"
-    if failed.spare_bytes >= 0:
-        return f"There is room for {failed.room_tokens:,} tokens of KV, not {problem.least_tokens:,}: {where} is full."
-    free = card.free_bytes if card else problem.host_bytes
-    weights = sum(rank.budget.weights for rank in failed.ranks if rank.card == card)
-    return (
-        f"The model does not fit: {where} has {free / GIB:.1f} GiB{' free' if card else ''}, and needs "
-        f"{(free - failed.spare_bytes) / GIB:.1f} GiB before any context, {weights / GIB:.1f} GiB of it for weights."
-    )
-
-
 def _other_split(problems: Sequence[Problem], cards: Sequence[Card]) -> str | None:
     """What would have been chosen, had the user left the ranks alone."""
     options = problems[0].options
@@ -188,17 +215,3 @@ def _other_split(problems: Sequence[Problem], cards: Sequence[Card]) -> str | No
         if _fits(problem, other):
             return f"This would fit: {other.split.flags()}"
     return None
-
-
-def _remedy(problem: Problem, failed: Fit) -> str:
-    options = problem.options
-    if problem.asked_tokens and failed.room_tokens:
-        flag = "--max-total-tokens" if options.max_total_tokens else "--context-length"
-        bits = KV_FORMATS[options.kv_cache_dtype].bits
-        smaller = " or ".join(name for name, kv_format in KV_FORMATS.items() if kv_format.bits < bits)
-        return f"Lower {flag}, or pass --kv-cache-dtype {smaller}." if smaller else f"Lower {flag}."
-    if options.max_running_requests or options.rank_auto_reserve_mib:
-        return "Lower --max-running-requests or --rank-auto-reserve-mib, or use a smaller model."
-    if problem.device == "cpu":
-        return "The CPU holds weights as fp32, whatever the file's type: use a smaller model, or a GPU."
-    return f"Use a quantization smaller than this {file_bytes(problem.groups) / GIB:.1f} GiB one, or free GPU memory."

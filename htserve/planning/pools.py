@@ -11,7 +11,7 @@ from htserve.planning import figures
 from htserve.planning.budget import RankNeeds, page_tokens
 from htserve.planning.figures import PoolPreset
 from htserve.planning.layout import CacheShape, lay_out_caches
-from htserve.planning.plan import Card, RankPlan
+from htserve.planning.plan import Card, Offload, RankPlan
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, apportion, consecutive, partition
 from htserve.specs.span import Span
@@ -33,12 +33,14 @@ def fit(problem: Problem, split: Split) -> Fit:
     """The most comfortable pools that leave enough room for KV, or else the leanest, which may not fit."""
     needs = _needs(problem, split)
     *roomier, last = figures.POOL_PRESETS[problem.device]
+    if problem.spills == "layers":
+        roomier = [figures.SPARSE_PRESET if problem.is_sparse else figures.DENSE_PRESET]
     leanest = _fit_preset(problem, split, needs, last)
-    if leanest.room_tokens >= problem.least_tokens:
+    if leanest.room_tokens >= problem.goal_tokens:
         for preset in roomier:
             enough = min(preset.enough_tokens, figures.TOLERATED_ROOM * leanest.room_tokens)
             candidate = _fit_preset(problem, split, needs, preset)
-            if candidate.room_tokens >= max(enough, problem.least_tokens):
+            if candidate.room_tokens >= max(enough, problem.goal_tokens):
                 return candidate
     return leanest
 
@@ -79,6 +81,10 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
     page_bytes: Counter[Card | None] = Counter()
     for card, cache in zip(split.cards, caches, strict=True):
         page_bytes[card] += cache.page_bytes
+    offloads = _offloads(problem, split, needs, spare, page_bytes)
+    for index, (card, offload) in enumerate(zip(split.cards, offloads, strict=True)):
+        spare[card] += offload.freed_bytes
+        budgets[index] = budgets[index].with_offload(offload)
     room = {card: n_bytes // max(page_bytes[card], 1) for card, n_bytes in spare.items()}
     tightest = min(spare, key=spare.__getitem__ if min(spare.values()) < 0 else room.__getitem__)
     n_pages = max(0, min(room[tightest], math.ceil(problem.most_tokens / n_tokens)))
@@ -95,10 +101,36 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
             slot_bytes=cache.slot_bytes,
             layout=needs[index].layout,
             budget=replace(budgets[index], kv=n_pages * cache.page_bytes),
+            offload=offloads[index],
         )
         for index, cache in enumerate(caches)
     )
     return Fit(split, ranks, chunk_tokens, max_running, n_slots, n_pages, n_pages * n_tokens, tightest, spare[tightest])
+
+
+def _offloads(
+    problem: Problem,
+    split: Split,
+    needs: Sequence[RankNeeds],
+    spare: dict[Card | None, int],
+    page_bytes: Counter[Card | None],
+) -> list[Offload]:
+    """Ranks on one card spill by the size of their weights, and all share the RAM by what they have to spill."""
+    if problem.spills == "nothing":
+        return [Offload()] * len(needs)
+    n_pages = math.ceil(problem.spill_tokens / page_tokens(split))
+    weights: Counter[Card | None] = Counter()
+    for card, rank in zip(split.cards, needs, strict=True):
+        weights[card] += rank.layout.n_bytes
+    excesses = [
+        max(0, math.ceil((n_pages * page_bytes[card] - spare[card]) * rank.layout.n_bytes / weights[card]))
+        for card, rank in zip(split.cards, needs, strict=True)
+    ]
+    ram_bytes = problem.pinnable_bytes(len(needs))
+    return [
+        rank.spill(excess, ram_bytes * excess / sum(excesses), problem.spills == "embedding") if excess else Offload()
+        for rank, excess in zip(needs, excesses, strict=True)
+    ]
 
 
 def _page_shares(split: Split, spare: dict[Card | None, int]) -> list[Span]:

@@ -1,5 +1,8 @@
 """What is settled before a split is chosen."""
 
+import math
+from typing import Literal
+
 from msgspec import Struct
 
 from htserve.planning import figures
@@ -17,7 +20,9 @@ class Problem(Struct, frozen=True):
     options: Options
     device: Device
     drafting: Drafting
-    host_bytes: int
+    host_bytes: int  # that CPU ranks share
+    ram_bytes: float = math.inf  # that is free for the processes and the weights that they offload
+    spills: Literal["nothing", "embedding", "layers"] = "nothing"
 
     @property
     def target(self) -> ModelSpec:
@@ -43,6 +48,30 @@ class Problem(Struct, frozen=True):
     def least_tokens(self) -> int:
         """A KV pool of fewer does not do what was asked."""
         return self.asked_tokens or min(self.wanted_context, figures.MIN_CONTEXT)
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(group.active_share < 1 for group in self.groups)
+
+    @property
+    def spill_tokens(self) -> int:
+        """The KV pool that is worth spilling weights for."""
+        usual = figures.SPARSE_CONTEXT if self.is_sparse else figures.DENSE_CONTEXT
+        return self.asked_tokens or min(self.wanted_context, usual)
+
+    @property
+    def goal_tokens(self) -> int:
+        """A KV pool of fewer makes the planner look further."""
+        return self.least_tokens if self.spills == "nothing" else self.spill_tokens
+
+    def pinnable_bytes(self, n_ranks: int) -> float:
+        allowed = self.options.cpu_offload_gb
+        room = self.ram_bytes - figures.FRONT_RAM_BYTES - n_ranks * figures.RANK_RAM_BYTES
+        return max(0, room if allowed is None or allowed == "auto" else min(room, allowed * figures.GIB))
+
+    @property
+    def pass_chunks(self) -> int:
+        return figures.PASS_CHUNKS if self.spills == "layers" else 1
 
     @property
     def most_tokens(self) -> int:

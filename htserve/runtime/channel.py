@@ -17,6 +17,7 @@ from htserve.messages import (
     Control,
     Done,
     Failed,
+    Fetched,
     Heartbeat,
     Loading,
     Message,
@@ -29,7 +30,7 @@ from htserve.messages import (
 PLAN_FILE = "plan.msgpack"
 FRONT = "front"
 
-ToFront = Loading | Ready | Heartbeat | Notice | Failed | Done | Progress
+ToFront = Loading | Ready | Heartbeat | Notice | Fetched | Failed | Done | Progress
 ToLeader = Arrivals | Cancel | Control
 ToFollower = Step | Compile | Control
 

@@ -1,38 +1,63 @@
 """A rank's memory, all of it reserved at start-up in the sizes that the plan gives."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
 import torch
+from torch import Tensor
 
 from htserve.cuda import Gpu
-from htserve.cuda.memory import Region, out_of_memory
+from htserve.cuda.memory import OutOfMemory, Region, out_of_memory
+from htserve.cuda.pinned import PinnedRegion, PinningRefused
+from htserve.cuda.segments import Segments
 from htserve.distributed import Communicator
 from htserve.layers.batching import BatchBuilder
 from htserve.layers.caches import Caches
 from htserve.layers.context import RankContext
+from htserve.layers.moe.cache import ExpertCache
+from htserve.layers.offload import Offloader, stream_buffers
 from htserve.layers.quantization.gguf import Weights
 from htserve.layers.requests import RequestTable
+from htserve.planning.figures import GIB
+from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Plan, RankPlan
+from htserve.specs.span import Span
 
 SMALL_BLOCK_BYTES, N_SMALL_BLOCKS = 1 << 20, 24  # torch serves tensors up to this size from a pool of their own
 
 
 class Memory:
+    """`buffer` is the layout's bytes, each where it is kept: in `weights` on the card, or in `pinned`."""
+
     def __init__(self, plan: Plan, rank: RankPlan, gpu: Gpu | None) -> None:
         self._plan, self._rank, self._gpu = plan, rank, gpu
         self.device = gpu.device if gpu else torch.device("cpu")
-        self.weights = Region(rank.layout.n_bytes, self.device)
+        with self._pinning():
+            self.pinned = PinnedRegion(rank.offload.host_bytes, self.device)
+        self.weights = Region(rank.budget.weights, self.device)
         self.workspace = Region(rank.budget.workspace, self.device)
         self.slots = Region(plan.n_slots * rank.slot_bytes, self.device)
         self.pages = Region(plan.n_pages * rank.page_bytes, self.device)
+        self._expert_pool = Region(rank.budget.expert_cache, self.device)
+        self._ring = Region(rank.budget.stream_buffers, self.device)
+        self._regions = self.weights, self.workspace, self.slots, self.pages, self._expert_pool, self._ring
         self.slot_rows = self.slots.tensor.view(plan.n_slots, rank.slot_bytes)
         self.page_rows = self.pages.tensor.view(plan.n_pages, rank.page_bytes)
+        self.buffer = self._joined(self.pinned.tensor, {})
+        self._expert_cache: ExpertCache | None = None
 
     def context(self, tp: Communicator) -> RankContext:
         """Views of it. They hold addresses only, so the weights may arrive later."""
-        plan, rank, gpu = self._plan, self._rank, self._gpu
-        weights = Weights(rank.layout, self.weights.tensor, self.workspace.tensor, gpu)
+        plan, rank, gpu, offload = self._plan, self._rank, self._gpu, self._rank.offload
+        streamed = {it.run: buffer for it, buffer in stream_buffers(offload.streaming, self._ring.tensor).items()}
+        in_place = [run for run in offload.host if run not in streamed]
+        weights = Weights(rank.layout, self._joined(self.pinned.mapped, streamed), self.workspace.tensor, gpu, in_place)
+        if gpu and offload.expert_cache.blocks:
+            self._expert_cache = ExpertCache(plan, rank, self._expert_pool.tensor, weights, gpu)
+        offloader = Offloader(offload.streaming, self.buffer, self._ring.tensor, self._expert_cache)
         caches = Caches(plan, self.page_rows, self.slot_rows)
         requests = RequestTable(plan, rank.vocab, caches, gpu)
-        return RankContext(plan, rank, weights, caches, requests, BatchBuilder(requests, gpu), tp, gpu)
+        return RankContext(plan, rank, weights, offloader, caches, requests, BatchBuilder(requests, gpu), tp, gpu)
 
     def reserve_activations(self) -> None:
         """Leaves torch's allocator holding the planned bytes, which it then cuts every pass's tensors from."""
@@ -45,17 +70,52 @@ class Memory:
                 raise out_of_memory(sum(sizes), self.device) from None
 
     def release(self) -> None:
-        """Hands back all but the graphs and the requests' tables. Addresses stay as they are."""
-        for region in self.weights, self.workspace, self.slots, self.pages:
+        """Hands back the card's memory, but for the graphs and the request table. Addresses stay as they are."""
+        for region in self._regions:
             region.release()
         if self.device.type == "cuda":
             _free_torchs_memory()
 
     def acquire(self) -> None:
         """Takes it all back, as zeros. After an `OutOfMemory`, `release` returns the part that was got."""
-        for region in self.weights, self.workspace, self.slots, self.pages:
+        for region in self._regions:
             region.acquire()
+        if self._expert_cache:
+            self._expert_cache.clear()
         self.reserve_activations()
+
+    def pin(self) -> None:
+        """Takes back the host memory that `pinned.release` gave up, or raises `OutOfMemory`."""
+        if not self.pinned.resident:
+            with self._pinning():
+                self.pinned.acquire()
+
+    @contextmanager
+    def _pinning(self) -> Iterator[None]:
+        """Pinned pages cannot be swapped, so taking more than there are would wake the OOM killer."""
+        n_bytes = self._rank.offload.host_bytes
+        if n_bytes and n_bytes > (available := available_host_bytes()):
+            raise OutOfMemory(
+                f"The offloaded weights need {n_bytes / GIB:.1f} GiB of RAM, and only {available / GIB:.1f} GiB are "
+                "available now. Free some, and try again."
+            )
+        try:
+            yield
+        except PinningRefused as refusal:
+            n_weights = sum(rank.layout.n_bytes for rank in self._plan.ranks)
+            largest = n_weights - sum(rank.offload.freed_bytes for rank in self._plan.ranks) + refusal.n_allowed
+            raise OutOfMemory(
+                f"{refusal} WSL2 sets such a limit. Pass --cpu-offload-gb {refusal.n_allowed / GIB:.1f} to plan within "
+                f"it, which a file of up to about {largest / GIB:.1f} GiB allows; this one has {n_weights / GIB:.1f}."
+            ) from None
+
+    def _joined(self, host: Tensor, elsewhere: Mapping[Span, Tensor]) -> Segments:
+        """The layout's runs in their order. Those in host memory come from `host`, unless they are `elsewhere`."""
+        card, tensors, position = self.weights.tensor, [], 0
+        for run in sorted(self._rank.offload.host, key=lambda run: run.start):
+            tensors += card[: run.start - position], elsewhere.get(run, host[: len(run)])
+            card, host, position = card[run.start - position :], host[len(run) :], run.stop
+        return Segments([*tensors, card], self.device)
 
 
 def _free_torchs_memory() -> None:

@@ -1,5 +1,6 @@
 """A rank's model with its drafter and sampler, and the three phases that every step is made of."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,10 +43,16 @@ class Model:
         self._pp.broadcast(drafts, self._last_stage)
 
     def forward(self, batch: Batch) -> Tensor | None:
-        states = self._decoder(batch, self._drafter.taps if self._drafter else ())
-        if self._drafter:
-            self._drafter.observe(batch, states)
-        return states[-1] if states else None
+        (hidden,) = self.forward_together([batch])
+        return hidden
+
+    def forward_together(self, batches: Sequence[Batch]) -> Iterator[Tensor | None]:
+        """Consecutive chunks of a prompt. Commit each before taking the next, which the drafter joins to it."""
+        taps = self._drafter.taps if self._drafter else ()
+        for batch, states in zip(batches, self._decoder(batches, taps), strict=True):
+            if self._drafter:
+                self._drafter.observe(batch, states)
+            yield states[-1] if states else None
 
     def commit(self, batch: Batch, hidden: Tensor | None, masks: Tensor, samples: bool = True) -> Commit:
         """Without `samples` no stage waits for the last, which is what lets prefill chunks overlap."""

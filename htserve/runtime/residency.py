@@ -6,21 +6,23 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal
 
-from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
+from htserve.cuda.segments import Segments
 from htserve.distributed import Communicator
 from htserve.errors import UserError
-from htserve.hibernate.blobs import Rows
 from htserve.hibernate.manifest import Damaged, Manifest
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.snapshotter import Snapshotter
 from htserve.hibernate.swap import Cache, SwappedCache, affordable, n_tokens
 from htserve.hibernate.together import by_leader, together
-from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Loading, Message, Notice
+from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Plan
+from htserve.runtime.loader import WeightLoader
 from htserve.runtime.memory import Memory
 from htserve.scheduling.image import CacheImage
+
+ASLEEP_SPARE_RAM = 4 << 30  # for the swapped cache, and for whatever the card is wanted for
 
 
 class Residency:
@@ -39,7 +41,8 @@ class Residency:
         hibernate_dir: Path | None,
         report: Callable[[Message], None],
     ) -> None:
-        self._plan, self._model, self._memory, self._comm, self._gpu = plan, model, memory, comm, gpu
+        self._plan, self._model, self._memory, self._comm = plan, model, memory, comm
+        self._loader = WeightLoader(plan, plan.ranks[comm.rank], model, memory, gpu)
         self._report = report
         self._snapshotter = None
         if hibernate_dir:
@@ -61,8 +64,13 @@ class Residency:
         return "restored" if restored else "cold", self._boot_cache()
 
     def sleep(self, image: CacheImage | None) -> None:
-        """Frees the device's memory. The cache waits in host memory, and the weights are not copied anywhere."""
+        """Frees the device's memory. The cache waits in host memory, and the weights are not copied anywhere.
+
+        Offloaded weights stay pinned, which makes waking quick, unless that would leave too little RAM.
+        """
         together(self._comm, self._require_a_way_back)
+        if self._plan.offloads and by_leader(self._comm, lambda: available_host_bytes() < ASLEEP_SPARE_RAM, bool):
+            together(self._comm, self._loader.release_host)
         kept = by_leader(self._comm, lambda: image and affordable(image, self._plan), CacheImage)
         try:
             together(self._comm, lambda: self._hold(SwappedCache.in_memory(self._cache(kept))))
@@ -87,8 +95,9 @@ class Residency:
         return self._restore_cache(lambda: swapped)
 
     def hibernate(self, image: CacheImage | None) -> None:
-        """Parks, then sleeps. The cache waits in the snapshot."""
+        """Parks, then sleeps. The cache and the offloaded weights wait in the snapshot."""
         self._hold(self._park(image))
+        self._loader.release_host()
         self._release()
 
     def park(self, image: CacheImage | None) -> None:
@@ -97,16 +106,16 @@ class Residency:
 
     def _park(self, image: CacheImage | None) -> SwappedCache:
         assert self._snapshotter
-        weights = self._memory.weights
+        weights = self._memory.buffer
         if not self._swapped:
-            return self._snapshotter.park(weights.tensor, self._cache(by_leader(self._comm, lambda: image, CacheImage)))
+            return self._snapshotter.park(weights, self._cache(by_leader(self._comm, lambda: image, CacheImage)))
         at_hand = None
         try:
             if not self._snapshotter.parked_weights():
                 with suppress(UserError, OSError):  # with the card taken, the conversations are still worth parking
-                    weights.acquire()
-                    self._load_weights(lambda fraction: None)
-                    at_hand = weights.tensor
+                    self._memory.weights.acquire()
+                    self._loader.from_model(lambda fraction: None)
+                    at_hand = weights
             return self._snapshotter.park(at_hand, self._swapped)
         finally:
             self._memory.release()
@@ -118,11 +127,11 @@ class Residency:
         if self._snapshotter and isinstance(found, Manifest):
             try:
                 blob = found.shards[self._comm.rank].weights
-                self._snapshotter.read_weights(blob, self._memory.weights.tensor, self._progress("restoring weights"))
+                self._loader.from_snapshot(self._snapshotter, blob, self._progress("restoring weights"))
                 return None
             except Damaged as damage:
                 found = str(damage)
-        self._load_weights(self._progress("loading weights"))
+        self._loader.from_model(self._progress("loading weights"))
         return found if isinstance(found, str) else None
 
     def _require_a_way_back(self) -> None:
@@ -133,20 +142,15 @@ class Residency:
                 raise UserError(f"The server stays awake, since it could not wake again: {error}") from None
 
     def _reload_weights(self) -> None:
+        if self._loader.card_part_from_model():
+            return
         if self._snapshotter and (blob := self._snapshotter.parked_weights()):
             try:
-                self._snapshotter.read_weights(blob, self._memory.weights.tensor, lambda fraction: None)
+                self._loader.from_snapshot(self._snapshotter, blob, lambda fraction: None)
                 return
             except Damaged as damage:
                 self._report(Notice(f"Waking from the model file: {damage}."))
-        self._load_weights(lambda fraction: None)
-
-    def _load_weights(self, progress: Callable[[float], None]) -> None:
-        """Maps the files afresh, so that they do not stay in this process's memory."""
-        layout = self._plan.ranks[self._comm.rank].layout
-        self._model.require_unchanged()
-        load_weights(Checkpoint.from_files(self._plan.files), layout, self._memory.weights.tensor, self._gpu, progress)
-        self._model.require_unchanged()
+        self._loader.from_model(lambda fraction: None)
 
     def _progress(self, stage: str) -> Callable[[float], None]:
         reported = -1.0
@@ -162,7 +166,11 @@ class Residency:
     # The cache
 
     def _cache(self, image: CacheImage) -> Cache:
-        return Cache(image, Rows(self._memory.page_rows, image.pages), Rows(self._memory.slot_rows, image.slots))
+        return Cache(
+            image,
+            Segments.of_rows(self._memory.page_rows, image.pages),
+            Segments.of_rows(self._memory.slot_rows, image.slots),
+        )
 
     def _boot_cache(self) -> CacheImage:
         start, snapshotter = time.monotonic(), self._snapshotter

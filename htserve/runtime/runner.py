@@ -15,6 +15,7 @@ from htserve.planning.options import MAX_DRAFTS
 from htserve.runtime.decoding import DecodeStep, Inputs
 from htserve.runtime.model import Commit, Model
 from htserve.runtime.results import Event, HostRequestState, PendingStep, download
+from htserve.runtime.traffic import Traffic
 from htserve.text.masks import MaskFactory
 
 
@@ -34,6 +35,7 @@ class Runner:
             for bucket in plan.buckets
             for depth in plan.draft_depths
         }
+        self.traffic = Traffic(ctx)
         self._host_states: dict[int, HostRequestState] = {}
         self._pending: deque[PendingStep] = deque()
         self._last_end = Event(self._requests.device)
@@ -63,14 +65,14 @@ class Runner:
         wants_logprobs = any(request and request.top_logprobs is not None for request in requests)
         logprobs = download(self._model.logprobs(commit)) if wants_logprobs else None
         outcomes = download(commit.outcomes)
-        for change in step.saves:
-            self._apply(change)
+        self.traffic.mark()
         self._pending.append(PendingStep(requests, outcomes, logprobs, start, Event(self._requests.device)))
 
     def collect(self) -> StepResult:
         pending, previous_end = self._pending.popleft(), self._last_end
         outputs, self._last_end = pending.outputs, pending.end
-        return StepResult(outputs, pending.end.seconds_since(pending.start), pending.start.seconds_since(previous_end))
+        seconds, stalled = pending.end.seconds_since(pending.start), pending.start.seconds_since(previous_end)
+        return StepResult(outputs, seconds, stalled, self.traffic.advance())
 
     def _apply(self, change: Change) -> None:
         caches = self._ctx.caches
@@ -98,13 +100,20 @@ class Runner:
 
     def _prefill(self, work: Prefill) -> tuple[list[HostRequestState | None], Commit]:
         requests = [self._host_states[chunk.req_index] if chunk.samples else None for chunk in work.chunks]
-        n_rows = sum(chunk.stop - chunk.start for chunk in work.chunks)
-        batch, ends, end_rows = self._ctx.batches.prefill(work.chunks, self._ctx.weights.prefers_tiled(n_rows))
-        hidden = self._model.forward(batch)
-        if any(request and request.matcher for request in requests):
-            self._fill_masks(requests, [[]] * len(requests))
-        hidden = None if hidden is None else hidden.index_select(0, end_rows)
-        return requests, self._model.commit(ends, hidden, self._inputs.masks, samples=any(requests))
+        parts = []
+        for index, chunks in enumerate([*([chunk] for chunk in work.earlier), work.chunks]):
+            tiled = self._ctx.weights.prefers_tiled(sum(chunk.stop - chunk.start for chunk in chunks))
+            parts.append(self._ctx.batches.prefill(chunks, tiled, resumes=index > 0))
+        batches = [batch for batch, _, _ in parts]
+        for (batch, ends, end_rows), hidden in zip(parts, self._model.forward_together(batches), strict=True):
+            samples = batch is batches[-1] and any(requests)
+            if samples and any(request and request.matcher for request in requests):
+                self._fill_masks(requests, [[]] * len(requests))
+            for save in batch.saves:
+                self._ctx.caches.write_header(save.target, save.length, None if hidden is None else hidden[save.row])
+            hidden = None if hidden is None else hidden.index_select(0, end_rows)
+            commit = self._model.commit(ends, hidden, self._inputs.masks, samples)
+        return requests, commit
 
     def _decode(self, work: Decode) -> tuple[list[HostRequestState | None], Commit]:
         requests: list[HostRequestState | None] = [self._host_states[req_index] for req_index in work.req_indices]

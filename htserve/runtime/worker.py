@@ -9,7 +9,7 @@ from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
 from htserve.distributed import Communicator, connect
 from htserve.hibernate.model_files import ModelFiles
-from htserve.messages import Loading, Message, Notice, Step, StepResult
+from htserve.messages import Fetched, Loading, Message, Notice, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
@@ -22,6 +22,7 @@ class Worker:
         self, plan: Plan, rank: int, folder: Path, hibernate_dir: Path | None, report: Callable[[Message], None]
     ) -> None:
         torch.set_grad_enabled(False)
+        self._report = report
         self.model_files = ModelFiles(plan.files)
         self.grammars = MaskFactory(Checkpoint.from_files(plan.files))
         gpu = Gpu() if plan.device == "cuda" else None
@@ -49,4 +50,6 @@ class Worker:
         """Waits for the oldest step that has not been collected."""
         result = self._runner.collect()
         self._world.check()
+        if (fetched := self._runner.traffic.last) != Fetched():
+            self._report(fetched)
         return result

@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import islice
 
-from htserve.messages import Admit, Change, CopyPage, CopySlot, MapPages
+from htserve.messages import Admit, Change, Chunk, CopyPage, CopySlot, MapPages, SaveState
 from htserve.planning.plan import Plan
 from htserve.scheduling.cache import PrefixCache, ReusePriority
 from htserve.scheduling.chunks import MIN_GAIN, ChunkEnd, cut, cut_for_states
@@ -57,18 +57,20 @@ class Admission:
     def prefilling(self) -> list[RunningRequest]:
         return [active for active in self.running.values() if active.chunk_ends]
 
-    def advance(self, active: RunningRequest) -> list[CopySlot]:
-        """Counts its next chunk as launched, and returns the saves that follow the pass."""
-        stop, reuse = active.chunk_ends.pop(0)
+    def advance(self, active: RunningRequest) -> Chunk:
+        """Its next chunk, which now counts as launched."""
+        start, (stop, reuse, checkpoint) = active.n_prefilled, active.chunk_ends.pop(0)
         active.n_prefilled = stop
         self.cache.publish(active.lease, active.request.tokens, stop)
         self._changed = True
         if reuse is ReusePriority.TURN and active.base:
             self.cache.supersede(active.base)
-        if reuse is None or (slot := self.cache.take_slot(stop, reuse)) is None:
-            return []
-        self.cache.keep_state(active.lease, stop, slot, reuse)
-        return [CopySlot(active.slot, slot)]
+        saves = []
+        for length, priority in (checkpoint, ReusePriority.CHECKPOINT), (stop, reuse):
+            if length and priority and (slot := self.cache.take_slot(length, priority)) is not None:
+                self.cache.keep_state(active.lease, length, slot, priority)
+                saves.append(SaveState(length, slot))
+        return Chunk(active.req_index, start, stop, not active.chunk_ends, saves)
 
     def release(self, active: RunningRequest, *, is_sound: bool = True) -> None:
         """Leaves its tokens in the cache, and its slot too if that is known to hold exactly those."""
@@ -87,14 +89,14 @@ class Admission:
         """Whether chunks that `other` has yet to launch will add enough to a hit of `n_cached` tokens."""
         least = max(n_cached + MIN_GAIN, other.n_prefilled + 1)
         if self._recurrent:
-            return any(saves and least <= stop <= n_shared for stop, saves in other.chunk_ends)
+            return any(end.saves and least <= end.stop <= n_shared for end in other.chunk_ends)
         return least <= n_shared
 
     def _chunk_ends(self, request: Request, match: Match, n_cached: int, n_shared: int) -> list[ChunkEnd]:
         """`n_shared` is what it has in common with prompts that are not yet in the tree."""
         tokens = request.tokens
         if not self._recurrent:
-            return cut(n_cached, len(tokens), self._plan.chunk_tokens)
+            return cut(n_cached, len(tokens), self._plan)
         points = sorted(set(request.submit.branch_points))
         wanted = dict.fromkeys(points, ReusePriority.TURN)
         if len(points) > 1:
@@ -106,7 +108,7 @@ class Admission:
         fork = max(min(n_shared, len(tokens) - 1), match.length if match.forks else 0)
         if request.n_cached is None:  # a preempted request matches its own old pages, which nobody else shares
             wanted.setdefault(fork, ReusePriority.TURN)
-        return cut_for_states(n_cached, len(tokens), self._plan.chunk_tokens, wanted)
+        return cut_for_states(n_cached, len(tokens), self._plan, wanted)
 
     def _start(self, request: Request, match: Match, n_cached: int, chunk_ends: list[ChunkEnd], setup: Setup) -> bool:
         """Appends to `setup`, or returns False if there are too few pages."""

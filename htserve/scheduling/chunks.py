@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+from htserve.planning.plan import Plan
 from htserve.scheduling.cache import ReusePriority
 
 MIN_GAIN = 48  # tokens; sparing a later request fewer is not worth another pass, a slot or a wait
+MAX_STEP_SECONDS = 5.0  # by the planner's estimate; a fifth of what the watchdog allows
+MIN_CHUNK_TOKENS = 64
 CHECKPOINT_TOKENS = 4096
 MAX_CHECKPOINTS = 4
 LONG_PROMPT_TOKENS = 1024  # a shorter one costs little more to compute again than another pass does
@@ -13,27 +16,33 @@ LONG_PROMPT_TOKENS = 1024  # a shorter one costs little more to compute again th
 class ChunkEnd(NamedTuple):
     stop: int
     saves: ReusePriority | None = None
+    checkpoint: int | None = None  # a length within the chunk whose state is saved too
 
 
-def cut(start: int, length: int, chunk_tokens: int) -> list[ChunkEnd]:
-    return [ChunkEnd(stop) for stop in (*range(start + chunk_tokens, length, chunk_tokens), length)]
+def cut(start: int, length: int, plan: Plan) -> list[ChunkEnd]:
+    """Halves a chunk for as long as the plan expects it to take too long: on a slow card, or deep in a context."""
+    chunk_ends = []
+    while start < length:
+        size = plan.chunk_tokens
+        while size > MIN_CHUNK_TOKENS and plan.prefill_cost.seconds(start, start + size) > MAX_STEP_SECONDS:
+            size //= 2
+        start = min(start + size, length)
+        chunk_ends.append(ChunkEnd(start))
+    return chunk_ends
 
 
-def cut_for_states(start: int, length: int, chunk_tokens: int, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
-    """Also sees to a state before the last quarter of a long prompt, which serves the same with another ending.
-
-    A border that is there anyway will do for that, up to an eighth earlier: a new one may cost a pass over the weights.
-    """
-    chunk_ends = _cut_at(start, length, chunk_tokens, wanted)
-    earliest, latest = length * 5 // 8, length * 3 // 4
-    has_state = start >= earliest or any(saves and earliest <= stop < latest + MIN_GAIN for stop, saves in chunk_ends)
-    if has_state or length < LONG_PROMPT_TOKENS:
-        return chunk_ends
-    point = max((stop for stop, _ in chunk_ends if earliest + MIN_GAIN <= stop <= latest), default=latest)
-    return _cut_at(start, length, chunk_tokens, wanted | {point: ReusePriority.CHECKPOINT})
+def cut_for_states(start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
+    """Also sees to a state before the last quarter of a long prompt, which serves the same with another ending."""
+    chunk_ends = _cut_at(start, length, plan, wanted)
+    earliest, point = length * 5 // 8, length * 3 // 4
+    has_state = start >= earliest or any(end.saves and earliest <= end.stop < point + MIN_GAIN for end in chunk_ends)
+    if length >= LONG_PROMPT_TOKENS and not has_state:
+        index = next(index for index, end in enumerate(chunk_ends) if end.stop >= point)
+        chunk_ends[index] = chunk_ends[index]._replace(checkpoint=point)
+    return chunk_ends
 
 
-def _cut_at(start: int, length: int, chunk_tokens: int, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
+def _cut_at(start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
     """Adds a border at each wanted state that gains enough, and saves checkpoints at some of the other borders."""
     goals: dict[int, ReusePriority | None] = {}
     saved = start
@@ -46,9 +55,9 @@ def _cut_at(start: int, length: int, chunk_tokens: int, wanted: dict[int, ReuseP
     spacing = max(CHECKPOINT_TOKENS, length // MAX_CHECKPOINTS)
     saved = start
     for goal, reuse in goals.items():
-        for stop, _ in cut(start, goal, chunk_tokens):
+        for stop in (end.stop for end in cut(start, goal, plan)):
             # A plain prompt's last two borders serve an exact repeat of it, and a longer prompt that starts with it.
-            at_the_end = reuse is None and goal - stop <= chunk_tokens
+            at_the_end = reuse is None and goal - stop <= plan.chunk_tokens
             if stop == goal and reuse:
                 chunk_ends.append(ChunkEnd(stop, reuse))
             elif stop - saved >= (MIN_GAIN if at_the_end else spacing):

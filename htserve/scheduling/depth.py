@@ -6,6 +6,7 @@ from htserve.planning.plan import Plan
 
 MEMORY = 0.97  # what a step leaves of a request's earlier evidence
 SERVER_PACE = 0.03  # how far one try moves the server's rate
+MISS_PACE = 0.05  # how far one step moves the time that a row's misses take
 PROBE_SHARE = 0.01  # of decode time may be lost to trying other depths
 MIN_PROBE_STEPS, MAX_PROBE_STEPS = 12, 100  # between two such tries
 
@@ -54,6 +55,7 @@ class DepthChooser:
         self._measured: set[tuple[int, int]] = set()
         self._previous: tuple[int, int] | None = None  # the bucket and depth of the step before
         self._rate = 0.7  # the server's recent acceptance of first drafts
+        self._miss_seconds = 0.0  # of a row, lately: a rejected draft fetches its experts like any other
         self._since_probe = 0
         self._probe_deeper = False
 
@@ -64,7 +66,10 @@ class DepthChooser:
         gains = [0.0] * self._depths[-1]
         for acceptance in batch:
             acceptance.add_expected(gains, self._rate)
-        speeds = {depth: (len(batch) + sum(gains[:depth])) / time for depth, time in self._seconds[bucket].items()}
+        speeds = {
+            depth: (len(batch) + sum(gains[:depth])) / (time + len(batch) * (depth + 1) * self._miss_seconds)
+            for depth, time in self._seconds[bucket].items()
+        }
         depth = self._probe(bucket, speeds, max(speeds, key=speeds.__getitem__))
         self._tried.add((bucket, depth))
         return depth
@@ -89,8 +94,13 @@ class DepthChooser:
         if depth:
             self._rate += SERVER_PACE * (min(n_accepted, 1) - self._rate)
 
-    def record_time(self, batch_size: int, depth: int, seconds: float) -> None:
-        """Contexts grow and clocks drift, which changes all depths alike. Only a switch of depth compares two."""
+    def record_time(self, batch_size: int, depth: int, seconds: float, miss_seconds: float = 0.0) -> None:
+        """Contexts grow and clocks drift, which changes all depths alike. Only a switch of depth compares two.
+
+        Misses vary too much from step to step for that, so their time is averaged apart.
+        """
+        self._miss_seconds += MISS_PACE * (miss_seconds / (batch_size * (depth + 1)) - self._miss_seconds)
+        seconds = max(seconds - miss_seconds, seconds / 10)  # the link may be quicker than the plan has it
         if seconds <= 0:
             return
         bucket = self._bucket(batch_size)

@@ -3,6 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from htserve.messages import (
     Cancel,
     Chunk,
@@ -18,6 +20,7 @@ from htserve.messages import (
 )
 from htserve.planning.plan import Plan
 from htserve.scheduling.admission import Admission, Setup
+from htserve.scheduling.chunks import MAX_STEP_SECONDS
 from htserve.scheduling.depth import DepthChooser
 from htserve.scheduling.image import CacheImage
 from htserve.scheduling.request import Request, RunningRequest
@@ -128,22 +131,36 @@ class Scheduler:
             candidates.sort(key=lambda active: len(active.request.tokens) - active.n_prefilled)
         self._shortest_first = not self._shortest_first
 
-        chunks, saves, sampled = [], [], {}
-        n_tokens = 0
-        for active in candidates:
-            chunk = Chunk(active.req_index, active.n_prefilled, active.chunk_ends[0].stop, len(active.chunk_ends) == 1)
-            if n_tokens + chunk.stop - chunk.start <= self._plan.chunk_tokens:  # whole or not at all
-                n_tokens += chunk.stop - chunk.start
-                chunks.append(chunk)
-                self._shortlist.follow_prompt(active.request.tokens[chunk.start : chunk.stop])
-                saves += self.admission.advance(active)
-                if chunk.samples:
-                    sampled[active.req_index] = active
-                    active.n_steps_ahead = active.n_tokens_ahead = 1
+        takers = self._takers(candidates)
+        chunks = _without_overwritten_saves([self.admission.advance(active) for active in takers])
+        sampled = {}
+        for chunk, active in zip(chunks, takers, strict=True):
+            self._shortlist.follow_prompt(active.request.tokens[chunk.start : chunk.stop])
+            if chunk.samples:
+                sampled[active.req_index] = active
+                active.n_steps_ahead = active.n_tokens_ahead = 1
         self._launched.append(Launched(sampled, None))
-        self._n_decodes_owed += 1 + n_tokens // PREFILL_TOKENS_PER_DECODE
+        self._n_decodes_owed += 1 + sum(chunk.stop - chunk.start for chunk in chunks) // PREFILL_TOKENS_PER_DECODE
         self._n_prefills_in_a_row += 1
-        return Step(setup, Prefill(chunks), saves)
+        n_earlier = takers.count(takers[0]) - 1
+        return Step(setup, Prefill(chunks[n_earlier:], earlier=chunks[:n_earlier]))
+
+    def _takers(self, candidates: list[RunningRequest]) -> list[RunningRequest]:
+        """Whose chunks the pass holds, once for each chunk: several of the first, or one each of several."""
+        plan, first = self._plan, candidates[0]
+        stops = (end.stop for end in first.chunk_ends[: plan.pass_chunks])
+        n_chunks = sum(plan.prefill_cost.seconds(first.n_prefilled, stop) <= MAX_STEP_SECONDS for stop in stops)
+        if n_chunks > 1:
+            return [first] * n_chunks
+        takers: list[RunningRequest] = []
+        n_tokens, seconds = 0, 0.0
+        for active in candidates:  # a chunk is taken whole or not at all
+            start, stop = active.n_prefilled, active.chunk_ends[0].stop
+            more_tokens, more_seconds = n_tokens + stop - start, seconds + plan.prefill_cost.seconds(start, stop)
+            if not takers or (more_tokens <= plan.chunk_tokens and more_seconds <= MAX_STEP_SECONDS):
+                takers.append(active)
+                n_tokens, seconds = more_tokens, more_seconds
+        return takers
 
     def _decode(self) -> Step | None:
         batch = self._decoders()
@@ -194,7 +211,7 @@ class Scheduler:
             self._busy_seconds += result.seconds
             self._stalled_seconds += result.stalled_seconds if self._completed_decode else 0.0
             if all(got.tokens for got in result.outputs):  # a request that had ended would make the step look cheap
-                self._depth.record_time(len(sampled), n_drafts, result.seconds)
+                self._depth.record_time(len(sampled), n_drafts, result.seconds, result.miss_seconds)
         self._completed_decode = n_drafts is not None
 
         outputs = []
@@ -235,3 +252,9 @@ class Scheduler:
             self._finished[active.request.submit.id] = active.lease.nodes[-1], len(active.request.submit.prompt)
         if len(self._finished) > N_REMEMBERED:
             del self._finished[next(iter(self._finished))]
+
+
+def _without_overwritten_saves(chunks: list[Chunk]) -> list[Chunk]:
+    """A save may take the slot of an earlier one, and within a pass they happen in no set order."""
+    last = {save.slot: save for chunk in chunks for save in chunk.saves}
+    return [replace(chunk, saves=[save for save in chunk.saves if last[save.slot] is save]) for chunk in chunks]

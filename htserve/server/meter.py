@@ -73,7 +73,7 @@ class Meter(Collector):
         log.info("%s %s: %s", protocol, end, ", ".join(facts))
 
     def collect(self) -> Iterator[Metric]:
-        load, plan, tokens = self._engine.load, self._engine.plan, self.tokens
+        load, fetched, plan, tokens = self._engine.load, self._engine.fetched, self._engine.plan, self.tokens
         for name, meaning, total in [
             ("prompt_tokens", "Prompt tokens, cached ones included", tokens.prompt),
             ("cached_tokens", "Prompt tokens that came from the prefix cache", tokens.cached),
@@ -83,6 +83,9 @@ class Meter(Collector):
             ("pauses", "Times that a request was preempted for lack of KV cache", load.preempted),
             ("decode_busy_seconds", "The device's time in decode steps", load.busy_seconds),
             ("decode_stalled_seconds", "The device's time waiting for the host between them", load.stalled_seconds),
+            ("expert_lookups", "Offloaded experts that decoded tokens chose", fetched.n_chosen),
+            ("expert_misses", "Those that the cache on the card lacked", fetched.n_missed),
+            ("offload_fetched_bytes", "Offloaded weights that crossed to the cards", fetched.n_bytes),
         ]:
             yield CounterMetricFamily(f"htserve_{name}", meaning, total)
         for name, meaning, value in [

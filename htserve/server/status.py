@@ -8,6 +8,7 @@ from msgspec import Struct
 from htserve import __version__
 from htserve.engine import Engine, State
 from htserve.hibernate.store import Parked, Store
+from htserve.messages import Fetched
 from htserve.planning.plan import Budget, DrafterKind, RankPlan
 from htserve.server.gauges import Gauges, read_gauges
 from htserve.server.meter import Tokens
@@ -27,6 +28,7 @@ class RankStatus(Struct):
     uuid: str  # the card's, or "cpu-N"
     pid: int | None  # None between two sets of ranks
     weight_bytes: int
+    host_bytes: int  # of them, in pinned RAM
     card_bytes: int | None
     budget: Budget
     gauges: Gauges | None  # of its card
@@ -52,6 +54,11 @@ class KvStatus(Struct):
     cached_tokens: int
 
 
+class OffloadStatus(Struct):
+    hit_rate: float | None  # of the expert cache in decoding, once it has been asked
+    fetched_bytes: int
+
+
 class Status(Struct):
     version: str
     model: str
@@ -64,6 +71,7 @@ class Status(Struct):
     speculation: SpeculationStatus
     load: LoadStatus
     kv: KvStatus
+    offload: OffloadStatus | None
     tokens: Tokens
     parked: list[Parked]  # the snapshots in --hibernate-dir, newest first
 
@@ -94,9 +102,14 @@ async def status_of(service: Service) -> Status:
         speculation=SpeculationStatus(plan.drafter, load.drafted, load.accepted),
         load=LoadStatus(load.running, load.waiting, load.preempted, load.busy_seconds, load.stalled_seconds),
         kv=KvStatus(*(n * plan.page_tokens for n in (plan.n_pages, load.used_pages, load.cached_pages))),
+        offload=_offload_status(engine.fetched) if plan.offloads else None,
         tokens=service.meter.tokens,
         parked=parked,
     )
+
+
+def _offload_status(fetched: Fetched) -> OffloadStatus:
+    return OffloadStatus(1 - fetched.n_missed / fetched.n_chosen if fetched.n_chosen else None, fetched.n_bytes)
 
 
 def _rank_status(rank: RankPlan, pids: list[int], gauges: dict[str, Gauges]) -> RankStatus:
@@ -107,6 +120,7 @@ def _rank_status(rank: RankPlan, pids: list[int], gauges: dict[str, Gauges]) -> 
         uuid=card.uuid if card else rank.key,
         pid=pids[rank.index] if pids else None,
         weight_bytes=rank.layout.n_bytes,
+        host_bytes=rank.offload.host_bytes,
         card_bytes=card.total_bytes if card else None,
         budget=rank.budget,
         gauges=gauges[card.uuid] if card else None,

@@ -60,6 +60,9 @@ class Attention(Operator, frozen=True):
     def partial_bytes(self, units: Span) -> int:
         return 4 * len(self.heads(units)) * self.head_dim
 
+    def pair_flops(self, units: Span) -> int:
+        return 4 * len(self.heads(units)) * self.head_dim
+
 
 def read_attention(gguf: Header, *, interleaved: bool = False, yarn_magnitude: float | None = None) -> Attention:
     """The plain kind, as the usual keys give it. The two options are `read_rope`'s."""

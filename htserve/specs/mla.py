@@ -56,6 +56,9 @@ class LatentAttention(Operator, frozen=True):
     def partial_bytes(self, units: Span) -> int:
         return 4 * len(units) * self.kv_rank
 
+    def pair_flops(self, units: Span) -> int:
+        return 2 * len(units) * (2 * self.kv_rank + self.rope_dim)
+
     @property
     def n_partials(self) -> int:
         return 3  # the queries are as large, and so is the merged result

@@ -38,6 +38,10 @@ class Operator(Struct, frozen=True, tag=True):
         """One token's attention result over one split of the KV."""
         return 0
 
+    def pair_flops(self, units: Span) -> int:
+        """The arithmetic for one query and one key that it attends to."""
+        return 0
+
     @property
     def n_partials(self) -> int:
         """How many such results a prefill token has alive at once."""

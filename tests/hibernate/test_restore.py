@@ -8,6 +8,7 @@ import stat
 import pytest
 import torch
 
+from htserve.cuda.segments import Segments
 from htserve.errors import UserError
 from htserve.hibernate import blobs, hashing, manifest, model_files, snapshotter
 from htserve.hibernate.store import Store
@@ -209,10 +210,10 @@ def test_rows_that_straddle_chunks_stream_intact(gpu, tmp_path):
     pool = torch.randint(256, (5, hashing.CHUNK_BYTES * 2 // 3 + 1), dtype=torch.uint8).to(gpu.device)
     expected, path = pool[[4, 0, 3, 1]].flatten(), tmp_path / "rows"
     with path.open("w+b") as file:
-        blob = blobs.Rows(pool, [4, 0, 3, 1]).write("rows", file)
+        blob = blobs.write_blob(Segments.of_rows(pool, [4, 0, 3, 1]), "rows", file)
         assert path.read_bytes() == expected.cpu().numpy().tobytes()
         assert blob.hash == hashing.file_hash(path) == hashing.bytes_hash(path.read_bytes())
         for n_bytes in len(expected), hashing.CHUNK_BYTES + 5:
             target = torch.empty_like(expected[:n_bytes])
-            blobs.OpenBlob(blob, file).read(target)
+            blobs.OpenBlob(blob, file).read(Segments(target.split(n_bytes // 3), gpu.device))
             assert torch.equal(target, expected[:n_bytes])

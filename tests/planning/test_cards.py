@@ -23,6 +23,8 @@ def driver(monkeypatch):
         "nvmlDeviceGetMemoryInfo": lambda _: SimpleNamespace(total=100, free=70),
         "nvmlDeviceGetMemoryBusWidth": lambda device: device["bits"],
         "nvmlDeviceGetMaxClockInfo": lambda device, _: device["mhz"],
+        "nvmlDeviceGetMaxPcieLinkGeneration": lambda _: 4,
+        "nvmlDeviceGetCurrPcieLinkWidth": lambda _: 4,
         "nvmlDeviceGetName": lambda device: device["name"],
         "nvmlDeviceGetUUID": lambda device: device["uuid"],
         "nvmlDeviceGetCudaComputeCapability": lambda device: device["capability"],
@@ -73,3 +75,10 @@ def test_cards_by_name():
     for text in ["GTX 1080", "", "RTX 3080,", "RTX 3080:20GB", "RTX 3080:0", "RTX 3080:" + "9" * 5000]:
         with pytest.raises(UserError, match="--cards"):
             parse_cards(text)
+
+
+def test_a_link_follows_the_slot_or_what_the_user_states(driver):
+    assert {card.link for card in find_cards()} == {6e9}
+    assert [card.link for card in parse_cards("RTX 3060, RTX 3080:20480 @ 3.5")] == [12e9, 3.5e9]
+    with pytest.raises(UserError, match="the link 'x4'"):
+        parse_cards("RTX 3060@x4")

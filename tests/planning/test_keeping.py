@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from htserve.planning import Options, make_plan, parse_cards
+from htserve.planning import make_plan, parse_cards
+from tests.planning.resident import Options
 
 PAIR = parse_cards("RTX 5080,RTX 3060")
 TWINS = parse_cards("RTX 3060,RTX 3060")

@@ -12,10 +12,11 @@ from rich.console import Console
 
 from htserve.cli.plan_view import plan_json, print_plan
 from htserve.errors import UserError
-from htserve.planning import Options, make_plan, parse_cards
+from htserve.planning import make_plan, parse_cards
 from htserve.planning.cards import KNOWN_CARDS
 from htserve.planning.plan import Plan
 from tests.builders.synthetic import QWEN_35B_A3B, Shape
+from tests.planning.resident import Options
 
 RIG = parse_cards("RTX 5090,RTX 3080:20480,RTX 3080:20480")
 GIB = 1 << 30

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from htserve.checkpoint import open_checkpoint
-from htserve.messages import Admit, Constraint, Sampling
+from htserve.messages import Admit, Chunk, Constraint, MapPages, Prefill, Sampling, SaveState, Step
 from htserve.scheduling import admission
 from htserve.text.lark import Rules
 from htserve.text.tokenizer import load_tokenizer
@@ -105,3 +105,20 @@ def test_rope_positions_are_apart_from_places_in_the_cache(quick, gpu, monkeypat
     (logprobs, page), (shifted_logprobs, shifted_page) = run(0), run(1000)
     assert shifted_logprobs == pytest.approx(logprobs, abs=0.01)
     assert (shifted_page - page).norm() > 0.1 * page.norm()
+
+
+@pytest.mark.parametrize("on_kernels", [False, True])
+def test_a_state_saved_in_mid_chunk_is_that_of_a_chunk_that_ends_there(quick, gpu, on_kernels):
+    def prefill(*chunks):
+        driver = Driver(quick, gpu if on_kernels else None, speculative_algorithm="mtp")
+        setup = [Admit(i, i, PROMPT[i : i + 12], 12, 0, 20, Sampling(), [], None) for i in range(2)]
+        driver.runner.launch(Step([*setup, MapPages(0, 0, [0]), MapPages(1, 0, [1])], Prefill(list(chunks))))
+        caches, share = driver.ctx.caches, driver.plan.ranks[0].layers[2]
+        matrices, rings = caches.gdn_heads(driver.plan.target.blocks[2].mixer.operator, share)
+        return [view.float().cpu() for view in (caches.n_stored, caches.last_hidden, matrices, rings)]
+
+    saved = prefill(Chunk(1, 0, 9, False), Chunk(0, 0, 11, False, [SaveState(5, 2), SaveState(11, 3)]))
+    short, whole = prefill(Chunk(0, 0, 5, False)), prefill(Chunk(1, 0, 9, False), Chunk(0, 0, 11, False))
+    for got, after_5, after_11 in zip(saved, short, whole, strict=True):
+        expected = torch.stack([after_11[0], after_11[1], after_5[0], after_11[0]])
+        torch.testing.assert_close(got[:4], expected, rtol=2e-3, atol=2e-3)

@@ -94,12 +94,16 @@ class Device:
             outputs = [self._decode(number, step.work.n_drafts) for number in req_indices]
         else:
             chunks = step.work.chunks
+            assert len(step.work.earlier) < self.plan.pass_chunks
+            for earlier in step.work.earlier:
+                assert [chunk.req_index for chunk in chunks] == [earlier.req_index]
+                assert not self._prefill([earlier])
+            slots = [save.slot for chunk in (*step.work.earlier, *chunks) for save in chunk.saves]
+            assert len(set(slots)) == len(slots)
             req_indices = [chunk.req_index for chunk in chunks]
             assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.plan.chunk_tokens
             outputs = self._prefill(chunks)
         assert len({self.requests[number].admit.slot for number in req_indices}) == len(req_indices) > 0
-        for order in step.saves:
-            self._set_up(order)
         self.results.append(StepResult(outputs, self.seconds(step.work), 0.001))
         assert len(self.results) <= max(2, len(self.plan.ranks) + 1)
 
@@ -135,6 +139,9 @@ class Device:
             self._read(request)
         for chunk in chunks:
             self._consume(self.requests[chunk.req_index], chunk.stop)
+            for save in chunk.saves:
+                assert self.plan.recurrent and chunk.start < save.length <= chunk.stop
+                self.slots[save.slot] = self.requests[chunk.req_index].hashes[save.length - 1]
         return [
             self._output(chunk.req_index, [self._sample(self.requests[chunk.req_index])])
             for chunk in chunks

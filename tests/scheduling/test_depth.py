@@ -96,3 +96,16 @@ def test_a_depth_that_the_user_fixed_is_kept():
     for _ in range(100):
         chooser.record_drafts(request, 3, 0)
     assert chooser.choose([request]) == 3
+
+
+@pytest.mark.parametrize(("row_miss_seconds", "best"), [(0.0, {5, 7}), (0.002, {1, 2}), (0.05, {0})])
+def test_the_misses_of_rejected_drafts_shorten_the_depth(row_miss_seconds, best):
+    """A row's misses vary as they do between topics: mostly few, and now and then many."""
+    chooser, request, rng = DepthChooser(make_plan(draft_depths=DEPTHS)), Acceptance(), random.Random(0)
+    depths = []
+    for _ in range(600):
+        depths.append(depth := chooser.choose([request]))
+        missed = sum(rng.expovariate(1) for _ in range(depth + 1)) * row_miss_seconds
+        chooser.record_time(1, depth, 0.002 * COSTS["gpu"](depth + 1, depth) + missed, missed)
+        chooser.record_drafts(request, depth, next((i for i in range(depth) if rng.random() >= 0.8), depth))
+    assert sum(depth in best for depth in depths[100:]) > 0.7 * 500

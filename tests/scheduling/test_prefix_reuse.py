@@ -77,12 +77,11 @@ def test_most_of_a_long_prompt_serves_the_same_with_another_ending(chunk_tokens,
         assert ask(text(name, 3000)[:-n_changed] + text(100, 40)) >= 2000
 
 
-def test_only_a_prompt_that_is_mostly_new_pays_a_pass_for_that():
+def test_that_state_costs_no_pass_of_its_own():
     rig = Rig(make_plan(chunk_tokens=4096))
-    for length, n_passes in (3000, 2), (4000, 1):
-        rig.steps.clear()
-        rig.run(text(0, 4000)[:length])
-        assert sum(isinstance(step.work, Prefill) for step in rig.steps) == n_passes
+    rig.run(text(0, 4096))
+    ((chunk,),) = (step.work.chunks for step in rig.steps if isinstance(step.work, Prefill))
+    assert [save.length for save in chunk.saves] == [3072, 4096]
 
 
 def test_a_long_prompt_leaves_checkpoints_on_borders_that_it_has_anyway():

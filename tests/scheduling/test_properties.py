@@ -7,6 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from htserve.messages import Cancel, Constraint, Sampling
+from htserve.planning.plan import PrefillCost
 from htserve.scheduling.image import CacheImage
 from tests.scheduling.simulation import N_VOCAB, Device, Rig, answer, make_plan
 
@@ -24,6 +25,8 @@ def random_plan(rng):
         n_spare=rng.choice([0, 1, 4]),
         chunk_tokens=rng.choice([24, 64, 256]),
         draft_depths=rng.choice([(0,), (3,), (7,), (0, 1, 2, 4)]),
+        pass_chunks=rng.choice([1, 1, 4]),
+        prefill_cost=rng.choice([PrefillCost(), PrefillCost(0.01, 2e-4)]),
     )
 
 

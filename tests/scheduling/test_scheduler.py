@@ -4,7 +4,9 @@ from itertools import groupby
 
 import pytest
 
-from htserve.messages import Admit, Decode, Prefill
+from htserve.messages import Admit, Decode, Prefill, StepResult, Submit
+from htserve.planning.plan import PrefillCost
+from htserve.scheduling.scheduler import Scheduler
 from tests.scheduling.simulation import Device, Rig, make_plan
 from tests.scheduling.test_prefix_reuse import text
 
@@ -27,8 +29,8 @@ def runs(rig, kind):
     ("length", "points", "expected"),
     [
         (128, [], [128]),
-        (4096, [], [2048, 3072, 4096]),
-        (3000, [500, 2995], [500, 2250, 2995, 3000]),
+        (4096, [], [2048, 4096]),
+        (3000, [500, 2995], [500, 2548, 2995, 3000]),
         (3000, [], [2048, 3000]),
         (60, [20, 40], [60]),
         (600, [500, 520], [500, 600]),
@@ -111,3 +113,25 @@ def test_the_load_counts_drafts_and_only_the_gaps_between_decode_steps():
     load = rig.scheduler.load
     assert (load.drafted, load.accepted, load.cached_pages, load.used_pages) == (30, 0, 2, 0)
     assert (load.busy_seconds, load.stalled_seconds) == pytest.approx((10 * 0.01, 8 * 0.001))
+
+
+def test_chunks_shrink_with_depth_so_that_no_step_takes_long():
+    """A prompt's last chunk of 4,096 would take this card half a minute."""
+    cost, steps = PrefillCost(token_seconds=3e-4, pair_seconds=1e-7), []
+    scheduler = Scheduler(make_plan(recurrent=False, n_pages=8192, chunk_tokens=4096, pass_chunks=8, prefill_cost=cost))
+    scheduler.submit(Submit(0, [1] * 70_000, 1))
+    while not (steps and steps[-1][-1].samples):
+        work = scheduler.next_step().work
+        steps.append([*(earlier.chunk for earlier in work.earlier), *work.chunks])
+        scheduler.complete(StepResult([], 0.0, 0.0))
+    assert max(cost.seconds(chunks[0].start, chunks[-1].stop) for chunks in steps) <= 5
+    assert [chunk.stop for chunk in steps[0]] == [4096]
+    assert steps[-2][0].stop - steps[-2][0].start == 512
+
+
+def test_an_offloaded_model_takes_several_chunks_in_a_step():
+    scheduler = Scheduler(make_plan(chunk_tokens=256, pass_chunks=3))
+    scheduler.submit(Submit(0, [1] * 900, 1, branch_points=[300]))
+    first = scheduler.next_step().work
+    assert [(it.stop, bool(it.saves)) for it in first.earlier] == [(256, False), (300, True)]
+    assert [chunk.stop for chunk in first.chunks] == [556]

@@ -32,18 +32,20 @@ DEV int matrix_of(int expert, int nth, Owned owned, const Stack& w) {
 // Grid (tokens * CHOICES, rows of tiles).
 extern "C" __global__ void __launch_bounds__(64 * SLICES)
 gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_gate), STACK_PARAMETERS(shared_up),
-        const Choice* choices, OWNED_PARAMETERS, const u16* x, u16* hidden, u16* shared_hidden) {
+        const Choice* choices, OWNED_PARAMETERS, const u64* addresses, const u16* x,
+        u16* hidden, u16* shared_hidden) {
   __shared__ float partial[2][SLICES][16];
   const int warp = warp_index(), is_up = warp / SLICES, token = blockIdx.x / CHOICES, nth = blockIdx.x % CHOICES;
   const bool routed = nth < USED;
   const Stack w = routed ? (is_up ? STACK(up) : STACK(gate)) : (is_up ? STACK(shared_up) : STACK(shared_gate));
   prepare_formats<TYPES>();
   wait_for_previous_kernel();
-  let_next_kernel_start();  // in this order, so that `down` may read the choices as soon as it starts
+  let_next_kernel_start();  // in this order, so that `down` may read the choices and addresses as soon as it starts
 
   const int matrix = matrix_of(choices[blockIdx.x].expert, nth, OWNED, w), row = blockIdx.y;
   if (matrix < 0 || row >= w.height) return;
-  multiply_row(w, matrix, row, warp % SLICES, SLICES, x, token, partial[is_up][warp % SLICES]);
+  const Stack own = w.relocated(routed && addresses ? addresses + is_up * n_owned : nullptr, matrix);
+  multiply_row(own, matrix, row, warp % SLICES, SLICES, x, token, partial[is_up][warp % SLICES]);
   __syncthreads();
   if (threadIdx.x >= 16) return;
   float gate = 0, up = 0;
@@ -56,8 +58,8 @@ gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_ga
 // The down projections, and their weighted sum in the order of the choices. A warp takes a choice.
 // Grid (tokens, rows of tiles).
 extern "C" __global__ void __launch_bounds__(32 * CHOICES)
-down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choices, OWNED_PARAMETERS, const u16* hidden,
-     const u16* shared_hidden, float* y) {
+down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choices, OWNED_PARAMETERS,
+     const u64* addresses, const u16* hidden, const u16* shared_hidden, float* y) {
   __shared__ float partial[CHOICES][16], weights[CHOICES];
   const int nth = warp_index(), token = blockIdx.x, row = blockIdx.y;
   const bool routed = nth < USED;
@@ -69,7 +71,8 @@ down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choice
   const int matrix = matrix_of(__ldcg(&choice->expert), nth, OWNED, w);
   if (threadIdx.x % 32 == 0) weights[nth] = __ldcg(&choice->weight);
   const int place = routed ? token * USED + nth : token;
-  multiply_row(w, matrix, row, 0, 1, routed ? hidden : shared_hidden, place, partial[nth]);
+  const Stack own = w.relocated(routed && addresses ? addresses + 2 * n_owned : nullptr, matrix);
+  multiply_row(own, matrix, row, 0, 1, routed ? hidden : shared_hidden, place, partial[nth]);
   wait_for_previous_kernel();
   __syncthreads();
   if (threadIdx.x >= 16) return;

@@ -4,7 +4,8 @@
 shared expert, as number 0. Padding chooses expert -1, for which nothing is read, with weight 0.
 
 Each class here is called with activations and choices, and returns fp32 [tokens, n_embd]: the weighted sum of
-down(glu(gate x, up x)) over those chosen experts that the rank holds.
+down(glu(gate x, up x)) over those chosen experts that the rank holds. With `addresses` from cache.py,
+the kernels read the routed ones there.
 """
 
 from pathlib import Path
@@ -48,7 +49,7 @@ class PlainExperts:
             (find_ffns(weights, prefix, "shexp", 1), slice(-1, None), 0),
         ]
 
-    def __call__(self, x: Activations, choices: Tensor) -> Tensor:
+    def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Tensor:
         experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
         outputs = torch.zeros(*experts.shape, x.n_columns)
         for ffns, columns, first in self._kinds:
@@ -76,7 +77,7 @@ class DirectExperts:
         self._gate_up = StackKernel(gpu, source, "gate_up", [gate, up, shared_gate, shared_up], **macros)
         self._down = StackKernel(gpu, source, "down", [down, shared_down], **macros)
 
-    def __call__(self, x: Activations, choices: Tensor) -> Tensor:
+    def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Tensor:
         assert x.tiled and x.squares is None
         n_tokens, n_choices, _ = choices.shape
         hidden = (
@@ -85,8 +86,10 @@ class DirectExperts:
         )
         y = torch.empty(n_tokens, x.n_columns, device=self._gpu.device)
         height = row_tiles(max(self._width, self._shared_width))
-        self._gate_up((n_tokens * n_choices, height), 64 * self.SLICES, choices, *self._owned, x.data, *hidden)
-        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_choices, choices, *self._owned, *hidden, y)
+        self._gate_up(
+            (n_tokens * n_choices, height), 64 * self.SLICES, choices, *self._owned, addresses, x.data, *hidden
+        )
+        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_choices, choices, *self._owned, addresses, *hidden, y)
         return y
 
 
@@ -112,15 +115,15 @@ class GroupedExperts:
             self._gate_up = StackKernel(gpu, source, "grouped", [gate, up], GATED=1, **macros)
             self._down = StackKernel(gpu, source, "grouped", [down, None], GATED=0, **macros)
 
-    def __call__(self, x: Activations, choices: Tensor) -> Tensor:
+    def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Tensor:
         shared = self._shared and self._shared[1].product(self._shared[0].gated(x))
-        outputs = self._routed and self._outputs(x, choices, self._routed.gate.n_rows)
+        outputs = self._routed and self._outputs(x, choices, addresses, self._routed.gate.n_rows)
         y = torch.empty(x.n_tokens, x.n_columns, device=self._gpu.device)
         grid = x.n_tokens, -(-x.n_columns // 1024)
         self._combine(grid, 128, choices, *self._owned, outputs, shared, x.n_columns // 8, y)
         return y
 
-    def _outputs(self, x: Activations, choices: Tensor, width: int) -> Tensor:
+    def _outputs(self, x: Activations, choices: Tensor, addresses: Tensor | None, width: int) -> Tensor:
         """fp16 [pairs, n_embd], set where this rank holds the pair's expert."""
         device, n_pairs = self._gpu.device, x.n_tokens * self._n_used
         n_jobs = n_pairs // self.JOB_PAIRS + min(n_pairs, self._owned[1])  # each expert may leave one job part full
@@ -132,10 +135,11 @@ class GroupedExperts:
         outputs = torch.empty(n_pairs, x.n_columns, dtype=torch.float16, device=device)
         n_rows = TILE_ROWS * self.ROWS * self.WARPS
         shared_bytes = self.JOB_PAIRS * max(2 * 2 * TILE_COLUMNS, 4 * (n_rows + 4))
-        for kernel, source, target, per_job in (
-            (self._gate_up, x, hidden.data, -(-2 * width // n_rows)),
-            (self._down, hidden, outputs, -(-x.n_columns // n_rows)),
+        gates, ups, downs = [None] * 3 if addresses is None else addresses
+        for kernel, tables, source, target, per_job in (
+            (self._gate_up, (gates, ups), x, hidden.data, -(-2 * width // n_rows)),
+            (self._down, (downs, None), hidden, outputs, -(-x.n_columns // n_rows)),
         ):
-            arguments = jobs, order, *source.arguments, target, target.shape[1]
+            arguments = *tables, jobs, order, *source.arguments, target, target.shape[1]
             kernel((n_jobs * per_job,), 32 * self.WARPS, *arguments, shared_bytes=shared_bytes)
         return outputs

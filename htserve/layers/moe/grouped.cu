@@ -64,18 +64,19 @@ DEV void multiply_strip(const Stack& w, int matrix, int first_row, const Inputs&
 // GATED: tokens of x -> GLU(first x, second x). Otherwise: pairs of x -> first x / HEADROOM.
 // y is row-major fp16 [pairs, y_columns]. Grid (jobs * blocks of rows).
 extern "C" __global__ void __maxnreg__(REGISTERS)
-grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const Job* jobs, const int* order, const u16* x,
-        int x_columns, int x_tiled, u16* y, int y_columns) {
+grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const u64* first_addresses, const u64* second_addresses,
+        const Job* jobs, const int* order, const u16* x, int x_columns, int x_tiled, u16* y, int y_columns) {
   __shared__ int pairs[JOB_PAIRS], starts[JOB_PAIRS];
   const int warp = warp_index(), n_rows = 16 * first_height, per_job = (n_rows + PART_ROWS - 1) / PART_ROWS;
   const int block_row = blockIdx.x % per_job * PART_ROWS;
-  const Stack w = warp < PART_WARPS ? STACK(first) : STACK(second);
   let_next_kernel_start();
   prepare_formats<TYPES>();
   wait_for_previous_kernel();
 
   const Job job = jobs[blockIdx.x / per_job];
   if (!job.count) return;
+  const Stack w = warp < PART_WARPS ? STACK(first).relocated(first_addresses, job.matrix)
+                                    : STACK(second).relocated(second_addresses, job.matrix);
   if (threadIdx.x < job.count) {
     const int pair = pairs[threadIdx.x] = order[job.first + threadIdx.x];
     starts[threadIdx.x] = activation_index(x_columns, x_tiled, GATED ? pair / USED : pair, 0);

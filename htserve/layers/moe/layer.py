@@ -12,7 +12,7 @@ from htserve.layers.moe.router import Router
 from htserve.layers.quantization.gguf import Activations
 from htserve.planning.plan import LayerShare
 
-Experts = Callable[[Activations, Tensor], Tensor]
+Experts = Callable[[Activations, Tensor, Tensor | None], Tensor]
 
 
 class MixtureOfExperts:
@@ -23,10 +23,11 @@ class MixtureOfExperts:
     def __init__(self, ctx: RankContext, spec: specs.Experts, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
         self._ctx, self._router = ctx, Router(ctx, share.index, spec)
+        self._cache = ctx.offloader.expert_cache and ctx.offloader.expert_cache.layers.get(share.index)
         self._decode: Experts
         self._prefill: Experts
         if not share.ffn and prefix + "ffn_down_shexp" not in ctx.weights:
-            self._decode = self._prefill = lambda x, choices: ctx.zeros(x.n_tokens, x.n_columns)
+            self._decode = self._prefill = lambda x, choices, addresses: ctx.zeros(x.n_tokens, x.n_columns)
         elif ctx.gpu:
             self._decode = DirectExperts(ctx.gpu, ctx.weights, prefix, share.ffn, spec)
             self._prefill = GroupedExperts(ctx.gpu, ctx.weights, prefix, share.ffn, spec)
@@ -35,4 +36,5 @@ class MixtureOfExperts:
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         experts = self._decode if batch.decoding else self._prefill
-        return self._ctx.tp.all_reduce(experts(x, self._router(x, batch)))
+        choices = self._router(x, batch)
+        return self._ctx.tp.all_reduce(experts(x, choices, self._cache(choices, batch) if self._cache else None))

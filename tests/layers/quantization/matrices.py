@@ -46,7 +46,7 @@ def part_bytes(gpu, type, n_rows, n_columns):
 
 def load(checkpoint, layout, gpu, workspace_bytes=1 << 22):
     device = gpu.device if gpu else "cpu"
-    buffer = torch.randint(0, 256, (layout.n_bytes,), dtype=torch.uint8, device=device)
+    buffer = torch.zeros(layout.n_bytes, dtype=torch.uint8, device=device)
     load_weights(checkpoint, layout, buffer, gpu, lambda share: None)
     return Weights(layout, buffer, torch.full((workspace_bytes,), 255, dtype=torch.uint8, device=device), gpu)
 

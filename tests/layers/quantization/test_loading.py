@@ -39,7 +39,7 @@ def test_a_rank_gets_its_slices(gpu, tmp_path, monkeypatch, on_gpu, piece_bytes)
         expected = joined(joined(values["experts"][1 + i], ROWS, 0), COLUMNS, 1)
         assert relative_error(views.linear(str(i)).dequantize(), expected) < 1e-3
 
-    again, shares = torch.full_like(weights.buffer, 7), []
+    again, shares = torch.zeros_like(weights.buffer), []
     load_weights(checkpoint, layout, again, device, shares.append)
     assert torch.equal(again, weights.buffer)
     assert shares == sorted(shares) and shares[-1] == 1

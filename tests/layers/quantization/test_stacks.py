@@ -32,7 +32,7 @@ def random_stacks(folder, gpu, matrices, owned):
         stack = owned if stacked else None
         n_bytes = part_bytes(gpu, type, n_rows, n_columns) * len(stack or [0])
         part = Part(tensor, type, (Span(0, n_rows),), (Span(0, n_columns),), offset, n_bytes, stack)
-        placed[tensor.split(".")[0]] += (part,)
+        placed[tensor.rpartition(".")[0]] += (part,)
         offset += n_bytes + -n_bytes % 256
     return load(checkpoint, Layout(placed, {}, offset), gpu), [value.double() for value in values.values()]
 

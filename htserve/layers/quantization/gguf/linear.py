@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
+from htserve.cuda.segments import Segments
 from htserve.layers.glu import GLUS
 from htserve.layers.quantization.gguf.activations import Activations
 from htserve.planning.plan import Part
 from htserve.specs.ffn import Activation
+
+Buffer = Tensor | Segments  # a layout's bytes
 
 
 class Linear(ABC):
@@ -58,7 +61,7 @@ class Linear(ABC):
 class PlainLinear(Linear):
     """Over a CPU rank's buffer, which holds fp32 matrices."""
 
-    def __init__(self, parts: Sequence[Part], buffer: Tensor, activation: Activation = "swiglu") -> None:
+    def __init__(self, parts: Sequence[Part], buffer: Buffer, activation: Activation = "swiglu") -> None:
         super().__init__(parts, activation)
         self._matrices = [floats(buffer, part.offset, (part.n_rows, part.n_columns)) for part in parts]
         self._bands = [_bands(matrix) for matrix in self._matrices]
@@ -93,6 +96,6 @@ def _bands(matrix: Tensor) -> Tensor:
     return matrix.view(n_bands, len(matrix) // n_bands, matrix.shape[1])
 
 
-def floats(buffer: Tensor, offset: int, shape: tuple[int, ...]) -> Tensor:
+def floats(buffer: Buffer, offset: int, shape: tuple[int, ...]) -> Tensor:
     """An fp32 view of the flat buffer."""
     return buffer[offset : offset + 4 * torch.Size(shape).numel()].view(torch.float32).view(shape)

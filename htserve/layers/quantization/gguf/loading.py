@@ -15,7 +15,7 @@ from htserve.cuda import Gpu
 from htserve.cuda.staging import BUFFER_BYTES, StagingRing, Transfer, sender
 from htserve.errors import UserError
 from htserve.layers.quantization.gguf.formats import type_macros
-from htserve.layers.quantization.gguf.linear import floats
+from htserve.layers.quantization.gguf.linear import Buffer, floats
 from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector, to_floats
 from htserve.planning.plan import Layout
 
@@ -24,14 +24,13 @@ EMBEDDINGS = ("token_embd", "nextn.embed_tokens")  # a head that shares their ro
 
 
 def load_weights(
-    checkpoint: Checkpoint, layout: Layout, buffer: Tensor, gpu: Gpu | None, progress: Callable[[float], None]
+    checkpoint: Checkpoint, layout: Layout, buffer: Buffer, gpu: Gpu | None, progress: Callable[[float], None]
 ) -> None:
-    """Sets every byte of the uint8 `buffer`, the same way each time. `progress` hears the share done, up to 1."""
+    """Sets the bytes of the layout's tensors in a `buffer` of zeros. `progress` hears the share done, up to 1."""
     parts = {part.offset: part for parts in layout.matrices.values() for part in parts if part.n_bytes}  # some are tied
     piece_bytes = max([BUFFER_BYTES, *(TILE_ROWS * row_bytes(part.type, part.n_columns) for part in parts.values())])
     work = [piece for part in parts.values() for piece in pieces(checkpoint, part, piece_bytes)]
 
-    buffer[: layout.n_bytes].zero_()
     for vector in layout.vectors.values():
         floats(buffer, vector.offset, vector.shape).copy_(torch.from_numpy(read_vector(checkpoint, vector)))
     if gpu is None:
@@ -55,9 +54,10 @@ def load_weights(
 class Repacker:
     """Turns pieces of GGUF blocks into tiles, on the device."""
 
-    def __init__(self, gpu: Gpu, buffer: Tensor, work: list[Piece]) -> None:
+    def __init__(self, gpu: Gpu, buffer: Buffer, work: list[Piece]) -> None:
         self.buffer = buffer
         self.scratch = torch.empty(max(piece.n_bytes for piece in work), dtype=torch.uint8, device=gpu.device)
+        self.tiles = self.scratch.new_empty(max(len(_place_of_tiles(piece, buffer)) for piece in work))
         self.kernels = {
             type: gpu.kernel(REPACK, "repack", **type_macros([type])) for type in {piece.part.type for piece in work}
         }
@@ -66,12 +66,12 @@ class Repacker:
         self.flag_of = dict(zip(names, self.flags, strict=True))
 
     def repack(self, piece: Piece, staged: Tensor) -> None:
-        part, (n_matrices, n_rows, n_bytes) = piece.part, piece.shape
-        blocks = self.scratch[: len(staged)].copy_(staged, non_blocking=True)
-        start = part.offset + piece.matrices.start * tiled_bytes(part.type, part.n_rows, part.n_columns)
-        tiles = self.buffer[start + tiled_bytes(part.type, piece.rows.start, part.n_columns) :]
+        """The tiles are made in one place and then copied, since theirs may be in host memory."""
+        part, (n_matrices, n_rows, n_bytes), place = piece.part, piece.shape, _place_of_tiles(piece, self.buffer)
+        blocks, tiles = self.scratch[: len(staged)].copy_(staged, non_blocking=True), self.tiles[: len(place)].zero_()
         grid = n_matrices * row_tiles(n_rows), column_tiles(part.n_columns)
         self.kernels[part.type](grid, 32, blocks, n_rows, n_bytes, tiles, self.flag_of[part.tensor])
+        place.copy_(tiles, non_blocking=True)
 
     def overflowing(self) -> set[str]:
         return {name for name, flag in zip(self.flag_of, self.flags.tolist(), strict=True) if flag}
@@ -88,15 +88,24 @@ def _check_range(layout: Layout, overflowing: set[str]) -> None:
                 )
 
 
-def _dequantize(piece: Piece, buffer: Tensor) -> None:
+def _dequantize(piece: Piece, buffer: Buffer) -> None:
     part, blocks = piece.part, np.empty(piece.shape, np.uint8)
     piece.gather(blocks)
     values = torch.from_numpy(to_floats(blocks, part.type))
     floats(buffer, part.offset + 4 * piece.first_row * part.n_columns, values.shape).copy_(values)
 
 
-def _place_of_blocks(piece: Piece, buffer: Tensor) -> Tensor:
-    return buffer[piece.part.offset + piece.first_row * piece.shape[2] :][: piece.n_bytes]
+def _place_of_blocks(piece: Piece, buffer: Buffer) -> Tensor:
+    start = piece.part.offset + piece.first_row * piece.shape[2]
+    return buffer[start : start + piece.n_bytes]
+
+
+def _place_of_tiles(piece: Piece, buffer: Buffer) -> Tensor:
+    def n_bytes(n_rows: int) -> int:
+        return tiled_bytes(piece.part.type, n_rows, piece.part.n_columns)
+
+    start = piece.part.offset + piece.matrices.start * n_bytes(piece.part.n_rows) + n_bytes(piece.rows.start)
+    return buffer[start : start + len(piece.matrices) * n_bytes(len(piece.rows))]
 
 
 def _reporting(work: list[Piece], progress: Callable[[float], None]) -> Iterator[Piece]:

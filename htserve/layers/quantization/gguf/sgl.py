@@ -11,7 +11,7 @@ from htserve.checkpoint.tiles import TILE_ROWS
 from htserve.cuda import Gpu
 from htserve.layers.glu import GLUS
 from htserve.layers.quantization.gguf.activations import Activations
-from htserve.layers.quantization.gguf.linear import Linear
+from htserve.layers.quantization.gguf.linear import Buffer, Linear
 from htserve.planning.plan import Part
 from htserve.specs.ffn import Activation
 
@@ -22,13 +22,13 @@ RUN_WEIGHTS = 1 << 24  # dequantized at a time: sgl-kernel allocates its results
 class SglLinear(Linear):
     """Tiled input goes to sgl-kernel's matrix-vector kernel, which rounds it to 8 bits. Float parts go to cuBLAS."""
 
-    def __init__(self, parts: Sequence[Part], buffer: Tensor, gpu: Gpu, activation: Activation = "swiglu") -> None:
+    def __init__(self, parts: Sequence[Part], buffer: Buffer, gpu: Gpu, activation: Activation = "swiglu") -> None:
         super().__init__(parts, activation)
         self._gpu, self._sgl = gpu, importlib.import_module("sgl_kernel")
         self._blocks = []
         for part in parts:
             n_bytes = row_bytes(part.type, part.n_columns)
-            self._blocks.append(buffer[part.offset :][: part.n_rows * n_bytes].view(part.n_rows, n_bytes))
+            self._blocks.append(buffer[part.offset : part.offset + part.n_rows * n_bytes].view(part.n_rows, n_bytes))
 
     def product(self, x: Activations) -> Tensor:
         rows = x.to_float().contiguous()

@@ -11,6 +11,12 @@ struct Stack {
   template <class Format> DEV const u8* tile(int matrix, int row, int column) const {
     return tiles + matrix * matrix_bytes + (i64)(row * width + column) * Format::TILE_BYTES;
   }
+
+  // The stack as far as one matrix goes, which lies at addresses[matrix] if there are any: see moe/cache.py.
+  DEV Stack relocated(const u64* addresses, int matrix) const {
+    if (!addresses || matrix < 0) return *this;
+    return {reinterpret_cast<const u8*>(__ldcg(addresses + matrix)), 0, type, height, width};
+  }
 };
 
 #define STACK_PARAMETERS(w) const u8 *w##_tiles, i64 w##_bytes, int w##_type, int w##_height, int w##_width

@@ -25,7 +25,7 @@ from htserve.layers.quantization.gguf.launches import (
     count_slices,
     count_turns,
 )
-from htserve.layers.quantization.gguf.linear import Linear
+from htserve.layers.quantization.gguf.linear import Buffer, Linear
 from htserve.planning.plan import Part
 from htserve.specs.ffn import Activation
 
@@ -39,7 +39,7 @@ class TiledLinear(Linear):
     """Calibration sets `launches`, by bucket of tokens, and `half_sums`, which lets cuBLAS accumulate in fp16."""
 
     def __init__(
-        self, parts: Sequence[Part], buffer: Tensor, workspace: Tensor, gpu: Gpu, activation: Activation = "swiglu"
+        self, parts: Sequence[Part], buffer: Buffer, workspace: Tensor, gpu: Gpu, activation: Activation = "swiglu"
     ) -> None:
         super().__init__(parts, activation)
         self._gpu, self._buffer, self._workspace = gpu, buffer, workspace
@@ -51,7 +51,11 @@ class TiledLinear(Linear):
         self._tiles_wide = column_tiles(self.n_columns)
         self._matrix: list[Argument] = []  # PARTS_PARAMETERS, then the width
         for part, height in zip(held, self._heights, strict=True):
-            self._matrix += Long(buffer.data_ptr() + part.offset), height, types.index(part.type)
+            self._matrix += (
+                Long(buffer[part.offset : part.offset + part.n_bytes].data_ptr()),
+                height,
+                types.index(part.type),
+            )
         self._matrix += [Long(0), 0, 0] * (MAX_PARTS - len(held)) + [self._tiles_wide]
 
         self.can_gate = len(parts) == 2 and parts[0].n_rows == parts[1].n_rows

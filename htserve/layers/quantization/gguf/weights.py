@@ -1,16 +1,19 @@
 """Named views of a rank's flat buffer."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf.activations import arrange_kernel
 from htserve.layers.quantization.gguf.calibration import Calibration, GraphStopwatch, Prefill
-from htserve.layers.quantization.gguf.linear import Linear, PlainLinear, floats
+from htserve.layers.quantization.gguf.linear import Buffer, Linear, PlainLinear, floats
 from htserve.layers.quantization.gguf.sgl import SglLinear
 from htserve.layers.quantization.gguf.tiled import TiledLinear
 from htserve.planning.plan import Layout
 from htserve.specs.ffn import Activation
+from htserve.specs.span import Span
 
 SGL_TILED_TOKENS = 8  # its matrix-vector kernel reads the weights once for every token
 
@@ -18,7 +21,11 @@ SGL_TILED_TOKENS = 8  # its matrix-vector kernel reads the weights once for ever
 class Weights:
     """Holds addresses only, so it may be built and calibrated before the buffer is filled."""
 
-    def __init__(self, layout: Layout, buffer: Tensor, workspace: Tensor, gpu: Gpu | None) -> None:
+    def __init__(
+        self, layout: Layout, buffer: Buffer, workspace: Tensor, gpu: Gpu | None, in_host: Sequence[Span] = ()
+    ) -> None:
+        """Kernels read the runs `in_host` over the link."""
+        self._in_host = in_host
         self.layout, self.buffer, self.workspace, self.gpu = layout, buffer, workspace, gpu
         self.prefill = Prefill() if layout.repacked else Prefill(SGL_TILED_TOKENS)
         self._linears: dict[str, Linear] = {}
@@ -54,9 +61,13 @@ class Weights:
         if self.gpu is None or not linears:
             return
         calibration = Calibration(self.gpu, torch.cuda.get_device_name(self.gpu.device), GraphStopwatch())
-        calibration.tune(list(linears.values()))
+        calibration.tune([linear for linear in linears.values() if not self._is_in_host(linear)])
+
         # The paths round differently. This matrix is the same with any drafter, so the tokens are too.
         if blocks := [linear for name, linear in linears.items() if name.startswith("blk.")]:
             self.prefill = calibration.prefill(max(blocks, key=lambda linear: linear.n_rows * linear.n_columns))
         for linear in linears.values():
             linear.half_sums = self.prefill.half_sums
+
+    def _is_in_host(self, linear: Linear) -> bool:
+        return any(run.start <= linear.parts[0].offset < run.stop for run in self._in_host)

@@ -1,0 +1,31 @@
+"""How much RAM this process can have. Inside a container, the system's own figure is too large."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+# By cgroup version: where the memory controller is mounted, its limit, its use, and the statistics of its page cache.
+CONTROLLERS = {
+    "": (".", "memory.max", "memory.current", r"^(?:in)?active_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file"),
+}
+
+
+def available_host_bytes() -> int:
+    """What can be taken without swapping or meeting a limit. The page cache counts as free."""
+    (kib,) = re.findall(r"MemAvailable: *(\d+) kB", (PROC / "meminfo").read_text())
+    return max(0, min([int(kib) << 10, *_cgroup_rooms()]))
+
+
+def _cgroup_rooms() -> Iterator[int]:
+    """Of this process's group, and of each one above it."""
+    for _, controller, path in (line.split(":", 2) for line in (PROC / "self/cgroup").read_text().splitlines()):
+        if controller not in CONTROLLERS:
+            continue
+        mount, limit, used, page_cache = CONTROLLERS[controller]
+        own = Path(path.lstrip("/"))
+        for group in (CGROUPS / mount / folder for folder in (own, *own.parents)):
+            if (group / limit).exists() and (most := (group / limit).read_text().strip()) != "max":
+                cached = re.findall(rf"{page_cache} (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)
+                yield int(most) - int((group / used).read_text()) + sum(map(int, cached))

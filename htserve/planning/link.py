@@ -1,0 +1,54 @@
+"""Measures how fast a card reads pinned host memory. That takes a CUDA context, so it runs as a process of its own."""
+
+import os
+import subprocess
+import sys
+import time
+
+from msgspec.structs import replace
+from platformdirs import user_cache_path
+
+from htserve.planning.plan import Card
+
+N_BYTES, N_COPIES = 32 << 20, 6
+DEADLINE_SECONDS = 60
+
+
+def with_measured_link(card: Card) -> Card:
+    """Measures once for a card and the slot that it is in. If that fails, the link stays an assumption."""
+    path = user_cache_path("htserve") / f"link-{card.uuid}-{card.link:.0f}"
+    try:
+        if not path.exists():
+            environment = os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid}
+            command = [sys.executable, "-m", __name__]
+            rate = subprocess.check_output(
+                command, env=environment, timeout=DEADLINE_SECONDS, stderr=subprocess.DEVNULL
+            )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(rate)
+        return replace(card, link=float(path.read_bytes()), link_measured=True)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return card
+
+
+def _measure() -> float:
+    from cuda.bindings import driver
+
+    def call(status: driver.CUresult, result: object = None) -> object:
+        if status:
+            sys.exit(status.name)
+        return result
+
+    call(*driver.cuInit(0))
+    call(*driver.cuCtxSetCurrent(call(*driver.cuDevicePrimaryCtxRetain(0))))
+    host, card = call(*driver.cuMemAllocHost(N_BYTES)), call(*driver.cuMemAlloc(N_BYTES))
+    seconds = []
+    for _ in range(N_COPIES):  # an idle link runs slowly at first
+        start = time.perf_counter()
+        call(*driver.cuMemcpyHtoD(card, host, N_BYTES))
+        seconds.append(time.perf_counter() - start)
+    return N_BYTES / min(seconds)
+
+
+if __name__ == "__main__":
+    print(_measure())

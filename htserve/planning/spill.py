@@ -1,0 +1,133 @@
+"""Chooses which of a rank's weights go to host memory when its card is too small.
+
+First the embedding, of which a token reads one row. Then routed experts, behind a cache. Last whole sublayers, which
+cross the link at every step.
+"""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from htserve.planning import figures
+from htserve.planning.layout import WEIGHT_ALIGNMENT
+from htserve.planning.plan import ExpertCachePlan, Layout, Offload, Streamed, StreamingPlan, sublayer_position
+from htserve.planning.splits import Assignment
+from htserve.specs import Models
+from htserve.specs.span import Span
+from htserve.specs.tensors import TensorGroup
+
+
+class _Movable(NamedTuple):
+    """A group's matrices, which lie back to back in the layout."""
+
+    group: TensorGroup
+    n_units: int
+    run: Span
+
+
+class Spiller:
+    def __init__(self, models: Models, assignment: Assignment, layout: Layout) -> None:
+        self._models = models
+        held = [
+            _Movable(group, len(units), _run(group, layout)) for group, units in assignment if units and group.matrices
+        ]
+        heads = [it.run for it in held if it.group.kind == "head"]
+        self._embeddings = [it for it in held if it.group.kind == "embedding" and it.run not in heads]
+        # A draft model's weights are read once for every draft, so its experts go last and the rest stays.
+        routed = _spread([it for it in held if it.group.active_share < 1])
+        self._experts = sorted(routed, key=lambda it: it.group.model == "draft")
+        # An FFN's copy hides behind the mixer before it, so mixers go only when no FFN is left.
+        whole = [it for it in held if it.group.operator and it.group.active_share == 1 and it.group.model == "target"]
+        ffns, mixers = ([it for it in whole if self._position(it) % 2 == odd] for odd in (True, False))
+        self._sublayers = _spread(ffns) + _spread(mixers)
+
+    def __call__(self, n_bytes: int, ram_bytes: float, embedding_only: bool) -> Offload:
+        """Frees `n_bytes` of the card, or as many as it can with `ram_bytes`."""
+        offload = Offload(tuple(it.run for it in _within(self._embeddings, ram_bytes)))
+        if embedding_only:
+            return offload
+        experts = _within(self._experts, ram_bytes - offload.host_bytes)
+        offload = _cache_experts(offload, experts, n_bytes - offload.freed_bytes)
+        sublayers = _within(self._sublayers, ram_bytes - offload.host_bytes)
+        return self._stream(offload, sublayers, n_bytes - offload.freed_bytes)
+
+    def _stream(self, offload: Offload, sublayers: Sequence[_Movable], n_bytes: int) -> Offload:
+        best, streamed = offload, list[Streamed]()
+        for sublayer in sublayers:
+            if best.freed_bytes >= offload.freed_bytes + n_bytes:
+                break
+            bisect.insort(streamed, Streamed(self._position(sublayer), sublayer.run), key=lambda it: it.position)
+            # A buffer is free again two sublayers after its use, so neighbours need a third to keep the link busy.
+            n_buffers = 2 + any(it.position % 2 == 0 for it in streamed)
+            streaming = StreamingPlan(tuple(streamed), n_buffers, max(len(it.run) for it in streamed))
+            candidate = replace(offload, host=(*offload.host, *(it.run for it in streamed)), streaming=streaming)
+            best = max(best, candidate, key=lambda it: it.freed_bytes)
+        return best
+
+    def _position(self, movable: _Movable) -> int:
+        group = movable.group
+        assert group.block is not None
+        return sublayer_position(
+            group.block, group.operator != self._models.block(group.model, group.block).mixer.operator
+        )
+
+
+def _cache_experts(offload: Offload, layers: Sequence[_Movable], n_bytes: int) -> Offload:
+    """Takes more layers than it must: a larger cache misses less, and RAM is what there is to spare."""
+    if n_bytes <= 0 or not layers:
+        return offload
+    staging_bytes = max(len(it.run) for it in layers)
+    ample = max(n_bytes / (1 - figures.AMPLE_CACHED_SHARE), n_bytes + 2 * staging_bytes)
+    layers = layers[: len(_within(layers, ample)) + 1]
+    layers = sorted(layers, key=lambda it: it.run.start)
+    host_bytes = sum(len(it.run) for it in layers)
+    if host_bytes <= staging_bytes:
+        return offload
+
+    cache_bytes = max(host_bytes - n_bytes, staging_bytes)
+    n_buffers = min(2, cache_bytes // staging_bytes)
+    row_bytes = sum(len(it.run) // it.n_units for it in layers)  # one line of every layer
+    n_own, n_lent = (size // row_bytes for size in (cache_bytes - n_buffers * staging_bytes, n_buffers * staging_bytes))
+    misses = [(1 - _hit_rate((n_own + n_lent) / it.n_units)) * it.group.active_share * len(it.run) for it in layers]
+    cache = ExpertCachePlan(
+        blocks=tuple(it.group.block for it in layers if it.group.block is not None),
+        n_own_lines=n_own,
+        n_lent_lines=n_lent,
+        own_bytes=n_own * row_bytes,
+        n_buffers=n_buffers,
+        buffer_bytes=staging_bytes,
+        host_bytes=host_bytes,
+        token_bytes=sum(misses),
+    )
+    return replace(offload, host=(*offload.host, *(it.run for it in layers)), expert_cache=cache)
+
+
+def _hit_rate(cached_share: float) -> float:
+    shares, rates = zip(*figures.HIT_RATES, strict=True)
+    above = min(bisect.bisect(shares, cached_share), len(shares) - 1)
+    slope = (rates[above] - rates[above - 1]) / (shares[above] - shares[above - 1])
+    return float(min(1.0, rates[above] - slope * (shares[above] - cached_share)))
+
+
+def _run(group: TensorGroup, layout: Layout) -> Span:
+    parts = [part for name in group.matrices for part in layout.matrices[name]]
+    stop = max(part.offset + part.n_bytes for part in parts)
+    return Span(min(part.offset for part in parts), stop + -stop % WEIGHT_ALIGNMENT)
+
+
+def _within(movables: Sequence[_Movable], n_bytes: float) -> list[_Movable]:
+    """The first ones that fit in so many bytes together."""
+    taken = []
+    for movable in movables:
+        n_bytes -= len(movable.run)
+        if n_bytes < 0:
+            break
+        taken.append(movable)
+    return taken
+
+
+def _spread(movables: Sequence[_Movable]) -> list[_Movable]:
+    """In bit-reversed order, so that the first few, however many, lie evenly over the model."""
+    return [movables[index] for index in sorted(range(len(movables)), key=lambda index: f"{index:016b}"[::-1])]

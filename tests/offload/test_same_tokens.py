@@ -1,0 +1,61 @@
+"""Where a weight lies changes no bit: offloaded plans against the same plan with everything on the card."""
+
+import random
+
+import pytest
+
+from htserve.messages import Fetched
+from tests.driving import Driver, plan_for
+from tests.offload.spilling import spilling
+
+OPTIONS = {"speculative_algorithm": "mtp", "speculative_num_steps": 1, "changes": {"chunk_tokens": 32}}
+
+
+def converse(driver):
+    """A prompt of several chunks with a state saved between two, then two that go on from it or share nothing."""
+    rng = random.Random(0)
+    long, short = (rng.choices(range(256, 310), k=length) for length in (70, 3))
+    first = driver.generate(long, 3, branch_points=[50], top_logprobs=0)
+    driver.submit(long[:50] + short, 3, top_logprobs=0, temperature=1.0, seed=1)
+    driver.submit(short, 4, top_logprobs=0)
+    return [first, *driver.finish().values()]
+
+
+@pytest.fixture(scope="module")
+def resident(gpu):
+    replies = {}
+    return lambda path: replies.get(path) or replies.setdefault(path, converse(Driver(path, gpu, **OPTIONS)))
+
+
+@pytest.mark.parametrize(
+    ("model", "share", "n_staging", "n_streaming"),
+    [
+        ("sparse", 0.45, 2, 0),
+        pytest.param("sparse", 1.0, 1, 3, marks=pytest.mark.slow),
+        pytest.param("dense", 0.15, 0, 2, marks=pytest.mark.slow),
+        ("dense", 1.0, 0, 3),
+    ],
+)
+def test_tokens_and_logprobs_are_those_of_the_resident_model(
+    request, gpu, resident, model, share, n_staging, n_streaming
+):
+    path = request.getfixturevalue(model)
+    plan = spilling(plan_for(path, gpu, **OPTIONS), share)
+    offload = plan.ranks[0].offload
+    assert (offload.expert_cache.n_buffers, offload.streaming.n_buffers) == (n_staging, n_streaming)
+    driver = Driver(path, gpu, plan=plan)
+    replies = converse(driver)
+    assert replies == resident(path)
+    assert sorted(reply.n_cached for reply in replies) == [0, 0, 50]
+    assert driver.runner.traffic.last != Fetched()
+    if n_staging:
+        n_chosen, n_missed, _ = driver.ctx.offloader.expert_cache.counters.tolist()
+        assert n_chosen / 4 < n_missed < n_chosen  # it thrashes, and it is a cache
+
+
+def test_chunks_that_share_a_pass_have_the_effect_of_a_step_each(dense):
+    """On the plain twins."""
+    together = OPTIONS | {"changes": {"chunk_tokens": 32, "pass_chunks": 4}}
+    drivers = Driver(dense, **OPTIONS), Driver(dense, **together)
+    assert converse(drivers[0]) == converse(drivers[1])
+    assert drivers[0].ctx.caches.slots.equal(drivers[1].ctx.caches.slots)
