@@ -1,11 +1,17 @@
 """The view of the cards, the cache and the speed."""
 
 import pytest
+from msgspec.structs import asdict
 from playwright.sync_api import expect
 
-from htserve.messages import Control, Load
+from htserve.messages import Control, Fetched, Load
+from htserve.planning import Options, make_plan, parse_cards
+from htserve.server.gauges import Gauges
+from tests.builders.synthetic import QWEN_35B_A3B
 
 GIB = 2**30
+BAR_SHARES = """memory => [...memory.querySelectorAll(".bar")]
+    .map(bar => [...bar.children].map(part => part.offsetWidth / bar.offsetWidth))"""
 
 
 def show(tab, front, **fields):
@@ -22,35 +28,34 @@ def rows(tab):
     return {label: figures for label, *figures in cells}
 
 
-def test_three_cards_with_offload(new_tab, front):
-    def rank(index, name, gibs):
-        budget = {"weights": gibs / 4, "kv": 1, "new_part": 0.5, "states": 0, "reserve": 1, "expert_cache": gibs / 2}
-        return {
-            "index": index, "name": name, "card_bytes": gibs * GIB, "host_bytes": index * 6 * GIB,
-            "budget": {part: size * GIB for part, size in budget.items()},
-            "gauges": {"used_bytes": (gibs - 1) * GIB, "utilization": 0.8, "celsius": 60 + index, "watts": None},
-        }  # fmt: skip
+def n_bytes(figure):
+    number, _, unit = figure.partition(" ")
+    return float(number) * {"KiB": 2**10, "MiB": 2**20, "GiB": GIB}[unit] if unit else 0
 
-    tab = new_tab()
-    ranks = [rank(0, "RTX 5090", 32), rank(1, "RTX 3090", 24), rank(2, "RTX 3060", 12)]
-    show(tab, front, ranks=ranks, offload={"hit_rate": 0.93, "fetched_bytes": 5 * GIB})
-    tab.open(front.url)
-    assert rows(tab) == {
-        "": ["0", "1", "2"],
-        "Weights": ["8.0 GiB", "6.0 GiB", "3.0 GiB"],
-        "Expert cache": ["16.0 GiB", "12.0 GiB", "6.0 GiB"],
-        "KV cache": ["1.0 GiB"] * 3,
-        "New part": ["512 MiB"] * 3,
-        "Reserve": ["1.0 GiB"] * 3,
-        "In pinned RAM": ["\N{EN DASH}", "6.0 GiB", "12.0 GiB"],
-    }
-    card = tab.page.locator(".card", has_text="RTX 3090")
-    expect(card).to_contain_text("20.5 GiB of 24.0 GiB")
-    expect(card.locator(".gauges small")).to_have_text(["23.0 GiB in use", "80% busy · 61 °C"])
-    shares = card.locator(".bar i").evaluate_all(
-        "all => all.map(part => part.offsetWidth / part.parentNode.offsetWidth)"
-    )
-    assert shares == pytest.approx([gibs / 24 for gibs in (6, 12, 1, 0.5, 1)], abs=0.01)
+
+def test_three_cards_with_offload(new_tab, front, header, monkeypatch):
+    cards = parse_cards("RTX 3070,RTX 3060,RTX 4060:6144")
+    plan = make_plan(header(shape=QWEN_35B_A3B), cards, Options(rank_tp_ratio=(1, 1, 1)))
+    assert any(rank.offload.host_bytes and rank.budget.expert_cache for rank in plan.ranks)
+    monkeypatch.setattr(front.engine, "plan", plan)
+    monkeypatch.setattr(front.engine, "fetched", Fetched(n_chosen=100, n_missed=7, n_bytes=5 * GIB))
+    monkeypatch.setattr(front.ranks, "pids", (1, 2, 3))
+    monkeypatch.setattr("htserve.server.status.read_gauges", lambda uuid: Gauges(5 * GIB, 0.8, int(uuid[-1]), None))
+    tab = new_tab().open(front.url)
+
+    table = rows(tab)
+    assert table.pop("") == ["0", "1", "2"]
+    for rank in plan.ranks:
+        shown = {label.lower(): n_bytes(figures[rank.index]) for label, figures in table.items()}
+        assert shown.pop("in pinned ram") == pytest.approx(rank.offload.host_bytes, rel=0.05)
+        planned = {"kv cache" if part == "kv" else part.replace("_", " "): n for part, n in asdict(rank.budget).items()}
+        assert dict.fromkeys(planned, 0) | shown == pytest.approx(planned, rel=0.05, abs=2**19)
+
+        card = tab.page.locator(".card", has_text=rank.card.name)
+        expect(card).to_contain_text(f"{rank.budget.total / GIB:.1f} GiB of {rank.card.total_bytes // GIB}.0 GiB")
+        expect(card.locator(".gauges small")).to_have_text(["5.0 GiB in use", f"80% busy · {rank.card.index} °C"])
+        shares = [planned[part] / rank.card.total_bytes for part in shown]
+        assert tab.page.locator("#memory").evaluate(BAR_SHARES)[rank.index] == pytest.approx(shares, abs=0.01)
     expect(tab.figure("Expert hit rate")).to_have_text("93%")
     expect(tab.figure("Fetched in all")).to_have_text("5.0 GiB")
 
