@@ -102,7 +102,9 @@ def is_healthy(url: str) -> bool:
         return False
 
 
-def best_speeds(command: list[str], settings: dict[str, list[str]], rows: list[str]) -> dict[str, float]:
+def best_speeds(
+    command: list[str], settings: dict[str, list[str]], rows: list[str], n_repeats: int
+) -> dict[str, float]:
     """`settings` gives the rows to measure with each set of flags."""
     best = dict.fromkeys(rows, 0.0)
     for flags, offered in settings.items():
@@ -110,7 +112,7 @@ def best_speeds(command: list[str], settings: dict[str, list[str]], rows: list[s
             with running([*command, *flags.split()]) as client:
                 measure(client, WARM_UP)
                 for row in wanted:
-                    case = CASES[ROWS[row][0]]._replace(n_repeats=N_REPEATS)
+                    case = CASES[ROWS[row][0]]._replace(n_repeats=n_repeats)
                     before, start = offload_counters(client), time.monotonic()
                     speed = measure(client, case, random.Random(row))  # both get the same prompts
                     best[row] = max(best[row], speed.decode or speed.prefill)
@@ -118,7 +120,7 @@ def best_speeds(command: list[str], settings: dict[str, list[str]], rows: list[s
                     n_chosen, n_missed, n_bytes = offload_counters(client) - before
                     if n_bytes:
                         each, rate = (
-                            n_bytes / N_REPEATS / case.n_clients / 1e6,
+                            n_bytes / n_repeats / case.n_clients / 1e6,
                             n_bytes / (time.monotonic() - start) / 1e9,
                         )
                         hits = f"; {n_missed:,.0f} misses, {1 - n_missed / n_chosen:.1%} hits" if n_chosen else ""
@@ -149,6 +151,7 @@ def main() -> None:
     parser.add_argument("--llama-drafts", default="3,5,7", help="the draft lengths to try for llama.cpp")
     parser.add_argument("--llama-flags", default=LLAMA_FLAGS, help="default: %(default)s")
     parser.add_argument("--llama-draft-flags", default="", help="further ones for when it drafts")
+    parser.add_argument("--repeats", type=int, default=N_REPEATS, help="a row is the median of so many replies")
     parser.add_argument("--free-gib", type=float, help="leave only so much of the card free")
     args = parser.parse_args()
 
@@ -160,9 +163,11 @@ def main() -> None:
     for n in args.llama_drafts.split(","):
         their_settings[f"-np 1 --spec-type draft-mtp --spec-draft-n-max {n} {args.llama_draft_flags}"] = DRAFTED
     with card(args.free_gib) as (ceiling, name):
-        ours = best_speeds([sys.executable, "-m", "htserve", "serve", str(args.model)], our_settings, args.rows)
+        ours = best_speeds(
+            [sys.executable, "-m", "htserve", "serve", str(args.model)], our_settings, args.rows, args.repeats
+        )
         command = [args.llama_server, "-m", str(args.model), *args.llama_flags.split()]
-        theirs = best_speeds(command, their_settings, args.rows)
+        theirs = best_speeds(command, their_settings, args.rows, args.repeats)
 
     token_share = bytes_per_token(args.model) / ceiling
     print(f"{args.model.name} on an {name}, which reads {ceiling / 1e9:,.0f} GB/s\n")

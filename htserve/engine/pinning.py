@@ -1,11 +1,10 @@
 """Holds the server to the model that it started with, through sleeps and through new ranks."""
 
 import asyncio
-import os
 from pathlib import Path
 
 from htserve.errors import UserError
-from htserve.hibernate.hashing import CHUNK_BYTES, chunk_hash, joined
+from htserve.hibernate.hashing import CHUNK_BYTES, chunk_hash, joined, read_chunk
 from htserve.hibernate.manifest import Identity, ModelFile
 from htserve.hibernate.model_files import changed, stamp_of
 from htserve.hibernate.store import Store
@@ -72,14 +71,15 @@ class PinnedModel:
                 if (file.name, file.stamp) == (path.name, stamp):
                     return file.hash
             starts = range(0, stamp.n_bytes, CHUNK_BYTES)
-            return joined([await asyncio.to_thread(_hash_chunk, path, stamp, start) for start in starts])
+            evict = self._plan.offloads
+            return joined([await asyncio.to_thread(_hash_chunk, path, stamp, start, evict) for start in starts])
         except (OSError, UserError):
             return None
 
 
-def _hash_chunk(path: Path, stamp: Stamp, start: int) -> bytes:
+def _hash_chunk(path: Path, stamp: Stamp, start: int, evict: bool) -> bytes:
     with path.open("rb") as file:
-        chunk = os.pread(file.fileno(), CHUNK_BYTES, start)
+        chunk = read_chunk(file, start, evict)
     if stamp_of(path) != stamp:
         raise changed(path)
     return chunk_hash(chunk)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import xxhash
@@ -32,7 +32,15 @@ def value_hash(value: object) -> str:
     return bytes_hash(msgspec.msgpack.encode(value, order="deterministic"))
 
 
-def file_hash(path: Path) -> str:
+def read_chunk(file: BinaryIO, start: int, evict: bool) -> bytes:
+    """With `evict` it does not stay in the page cache: RAM may hold an offloaded model only once."""
+    chunk = os.pread(file.fileno(), CHUNK_BYTES, start)
+    if evict:
+        os.posix_fadvise(file.fileno(), start, len(chunk), os.POSIX_FADV_DONTNEED)
+    return chunk
+
+
+def file_hash(path: Path, evict: bool = False) -> str:
     with path.open("rb") as file, ThreadPoolExecutor(N_READERS) as readers:
         starts = range(0, path.stat().st_size, CHUNK_BYTES)
-        return joined(readers.map(lambda start: chunk_hash(os.pread(file.fileno(), CHUNK_BYTES, start)), starts))
+        return joined(readers.map(lambda start: chunk_hash(read_chunk(file, start, evict)), starts))

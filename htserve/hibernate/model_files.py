@@ -23,11 +23,11 @@ class ModelFiles:
             if stamp_of(path) != stamp:
                 raise changed(path)
 
-    def identify(self, known: Iterable[ModelFile]) -> tuple[ModelFile, ...]:
+    def identify(self, known: Iterable[ModelFile], evict: bool = False) -> tuple[ModelFile, ...]:
         """Reads only the files whose stamps are not `known`."""
         hashes = {(file.name, file.stamp): file.hash for file in known}
         files = tuple(
-            ModelFile(path.name, stamp, hashes.get((path.name, stamp)) or file_hash(path))
+            ModelFile(path.name, stamp, hashes.get((path.name, stamp)) or file_hash(path, evict))
             for path, stamp in self._stamps.items()
         )
         self.require_unchanged()

@@ -97,7 +97,7 @@ class Snapshotter:
 
     def _identify(self, model: ModelFiles) -> tuple[ModelFile, ...]:
         self._store.prepare()
-        return model.identify(file for manifest in self._store.manifests() for file in manifest.files)
+        return model.identify((file for it in self._store.manifests() for file in it.files), self._plan.offloads)
 
     def _look(self) -> Manifest | str:
         try:

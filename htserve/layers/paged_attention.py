@@ -107,7 +107,7 @@ class Merge:
             self._launch(partial, merged, None, 0, 0, None, 0, 0)
             return merged
         totals = partial[..., self._value_dim, None]
-        seen = partial.where(totals > -torch.inf, 0)
+        seen = partial.where(totals != -torch.inf, 0)
         if len(partial) == 1:
             return torch.cat([seen[0, ..., : self._value_dim], partial[0, ..., self._value_dim :]], -1)
         merged = (seen * (totals * math.log(2)).softmax(0).nan_to_num()).sum(0)

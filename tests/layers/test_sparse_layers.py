@@ -163,7 +163,7 @@ def test_every_rank_follows_the_first_ranks_router(tmp_path, gpu, on_kernels):
     assert [len(ctx.rank.layers[LAYER].ffn) for ctx in contexts] == [2, 0, 14]
     for ctx in contexts[1:]:
         (router,) = ctx.rank.layout.matrices[f"blk.{LAYER}.ffn_gate_inp"]
-        ctx.weights.buffer[router.offset : router.offset + router.n_bytes] = 0
+        ctx.weights.buffer[router.offset : router.offset + router.n_bytes].zero_()
     assert_all_match(outputs(contexts, MixtureOfExperts), expected, 1e-4)
 
 

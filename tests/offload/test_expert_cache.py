@@ -90,14 +90,15 @@ def test_misses_evict_the_least_used_and_the_rest_are_read_in_place(gpu, tmp_pat
         assert rig.counters.tolist() == totals
 
 
-def test_a_prompt_leaves_the_cache_as_it_is_and_fetches_only_what_is_missing(gpu, tmp_path):
+def test_a_prompt_evicts_nothing_and_fetches_only_what_is_missing(gpu, tmp_path):
     rig, everything = Rig(tmp_path, gpu, 8), [list(range(first, first + N_USED)) for first in range(0, 40, N_USED)]
     rig.look_up([[3, 4, 5, 6], [7, 8, 9, 39]])
-    hot, lookups = set(range(7)), rig.counters.tolist()[:2]
+    hot, lookups = set(range(8)), rig.counters.tolist()[:2]
 
+    assert rig.look_up([[3, 4, 10, 39]], decoding=False) == {0: "line", 1: "line", 7: "line"}
     assert rig.look_up([[3, 20, 21, 39]], decoding=False) == {0: "line", 17: "host", 18: "host"}
-    assert rig.counters.tolist() == [*lookups, (7 + 2) * rig.line_bytes]
+    assert rig.counters.tolist() == [*lookups, (8 + 2) * rig.line_bytes]
     rig.layer.stage(rig.buffer)
     assert rig.look_up(everything, decoding=False) == {e: "line" if e in hot else "staged" for e in range(len(OWNED))}
-    assert rig.counters.tolist() == [*lookups, (7 + 2 + 28) * rig.line_bytes]
+    assert rig.counters.tolist() == [*lookups, (8 + 2 + 27) * rig.line_bytes]
     assert rig.cached == hot

@@ -28,8 +28,8 @@ static_assert(sizeof(Copy) == COPY_BYTES);
 
 enum { CHOSEN, MISSED, FETCHED_BYTES };  // the counters, as in cache.py
 
-// Gives the chosen experts that are missing the lines of the least used others, if `decay` is not 0. One block, in
-// which a thread stands for the expert of its number, and for the line of its number.
+// Gives the chosen experts that are missing the free lines, and then those of the least used others. A prompt, whose
+// `decay` is 0, evicts nothing. One block, in which a thread stands for the expert and for the line of its number.
 extern "C" __global__ void __launch_bounds__(THREADS)
 assign(STACKS_PARAMETERS, u8* const* lines, int* owners, int n_lines, float* scores, OWNED_PARAMETERS,
        const Choice* choices, int n_tokens, float decay, const u8** addresses, Copy* copies, u64* counters) {
@@ -55,8 +55,8 @@ assign(STACKS_PARAMETERS, u8* const* lines, int* owners, int n_lines, float* sco
   score_of[i] = decay * score + uses[i];
   __syncthreads();
 
-  if (decay && n_missing) {
-    const float own = worth[i] = !line ? INF : owner < 0 ? -1.f : uses[owner] ? INF : score_of[owner];
+  if (n_missing) {
+    const float own = worth[i] = !line ? INF : owner < 0 ? -1.f : uses[owner] || !decay ? INF : score_of[owner];
     __syncthreads();
     int rank = 0;  // of equals, the last line goes first: the first ones are only lent
     for (int j = 0; j < n_lines; j++) rank += worth[j] < own || (worth[j] == own && j > i);

@@ -4,7 +4,7 @@ The card always computes, and finds each expert through *addresses*: int64 [3, e
 matrices. So where an expert lies changes the time and never a bit. There are three ways to it:
 
 - Decoding copies each miss into the line of the expert with the lowest decayed count of uses, inside the graph.
-- A short prefill reads its misses in place, over the link, and so leaves the cache as it is. So does a step that misses
+- A short prefill fills only free lines, and reads its other misses in place, over the link. So does a step that misses
   more experts than it can evict.
 - A long prefill needs nearly all, and has whole layers staged in buffers ahead of their use.
 """
@@ -104,8 +104,7 @@ class CachedLayer:
                 (1,), self._threads, *self._stacks, self._lines, self._owners, len(self._owners), self._scores,
                 *self._owned, choices, batch.n_rows, decay, self._addresses, self._copies, self._counters,
             )  # fmt: skip
-            if batch.decoding:
-                self._fetch((FETCH_BLOCKS,), 256, *self._stacks, self._copies)
+            self._fetch((FETCH_BLOCKS,), 256, *self._stacks, self._copies)
         return self._addresses
 
     def stage(self, buffer: Tensor) -> None:
