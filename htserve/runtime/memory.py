@@ -90,22 +90,22 @@ class Memory:
             with self._pinning():
                 self.pinned.acquire()
 
+    def require_ram_for_all_ranks(self) -> None:
+        """Before any of them pins: they do so at once, and each alone might find enough."""
+        if not self.pinned.resident:
+            _require_ram(sum(rank.offload.host_bytes for rank in self._plan.ranks))
+
     @contextmanager
     def _pinning(self) -> Iterator[None]:
-        """Pinned pages cannot be swapped, so taking more than there are would wake the OOM killer."""
-        n_bytes = self._rank.offload.host_bytes
-        if n_bytes and n_bytes > (available := available_host_bytes()):
-            raise OutOfMemory(
-                f"The offloaded weights need {n_bytes / GIB:.1f} GiB of RAM, and only {available / GIB:.1f} GiB are "
-                "available now. Free some, and try again."
-            )
+        _require_ram(self._rank.offload.host_bytes)
         try:
             yield
         except PinningRefused as refusal:
             n_weights = sum(rank.layout.n_bytes for rank in self._plan.ranks)
             largest = n_weights - sum(rank.offload.freed_bytes for rank in self._plan.ranks) + refusal.n_allowed
+            allowed_gib = refusal.n_allowed * 10 // GIB / 10  # rounded up, it would be refused again
             raise OutOfMemory(
-                f"{refusal} WSL2 sets such a limit. Pass --cpu-offload-gb {refusal.n_allowed / GIB:.1f} to plan within "
+                f"{refusal} WSL2 sets such a limit. Pass --cpu-offload-gb {allowed_gib} to plan within "
                 f"it, which a file of up to about {largest / GIB:.1f} GiB allows; this one has {n_weights / GIB:.1f}."
             ) from None
 
@@ -116,6 +116,15 @@ class Memory:
             tensors += card[: run.start - position], elsewhere.get(run, host[: len(run)])
             card, host, position = card[run.start - position :], host[len(run) :], run.stop
         return Segments([*tensors, card], self.device)
+
+
+def _require_ram(n_bytes: int) -> None:
+    """Pinned pages cannot be swapped, so taking more than there are would wake the OOM killer."""
+    if n_bytes and n_bytes > (available := available_host_bytes()):
+        raise OutOfMemory(
+            f"The offloaded weights need {n_bytes / GIB:.1f} GiB of RAM, and only {available / GIB:.1f} GiB are "
+            "available now. Free some, and try again."
+        )
 
 
 def _free_torchs_memory() -> None:

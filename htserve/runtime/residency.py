@@ -69,26 +69,32 @@ class Residency:
         Offloaded weights stay pinned, which makes waking quick, unless that would leave too little RAM.
         """
         together(self._comm, self._require_a_way_back)
-        if self._plan.offloads and by_leader(self._comm, lambda: available_host_bytes() < ASLEEP_SPARE_RAM, bool):
+        unpins = self._plan.offloads and by_leader(self._comm, lambda: available_host_bytes() < ASLEEP_SPARE_RAM, bool)
+        if unpins:
             together(self._comm, self._loader.release_host)
         kept = by_leader(self._comm, lambda: image and affordable(image, self._plan), CacheImage)
         try:
             together(self._comm, lambda: self._hold(SwappedCache.in_memory(self._cache(kept))))
         except UserError as error:
             self._hold(None)
-            raise UserError(f"Cannot copy the prefix cache to host memory: {error}.") from None
+            if not unpins:
+                raise UserError(f"Cannot copy the prefix cache to host memory: {error}.") from None
+            kept = CacheImage()  # without its offloaded weights, the rank cannot stay awake
+            self._hold(SwappedCache.in_memory(self._cache(kept)))
         if image and kept != image:
             self._say(f"Host memory is short, so {n_tokens(kept):,} of {n_tokens(image):,} cached tokens are kept.")
         self._release()
 
     def wake(self) -> CacheImage:
         """The image says what the pools now hold: pages and slots come back under other numbers."""
-        swapped = self._swapped
+        swapped, was_pinned = self._swapped, self._memory.pinned.resident
         assert swapped
         try:
+            together(self._comm, self._memory.require_ram_for_all_ranks)
             together(self._comm, self._memory.acquire)
             together(self._comm, self._reload_weights)
         except UserError:
+            self._restore_pinning(was_pinned)
             self._release()
             raise
         self._swapped = None
@@ -109,7 +115,7 @@ class Residency:
         weights = self._memory.buffer
         if not self._swapped:
             return self._snapshotter.park(weights, self._cache(by_leader(self._comm, lambda: image, CacheImage)))
-        at_hand = None
+        at_hand, was_pinned = None, self._memory.pinned.resident
         try:
             if not self._snapshotter.parked_weights():
                 with suppress(UserError, OSError):  # with the card taken, the conversations are still worth parking
@@ -118,6 +124,7 @@ class Residency:
                     at_hand = weights
             return self._snapshotter.park(at_hand, self._swapped)
         finally:
+            self._restore_pinning(was_pinned)
             self._memory.release()
 
     # Weights
@@ -151,6 +158,11 @@ class Residency:
             except Damaged as damage:
                 self._report(Notice(f"Waking from the model file: {damage}."))
         self._loader.from_model(lambda fraction: None)
+
+    def _restore_pinning(self, was_pinned: bool) -> None:
+        """A rank that stays asleep gives back the RAM that loading took."""
+        if not was_pinned:
+            self._loader.release_host()
 
     def _progress(self, stage: str) -> Callable[[float], None]:
         reported = -1.0

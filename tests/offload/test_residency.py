@@ -1,12 +1,14 @@
 """Sleep and snapshots with weights in host memory."""
 
 import pytest
+from msgspec.structs import replace
 
 from htserve.cuda import pinned
 from htserve.distributed import Communicator
 from htserve.errors import UserError
 from htserve.hibernate.model_files import ModelFiles
-from htserve.runtime import memory, residency
+from htserve.hibernate.swap import SwappedCache
+from htserve.runtime import loader, memory, residency
 from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
 from htserve.scheduling.image import CacheImage
@@ -67,6 +69,45 @@ def test_ram_that_was_taken_meanwhile_is_refused_and_a_later_wake_works(plans, g
         rank.residency.wake()
     rank.residency.wake()
     assert rank.weights == weights
+
+
+def test_a_rank_that_has_unpinned_its_weights_sleeps_even_if_its_cache_cannot_be_copied(plans, gpu, monkeypatch):
+    rank = Rank(plans[1], gpu, None)
+    weights, in_memory = rank.weights, SwappedCache.in_memory
+
+    def fail_once(cache):
+        monkeypatch.setattr(SwappedCache, "in_memory", in_memory)
+        raise OSError("Cannot allocate memory")
+
+    monkeypatch.setattr(SwappedCache, "in_memory", fail_once)
+    monkeypatch.setattr(residency, "available_host_bytes", lambda: 0)
+    rank.residency.sleep(CacheImage())
+    assert not rank.memory.weights.resident
+    assert rank.residency.wake() == CacheImage() and rank.weights == weights
+
+
+def test_a_failed_wake_or_a_park_in_sleep_leaves_the_ram_free(plans, gpu, tmp_path, monkeypatch):
+    rank = Rank(plans[1], gpu, tmp_path)
+    weights = rank.weights
+    monkeypatch.setattr(residency, "available_host_bytes", lambda: 0)
+    rank.residency.sleep(CacheImage())
+    with monkeypatch.context() as patch, pytest.raises(UserError):
+        patch.setattr(loader, "load_weights", lambda *arguments: (tmp_path / "missing").stat())
+        rank.residency.wake()
+    assert not rank.memory.pinned.resident
+    rank.residency.park(None)
+    assert not rank.memory.pinned.resident
+    rank.residency.wake()
+    assert rank.weights == weights
+
+
+def test_a_wake_needs_the_ram_of_all_ranks_together(plans, gpu, tmp_path, monkeypatch):
+    rank = Rank(plans[1], gpu, tmp_path)
+    rank.residency.hibernate(CacheImage())
+    monkeypatch.setattr(rank.memory, "_plan", replace(plans[1], ranks=plans[1].ranks * 2))
+    monkeypatch.setattr(memory, "available_host_bytes", lambda: plans[1].ranks[0].offload.host_bytes + 1)
+    with pytest.raises(UserError, match="GiB of RAM"):
+        rank.residency.wake()
 
 
 @pytest.mark.gpu
