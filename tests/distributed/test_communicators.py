@@ -25,7 +25,7 @@ def join(rank, size, folder, kind):
     gpu = {"gloo": lambda: None, "emulator": EmulatedGpu, "card": Gpu}[kind]()
     ranks = [SimpleNamespace(card=SimpleNamespace(uuid="one card") if kind == "card" else None)] * size
     return connect(
-        SimpleNamespace(ranks=ranks, pipeline_parallel=True), rank, folder, gpu
+        SimpleNamespace(ranks=ranks, pipeline_parallel=True, link_allowance=0), rank, folder, gpu
     ), gpu.device if gpu else "cpu"
 
 

@@ -11,7 +11,7 @@ from htserve.cuda import Gpu
 from htserve.distributed import connect
 from htserve.hibernate.hashing import CHUNK_BYTES
 from htserve.hibernate.model_files import ModelFiles
-from htserve.runtime import residency
+from htserve.runtime import loader, residency
 from htserve.runtime.memory import Memory
 from htserve.scheduling.image import CacheImage
 from tests.builders.synthetic import build_quick
@@ -31,7 +31,7 @@ def serve(rank, plan, sockets, folder, litter):
     weights, image, seen = memory.weights.tensor, None if rank else CacheImage(), {}
     resident = residency.Residency(plan, ModelFiles(plan.files), memory, group, gpu, folder, lambda message: None)
 
-    with mock.patch.object(residency, "load_weights", wraps=residency.load_weights) as load:
+    with mock.patch.object(loader, "load_weights", wraps=loader.load_weights) as load:
 
         def look(moment):
             seen[moment] = hashlib.sha256(weights.cpu().numpy()).hexdigest(), load.call_count

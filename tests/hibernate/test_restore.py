@@ -13,7 +13,7 @@ from htserve.errors import UserError
 from htserve.hibernate import blobs, hashing, manifest, model_files, snapshotter
 from htserve.hibernate.store import Store
 from htserve.planning.plan import Sharing
-from htserve.runtime import residency
+from htserve.runtime import loader
 from tests.hibernate.rig import Rig, files_in, flip_bit
 
 SPLIT = (2, 1, 1)
@@ -31,7 +31,7 @@ def parked(model, folder, *args, **options):
 @pytest.mark.parametrize("ratio", [(1,), SPLIT])
 def test_restored_equals_cold_without_reading_the_model(model, folder, ratio, monkeypatch):
     before = parked(model, folder, ratio)
-    monkeypatch.delattr(residency, "load_weights")
+    monkeypatch.delattr(loader, "load_weights")
     monkeypatch.delattr(model_files, "file_hash")
     rig = Rig(model, folder, ratio)
     assert (rig.boot, (rig.weights, rig.cache())) == ("restored", before)
