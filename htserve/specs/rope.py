@@ -17,10 +17,17 @@ class Rope(Struct, frozen=True):
     magnitude: float = 1.0  # multiplies cos and sin
 
 
-def read_rope(gguf: Header, head_dim: int, *, interleaved: bool = False, yarn_magnitude: float | None = None) -> Rope:
-    """`yarn_magnitude` replaces the one that YaRN's paper gives, for an architecture that has its own."""
+def read_rope(
+    gguf: Header,
+    head_dim: int,
+    *,
+    base: float | None = None,
+    interleaved: bool = False,
+    yarn_magnitude: float | None = None,
+) -> Rope:
+    """`base` replaces the file's, for layers that have their own. `yarn_magnitude` replaces that of YaRN's paper."""
     n_dims = gguf.count("rope.dimension_count", head_dim, most=head_dim)
-    base = gguf.amount("rope.freq_base", 10_000.0)
+    base = base or gguf.amount("rope.freq_base", 10_000.0)
     if n_dims % 2 or base <= 1:
         raise gguf.damaged(f"RoPE turns {n_dims} dimensions with the base {base}")
     n_pairs, factor = n_dims // 2, _factor(gguf)

@@ -140,7 +140,7 @@ def build(
     if mtp and architecture in ("qwen35", "qwen35moe", "deepseek2"):
         _add_mtp(model, mtp_vocabulary)
     model.eval().requires_grad_(False)
-    _randomize(model, architecture, seed)
+    randomize(model, architecture, seed)
     write_gguf(model, architecture, path, **layout)
     return model
 
@@ -172,7 +172,7 @@ def _add_mtp(model, own_vocabulary):
         mtp.embed_tokens = mtp.head = None
 
 
-def _randomize(model, architecture, seed):
+def randomize(model, architecture, seed):
     """Every weight matters to the output, and no activation grows or dies from layer to layer.
 
     A tensor depends only on the seed and its GGUF name: not on transformers' initial values, names or order.
