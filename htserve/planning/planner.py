@@ -18,7 +18,7 @@ from htserve.planning.options import MAX_RANKS, Options
 from htserve.planning.plan import Card, Device, Plan, PrefillCost, Sharing
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
-from htserve.planning.refusals import ram_shortage, remedy, shortage
+from htserve.planning.refusals import forbidden_offload, ram_shortage, remedy, shortage
 from htserve.planning.sgl import for_sgl
 from htserve.planning.speed import estimate_fitted, prefill_cost
 from htserve.planning.splits import Split
@@ -127,11 +127,12 @@ def _decide(problems: Sequence[Problem], cards: Sequence[Card], parked: Sequence
         problem, choice = spilled
     if _fits(problem, choice.fit):
         return problem, choice
-    if problem.spills != "nothing":
-        unlimited = replace(problem, ram_bytes=math.inf, options=replace(options, cpu_offload_gb=None))
-        if _fits(problem, _place(unlimited, cards).fit):
-            raise UserError(ram_shortage(problem, choice.fit))
-    raise UserError(f"{shortage(problem, choice.fit)} {_other_split(problems, cards) or remedy(problem, choice.fit)}")
+    unlimited = replace(problem, ram_bytes=math.inf, options=replace(options, cpu_offload_gb=None), spills="layers")
+    ram_would_do = problem.device == "cuda" and _fits(problem, _place(unlimited, cards).fit)
+    if ram_would_do and may_spill:
+        raise UserError(ram_shortage(problem, choice.fit))
+    causes = [shortage(problem, choice.fit), *([forbidden_offload(problem)] if ram_would_do else [])]
+    raise UserError(" ".join([*causes, _other_split(problems, cards) or remedy(problem, choice.fit)]))
 
 
 def _first_that_fits(problems: Sequence[Problem], cards: Sequence[Card]) -> tuple[Problem, Choice]:

@@ -1,8 +1,14 @@
 """Says why a model does not fit, with the figures, and what would."""
 
-from htserve.planning.figures import GIB
-from htserve.planning.pools import Fit
+import bisect
+import math
+
+from msgspec.structs import replace
+
+from htserve.planning.figures import FRONT_RAM_BYTES, GIB, RANK_RAM_BYTES
+from htserve.planning.pools import Fit, most_room
 from htserve.planning.problem import Problem
+from htserve.planning.splits import Split
 from htserve.specs.caches import KV_FORMATS
 from htserve.specs.tensors import file_bytes
 
@@ -23,7 +29,7 @@ def shortage(problem: Problem, failed: Fit) -> str:
 def remedy(problem: Problem, failed: Fit) -> str:
     options = problem.options
     if problem.asked_tokens and failed.room_tokens:
-        flag = "--max-total-tokens" if options.max_total_tokens else "--context-length"
+        flag = _size_flag(problem)
         bits = KV_FORMATS[options.kv_cache_dtype].bits
         smaller = " or ".join(name for name, kv_format in KV_FORMATS.items() if kv_format.bits < bits)
         return f"Lower {flag}, or pass --kv-cache-dtype {smaller}." if smaller else f"Lower {flag}."
@@ -31,23 +37,44 @@ def remedy(problem: Problem, failed: Fit) -> str:
         return "Lower --max-running-requests or --rank-auto-reserve-mib, or use a smaller model."
     if problem.device == "cpu":
         return "The CPU holds weights as fp32, whatever the file's type: use a smaller model, or a GPU."
+    if problem.spills != "nothing":
+        return "The other weights would be in RAM already. Free GPU memory, or use a smaller model."
     return f"Use a quantization smaller than this {file_bytes(problem.groups) / GIB:.1f} GiB one, or free GPU memory."
+
+
+def forbidden_offload(problem: Problem) -> str:
+    """For a plan that offload would save."""
+    flag = "--gguf-kernels sgl" if problem.options.gguf_kernels == "sgl" else "--cpu-offload-gb 0"
+    return f"It would fit with some weights in RAM, which {flag} rules out."
 
 
 def ram_shortage(problem: Problem, failed: Fit) -> str:
     """For a plan that more RAM would save."""
-    n_ranks, file = len(failed.ranks), file_bytes(problem.groups)
-    pinnable, pinned = problem.pinnable_bytes(n_ranks), sum(rank.offload.host_bytes for rank in failed.ranks)
-    share = sum(rank.layout.n_bytes for rank in failed.ranks if rank.card == failed.tightest) / file
-    lacking = problem.cache_bytes(problem.least_tokens, 0) - failed.spare_bytes / min(share, 1)
-    allowed = problem.options.cpu_offload_gb
-    if isinstance(allowed, int | float) and pinnable == allowed * GIB:
-        limit, advice = f"--cpu-offload-gb allows {allowed:g}", "Raise it"
+    n_ranks, file = len(failed.ranks), file_bytes(problem.groups) / GIB
+    pinnable, needed = problem.pinnable_bytes(n_ranks) / GIB, _least_offload_gib(problem, failed.split)
+    if pinnable == problem.options.cpu_offload_gb:
+        limit, advice = f"--cpu-offload-gb allows {pinnable:g}", "Raise it"
     else:
-        limit = f"{problem.ram_bytes / GIB:.1f} GiB are available, which leaves {pinnable / GIB:.1f} beside the server"
+        processes = (FRONT_RAM_BYTES + n_ranks * RANK_RAM_BYTES) / GIB
+        limit = f"{problem.ram_bytes / GIB:.1f} GiB are available, of which the server itself needs {processes:.1f}"
         advice = "Free some RAM or raise the container's limit"
+    if problem.asked_tokens:
+        advice += f", lower {_size_flag(problem)}"
     return (
-        f"The model does not fit: beside the cards, about {(pinned + lacking) / GIB:.1f} GiB of its weights need RAM, "
-        f"and {limit}. {advice}, or use a file of at most {max(file - lacking, 0) / GIB:.1f} GiB; "
-        f"this one has {file / GIB:.1f}."
+        f"The model does not fit: beside the cards, about {needed:.1f} GiB of its weights need RAM, and {limit}. "
+        f"{advice}, or use a file of at most {max(file - needed + pinnable, 0):.1f} GiB; this one has {file:.1f}."
     )
+
+
+def _least_offload_gib(problem: Problem, split: Split) -> float:
+    """Found by trying, since the buffers on the card and the size of a layer both add to what is lacking."""
+
+    def suffices(n_tenths: int) -> bool:
+        options = replace(problem.options, cpu_offload_gb=n_tenths / 10)
+        return most_room(replace(problem, ram_bytes=math.inf, options=options), split) >= problem.least_tokens
+
+    return bisect.bisect_left(range(math.ceil(10 * file_bytes(problem.groups) / GIB)), True, key=suffices) / 10
+
+
+def _size_flag(problem: Problem) -> str:
+    return "--max-total-tokens" if problem.options.max_total_tokens else "--context-length"

@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -77,13 +78,24 @@ def test_the_plan_says_what_lives_where(header):
     [
         (8, {}, r"about 9\.\d GiB of its weights need RAM, and 8\.0 GiB are available.*at most 15\.\d GiB"),
         (64, {"cpu_offload_gb": 4.0}, r"--cpu-offload-gb allows 4\. Raise it, or use a file of at most 13\.\d GiB"),
-        (64, {"cpu_offload_gb": 0.0}, "does not fit: card 0"),
+        (64, {"cpu_offload_gb": 0.0}, "does not fit: card 0.*in RAM, which --cpu-offload-gb 0 rules out"),
+        (64, {"gguf_kernels": "sgl"}, "in RAM, which --gguf-kernels sgl rules out"),
+        (14, {"context_length": 262_144}, "lower --context-length, or use a file"),
         (64, {"cpu_offload_gb": -1.0}, "--cpu-offload-gb is -1"),
     ],
 )
 def test_too_little_ram_is_refused_with_the_figures(header, ram_gib, options, complaint):
     with pytest.raises(UserError, match=complaint):
         plan_on(header(shape=QWEN_35B_A3B), "RTX 3060", ram_gib, **options)
+
+
+@pytest.mark.parametrize("cards", ["RTX 3060", "RTX 4060,RTX 4060"])
+@pytest.mark.parametrize("shape", [{}, {"shape": QWEN_35B_A3B}])
+def test_the_ram_that_a_refusal_names_is_enough(header, shape, cards):
+    with pytest.raises(UserError) as refusal:
+        plan_on(header(**shape), cards, ram_gib=2)
+    (needed,) = re.findall(r"about ([\d.]+) GiB of its weights", str(refusal.value))
+    assert plan_on(header(**shape), cards, cpu_offload_gb=float(needed)).offloads
 
 
 def test_a_snapshot_without_offload_keeps_its_plan_until_the_user_leaves_it(header):
