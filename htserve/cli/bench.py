@@ -43,7 +43,7 @@ def bench(flags: Namespace) -> None:
     names = flags.cases or list(CASES)
     if unknown := [name for name in names if name not in CASES]:
         raise UserError(f"There is no case {unknown[0]!r}. Choose from {', '.join(CASES)}.")
-    client = Client(flags.url, flags.api_key)
+    client = Client(flags.url, flags.api_key, flags.model)
     measure(client, WARM_UP)
     print(f"{'tokens a second':16}{'prefill':>10}{'decode':>10}")
     for name in names:

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx
 
@@ -20,7 +21,8 @@ class Refused(UserError):
 class Client:
     """It waits for an answer as long as it takes, since a prompt may be long and `sleep` lets requests finish."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
+        self._model = model
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -38,7 +40,11 @@ class Client:
         return answer
 
     def model(self) -> str:
-        return str(self.call("GET", "/v1/models", "data")["data"][0]["id"])
+        """The one that was named, or else the server's first, which is a library's default."""
+        return self._model or str(self.call("GET", "/v1/models", "data")["data"][0]["id"])
+
+    def about_model(self, path: str) -> str:
+        return f"{path}?{urlencode({'model': self._model})}" if self._model else path
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The chunks of a completion. The last has its usage."""
@@ -69,8 +75,9 @@ class Client:
 
 
 def control(flags: Namespace) -> None:
-    answer = Client(flags.url, flags.api_key).call("POST", f"/{flags.command}", "state")
-    print(f"The server is {answer['state']}.")
+    client = Client(flags.url, flags.api_key, flags.model)
+    answer = client.call("POST", client.about_model(f"/{flags.command}"), "state")
+    print(f"{flags.model or 'The server'} is {answer['state']}.")
 
 
 def _explanation(response: httpx.Response) -> str:

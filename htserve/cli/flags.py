@@ -1,53 +1,91 @@
-"""Every command's flags. Those of the plan are named after the fields of `Options`."""
+"""Every command's flags. Those of a model are named after the fields of `Options` and `Defaults`."""
 
-import math
 import os
-import re
-from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Callable
-from pathlib import Path
+from argparse import Action, ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from htserve import __version__
+from htserve.cli import values
+from htserve.cli.llama_flags import advice_on
 from htserve.specs.caches import KV_FORMATS
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
+DEFAULT_MODELS_MAX = 4
+MODEL_HELP = "a GGUF file, any part of a split one, or a hub NAME[:QUANT]"
 KEY_VARIABLE = "HTSERVE_API_KEY"  # unlike a flag, it does not show in `ps`
 
 
 class Parser(ArgumentParser):
+    @property
+    def flags(self) -> dict[str, Action]:
+        """By the name of the attribute that each sets."""
+        return {action.dest: action for action in self._actions if action.nargs != 0}
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"htserve: {message}. See `{self.prog} --help`.\n")
 
 
+def parse_flags(argv: Sequence[str]) -> Namespace:
+    """The values of a --config file stand in for the defaults. Its tables of models become `tables`."""
+    parser = make_parser()
+    if argv and argv[0] in ("serve", "plan") and (advice := advice_on(argv[1:])):
+        parser.exit(2, f"htserve: {advice}\n")
+    flags = parser.parse_args(argv)
+    if flags.command != "serve":
+        return flags
+    serve: Parser = flags.parser
+    if flags.config:
+        from htserve.cli.config import read_config
+
+        shared, tables = read_config(flags.config, serve.flags)
+        model = flags.model or shared.pop("model", None)
+        serve.set_defaults(**shared, tables=tables)
+        flags = parser.parse_args(argv)
+        flags.model = model
+    if bool(flags.model) == bool(flags.models_dir or flags.tables):
+        serve.error("give either one MODEL, or a library: --models-dir DIR, or a --config file with [models]")
+    if flags.served_model_name and not flags.model:
+        serve.error("--served-model-name is for one MODEL; a library's are named in the --config file")
+    return flags
+
+
 def make_parser() -> Parser:
-    about = "Serves a GGUF model on the GPUs in this machine, to OpenAI's and Anthropic's clients."
+    about = "Serves GGUF models on the GPUs in this machine, to OpenAI's, Anthropic's and Ollama's clients."
     parser = Parser(prog="htserve", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"htserve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, handler: str, add_flags: Callable[[Parser], None], summary: str) -> Parser:
-        usage = "%(prog)s MODEL [options]" if add_flags is _add_serving_flags else None
-        sub = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
-        sub.set_defaults(handler=f"htserve.cli.{handler}", command=name)
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(handler=f"htserve.cli.{handler}", command=name, parser=sub)
         add_flags(sub)
         return sub
 
-    command("serve", "serve:serve", _add_serving_flags, "Serve a model.")
-    plan = command("plan", "serve:plan", _add_serving_flags, "Show how `serve` would use the cards. Loads nothing.")
+    command("serve", "serve:serve", _add_serve_flags, "Serve a model, or a library of them.")
+    plan = command("plan", "serve:plan", _add_plan_flags, "Show how `serve` would use the cards. Loads nothing.")
     plan.add_argument("--cards", help='plan for these cards instead, such as "RTX 5090,RTX 3080:20480" (NAME[:MIB])')
     plan.add_argument("--json", action="store_true", help="print JSON")
 
-    chat = command("chat", "chat:chat", _add_client_flags, "Chat with a running server.")
+    chat = command("chat", "chat:chat", _add_model_client_flags, "Chat with a running server.")
     chat.add_argument("message", nargs="?", help="answer this, followed by any piped input, and exit")
-    bench = command("bench", "bench:bench", _add_client_flags, "Time any OpenAI-compatible server.")
-    bench.add_argument("--cases", type=_names, metavar="NAMES", help="such as decode,prefill-4k (default: all five)")
-    status = command("status", "status:status", _add_client_flags, "Show a server's state, load and snapshots.")
+    chat.add_argument("--system", metavar="TEXT", help="a system prompt")
+    chat.add_argument("--thinking", type=values.switch, metavar="{on,off}", help="default: the server's")
+    command("models", "models:models", _add_client_flags, "List a server's models, with their state and fit.")
+    bench = command("bench", "bench:bench", _add_model_client_flags, "Time any OpenAI-compatible server.")
+    bench.add_argument(
+        "--cases", type=values.names, metavar="NAMES", help="such as decode,prefill-4k (default: all five)"
+    )
+    status = command("status", "status:status", _add_model_client_flags, "Show a server's state, load and snapshots.")
     status.add_argument("--json", action="store_true", help="print the server's /status as it is")
-    status.add_argument("--hibernate-dir", type=_path, metavar="DIR", help="list what is parked here; ask no server")
-    command("sleep", "client:control", _add_client_flags, "Free the cards' memory until the next request.")
-    command("wake", "client:control", _add_client_flags, "Take the cards back now.")
-    command("hibernate", "client:control", _add_client_flags, "Park the weights and conversations on disk, and sleep.")
+    status.add_argument(
+        "--hibernate-dir", type=values.path, metavar="DIR", help="list what is parked here; ask no server"
+    )
+    command("sleep", "client:control", _add_model_client_flags, "Free the cards' memory until the next request.")
+    command("wake", "client:control", _add_model_client_flags, "Take the cards back now.")
+    command(
+        "hibernate", "client:control", _add_model_client_flags, "Park the weights and conversations on disk, and sleep."
+    )
     return parser
 
 
@@ -56,99 +94,108 @@ def _add_client_flags(parser: Parser) -> None:
     _add_key(parser.add_argument, "the server's key")
 
 
-def _add_serving_flags(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a GGUF file, any part of a split one, or a hub NAME[:QUANT]")
+def _add_model_client_flags(parser: Parser) -> None:
+    _add_client_flags(parser)
+    parser.add_argument("--model", metavar="NAME", help="one of a library's")
 
+
+def _add_serve_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s (MODEL | --models-dir DIR | --config FILE) [options]"
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--config", type=values.path, metavar="FILE", help="TOML with any flag, for all or each model")
+    parser.set_defaults(tables={})
+
+    add = parser.add_argument_group("a library", "A request's `model` picks one, which loads on demand.").add_argument
+    add("--models-dir", type=values.path, metavar="DIR", help="offer every GGUF model under this folder")
+    add("--models-max", type=values.count, default=DEFAULT_MODELS_MAX, metavar="N", help="how many may run at once")
+    add("--default-model", metavar="NAME", help="for a request that names none")
+    _add_serving_flags(parser)
+
+
+def _add_plan_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    _add_serving_flags(parser)
+
+
+def _add_serving_flags(parser: Parser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default=DEFAULT_HOST, help="the address to listen on (default: %(default)s)")
-    add("--port", type=_port, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)")
+    add("--port", type=values.port, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)")
     _add_key(add, "require this key on every route but /health")
-    add("--allow-host", type=_host, action="append", default=[], metavar="NAME", help="accept it in Host and Origin")
+    add(
+        "--allow-host",
+        type=values.host_name,
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="accept it in Host and Origin",
+    )
     add("--served-model-name", metavar="NAME", help="the name that clients see (default: the file's)")
-    add("--chat-template", type=_path, metavar="FILE", help="a Jinja template to use in place of the model's")
+    add("--chat-template", type=values.path, metavar="FILE", help="a Jinja template to use in place of the model's")
 
     add = parser.add_argument_group("memory", "By default, these are fitted to the cards.").add_argument
     add("--device", choices=["auto", "cuda", "cpu"], help="auto takes the CPU when there is no card")
-    add("--context-length", type=_count, metavar="N", help="the most tokens in one request, its reply included")
-    add("--max-total-tokens", type=_count, metavar="N", help="the tokens that the KV cache holds for all requests")
-    add("--max-running-requests", type=_count, metavar="N", help="how many run at once; others wait")
+    add("--context-length", type=values.tokens, metavar="N", help="the most tokens in one request, its reply included")
+    add(
+        "--max-total-tokens",
+        type=values.tokens,
+        metavar="N",
+        help="the tokens that the KV cache holds for all requests",
+    )
+    add("--max-running-requests", type=values.count, metavar="N", help="how many run at once; others wait")
     add("--kv-cache-dtype", choices=KV_FORMATS, help="q8_0 fits 1.9 times the tokens, q4_0 3.6 times (default: f16)")
-    add("--cpu-offload-gb", type=_gib_or_auto, metavar="GIB", help="the most RAM for weights; 0 forbids offloading")
+    add(
+        "--cpu-offload-gb",
+        type=values.gib_or_auto,
+        metavar="GIB",
+        help="the most RAM for weights; 0 forbids offloading",
+    )
     add("--gguf-kernels", choices=["htserve", "sgl"], help="whose matmul kernels to use (default: htserve)")
 
     add = parser.add_argument_group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.").add_argument
-    add("--rank-gpu-id", type=_names, metavar="IDS", help="each rank's card, by nvidia-smi's index or by UUID")
-    add("--rank-tp-ratio", type=_ratio_or_auto, metavar="RATIO", help="shares of every layer (default: auto)")
-    add("--rank-vocab-ratio", type=_ratio, metavar="RATIO", help="shares of the embedding and the head")
-    add("--rank-kv-ratio", type=_ratio_or_auto, metavar="RATIO", help="shares of the KV cache; auto fills every card")
-    add("--rank-layer-ratio", type=_ratio, metavar="RATIO", help="split by whole layers instead")
-    add("--rank-auto-reserve-mib", type=_whole, metavar="MIB", help="the memory to leave free for each rank")
+    add("--rank-gpu-id", type=values.names, metavar="IDS", help="each rank's card, by nvidia-smi's index or by UUID")
+    add("--rank-tp-ratio", type=values.ratio_or_auto, metavar="RATIO", help="shares of every layer (default: auto)")
+    add("--rank-vocab-ratio", type=values.ratio, metavar="RATIO", help="shares of the embedding and the head")
+    add(
+        "--rank-kv-ratio",
+        type=values.ratio_or_auto,
+        metavar="RATIO",
+        help="shares of the KV cache; auto fills every card",
+    )
+    add("--rank-layer-ratio", type=values.ratio, metavar="RATIO", help="split by whole layers instead")
+    add("--rank-auto-reserve-mib", type=values.whole, metavar="MIB", help="the memory to leave free for each rank")
 
     add = parser.add_argument_group("speculation", "It never changes the output.").add_argument
     add("--speculative-algorithm", metavar="{auto,none,mtp,ngram}", help="default: auto")
-    add("--speculative-num-steps", type=_count, metavar="N", help="drafts a step (default: follows their acceptance)")
+    add(
+        "--speculative-num-steps",
+        type=values.count,
+        metavar="N",
+        help="drafts a step (default: follows their acceptance)",
+    )
 
     add = parser.add_argument_group("handing the cards back").add_argument
-    add("--hibernate-dir", type=_path, metavar="DIR", help="park here on hibernate and exit; restore from here")
-    add("--sleep-idle-seconds", type=_positive, metavar="S", help="sleep after this long without a request")
+    add("--hibernate-dir", type=values.path, metavar="DIR", help="park here on hibernate and exit; restore from here")
+    add("--hibernate-budget-gb", type=values.positive, metavar="GIB", help="the most disk for all its snapshots")
+    add("--sleep-idle-seconds", type=values.positive, metavar="S", help="sleep after this long without a request")
+
+    add = parser.add_argument_group(
+        "defaults", "For a request that does not say. By default, the model's."
+    ).add_argument
+    add("--temperature", type=values.between(0, 100), metavar="X")
+    add("--top-p", type=values.between(0, 1), metavar="X")
+    add("--top-k", type=values.whole, metavar="N")
+    add("--min-p", type=values.between(0, 1), metavar="X")
+    add("--repetition-penalty", type=values.between(0.01, 100), metavar="X")
+    add("--presence-penalty", type=values.between(-2, 2), metavar="X")
+    add("--frequency-penalty", type=values.between(-2, 2), metavar="X")
+    add("--thinking", type=values.switch, metavar="{on,off}")
+    add("--reasoning-effort", metavar="LEVEL", help="such as low or high, for a template that reads one")
+    add("--thinking-budget", type=values.tokens_or_zero, metavar="N", help="the tokens after which a thought is closed")
+    add("--chat-template-kwargs", type=values.json_object, metavar="JSON", help="variables for the template")
 
 
 def _add_key(add: Callable[..., object], meaning: str) -> None:
     default = os.environ.get(KEY_VARIABLE) or None
-    add("--api-key", type=_key, default=default, metavar="KEY", help=f"{meaning} (default: ${KEY_VARIABLE})")
-
-
-def _key(text: str) -> str:
-    if not (text and text.isascii() and text.isprintable() and text == text.strip()):
-        raise ArgumentTypeError("a key must be printable ASCII, neither empty nor with spaces around it")
-    return text
-
-
-def _host(text: str) -> str:
-    if text != "*" and (text.count(":") == 1 or not set(text).isdisjoint("/*, ")):
-        raise ArgumentTypeError(f"{text!r} would match nothing; give one whole name, with no scheme or port, or '*'")
-    return text
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
-
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(","))
-
-
-def _whole(text: str, lowest: int = 0, highest: int = 2**31 - 1) -> int:
-    if not (text.isdecimal() and lowest <= int(text) <= highest):
-        raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}")
-    return int(text)
-
-
-def _count(text: str) -> int:
-    return _whole(text, lowest=1)
-
-
-def _port(text: str) -> int:
-    return _whole(text, highest=65535)
-
-
-def _positive(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise ArgumentTypeError(f"{text!r} is not a positive number")
-    return number
-
-
-def _gib_or_auto(text: str) -> float | str:
-    return text if text == "auto" else 0.0 if re.fullmatch(r"0+(\.0*)?", text) else _positive(text)
-
-
-def _ratio(text: str) -> tuple[float, ...]:
-    return tuple(map(_positive, text.split(",")))
-
-
-def _ratio_or_auto(text: str) -> tuple[float, ...] | str:
-    return text if text == "auto" else _ratio(text)
+    add("--api-key", type=values.api_key, default=default, metavar="KEY", help=f"{meaning} (default: ${KEY_VARIABLE})")

@@ -4,23 +4,34 @@ import errno
 import ipaddress
 import json
 import logging
+import math
+import os
 import signal
 import socket
 from argparse import Namespace
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from rich.console import Console
 
 from htserve.checkpoint import Checkpoint, Metadata, open_checkpoint, resolve
 from htserve.checkpoint.files import model_name
+from htserve.cli.flags import KEY_VARIABLE
+from htserve.cli.llama_flags import KEY_VARIABLES
 from htserve.cli.plan_view import plan_json, print_plan
+from htserve.cli.recipes import catalog_of, recipe_of
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
-from htserve.planning import Options, find_cards, make_plan, parse_cards
+from htserve.planning import find_cards, make_plan, parse_cards
+from htserve.planning.figures import GIB
 from htserve.planning.host import available_host_bytes
-from htserve.planning.link import with_measured_link
-from htserve.planning.plan import Plan, Sharing
+from htserve.planning.plan import Parking, Plan, Sharing
+from htserve.planning.room import Room
+from htserve.server.catalog import Recipe
+
+if TYPE_CHECKING:
+    from htserve.server.models import Models
 
 BACKLOG = 1024
 
@@ -28,9 +39,9 @@ log = logging.getLogger("htserve")
 
 
 def plan(flags: Namespace) -> None:
-    template = _template(flags)
-    checkpoint, planned = _planned(flags, template, flags.cards)
-    _check_front(checkpoint.metadata, template)
+    recipe = recipe_of(vars(flags))
+    checkpoint, planned = _planned(flags, recipe, flags.cards)
+    _check_front(checkpoint.metadata, recipe.template)
     if flags.json:
         print(json.dumps(plan_json(planned), indent=2))
     else:
@@ -41,61 +52,84 @@ def serve(flags: Namespace) -> None:
     """The order is for speed: first whatever can be refused, then the ranks, and the slow imports while they load."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     listener = _listen(flags.host, flags.port)
-    template = _template(flags)
-    checkpoint, planned = _planned(flags, template)
-    if flags.hibernate_dir:
-        Store(flags.hibernate_dir).prepare()
+    url = _url(listener)
+    models, announce = _one_model(flags, url) if flags.model else _library(flags, url)
 
     import asyncio
 
-    from htserve.engine import Engine
-
-    engine = Engine(planned, flags.hibernate_dir, flags.sleep_idle_seconds)
-    engine.spawn()
-
-    from htserve.text.chat import Chat
-    from htserve.text.tokenizer import load_tokenizer
-
-    tokenizer = load_tokenizer(checkpoint)
-    chat = Chat(checkpoint, tokenizer, template)
-
     from htserve.server.app import make_app
     from htserve.server.run import run
-    from htserve.server.service import Service
-    from htserve.server.settings import recommended_sampling
 
-    name = flags.served_model_name or model_name(checkpoint.files[0].name)
-    service = Service(name, engine, tokenizer, chat, recommended_sampling(checkpoint.metadata))
-    app = make_app(service, flags.host, flags.api_key, flags.allow_host)
-    url = _url(listener)
-    print_plan(planned, Console())
+    app = make_app(models, flags.host, flags.api_key, flags.allow_host)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
     log.info("Listening on %s", url)
-    if not flags.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        log.warning("Anyone who can reach this port can use the server. --api-key prevents that.")
-    life = run(app, engine, listener, lambda: log.info("%s is ready at %s (%s start)", name, url, engine.boot))
-    with closing(chat):
-        asyncio.run(life)
+    if not flags.api_key:
+        _warn_of_no_key(listener)
+    asyncio.run(run(app, models, listener, announce))
 
 
-def _planned(flags: Namespace, template: str | None, cards: str | None = None) -> tuple[Checkpoint, Plan]:
-    given = {name: getattr(flags, name) for name in Options.__struct_fields__}
-    options = Options(**{name: value for name, value in given.items() if value is not None})
+def _one_model(flags: Namespace, url: str) -> tuple["Models", Callable[[], None]]:
+    recipe = recipe_of(vars(flags))
+    checkpoint, planned = _planned(flags, recipe)
+    if flags.hibernate_dir:
+        Store(flags.hibernate_dir).prepare()
+
+    from htserve.engine import Engine
+
+    engine = Engine(replace(planned, parking=_parking(flags)), flags.hibernate_dir, recipe.sleep_idle_seconds)
+    engine.spawn()
+
+    from htserve.server.models import OneModel
+    from htserve.server.service import Service
+    from htserve.server.settings import recommended_sampling
+    from htserve.text.chat import Chat
+    from htserve.text.tokenizer import load_tokenizer
+
+    name, tokenizer = flags.served_model_name or model_name(checkpoint.files[0].name), load_tokenizer(checkpoint)
+    chat = Chat(checkpoint, tokenizer, recipe.template)
+    service = Service(name, engine, tokenizer, chat, recommended_sampling(checkpoint.metadata))
+    service.defaults = recipe.defaults
+    print_plan(planned, Console())
+    return OneModel(service), lambda: log.info("%s is ready at %s (%s start)", name, url, engine.boot)
+
+
+def _library(flags: Namespace, url: str) -> tuple["Models", Callable[[], None]]:
+    catalog = catalog_of(flags)
+    if flags.hibernate_dir:
+        Store(flags.hibernate_dir).prepare()
+    on_cpu = all(recipe.options.device == "cpu" for recipe in (catalog.usual, *catalog.recipes.values()))
+    room = Room([] if on_cpu else find_cards(), available_host_bytes())
+
+    from htserve.server.library import Library
+
+    def announce() -> None:
+        names = ", ".join(offer.name for offer in catalog.offers()) or "no model yet"
+        log.info("The library is ready at %s with %s.", url, names)
+        if not flags.hibernate_dir:
+            log.info("Without --hibernate-dir, a model that has to park loses its cached conversations.")
+
+    return Library(catalog, room, flags.models_max, flags.hibernate_dir, _parking(flags)), announce
+
+
+def _parking(flags: Namespace) -> Parking:
+    """A library parks no weights, since a second copy of every model would double its disk."""
+    budget_bytes = math.ceil(flags.hibernate_budget_gb * GIB) if flags.hibernate_budget_gb else None
+    return Parking(weights=bool(flags.model), budget_bytes=budget_bytes)
+
+
+def _planned(flags: Namespace, recipe: Recipe, cards: str | None = None) -> tuple[Checkpoint, Plan]:
+    options = recipe.options
 
     def plan_for(checkpoint: Checkpoint, parked: Sequence[Sharing] = ()) -> Plan:
         found = [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
         if cards:  # another machine's, whose RAM is taken to be enough
             return make_plan(checkpoint, found, options, parked)
-        planned = make_plan(checkpoint, found, options, parked, ram_bytes=available_host_bytes())
-        if planned.offloads:  # only then does a link matter enough to be measured
-            measured = [with_measured_link(card) for card in found]
-            planned = make_plan(checkpoint, measured, options, parked, ram_bytes=available_host_bytes())
-        return planned
+        return Room(found, available_host_bytes()).plan(checkpoint, options, parked)
 
     def before_download(checkpoint: Checkpoint) -> None:
         plan_for(checkpoint)
-        _check_front(checkpoint.metadata, template)
+        _check_front(checkpoint.metadata, recipe.template)
 
     store = Store(flags.hibernate_dir) if flags.hibernate_dir else None
     if store:
@@ -138,9 +172,8 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _template(flags: Namespace) -> str | None:
-    if not flags.chat_template:
-        return None
-    from htserve.text.template_file import read_template
-
-    return read_template(flags.chat_template)
+def _warn_of_no_key(listener: socket.socket) -> None:
+    for name in filter(os.environ.get, KEY_VARIABLES):
+        log.warning("$%s is llama-server's, and is not read: this server is open. Set $%s.", name, KEY_VARIABLE)
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("Anyone who can reach this port can use the server. --api-key prevents that.")

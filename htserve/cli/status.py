@@ -14,7 +14,8 @@ from htserve.hibernate.store import Parked, Store
 
 def status(flags: Namespace) -> None:
     if not flags.hibernate_dir:
-        report = Client(flags.url, flags.api_key).call("GET", "/status", "ranks")
+        client = Client(flags.url, flags.api_key, flags.model)
+        report = client.call("GET", client.about_model("/status"), "ranks")
         lines = [*_server_lines(report), *_parked_lines(convert(report["parked"], list[Parked]))]
     elif flags.hibernate_dir.is_dir():
         parked = Store(flags.hibernate_dir).parked()
@@ -27,11 +28,11 @@ def status(flags: Namespace) -> None:
 def _server_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     load, kv, tokens, drafts = (report[key] for key in ("load", "kv", "tokens", "speculation"))
     loading = report["loading"]
-    detail = f"{loading['stage']} {loading['fraction']:.0%}" if loading else f"{report['boot']} start"
+    detail = f"{loading['stage']} {loading['fraction']:.0%}" if loading else f"{report['boot'] or 'no'} start"
     yield "Model", f"{report['model']}, {report['context_length']:,} tokens of context"
     yield "State", f"{report['state']} ({detail})"
     for rank in report["ranks"]:
-        sizes = f"{_size(rank['weight_bytes'])} of weights, {_size(sum(rank['budget'].values()))} planned"
+        sizes = f"{size(rank['weight_bytes'])} of weights, {size(sum(rank['budget'].values()))} planned"
         yield f"Rank {rank['index']}", f"{rank['name']}: {sizes}, pid {rank['pid']}"
     yield "Requests", f"{load['running']} running, {load['waiting']} waiting"
     yield "KV cache", f"{kv['used_tokens']:,} tokens in use and {kv['cached_tokens']:,} kept, of {kv['total_tokens']:,}"
@@ -41,12 +42,12 @@ def _server_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _parked_lines(snapshots: list[Parked]) -> Iterator[tuple[str, str]]:
     for parked in snapshots:
-        contents = f"{_size(parked.n_bytes)} with {parked.cached_tokens:,} cached tokens"
+        contents = f"{size(parked.n_bytes)} with {parked.cached_tokens:,} cached tokens"
         origin = f"from {', '.join(parked.cards)} at {parked.parked_at.astimezone():%Y-%m-%d %H:%M}"
         yield "Parked", f"{parked.model}: {contents}, {origin}"
     if not snapshots:
         yield "Parked", "nothing"
 
 
-def _size(n_bytes: int) -> str:
+def size(n_bytes: int) -> str:
     return f"{n_bytes / 2**20:.0f} MiB" if n_bytes < 2**30 else f"{n_bytes / 2**30:.1f} GiB"

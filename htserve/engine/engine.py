@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-import logging
+import math
 import operator
 import time
 from collections.abc import Coroutine
@@ -14,10 +14,11 @@ from msgspec.structs import astuple, replace
 from zmq import ZMQError
 
 from htserve.engine.generation import Generation, QueueFull, Unavailable
-from htserve.engine.journal import Journal
+from htserve.engine.journal import Journal, ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.prognosis import Prognosis
 from htserve.engine.ranks import Ranks
+from htserve.engine.switching import Residence
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
 from htserve.messages import (
@@ -41,19 +42,29 @@ MAX_WAITING = 256  # requests beyond those that are running
 MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
 BACKOFF_SECONDS = 3.0  # the wait after a restart that failed; it grows by as much each time
+IDLE_CHECK_SECONDS = 1.0  # a request may shorten the idle time while it is being waited out
 
 State = Literal["loading", "ready", "asleep"]
 
-log = logging.getLogger("htserve")
-
 
 class Engine:
-    """Use it from one event loop. Only `spawn` may come before that loop runs."""
+    """Use it from one event loop. Only `spawn` may come before that loop runs.
 
-    def __init__(self, plan: Plan, hibernate_dir: Path | None = None, sleep_idle_seconds: float | None = None) -> None:
+    A library's engines have a `name`, and run on demand: they start parked, and ranks that fail leave them parked.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        hibernate_dir: Path | None = None,
+        sleep_idle_seconds: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.on_demand = name is not None
+        self.log = ModelLog(name)
         self.plan = plan
         self.hibernate_dir = hibernate_dir
-        self.state: State = "loading"
+        self.state: State = "asleep" if self.on_demand else "loading"
         self.boot: Literal["cold", "restored"] | None = None
         self.loading: dict[int, Loading] = {}  # each rank's latest report
         self.load = Load()
@@ -62,8 +73,9 @@ class Engine:
         store = Store(hibernate_dir) if hibernate_dir else None
         self._model = PinnedModel(plan, store)
         self._prognosis = Prognosis(self._model)
-        self._journal = Journal(plan.page_tokens, store)
-        self._sleep_idle_seconds = sleep_idle_seconds
+        self._journal = Journal(plan.page_tokens, store, self.log)
+        self._usual_idle_seconds = self._idle_seconds = sleep_idle_seconds or math.inf
+        self._supervisor: asyncio.Task[None] | None = None
         self._ranks: Ranks | None = None
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}
@@ -73,7 +85,7 @@ class Engine:
         self._settled = asyncio.Event()  # the ranks have loaded, or none are being started
         self._given_up = asyncio.Event()
         self._end: str | None = None  # why nothing will be served any more
-        self._resting = False  # it went to sleep, and no ranks have been ready since
+        self._resting = self.on_demand  # it went to sleep, and no ranks have been ready since
         self._last_failure = ""  # why the latest ranks were lost
         self._ready_at: float | None = None
         self._active_at = time.monotonic()
@@ -84,6 +96,13 @@ class Engine:
     def pids(self) -> list[int]:
         return self._ranks.pids if self._ranks else []
 
+    @property
+    def residence(self) -> Residence:
+        """While its ranks change state, it counts as running."""
+        if self.state != "asleep" or self._turn.locked():
+            return "running"
+        return "asleep" if self._ranks else "parked"
+
     def spawn(self) -> None:
         """Starts the processes, so that they load while the caller does its own imports."""
         try:
@@ -92,14 +111,15 @@ class Engine:
             raise UserError(f"The ranks cannot start: {error}.") from None
 
     async def start(self) -> None:
-        """Returns once the ranks are ready. Raises `UserError` with the reason if they fail first."""
-        self._run(self._supervise())
+        """Unless on demand, returns once the ranks are ready, or raises `UserError` with why they failed first."""
+        if self.on_demand:
+            self._settled.set()
+        else:
+            self._supervisor = self._run(self._supervise())
         await self._settled.wait()
         if self._end:
             raise UserError(self._end)
-        self._model.start_hashing()  # only now, so that it takes no time from loading
-        if self._sleep_idle_seconds is not None:
-            self._run(self._sleep_when_idle(self._sleep_idle_seconds))
+        self._run(self._sleep_when_idle())
 
     async def failed(self) -> str:
         """Returns the reason once the ranks keep failing and will not be restarted."""
@@ -154,7 +174,15 @@ class Engine:
         """Like `sleep`, but parks the weights and the prefix cache on disk first."""
         if not self.hibernate_dir:
             raise UserError("There is nowhere to hibernate to. Start the server with --hibernate-dir.")
-        await self._change("hibernate")
+        await (self.park() if self.on_demand else self._change("hibernate"))
+
+    async def park(self) -> None:
+        """Ends the ranks, which frees the cards and RAM entirely. Their conversations last only in a snapshot."""
+        await asyncio.shield(self._park())
+
+    def keep_awake(self, seconds: float | None) -> None:
+        """Sets the idle time after which it sleeps. None is the server's own."""
+        self._idle_seconds = self._usual_idle_seconds if seconds is None else seconds
 
     # Changes of state
 
@@ -174,6 +202,22 @@ class Engine:
                 await self._wake()
             await self._order(action)
         self._active_at = time.monotonic()
+
+    async def _park(self) -> None:
+        async with self._turn:
+            await self._settled.wait()
+            if self._ranks and self.hibernate_dir:
+                try:
+                    await self._order("shutdown")
+                except Unavailable as error:
+                    self.log.warning("Its latest conversations are lost. %s", error)
+            await self._settled.wait()  # they may have died meanwhile
+            if self._ranks and self._supervisor:
+                self._supervisor.cancel()
+                self._resting = True
+                await self._drop_ranks("The model was parked.")
+                self._settled.set()
+                self.log.info("Its ranks have ended.")
 
     async def _settle(self) -> None:
         while not self._settled.is_set():
@@ -195,7 +239,7 @@ class Engine:
         async with self._journal.recording("wake"):
             self.state = "loading"
             self._settled.clear()
-            self._run(self._supervise())
+            self._supervisor = self._run(self._supervise())
             await self._settle()
             if self._resting:
                 raise Unavailable(self._last_failure)
@@ -230,19 +274,20 @@ class Engine:
                 self._ranks.send(Arrivals(list(self._held.values())))
                 self._held.clear()
 
-    async def _sleep_when_idle(self, seconds: float) -> None:
+    async def _sleep_when_idle(self) -> None:
         while True:
             async with self._turn:
+                seconds = self._idle_seconds
                 if self.state != "ready" or self._generations:
                     self._active_at = time.monotonic()
                 elif time.monotonic() >= self._active_at + seconds:
                     self._active_at = time.monotonic()
-                    log.info("No request has come for %g s.", seconds)
+                    self.log.info("No request has come for %g s.", seconds)
                     try:
                         await self._reach("sleep")
                     except Unavailable as error:
-                        log.warning("Could not go to sleep: %s", error)
-            await asyncio.sleep(max(0.05, self._active_at + seconds - time.monotonic()))
+                        self.log.warning("Could not go to sleep: %s", error)
+            await asyncio.sleep(min(max(0.05, self._active_at + seconds - time.monotonic()), IDLE_CHECK_SECONDS))
 
     # Requests
 
@@ -279,17 +324,19 @@ class Engine:
             ready_at = self._ready_at
             if ready_at is not None and time.monotonic() - ready_at > HEALTHY_SECONDS:
                 n_restarts = 0
+            self._resting |= self.on_demand
             await self._drop_ranks(reason)
             if self._end:
                 return
             if self._resting:
-                log.error("%s The server stays asleep, and starts new ranks when it wakes.", reason)
+                subject = "model" if self.on_demand else "server"
+                self.log.error("%s The %s stays asleep, and starts new ranks when it wakes.", reason, subject)
                 self._settled.set()
                 return
             if self.boot is None or n_restarts == MAX_RESTARTS:
                 self._give_up(reason if self.boot is None else f"The ranks keep failing. {reason}")
                 return
-            log.error("%s Restarting the ranks (%d of %d).", reason, n_restarts + 1, MAX_RESTARTS)
+            self.log.error("%s Restarting the ranks (%d of %d).", reason, n_restarts + 1, MAX_RESTARTS)
             if ready_at is None:
                 await asyncio.sleep(n_restarts * BACKOFF_SECONDS)
             n_restarts += 1
@@ -339,24 +386,26 @@ class Engine:
                 self.loading[message.rank] = message
             case Ready():
                 self._model.require_untouched()  # the file may have been replaced while they started
+                self._model.start_hashing()  # only now, so that it takes no time from loading
                 self.state, self.boot, self._resting = "ready", message.boot, False
                 self._ready_at = self._active_at = time.monotonic()
                 self._settled.set()
             case Fetched():
                 self.fetched = Fetched(*map(operator.add, astuple(self.fetched), astuple(message)))
             case Notice():
-                log.info("%s", message.text)
+                self.log.info("%s", message.text)
 
-    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+    def _run(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
+        return task
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         """Without one of its tasks the server would only seem to run."""
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            log.error("The engine failed.", exc_info=error)
+            self.log.error("The engine failed.", exc_info=error)
             self._give_up(f"The engine failed: {error!r}.")
 
 

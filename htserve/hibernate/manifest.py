@@ -70,7 +70,7 @@ class Shard(Struct, frozen=True):
     """One rank's files. Row i of `pages` is the tree's page i, and `slots` alike."""
 
     card: str
-    weights: Blob | None  # None if the rank was asleep and could not get them back
+    weights: Blob | None  # None in a library, once the budget has dropped them, or if the rank could not get them back
     pages: Blob
     slots: Blob
 
@@ -95,6 +95,10 @@ class Manifest(Struct, frozen=True):
     def blobs(self) -> list[Blob]:
         owned = (blob for shard in self.shards for blob in (shard.weights, shard.pages, shard.slots) if blob)
         return [self.tree, *owned]
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(blob.n_bytes for blob in self.blobs)
 
 
 # The hashes spell their values out, so that a new or renamed field of the plan does not orphan what is parked.

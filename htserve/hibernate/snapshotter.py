@@ -25,7 +25,7 @@ class Snapshotter:
     """Every rank calls the constructor, `park` and both `find`s together. The rest is a rank's own business."""
 
     def __init__(self, plan: Plan, comm: Communicator, model: ModelFiles, folder: Path) -> None:
-        self._plan, self._comm, self._store = plan, comm, Store(folder)
+        self._plan, self._comm, self._store = plan, comm, Store(folder, plan.parking.budget_bytes)
         self._card = plan.ranks[comm.rank].key
         self._files: tuple[ModelFile, ...] = by_leader(comm, lambda: self._identify(model), tuple[ModelFile, ...])
         self._identity = Identity.of(plan, self._files)
@@ -51,7 +51,7 @@ class Snapshotter:
     def read_weights(self, blob: Blob | None, weights: Segments, progress: Callable[[float], None]) -> None:
         """Raises `Damaged`, and then the next `park` writes them again."""
         if blob is None:
-            raise Damaged("the server was asleep when it parked, and could not park its weights")
+            raise Damaged("the snapshot holds conversations, but no weights")
         try:
             with self._snapshot.open(blob) as file:
                 OpenBlob(blob, file).read(weights, progress, evict=self._plan.offloads)
@@ -76,7 +76,7 @@ class Snapshotter:
 
         def write_shard() -> Shard:
             parked = self.parked_weights()
-            if not parked and weights is not None:
+            if not parked and weights is not None and self._plan.parking.weights:
                 parked = self._write("weights", weights)
             shard = Shard(self._card, parked, self._write("pages", cache.pages), self._write("slots", cache.slots))
             opened.append(_open(self._snapshot, cache.image, shard))  # while the lock keeps others from pruning it

@@ -7,6 +7,7 @@ lock, and a writer that dies leaves only files that nothing refers to.
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -19,13 +20,14 @@ from htserve.checkpoint.paths import require_utf8
 from htserve.errors import UserError
 from htserve.hibernate.hashing import bytes_hash, value_hash
 from htserve.hibernate.manifest import BLOB_NAME, Blob, Damaged, Identity, Manifest
+from htserve.hibernate.retention import cuts
 from htserve.planning.plan import Sharing
 
 SNAPSHOT_NAME = re.compile(r"snapshot-[0-9a-f]{32}")
 MANIFEST = "manifest.json"
 LOCK = "htserve.lock"
 LOCK_SECONDS = 300
-N_KEPT = 3
+MAX_DEFAULT_BUDGET, DEFAULT_DISK_SHARE = 100 << 30, 0.25
 
 
 class Parked(msgspec.Struct, frozen=True):
@@ -102,8 +104,8 @@ class Snapshot:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, budget_bytes: int | None = None) -> None:
+        self.folder, self._budget_bytes = folder, budget_bytes
 
     def prepare(self) -> None:
         """Refuses at start-up what would otherwise fail at shutdown, and cost the conversations."""
@@ -139,7 +141,7 @@ class Store:
                 model=manifest.files[0].name,
                 parked_at=manifest.parked_at,
                 cards=[shard.card for shard in manifest.shards],
-                n_bytes=sum(blob.n_bytes for blob in manifest.blobs),
+                n_bytes=manifest.n_bytes,
                 cached_tokens=manifest.n_tokens,
             )
             for manifest in self.manifests()
@@ -179,12 +181,16 @@ class Store:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _tidy(self, current: Snapshot) -> None:
-        """Deletes the oldest snapshots, and the files that no manifest names. What cannot be deleted stays."""
-        published = [snapshot for snapshot in self._snapshots() if (snapshot.folder / MANIFEST).is_file()]
-        published.sort(key=lambda old: (old.folder == current.folder, (old.folder / MANIFEST).stat().st_mtime_ns))
-        for snapshot in published[:-N_KEPT]:
+        """Keeps to the budget, and deletes the files that no manifest names. What cannot be deleted stays."""
+        default = min(MAX_DEFAULT_BUDGET, int(DEFAULT_DISK_SHARE * shutil.disk_usage(self.folder).total))
+        manifests = {self.snapshot(manifest.identity).folder: manifest for manifest in self.manifests()}
+        spent = manifests.pop(current.folder).n_bytes if current.folder in manifests else 0
+        for identity, rest in cuts([*manifests.values()], (self._budget_bytes or default) - spent).items():
             with suppress(OSError):
-                (snapshot.folder / MANIFEST).unlink()
+                if rest:
+                    self.snapshot(identity).publish(rest)
+                else:
+                    (self.snapshot(identity).folder / MANIFEST).unlink()
         for snapshot in self._snapshots():
             with suppress(OSError, Damaged):  # a manifest that we cannot read may be a later version's
                 manifest = snapshot.manifest()

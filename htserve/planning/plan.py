@@ -200,6 +200,13 @@ class Sharing(Struct, frozen=True, omit_defaults=True):
             raise ValueError("its split needs one entry for each rank")
 
 
+class Parking(Struct, frozen=True):
+    """What goes into the hibernation folder."""
+
+    weights: bool = True  # or only the conversations
+    budget_bytes: int | None = None  # for all snapshots; None is the store's default
+
+
 class RankPlan(Struct, frozen=True):
     index: int
     key: str  # names its snapshot shard: the card's UUID, with a suffix for a co-located rank; or "cpu-N"
@@ -240,6 +247,7 @@ class Plan(Struct, frozen=True):
     prefill_cost: PrefillCost = PrefillCost()
     pass_chunks: int = 1  # a prompt's chunks that may go through each layer before the next, and so share its copy
     ratio: Ratio = (1,)  # of the tensors, or of the layers if `pipeline_parallel`
+    parking: Parking = Parking()
 
     @property
     def target(self) -> ModelSpec:

@@ -117,7 +117,7 @@ class Residency:
             return self._snapshotter.park(weights, self._cache(by_leader(self._comm, lambda: image, CacheImage)))
         at_hand, was_pinned = None, self._memory.pinned.resident
         try:
-            if not self._snapshotter.parked_weights():
+            if self._plan.parking.weights and not self._snapshotter.parked_weights():
                 with suppress(UserError, OSError):  # with the card taken, the conversations are still worth parking
                     self._memory.weights.acquire()
                     self._loader.from_model(lambda fraction: None)

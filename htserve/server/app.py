@@ -14,11 +14,11 @@ from htserve.server import routes, web
 from htserve.server.errors import ApiError, api_error
 from htserve.server.guards import KeyGuard, SiteGuard
 from htserve.server.intake import Intake
+from htserve.server.models import Models
 from htserve.server.protocols import chat, completions, messages, responses
-from htserve.server.service import Service
 
 
-def make_app(service: Service, host: str, api_key: str | None, allowed_hosts: Collection[str]) -> FastAPI:
+def make_app(models: Models, host: str, api_key: str | None, allowed_hosts: Collection[str]) -> FastAPI:
     app = FastAPI(
         title="htserve",
         version=__version__,
@@ -33,7 +33,7 @@ def make_app(service: Service, host: str, api_key: str | None, allowed_hosts: Co
             Middleware(Intake),
         ],
     )
-    app.state.service = service
+    app.state.models = models
     for module in (chat, completions, responses, messages, routes, web):
         app.include_router(module.router)
     for kind in (HTTPException, UserError, QueueFull, Unavailable, Exception):

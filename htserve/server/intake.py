@@ -29,7 +29,7 @@ FORMAT_FIELDS = (
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 _type_info: Callable[[type], inspect.Type] = functools.cache(inspect.type_info)
-_ignored = {"model"}  # the one model answers to any name, which is not news
+_ignored: set[str] = set()
 
 log = logging.getLogger("htserve")
 

@@ -1,7 +1,6 @@
 """Counts what is served: for the log, for `/status` and for Prometheus."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -12,8 +11,6 @@ from htserve.engine import Engine
 from htserve.server.reply import Reply
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
-
-log = logging.getLogger("htserve")
 
 
 class Tokens(Struct, frozen=True):
@@ -70,7 +67,7 @@ class Meter(Collector):
             facts.append(f"{(reply.n_generated - 1) / (reply.last_at - reply.first_at):.1f} tok/s")
         if (load := self._engine.load).drafted:
             facts.append(f"{load.accepted} of {load.drafted} drafts accepted since start")
-        log.info("%s %s: %s", protocol, end, ", ".join(facts))
+        self._engine.log.info("%s %s: %s", protocol, end, ", ".join(facts))
 
     def collect(self) -> Iterator[Metric]:
         load, fetched, plan, tokens = self._engine.load, self._engine.fetched, self._engine.plan, self.tokens
@@ -96,3 +93,18 @@ class Meter(Collector):
             ("asleep", "1 while the cards are handed back", self._engine.state == "asleep"),
         ]:
             yield GaugeMetricFamily(f"htserve_{name}", meaning, value)
+
+
+class Meters(Collector):
+    """A library's metrics: those of each model under the same names, with the label `model`."""
+
+    def __init__(self, meters: Mapping[str, Meter]) -> None:
+        self._meters = meters
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for name, meter in self._meters.items():
+            for own in meter.registry.collect():
+                family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                family.samples += [sample._replace(labels=sample.labels | {"model": name}) for sample in own.samples]
+        yield from families.values()

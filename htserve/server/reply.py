@@ -11,13 +11,14 @@ from htserve.engine import Generation
 from htserve.errors import UserError
 from htserve.messages import Logprobs, Output
 from htserve.server.budget import BudgetedGeneration
+from htserve.server.queued import QueuedGeneration
 from htserve.text.conversation import ArgumentsDelta, CallStart, Event, ReasoningDelta, TextDelta
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.reply import ReplyParser
 from htserve.text.values import is_json
 
 BlockKind = Literal["reasoning", "text", "call"]
-Source = Generation | BudgetedGeneration
+Source = Generation | BudgetedGeneration | QueuedGeneration
 Finish = Literal["stop", "length", "tool_calls"]
 
 

@@ -1,5 +1,7 @@
 """The routes that generate nothing. Of these only `/wake` wakes the server."""
 
+import asyncio
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -7,10 +9,13 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from htserve.engine import Engine
 from htserve.errors import UserError
 from htserve.server.intake import read_body
+from htserve.server.models import Listing, Models, Named, Offered, listing_of
 from htserve.server.schema import takes
-from htserve.server.service import MAX_COUNTED_TOKENS, Served, Service
+from htserve.server.service import MAX_COUNTED_TOKENS
+from htserve.server.settings import ModelName
 from htserve.server.status import loading_status, status_of
 from htserve.server.wire import Json
 from htserve.text.tokenizer import PromptTooLong
@@ -24,46 +29,51 @@ router = APIRouter()
 class TokenizeRequest(Struct):
     prompt: str
     add_special_tokens: Annotated[bool, Meta(description="Starts with BOS if the model wants one.")] = True
+    model: ModelName = None
 
 
 class DetokenizeRequest(Struct):
     tokens: Annotated[list[int], Meta(max_length=MAX_COUNTED_TOKENS)]
+    model: ModelName = None
 
 
 @router.get("/health")
-async def health(service: Served) -> Response:
+async def health(models: Offered) -> Response:
     """200 once the server can serve, asleep included. Otherwise 503, with its progress or why it cannot wake."""
-    fault = await service.engine.fault()
-    loading = loading_status(service.engine)
-    report = {"state": service.engine.state, "loading": loading} | ({"fault": CANNOT_WAKE} if fault else {})
+    if not (engine := models.sole_engine):
+        return Json({"state": "ready", "loading": None})
+    fault, loading = await engine.fault(), loading_status(engine)
+    report = {"state": engine.state, "loading": loading} | ({"fault": CANNOT_WAKE} if fault else {})
     return Json(report, 503 if loading or fault else 200)
 
 
 @router.get("/status")
-async def status(service: Served) -> Response:
-    return Json(await status_of(service))
+async def status(service: Named, models: Offered) -> Response:
+    return Json(await status_of(service, models.n_queued(service)))
 
 
 @router.get("/metrics")
-async def metrics(service: Served) -> Response:
-    return Response(generate_latest(service.meter.registry), media_type=CONTENT_TYPE_LATEST)
+async def metrics(models: Offered) -> Response:
+    return Response(generate_latest(models.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/models")
-async def models(service: Served) -> Response:
-    page = {"has_more": False, "first_id": service.model, "last_id": service.model}
-    return Json({"object": "list", "data": [_model_card(service)]} | page)
+async def list_models(models: Offered, fit: bool = False) -> Response:
+    """With `fit`, a library first plans the models that nothing has asked for yet."""
+    cards = [_model_card(listing, models) for listing in await models.listings(planned=fit)]
+    first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
+    return Json({"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last})
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, service: Served) -> Response:
-    """The one model answers to any name, here as in requests."""
-    return Json(_model_card(service))
+async def model(name: str, models: Offered) -> Response:
+    return Json(_model_card(await listing_of(await models.service(name), models), models))
 
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeRequest))
-async def tokenize(request: Request, service: Served) -> Response:
+async def tokenize(request: Request, models: Offered) -> Response:
     body = await read_body(request, TokenizeRequest)
+    service = await models.service(body.model)
     try:
         tokens = await service.tokenize(body.prompt, add_bos=body.add_special_tokens)
     except PromptTooLong as error:  # this limit is not the context's
@@ -72,34 +82,45 @@ async def tokenize(request: Request, service: Served) -> Response:
 
 
 @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
-async def detokenize(request: Request, service: Served) -> Response:
+async def detokenize(request: Request, models: Offered) -> Response:
     body = await read_body(request, DetokenizeRequest)
+    service = await models.service(body.model)
     return Json({"prompt": await service.detokenize(body.tokens)})
 
 
 @router.post("/sleep")
-async def sleep(service: Served) -> Response:
-    """Lets running requests finish, and then frees the cards' memory."""
-    await service.engine.sleep()
+async def sleep(models: Offered, model: str | None = None) -> Response:
+    """Lets running requests finish, and then frees the cards' memory: of all models, unless one is named."""
+    await asyncio.gather(*(engine.sleep() for engine in await _engines(models, model)))
     return Json({"state": "asleep"})
 
 
 @router.post("/wake")
-async def wake(service: Served) -> Response:
-    await service.engine.wake()
+async def wake(service: Named) -> Response:
+    await service.wake()
     return Json({"state": "ready"})
 
 
 @router.post("/hibernate")
-async def hibernate(service: Served) -> Response:
+async def hibernate(models: Offered, model: str | None = None) -> Response:
     """Like `/sleep`, but first parks the weights and the prefix cache in `--hibernate-dir`."""
-    await service.engine.hibernate()
+    await asyncio.gather(*(engine.hibernate() for engine in await _engines(models, model)))
     return Json({"state": "asleep"})
 
 
-def _model_card(service: Service) -> dict[str, object]:
+async def _engines(models: Models, name: str | None) -> Sequence[Engine]:
+    return [(await models.service(name)).engine] if name else models.engines
+
+
+def _model_card(listing: Listing, models: Models) -> dict[str, object]:
     """In OpenAI's terms and in Anthropic's, since both ask at the same path."""
-    card = {"id": service.model, "object": "model", "created": service.created, "owned_by": "htserve"}
-    card |= {"type": "model", "display_name": service.model, "lifecycle": "active"}
-    card |= {"created_at": datetime.fromtimestamp(service.created, UTC)}
-    return card | {"max_model_len": service.engine.plan.context_length, "architecture": MODALITIES}
+    name, created = listing.name, models.created
+    card = {"id": name, "object": "model", "created": created, "owned_by": "htserve"}
+    card |= {"type": "model", "display_name": name, "lifecycle": "active"}
+    card |= {"created_at": datetime.fromtimestamp(created, UTC), "architecture": MODALITIES}
+    card |= {"status": {"value": listing.state, "fault": listing.fault}, "aliases": listing.aliases}
+    if plan := listing.plan:
+        on_cards = sum(rank.budget.total for rank in plan.ranks if rank.card)
+        in_ram = sum(rank.offload.host_bytes if rank.card else rank.budget.total for rank in plan.ranks)
+        card |= {"max_model_len": plan.context_length, "fit": {"card_bytes": on_cards, "ram_bytes": in_ram}}
+    return card

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from fastapi import FastAPI
 
-from htserve.engine import Engine
 from htserve.errors import UserError
 from htserve.server.connections import HttpServer
+from htserve.server.models import Models
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 DRAIN_SECONDS = 2
@@ -19,7 +19,7 @@ DRAIN_SECONDS = 2
 log = logging.getLogger("htserve")
 
 
-async def run(app: FastAPI, engine: Engine, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+async def run(app: FastAPI, models: Models, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Raises `UserError` if the ranks cannot start, keep failing or cannot park. A second signal skips the parking."""
     main = asyncio.current_task()
     assert main
@@ -34,16 +34,16 @@ async def run(app: FastAPI, engine: Engine, listener: socket.socket, on_ready: C
     server = HttpServer(app)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        await engine.start()
+        await models.start()
         on_ready()
-        raise UserError(await engine.failed())
+        raise UserError(await models.failed())
     except asyncio.CancelledError:
         main.uncancel()
     finally:
         server.should_exit = True
         try:
             with contextlib.suppress(asyncio.CancelledError):
-                await engine.stop()
+                await models.stop()
         finally:
             await _drain(server, serving)
             log.info("Exiting.")

@@ -1,19 +1,22 @@
 """The one path from a request, of any protocol, to the engine."""
 
+import copy
 import time
 from collections.abc import Callable, Sequence
-from typing import Annotated, NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
-from fastapi import Depends, Request
-
-from htserve.engine import Engine
+from htserve.engine import Engine, Generation
+from htserve.engine.registry import Ticket
 from htserve.errors import UserError
 from htserve.messages import Constraint, Sampling, Submit
 from htserve.server.budget import BudgetedGeneration
+from htserve.server.defaults import Defaults
 from htserve.server.lanes import Lane
 from htserve.server.meter import Meter
+from htserve.server.queued import QueuedGeneration
 from htserve.server.reply import Reply
-from htserve.server.settings import Settings
+from htserve.server.settings import Settings, overridden
 from htserve.text.chat import Chat, ThinkingBudget
 from htserve.text.conversation import Conversation, OutputFormat
 from htserve.text.detokenizer import Detokenizer
@@ -35,16 +38,51 @@ class _Job(NamedTuple):
 class Service:
     """Whatever takes time in proportion to a request's text runs off the event loop."""
 
-    def __init__(self, model: str, engine: Engine, tokenizer: Tokenizer, chat: Chat, defaults: Sampling) -> None:
+    def __init__(
+        self,
+        model: str,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        chat: Chat,
+        recommended: Sampling,
+        take_ticket: Callable[[], Ticket] | None = None,
+    ) -> None:
+        """`take_ticket` queues for a model that shares the cards with others."""
         self.model, self.engine, self.tokenizer = model, engine, tokenizer
         self.created = int(time.time())
         self.meter = Meter(engine)
-        self._chat, self._defaults = chat, defaults
+        self.defaults = Defaults()
+        self._chat, self._recommended, self._take_ticket = chat, recommended, take_ticket
         self._max_prompt = engine.plan.context_length - 1
         # A grammar may queue for its trial, and a count may be far longer than any prompt.
         self._plain_lane, self._grammar_lane, self._counting_lane = Lane(), Lane(), Lane()
 
+    @property
+    def sampling(self) -> Sampling:
+        """For a request that sets none."""
+        return overridden(self._recommended, self.defaults)
+
+    def preset(self, model: str, defaults: Defaults) -> Self:
+        """The same loaded model under another name, with other defaults."""
+        preset = copy.copy(self)
+        preset.model, preset.defaults = model, defaults
+        return preset
+
+    def close(self) -> None:
+        self._chat.close()
+
+    async def wake(self) -> None:
+        if not self._take_ticket:
+            return await self.engine.wake()
+        ticket = self._take_ticket()
+        try:
+            await ticket.wait()
+            return await self.engine.wake()  # it may have dozed off while it kept its place
+        finally:
+            ticket.release()
+
     async def chat(self, protocol: str, conversation: Conversation, settings: Settings) -> Reply:
+        conversation = self.defaults.fill(conversation)
         lane = self._grammar_lane if conversation.promises_a_form else self._plain_lane
         prompt = await lane.run(conversation, lambda: self._chat.prepare(conversation, self._max_prompt))
 
@@ -70,9 +108,9 @@ class Service:
         jobs = await (self._grammar_lane if output_format else self._plain_lane).run(prompts, prepare)
         return await self._start("completions", jobs, settings)
 
-    async def count(self, conversation: Conversation) -> int:
+    async def render(self, conversation: Conversation) -> list[int]:
         return await self._counting_lane.run(
-            conversation, lambda: len(self._chat.prepare(conversation, MAX_COUNTED_TOKENS).tokens)
+            conversation, lambda: self._chat.prepare(self.defaults.fill(conversation), MAX_COUNTED_TOKENS).tokens
         )
 
     async def tokenize(self, text: str, *, add_bos: bool) -> list[int]:
@@ -94,10 +132,10 @@ class Service:
         return tokens
 
     async def _start(self, protocol: str, jobs: list[_Job], settings: Settings) -> Reply:
-        samplings = settings.samplings(self._defaults, self.tokenizer.n_vocab)
+        samplings = settings.samplings(self.sampling, self.tokenizer.n_vocab)
         end_tokens = [] if settings.fields.ignore_eos else self.tokenizer.end_tokens
         reply = Reply(sum(len(job.tokens) for job in jobs), settings.n, self.meter.close)
-        if self.engine.state == "asleep":
+        if self.engine.state == "asleep" and not self._take_ticket:
             await self.engine.wake()  # now, while a failure can still be a 503 and not the end of a stream
         try:
             for job in jobs:
@@ -105,20 +143,16 @@ class Service:
                 for sampling in samplings:
                     readers = job.readers()
                     submit = Submit(0, job.tokens, limit, sampling, end_tokens, job.constraint, job.branch_points)
-                    if job.budget:
-                        reply.add(BudgetedGeneration(self.engine, submit, job.budget), *readers)
-                    else:
-                        reply.add(self.engine.generate(submit), *readers)
+                    start = partial(self._generate, submit, job.budget, settings.idle_seconds)
+                    reply.add(QueuedGeneration(self._take_ticket(), start) if self._take_ticket else start(), *readers)
         except Exception:
             reply.close()
             raise
         self.meter.open(reply, protocol)
         return reply
 
-
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-Served = Annotated[Service, Depends(_service)]
+    def _generate(
+        self, submit: Submit, budget: ThinkingBudget | None, idle_seconds: float | None
+    ) -> Generation | BudgetedGeneration:
+        self.engine.keep_awake(idle_seconds)
+        return BudgetedGeneration(self.engine, submit, budget) if budget else self.engine.generate(submit)

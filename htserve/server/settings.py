@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,6 +16,7 @@ MAX_STOPS, MAX_STOP_CHARS = 64, 1024
 SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
 RECOMMENDED = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
+ModelName = Annotated[Any, Meta(description="Picks a model of a library. A single model answers to any name.")]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Repetition = Annotated[float, Meta(ge=0.01, le=100)]
@@ -25,15 +26,16 @@ Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 
 
 class SamplingFields(Struct, kw_only=True):
-    """The base of every request that generates. What it leaves out takes the model's recommended value."""
+    """The base of every request that generates. What it leaves out takes the server's default, or the model's."""
 
+    model: ModelName = None
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1, description="0 and -1 are off.")] | None = None
     min_p: Share | None = None
     repetition_penalty: Repetition | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: Annotated[int, Meta(description="-1 draws one at random.")] = -1
     ignore_eos: bool = False
@@ -59,6 +61,7 @@ class Settings:
     stop: tuple[str, ...] = ()
     n: int = 1
     top_logprobs: int | None = None
+    idle_seconds: float | None = None  # after which the model then sleeps, if the request says
 
     def __post_init__(self) -> None:
         if 0 in (self.max_tokens, self.fields.n_predict):
@@ -74,7 +77,7 @@ class Settings:
         fields = self.fields
         if unknown := [token for token in fields.logit_bias if not 0 <= token < n_vocab]:
             raise UserError(f"logit_bias names token {unknown[0]}, but this model's ids run from 0 to {n_vocab - 1}.")
-        sampling = replace(_overridden(defaults, fields), top_logprobs=self.top_logprobs)
+        sampling = replace(overridden(defaults, fields), top_logprobs=self.top_logprobs)
         if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
             sampling = replace(sampling, temperature=0.0, top_p=1.0)
         if not 0 <= sampling.top_k < n_vocab:
@@ -91,9 +94,10 @@ def recommended_sampling(metadata: Metadata) -> Sampling:
         fields = msgspec.convert(given | {"top_k": metadata.integer("general.sampling.top_k", 0)}, SamplingFields)
     except msgspec.ValidationError as error:
         raise UserError(f"{metadata.source} recommends impossible sampling: {error}. Convert it again.") from None
-    return _overridden(Sampling(), fields)
+    return overridden(Sampling(), fields)
 
 
-def _overridden(sampling: Sampling, fields: SamplingFields) -> Sampling:
-    names = set(Sampling.__struct_fields__) & set(SamplingFields.__struct_fields__) - {"seed"}
+def overridden(sampling: Sampling, fields: Struct) -> Sampling:
+    """With what `fields` has under the same names."""
+    names = set(Sampling.__struct_fields__) & set(fields.__struct_fields__) - {"seed"}
     return replace(sampling, **{name: value for name in names if (value := getattr(fields, name)) is not None})

@@ -6,12 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 from htserve import __version__
-from htserve.engine import Engine, State
+from htserve.engine import Engine
 from htserve.hibernate.store import Parked, Store
 from htserve.messages import Fetched
 from htserve.planning.plan import Budget, DrafterKind, RankPlan
 from htserve.server.gauges import Gauges, read_gauges
 from htserve.server.meter import Tokens
+from htserve.server.models import ModelState, state_of
 from htserve.server.service import Service
 
 
@@ -62,7 +63,7 @@ class OffloadStatus(Struct):
 class Status(Struct):
     version: str
     model: str
-    state: State
+    state: ModelState
     loading: LoadingStatus | None
     boot: Literal["cold", "restored"] | None
     context_length: int
@@ -85,7 +86,7 @@ def loading_status(engine: Engine) -> LoadingStatus | None:
     return LoadingStatus(last.stage, last.fraction)
 
 
-async def status_of(service: Service) -> Status:
+async def status_of(service: Service, n_queued: int) -> Status:
     engine, plan = service.engine, service.engine.plan
     parked = await asyncio.to_thread(Store(engine.hibernate_dir).parked) if engine.hibernate_dir else []
     gauges = {uuid: await asyncio.to_thread(read_gauges, uuid) for uuid in set(plan.sharing.uuids)}
@@ -93,14 +94,14 @@ async def status_of(service: Service) -> Status:
     return Status(
         version=__version__,
         model=service.model,
-        state=engine.state,
+        state=state_of(engine),
         loading=loading_status(engine),
         boot=engine.boot,
         context_length=plan.context_length,
         max_running_requests=plan.max_running,
         ranks=[_rank_status(rank, engine.pids, gauges) for rank in plan.ranks],
         speculation=SpeculationStatus(plan.drafter, load.drafted, load.accepted),
-        load=LoadStatus(load.running, load.waiting, load.preempted, load.busy_seconds, load.stalled_seconds),
+        load=LoadStatus(load.running, load.waiting + n_queued, load.preempted, load.busy_seconds, load.stalled_seconds),
         kv=KvStatus(*(n * plan.page_tokens for n in (plan.n_pages, load.used_pages, load.cached_pages))),
         offload=_offload_status(engine.fetched) if plan.offloads else None,
         tokens=service.meter.tokens,

@@ -1,5 +1,6 @@
 """A real rank process around the simulated device, which starts without torch. Files in argv[1] bring on faults."""
 
+import pickle
 import runpy
 import sys
 import threading
@@ -12,7 +13,7 @@ from htserve.errors import UserError
 from htserve.hibernate.model_files import ModelFiles
 from htserve.messages import Admit, Loading
 from htserve.scheduling.image import CacheImage
-from tests.scheduling.simulation import Device
+from tests.scheduling import simulation
 
 SWITCHES = Path(sys.argv.pop(1))
 
@@ -22,11 +23,16 @@ def is_on(switch):
 
 
 class Residency:
-    def __init__(self, rank, hibernate_dir, model_files):
-        self.rank, self.hibernate_dir, self.model_files, self.asleep = rank, hibernate_dir, model_files, False
+    def __init__(self, rank, hibernate_dir, device):
+        self.rank, self.hibernate_dir, self.model_files, self.asleep = rank, hibernate_dir, device.model_files, False
+        self.device = device
+        self.snapshot = hibernate_dir and hibernate_dir / f"{device.plan.target.architecture}-{rank}.pickle"
 
     def boot(self):
-        return "cold", CacheImage()
+        if not (self.snapshot and self.snapshot.exists()):
+            return "cold", CacheImage()
+        image, self.device.pages, self.device.slots = pickle.loads(self.snapshot.read_bytes())
+        return "restored", image
 
     def sleep(self, image):
         assert not self.asleep
@@ -45,6 +51,11 @@ class Residency:
             raise UserError("The disk is full.")
         if image:
             (self.hibernate_dir / "pages").write_text(str(len(image.pages)))
+            draft = self.snapshot.with_suffix(".draft")
+            draft.write_bytes(
+                pickle.dumps((self.image if self.asleep else image, self.device.pages, self.device.slots))
+            )
+            draft.replace(self.snapshot)
 
     def hibernate(self, image):
         self.park(image)
@@ -71,15 +82,15 @@ class Grammars:
         self.known.remove(grammar)
 
 
-class Worker(Device):
+class Worker(simulation.Device):
     def __init__(self, plan, rank, folder, hibernate_dir, report):
         super().__init__(plan)
         while is_on("slow-start"):
             time.sleep(0.01)
         self.model_files, self.grammars = ModelFiles(plan.files), Grammars(rank)
-        self.residency = Residency(rank, hibernate_dir, self.model_files)
+        self.residency = Residency(rank, hibernate_dir, self)
         report(Loading(rank, "weights", 0.5))
-        if is_on("bad-file"):
+        if is_on("bad-file") or is_on(f"bad-{plan.target.architecture}"):
             raise UserError("The file has changed.")
 
     def launch(self, step):

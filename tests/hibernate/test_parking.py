@@ -13,10 +13,11 @@ import pytest
 import torch
 from filelock import FileLock
 
-from htserve.engine.journal import Journal
+from htserve.engine.journal import Journal, ModelLog
 from htserve.errors import UserError
 from htserve.hibernate import store
-from htserve.hibernate.store import N_KEPT, Store
+from htserve.hibernate.store import Store
+from htserve.planning.plan import Parking
 from tests.distributed.ranks import run_ranks
 from tests.hibernate.rig import Rig, files_in
 
@@ -150,6 +151,10 @@ def test_a_lock_that_is_never_given_up_is_reported(model, folder, monkeypatch):
         rig.order("hibernate")
 
 
+def with_room_for(n_snapshots, folder):
+    return {"parking": Parking(budget_bytes=int((n_snapshots + 0.5) * Store(folder).parked()[0].n_bytes))}
+
+
 def test_old_snapshots_are_pruned_and_the_users_files_stay(model, folder, tmp_path):
     Rig(model, folder, cards=["GPU-0"]).order("park")
     (oldest,) = folder.glob("snapshot-*")
@@ -160,18 +165,46 @@ def test_old_snapshots_are_pruned_and_the_users_files_stay(model, folder, tmp_pa
     theirs = [folder / weights.name, oldest / "my.weights", folder / "snapshot-mine" / weights.name]
     for path in [*theirs, elsewhere / weights.name]:
         path.write_text("mine")
-    for card in range(1, N_KEPT + 2):
-        Rig(model, folder, cards=[f"GPU-{card}"]).order("park")
-    assert [parked.cards for parked in Store(folder).parked()] == [[f"GPU-{i}"] for i in range(N_KEPT + 1, 1, -1)]
+    for card in range(1, 5):
+        Rig(model, folder, cards=[f"GPU-{card}"], changes=with_room_for(3, folder)).order("park")
+    assert [parked.cards for parked in Store(folder).parked()] == [[f"GPU-{i}"] for i in (4, 3, 2)]
     assert all(path.read_text() == "mine" for path in [*theirs, elsewhere / weights.name])
     assert [path.name for path in oldest.iterdir()] == ["my.weights"]
 
 
 def test_the_log_names_the_snapshot_that_parking_evicts(model, folder, caplog):
     async def park(card):
-        async with Journal(16, Store(folder)).recording("shutdown"):
-            Rig(model, folder, cards=[f"GPU-{card}"]).order("park")
+        async with Journal(16, Store(folder), ModelLog()).recording("shutdown"):
+            Rig(model, folder, cards=[f"GPU-{card}"], changes=with_room_for(2, folder) if card else None).order("park")
         return caplog.text.count("Evicted the snapshot of model.gguf")
 
     caplog.set_level("INFO", "htserve")
-    assert [asyncio.run(park(card)) for card in range(N_KEPT + 1)] == [0] * N_KEPT + [1]
+    assert [asyncio.run(park(card)) for card in range(3)] == [0, 0, 1]
+
+
+def parked_with(model, folder, card, n_pages, **parking):
+    rig = Rig(model, folder, cards=[card], changes={"parking": Parking(**parking)})
+    cache = rig.converse(seed=n_pages, n_pages=n_pages, n_slots=1)
+    rig.order("park")
+    return cache
+
+
+def test_over_the_budget_weights_go_before_any_conversation(model, folder):
+    cache = parked_with(model, folder, "GPU-main", 6)
+    budget = with_room_for(1, folder)["parking"].budget_bytes
+    parked_with(model, folder, "GPU-other", 1, budget_bytes=budget)
+    assert [path.name.split(".")[0] for path in files_in(folder, "*.weights")] == ["GPU-other"]
+    assert sum(parked.n_bytes for parked in Store(folder).parked()) <= budget
+    rig = Rig(model, folder, cards=["GPU-main"])
+    assert (rig.boot, rig.cache()) == ("cold", cache)
+
+
+def test_passing_models_do_not_evict_the_main_ones_conversations(model, folder):
+    cache = parked_with(model, folder, "GPU-main", 12, weights=False)
+    parked_with(model, folder, "GPU-0", 1, weights=False)
+    budget = sum(parked.n_bytes for parked in Store(folder).parked()) + 100
+    for card in range(1, 4):
+        parked_with(model, folder, f"GPU-{card}", 1, weights=False, budget_bytes=budget)
+    assert [parked.cards for parked in Store(folder).parked()] == [["GPU-3"], ["GPU-main"]]
+    assert not files_in(folder, "*.weights")
+    assert Rig(model, folder, cards=["GPU-main"]).cache() == cache

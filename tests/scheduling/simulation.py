@@ -49,15 +49,16 @@ def prefix_hashes(tokens, digest=EMPTY):
     return [digest := hash((digest, token)) for token in tokens]
 
 
-def pick(digest, seed):
-    return hash((digest, seed, 1)) % 1009 % N_VOCAB
+def pick(digest, seed, n_vocab):
+    """Models differ by their vocabularies."""
+    return hash((digest, seed, 1)) % 1009 % n_vocab
 
 
-def answer(submit):
+def answer(submit, n_vocab=N_VOCAB):
     """What the simulated model says, worked out with no scheduler, pages or drafts."""
     digest, output = prefix_hashes(submit.prompt)[-1], []
     while len(output) < submit.max_tokens and not (output and output[-1] in submit.end_tokens):
-        output.append(pick(digest, submit.sampling.seed))
+        output.append(pick(digest, submit.sampling.seed, n_vocab))
         digest = hash((digest, output[-1]))
     return output
 
@@ -188,7 +189,7 @@ class Device:
         self.slots[request.admit.slot] = request.hashes[stop - 1]
 
     def _sample(self, request):
-        token = pick(request.hashes[-1], request.admit.sampling.seed)
+        token = pick(request.hashes[-1], request.admit.sampling.seed, self.plan.target.n_vocab)
         request.tokens.append(token)
         request.hashes.append(hash((request.hashes[-1], token)))
         request.ended = token in request.admit.end_tokens or len(request.tokens) == request.admit.limit

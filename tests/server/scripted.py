@@ -6,6 +6,8 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
 
 import anthropic
 import httpx
@@ -13,11 +15,17 @@ import numpy as np
 import openai
 
 from htserve.checkpoint import open_checkpoint
+from htserve.cli.flags import parse_flags
+from htserve.cli.recipes import catalog_of
 from htserve.engine import Engine
 from htserve.messages import Arrivals, Cancel, Control, Done, Load, Logprobs, Output, Progress, Ready
 from htserve.planning import Options, make_plan
+from htserve.planning.plan import Parking
+from htserve.planning.room import Room
 from htserve.server.app import make_app
 from htserve.server.connections import HttpServer
+from htserve.server.library import Library
+from htserve.server.models import OneModel
 from htserve.server.service import Service
 from htserve.server.settings import recommended_sampling
 from htserve.text.chat import Chat
@@ -83,6 +91,11 @@ class ScriptedRanks:
         self.control_error = None
         self.submits, self.cancels, self.controls = [], [], []
 
+    @property
+    def prompt(self):
+        """What the model was last given to read."""
+        return self._tokenizer.decode(self.submits[-1].prompt)
+
     async def watch(self, receive, has_work):
         self._receive = receive
         receive(Ready("cold"))
@@ -124,16 +137,8 @@ class ScriptedRanks:
         self._receive(Progress([output], Load(drafted=10, accepted=7)))
 
 
-class Front:
-    def __init__(self, model, url, key):
-        checkpoint = open_checkpoint(model)
-        self.tokenizer = load_tokenizer(checkpoint)
-        self.ranks = ScriptedRanks(self.tokenizer)
-        self.engine = Engine(make_plan(checkpoint, [], Options()))
-        self.engine._ranks = self.ranks
-        chat, defaults = Chat(checkpoint, self.tokenizer), recommended_sampling(checkpoint.metadata)
-        self.service = Service("scripted", self.engine, self.tokenizer, chat, defaults)
-
+class Clients:
+    def __init__(self, url, key):
         self.url = url
         self.http = httpx.Client(base_url=url, trust_env=False, timeout=60)
         both = {"api_key": key or "unused", "max_retries": 0, "_strict_response_validation": True}
@@ -144,27 +149,67 @@ class Front:
             base_url=url, http_client=anthropic.DefaultHttpxClient(trust_env=False), **both
         )
 
+
+class Front(Clients):
+    def __init__(self, model, url, key):
+        super().__init__(url, key)
+        checkpoint = open_checkpoint(model)
+        self.tokenizer = load_tokenizer(checkpoint)
+        self.ranks = ScriptedRanks(self.tokenizer)
+        self.engine = Engine(make_plan(checkpoint, [], Options()))
+        self.engine._ranks = self.ranks
+        chat, defaults = Chat(checkpoint, self.tokenizer), recommended_sampling(checkpoint.metadata)
+        self.service = Service("scripted", self.engine, self.tokenizer, chat, defaults)
+
     @property
     def prompt(self):
-        """What the model was last given to read."""
-        return self.tokenizer.decode(self.ranks.submits[-1].prompt)
+        return self.ranks.prompt
+
+
+def listen(port=0):
+    listener = socket.create_server(("127.0.0.1", port), backlog=512)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener, f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 @contextmanager
-def scripted_front(model, api_key=None, allowed_hosts=(), port=0):
-    listener = socket.create_server(("127.0.0.1", port), backlog=512)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    front = Front(model, f"http://127.0.0.1:{listener.getsockname()[1]}", api_key)
-    server = front.server = HttpServer(make_app(front.service, "127.0.0.1", api_key, allowed_hosts))
+def in_a_thread(models, listener, api_key=None, allowed_hosts=()):
+    server = HttpServer(make_app(models, "127.0.0.1", api_key, allowed_hosts))
 
     async def serve():
-        await front.engine.start()
+        await models.start()
         await server.serve([listener])
 
     thread = threading.Thread(target=lambda: asyncio.run(serve()))
     thread.start()
     try:
-        yield front
+        yield server
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextmanager
+def scripted_front(model, api_key=None, allowed_hosts=(), port=0):
+    listener, url = listen(port)
+    front = Front(model, url, api_key)
+    with in_a_thread(OneModel(front.service), listener, api_key, allowed_hosts) as front.server:
+        yield front
+
+
+@contextmanager
+def scripted_library(config):
+    """Each model says its file's name. `ranks` has the latest of each that has been started."""
+    listener, url = listen()
+    clients, flags = Clients(url, None), parse_flags(["serve", "--config", str(config)])
+    clients.ranks = {}
+
+    def start_ranks(plan, hibernate_dir):
+        file = Path(plan.files[0])
+        ranks = clients.ranks[file.stem] = ScriptedRanks(load_tokenizer(open_checkpoint(file)))
+        ranks.script = file.stem
+        return ranks
+
+    library = Library(catalog_of(flags), Room([], 1 << 40), flags.models_max, None, Parking())
+    with patch("htserve.engine.engine.Ranks", start_ranks), in_a_thread(library, listener):
+        yield clients

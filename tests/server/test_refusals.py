@@ -77,7 +77,7 @@ def test_another_protocols_field_is_ignored_if_it_asks_for_no_format(front, path
 
 
 def test_an_ignored_field_is_logged_once(front, caplog, monkeypatch):
-    monkeypatch.setattr("htserve.server.intake._ignored", {"model"})  # as at the start; other tests fill it
+    monkeypatch.setattr("htserve.server.intake._ignored", set())  # as at the start; other tests fill it
     with caplog.at_level("INFO", "htserve"):
         for _ in range(2):
             front.http.post(CHAT, json=HI | {"model": "any", "dry_base": 2, "stream_options": {"dry_run": 1}, "n": 1})

@@ -5,12 +5,12 @@ import { byId, fill } from "./dom.js";
 import { on } from "./events.js";
 import { percent, plural } from "./format.js";
 import { pickedModel, stateOf } from "./models.js";
-import { poll, server } from "./status.js";
+import { forPickedModel, poll, server } from "./status.js";
 
 const ACTIONS = {
   sleep: { from: ["ready"], meanwhile: "going to sleep" },
   hibernate: { from: ["ready", "asleep"], meanwhile: "hibernating" },
-  wake: { from: ["asleep"], meanwhile: "waking" },
+  wake: { from: ["asleep", "parked"], meanwhile: "waking" },
 };
 
 let pending = null; // the action that the server has not finished yet
@@ -38,7 +38,7 @@ function draw() {
 async function act(name) {
   [pending, failure] = [ACTIONS[name], ""];
   draw();
-  await post(name).catch((error) => (failure = explain(error)));
+  await post(forPickedModel(name)).catch((error) => (failure = explain(error)));
   pending = null;
   poll();
 }

@@ -2,6 +2,7 @@
 
 import { ApiError, explain, get } from "./api.js";
 import { emit } from "./events.js";
+import { preferences } from "./storage.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 4000;
@@ -14,6 +15,13 @@ export const server = {
 
 let timer;
 let isPolling = false;
+
+/** A library answers such a route for the model that is named, and otherwise for the one last asked for. */
+export function forPickedModel(route) {
+  const model = preferences.get("model");
+  const isChoice = server.models.length > 1 && server.models.some((each) => each.id === model);
+  return isChoice ? `${route}?${new URLSearchParams({ model })}` : route;
+}
 
 function faultOf(error) {
   if (error.status === 401) return { state: "locked", message: error.message };
@@ -29,7 +37,7 @@ export async function poll() {
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
     server.models = (await get("v1/models", signal)).data;
-    Object.assign(server, { status: await get("status", signal), fault: null });
+    Object.assign(server, { status: await get(forPickedModel("status"), signal), fault: null });
   } catch (error) {
     Object.assign(server, { status: null, fault: faultOf(error) });
   }

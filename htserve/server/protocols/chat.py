@@ -7,7 +7,9 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from htserve.errors import UserError
+from htserve.server.defaults import thinking_of
 from htserve.server.intake import read_body
+from htserve.server.models import Offered
 from htserve.server.protocols.common import (
     LOWEST_LOGPROB,
     CompletionFields,
@@ -16,13 +18,12 @@ from htserve.server.protocols.common import (
     Name,
     TopLogprobs,
     choice_among,
-    thinking_of,
 )
 from htserve.server.protocols.custom_tools import custom_arguments, custom_input, custom_tool
 from htserve.server.protocols.parts import Part, json_text, note, refuse_unreadable, text_of, thought_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
-from htserve.server.service import Served, Service
+from htserve.server.service import Service
 from htserve.server.settings import TokenLimit
 from htserve.server.wire import answer
 from htserve.text.conversation import Conversation, Message, Role, Tool, ToolCall, ToolChoice
@@ -165,8 +166,9 @@ class ChatRequest(CompletionFields, kw_only=True):
 
 
 @router.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
-async def chat_completions(request: Request, service: Served) -> Response:
+async def chat_completions(request: Request, models: Offered) -> Response:
     body = await read_body(request, ChatRequest)
+    service = await models.service(body.model)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     settings = body.settings(max_tokens, body.top_logprobs if body.logprobs else None)
     reply = await service.chat("chat", body.conversation(), settings)

@@ -31,10 +31,6 @@ def choice_among(names: Collection[str], mode: Literal["auto", "required"], *, p
     return ToolChoice(mode, parallel=parallel, allowed=frozenset(names)) if names else ToolChoice("none")
 
 
-def thinking_of(effort: str | None) -> bool | None:
-    return effort.lower() not in ("none", "off") if effort else None
-
-
 class Format(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema: dict[str, Any] | None = None

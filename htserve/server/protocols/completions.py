@@ -8,10 +8,11 @@ from msgspec import Meta
 
 from htserve.errors import UserError
 from htserve.server.intake import read_body
+from htserve.server.models import Offered
 from htserve.server.protocols.common import LOWEST_LOGPROB, CompletionFields, CompletionFrames, TopLogprobs
 from htserve.server.reply import Delta, Reply
 from htserve.server.schema import takes
-from htserve.server.service import Served, Service
+from htserve.server.service import Service
 from htserve.server.settings import TokenLimit
 from htserve.server.wire import answer
 
@@ -40,8 +41,9 @@ class CompletionRequest(CompletionFields, kw_only=True):
 
 
 @router.post("/v1/completions", openapi_extra=takes(CompletionRequest))
-async def completions(request: Request, service: Served) -> Response:
+async def completions(request: Request, models: Offered) -> Response:
     body = await read_body(request, CompletionRequest)
+    service = await models.service(body.model)
     if body.suffix:
         raise UserError("suffix is not supported. Write the model's fill-in-the-middle tokens into the prompt.")
     if body.echo and body.logprobs is not None:

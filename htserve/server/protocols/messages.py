@@ -8,13 +8,14 @@ from fastapi import APIRouter, Request, Response
 from msgspec import DecodeError, Meta, Struct, json
 
 from htserve.errors import UserError
+from htserve.server.defaults import Defaults
 from htserve.server.errors import MESSAGES_PATH, ApiError
 from htserve.server.intake import read_body
+from htserve.server.models import Offered
 from htserve.server.protocols.common import Effort, Format, FormatConfig, Name
 from htserve.server.protocols.parts import Part, json_text, refuse_unreadable, text_of, thought_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
-from htserve.server.service import Served
 from htserve.server.settings import SamplingFields, Settings, Stops, TokenLimit
 from htserve.server.wire import Json, answer, event
 from htserve.text.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
@@ -26,6 +27,7 @@ DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 TOOL_CHANGES = ("tool_addition", "tool_removal")
+NO_THINKING = Defaults(thinking=False)  # this protocol's own default, which yields to the server's
 
 router = APIRouter()
 
@@ -127,13 +129,13 @@ class MessagesRequest(SamplingFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = True
 
-    def conversation(self) -> Conversation:
+    def conversation(self, defaults: Defaults) -> Conversation:
         tools = self._tools()
         if self.messages[-1].role == "user" and not tools:
             refuse_unreadable(self.messages[-1].content)
         system = [Message("system", text)] if (text := text_of(self.system)) else []
         asked = (self.output_config.format if self.output_config else None) or self.output_format
-        return Conversation(
+        conversation = Conversation(
             messages=(*system, *(message for turn in self.messages for message in turn.parsed())),
             tools=tuple(tools),
             tool_choice=self.tool_choice.parsed(),
@@ -141,9 +143,10 @@ class MessagesRequest(SamplingFields, kw_only=True):
             thinking=self.thinking.type != "disabled" if self.thinking else None,
             effort=self.output_config.effort if self.output_config else None,
             thinking_budget=self.thinking_budget(self.thinking.budget_tokens if self.thinking else None),
-            template_kwargs={"thinking": False} | self.chat_template_kwargs,  # off, unless any other switch says on
+            template_kwargs=self.chat_template_kwargs,
             continue_last=self.continue_final_message,
         )
+        return NO_THINKING.fill(defaults.fill(conversation))
 
     def _tools(self) -> list[Tool]:
         """With those that blocks of the history add and remove."""
@@ -158,17 +161,19 @@ class MessagesRequest(SamplingFields, kw_only=True):
 
 
 @router.post(MESSAGES_PATH, openapi_extra=takes(MessagesRequest))
-async def messages(request: Request, service: Served) -> Response:
+async def messages(request: Request, models: Offered) -> Response:
     body = await read_body(request, MessagesRequest)
+    service = await models.service(body.model)
     settings = Settings(body, body.max_tokens, tuple(body.stop_sequences))
-    reply = await service.chat("messages", body.conversation(), settings)
+    reply = await service.chat("messages", body.conversation(service.defaults), settings)
     return await answer(reply, MessageWriter(reply, service.model), stream=body.stream)
 
 
 @router.post(f"{MESSAGES_PATH}/count_tokens", openapi_extra=takes(MessagesRequest))
-async def count_tokens(request: Request, service: Served) -> Response:
+async def count_tokens(request: Request, models: Offered) -> Response:
     body = await read_body(request, MessagesRequest)
-    return Json({"input_tokens": await service.count(body.conversation())})
+    service = await models.service(body.model)
+    return Json({"input_tokens": len(await service.render(body.conversation(service.defaults)))})
 
 
 class MessageWriter:

@@ -8,9 +8,11 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from htserve.errors import UserError
+from htserve.server.defaults import thinking_of
 from htserve.server.errors import RESPONSES_PATH, ApiError
 from htserve.server.intake import read_body
-from htserve.server.protocols.common import Effort, FormatConfig, Name, choice_among, thinking_of
+from htserve.server.models import Offered
+from htserve.server.protocols.common import Effort, FormatConfig, Name, choice_among
 from htserve.server.protocols.parts import refuse_unreadable
 from htserve.server.protocols.responses_input import (
     CALLABLE_TOOLS,
@@ -26,7 +28,6 @@ from htserve.server.protocols.responses_input import (
 )
 from htserve.server.protocols.responses_writer import ResponseWriter
 from htserve.server.schema import takes
-from htserve.server.service import Served
 from htserve.server.settings import SamplingFields, Settings, TokenLimit
 from htserve.server.wire import answer
 from htserve.text.conversation import Conversation, Message, Tool, ToolChoice
@@ -124,8 +125,9 @@ class ResponseRequest(SamplingFields, kw_only=True):
 
 
 @router.post(RESPONSES_PATH, openapi_extra=takes(ResponseRequest))
-async def responses(request: Request, service: Served) -> Response:
+async def responses(request: Request, models: Offered) -> Response:
     body = await read_body(request, ResponseRequest)
+    service = await models.service(body.model)
     if body.previous_response_id or body.conversation or body.background:
         raise ApiError(400, NOTHING_STORED, code="previous_response_not_found" if body.previous_response_id else None)
     tools = body.callable_tools()

@@ -1,0 +1,78 @@
+"""The cards and the RAM that a server has for its models, and what a plan takes of them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from htserve.checkpoint import Checkpoint
+from htserve.errors import UserError
+from htserve.planning.figures import FRONT_RAM_BYTES, MIB, RANK_RAM_BYTES
+from htserve.planning.link import with_measured_link
+from htserve.planning.options import Options
+from htserve.planning.plan import Card, Plan, Sharing
+from htserve.planning.planner import make_plan
+
+RAM = "RAM"
+SLEEPER_BYTES = 1536 * MIB  # what a plan leaves of a card, for another model's CUDA context, graphs and tables
+LEAST_CONTEXT_SHARE = 0.5  # that it must keep for that
+
+Bytes = Mapping[str, int]  # by pool: each card's UUID, and RAM
+
+
+class Footprint(NamedTuple):
+    """What a model holds. A parked one holds nothing."""
+
+    running: Bytes
+    asleep: Bytes
+
+
+@dataclass(frozen=True)
+class Room:
+    """As they were free with no model loaded. So a model's plan does not depend on which others happen to run."""
+
+    cards: Sequence[Card]
+    ram_bytes: int
+
+    @property
+    def capacity(self) -> Bytes:
+        return {card.uuid: card.free_bytes for card in self.cards} | {RAM: self.ram_bytes - FRONT_RAM_BYTES}
+
+    def plan(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:
+        """For a model that has all of it. A link is measured only if weights would cross it."""
+        cards = () if options.device == "cpu" else self.cards
+        plan = make_plan(checkpoint, cards, options, parked, ram_bytes=self.ram_bytes)
+        if plan.offloads:
+            plan = make_plan(checkpoint, [*map(with_measured_link, cards)], options, parked, ram_bytes=self.ram_bytes)
+        return plan
+
+    def plan_beside_a_sleeper(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:
+        """A KV cache grows to fill the card, where no other model could then sleep. So it yields, up to a point."""
+        whole = self.plan(checkpoint, options, parked)
+        if whole.device == "cpu" or whole.offloads:
+            return whole
+        cards = [replace(card, free_bytes=max(0, card.free_bytes - SLEEPER_BYTES)) for card in self.cards]
+        with suppress(UserError):
+            lean = make_plan(checkpoint, cards, options, parked, ram_bytes=self.ram_bytes)
+            is_as_fast = not lean.offloads and lean.drafter == whole.drafter
+            if is_as_fast and lean.context_length >= LEAST_CONTEXT_SHARE * whole.context_length:
+                return lean
+        return whole
+
+
+def footprint(plan: Plan) -> Footprint:
+    """A sleeping rank keeps its process and its pinned weights, and its cache is counted in RAM as if it were full."""
+    running: Counter[str] = Counter()
+    asleep: Counter[str] = Counter()
+    for rank in plan.ranks:
+        budget, pool = rank.budget, rank.card.uuid if rank.card else RAM
+        running[pool] += budget.total
+        asleep[pool] += budget.reserve + budget.graphs + budget.tables
+        asleep[RAM] += budget.kv + budget.states
+        if rank.card:
+            running[RAM] += RANK_RAM_BYTES + rank.offload.host_bytes
+            asleep[RAM] += RANK_RAM_BYTES + rank.offload.host_bytes
+    return Footprint(running, asleep)

@@ -1,0 +1,177 @@
+"""Many models behind one port. A model's header is read when it is first asked for, and again if its file changes."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+from prometheus_client.registry import Collector
+
+from htserve.checkpoint import Checkpoint, open_checkpoint
+from htserve.checkpoint.files import part_names
+from htserve.engine import Engine, Unavailable
+from htserve.engine.registry import Registry
+from htserve.errors import UserError
+from htserve.hibernate.model_files import stamp_of
+from htserve.hibernate.store import Store
+from htserve.messages import Stamp
+from htserve.planning.plan import Parking, Plan
+from htserve.planning.room import Room
+from htserve.server.catalog import Catalog, Offer, pick
+from htserve.server.errors import ApiError
+from htserve.server.meter import Meters
+from htserve.server.models import Listing, Models, state_of
+from htserve.server.service import Service
+from htserve.server.settings import recommended_sampling
+from htserve.text.chat import Chat
+from htserve.text.tokenizer import load_tokenizer
+
+log = logging.getLogger("htserve")
+
+
+@dataclass
+class _Known:
+    """What has been made of a model's files, as they were under these stamps."""
+
+    stamps: dict[Path, Stamp]
+    plan: Plan | None = None
+    fault: str | None = None
+    service: Service | None = None
+
+
+class Library(Models):
+    def __init__(
+        self, catalog: Catalog, room: Room, max_running: int, hibernate_dir: Path | None, parking: Parking
+    ) -> None:
+        self.created = int(time.time())
+        self._catalog, self._room, self._hibernate_dir = catalog, room, hibernate_dir
+        self._parking = parking
+        self._registry = Registry(room.capacity, max_running)
+        self._offers = catalog.offers()
+        self._known: dict[str, _Known] = {}
+        self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._latest: str | None = None
+
+    @property
+    def sole_engine(self) -> None:
+        return None
+
+    @property
+    def engines(self) -> Sequence[Engine]:
+        return [service.engine for service in self._services.values()]
+
+    @property
+    def metrics(self) -> Collector:
+        return Meters({name: service.meter for name, service in self._services.items()})
+
+    @property
+    def _services(self) -> dict[str, Service]:
+        return {name: known.service for name, known in self._known.items() if known.service}
+
+    async def service(self, name: object) -> Service:
+        offer = await self._find(name or self._catalog.default)
+        known = await asyncio.shield(self._study(offer, opens=True))  # a client that leaves breaks nothing off
+        if not known.service:
+            raise Unavailable(f"{offer.model} cannot be served. {known.fault}")
+        self._latest = offer.model
+        return known.service.preset(offer.name, offer.defaults)
+
+    async def current(self) -> Service:
+        """The one that was last asked for, or else the first that can be served."""
+        for name in filter(None, (self._latest, *(offer.name for offer in self._offers))):
+            with suppress(ApiError, Unavailable):
+                return await self.service(name)
+        raise Unavailable("The library has no model that can be served. `htserve models` says why.")
+
+    async def listings(self, *, planned: bool = False) -> list[Listing]:
+        offers = self._offers = await asyncio.to_thread(self._catalog.offers)
+        for offer in offers if planned else ():
+            await asyncio.shield(self._study(offer, opens=False))
+        return [self._listing(offer) for offer in offers]
+
+    def n_queued(self, service: Service) -> int:
+        return self._registry.n_waiting(service.engine)
+
+    async def start(self) -> None:
+        """Nothing loads before it is asked for."""
+
+    async def failed(self) -> str:
+        """No model's failure is the server's."""
+        return await asyncio.Future[str]()
+
+    async def stop(self) -> None:
+        try:
+            await self._registry.stop()
+        finally:
+            for service in self._services.values():
+                service.close()
+
+    async def _find(self, name: object) -> Offer:
+        if isinstance(name, str):
+            seen = pick(self._offers, name)
+            if not seen or not await asyncio.to_thread(os.path.exists, seen.file):
+                self._offers = await asyncio.to_thread(self._catalog.offers)
+            if offer := pick(self._offers, name):
+                return offer
+        problem = "The request names no model" if name is None else f"There is no model {name!r:.200}"
+        names = ", ".join(offer.name for offer in self._offers) or "none yet"
+        raise ApiError(404, f"{problem}. The models are: {names}.", code="model_not_found", param="model")
+
+    def _listing(self, offer: Offer) -> Listing:
+        known = self._known.get(offer.model, _Known({}))
+        state = state_of(known.service.engine) if known.service else "broken" if known.fault else "parked"
+        return Listing(offer.name, offer.file, state, known.plan, known.fault, offer.aliases)
+
+    async def _study(self, offer: Offer, *, opens: bool) -> _Known:
+        """Plans the model, and with `opens` gives it a service. One that is in use stays as it is."""
+        async with self._opening[offer.model]:
+            stamps = await asyncio.to_thread(_stamps, offer.file)
+            known = self._known.setdefault(offer.model, _Known(stamps))
+            if known.stamps != stamps and (not known.service or await self._registry.retire(offer.model)):
+                if known.service:
+                    known.service.close()
+                known = self._known[offer.model] = _Known(stamps)
+            try:
+                if not (known.plan or known.fault):
+                    known.plan = await asyncio.to_thread(self._plan, offer)
+                if opens and known.plan and not (known.service or known.fault):
+                    service = await asyncio.to_thread(self._open, offer, known.plan)
+                    await self._registry.add(offer.model, service.engine)
+                    known.service = service
+            except UserError as error:
+                known.fault = str(error)
+                log.error("[%s] It cannot be served. %s", offer.model, error)
+            return known
+
+    def _plan(self, offer: Offer) -> Plan:
+        checkpoint = open_checkpoint(offer.file)
+        parked = Store(self._hibernate_dir).splits(checkpoint.files) if self._hibernate_dir else ()
+        return replace(
+            self._room.plan_beside_a_sleeper(checkpoint, offer.recipe.options, parked), parking=self._parking
+        )
+
+    def _open(self, offer: Offer, plan: Plan) -> Service:
+        checkpoint = Checkpoint.from_files(plan.files)
+        tokenizer, sampling = load_tokenizer(checkpoint), recommended_sampling(checkpoint.metadata)
+        chat = Chat(checkpoint, tokenizer, offer.recipe.template)
+        engine = Engine(plan, self._hibernate_dir, offer.recipe.sleep_idle_seconds, offer.model)
+        engine.log.info("Planned with %s tokens of context. %s", f"{plan.context_length:,}", " ".join(plan.reasons))
+        return Service(
+            offer.model, engine, tokenizer, chat, sampling, partial(self._registry.ticket, offer.model, engine)
+        )
+
+
+def _stamps(file: Path) -> dict[Path, Stamp]:
+    """Of those of its parts that are there."""
+    stamps = {}
+    for part in map(file.with_name, part_names(file.name)):
+        with suppress(UserError):
+            stamps[part] = stamp_of(part)
+    return stamps
