@@ -1,8 +1,10 @@
 """The model's files as they were when the rank started."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from htserve.checkpoint.files import part_names
 from htserve.errors import UserError
 from htserve.hibernate.hashing import file_hash
 from htserve.hibernate.manifest import ModelFile
@@ -36,6 +38,15 @@ class ModelFiles:
 
 def changed(path: Path) -> UserError:
     return UserError(f"{path} has changed since the server started. Restart the server, or put the file back.")
+
+
+def part_stamps(file: Path) -> dict[Path, Stamp]:
+    """Of those parts of a model that are there."""
+    stamps = {}
+    for part in map(file.with_name, part_names(file.name)):
+        with suppress(UserError):
+            stamps[part] = stamp_of(part)
+    return stamps
 
 
 def stamp_of(path: Path) -> Stamp:

@@ -272,6 +272,15 @@ class Plan(Struct, frozen=True):
         return any(rank.offload.host for rank in self.ranks)
 
     @property
+    def card_bytes(self) -> int:
+        return sum(rank.budget.total for rank in self.ranks if rank.card)
+
+    @property
+    def ram_bytes(self) -> int:
+        """Of offloaded weights, and of ranks on the CPU."""
+        return sum(rank.offload.host_bytes if rank.card else rank.budget.total for rank in self.ranks)
+
+    @property
     def link_allowance(self) -> float:
         """The seconds that deadlines add for offloaded weights, whose copy no smaller chunk would shorten."""
         return 3 * sum(rank.offload.pass_bytes / rank.card.link for rank in self.ranks if rank.card)

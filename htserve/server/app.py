@@ -15,7 +15,8 @@ from htserve.server.errors import ApiError, api_error
 from htserve.server.guards import KeyGuard, SiteGuard
 from htserve.server.intake import Intake
 from htserve.server.models import Models
-from htserve.server.protocols import chat, completions, messages, responses
+from htserve.server.protocols import chat, completions, llama_server, messages, ollama, responses
+from htserve.server.protocols.responses_store import ResponseStore
 
 
 def make_app(models: Models, host: str, api_key: str | None, allowed_hosts: Collection[str]) -> FastAPI:
@@ -26,6 +27,7 @@ def make_app(models: Models, host: str, api_key: str | None, allowed_hosts: Coll
         redoc_url=None,
         redirect_slashes=False,
         middleware=[
+            Middleware(llama_server.OtherPaths),
             Middleware(SiteGuard, allowed_hosts, host),
             # Only the origins that SiteGuard allows come this far.
             Middleware(CORSMiddleware, allow_origin_regex=".*", allow_methods=["GET", "POST"], allow_headers=["*"]),
@@ -33,8 +35,8 @@ def make_app(models: Models, host: str, api_key: str | None, allowed_hosts: Coll
             Middleware(Intake),
         ],
     )
-    app.state.models = models
-    for module in (chat, completions, responses, messages, routes, web):
+    app.state.models, app.state.responses = models, ResponseStore()
+    for module in (chat, completions, responses, messages, ollama, llama_server, routes, web):
         app.include_router(module.router)
     for kind in (HTTPException, UserError, QueueFull, Unavailable, Exception):
         app.add_exception_handler(kind, _refuse)

@@ -9,7 +9,7 @@ from htserve.engine import QueueFull, Unavailable
 from htserve.errors import UserError
 from htserve.text.tokenizer import PromptTooLong
 
-MESSAGES_PATH, RESPONSES_PATH = "/v1/messages", "/v1/responses"
+MESSAGES_PATH, RESPONSES_PATH, OLLAMA_PATH = "/v1/messages", "/v1/responses", "/api"
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -37,9 +37,13 @@ class ApiError(UserError):
     def for_anthropic(self) -> dict[str, Any]:
         return {"type": "error", "error": {"type": self.type, "message": str(self)}}
 
+    def for_ollama(self) -> dict[str, Any]:
+        return {"error": str(self)}
+
     def response(self, path: str, headers: dict[str, str] | None = None) -> JSONResponse:
         log.info("%.100r refused with %d: %.300r", path, self.status, str(self))
-        body = self.for_anthropic() if path.startswith(MESSAGES_PATH) else self.for_openai()
+        envelopes = {MESSAGES_PATH: self.for_anthropic, f"{OLLAMA_PATH}/": self.for_ollama, "": self.for_openai}
+        body = next(envelope() for start, envelope in envelopes.items() if path.startswith(start))
         retry = {"Retry-After": "2"} if self.status in (429, 503) else {}
         return JSONResponse(body, self.status, retry | (headers or {}))
 

@@ -15,11 +15,10 @@ from msgspec.structs import replace
 from prometheus_client.registry import Collector
 
 from htserve.checkpoint import Checkpoint, open_checkpoint
-from htserve.checkpoint.files import part_names
 from htserve.engine import Engine, Unavailable
 from htserve.engine.registry import Registry
 from htserve.errors import UserError
-from htserve.hibernate.model_files import stamp_of
+from htserve.hibernate.model_files import part_stamps
 from htserve.hibernate.store import Store
 from htserve.messages import Stamp
 from htserve.planning.plan import Parking, Plan
@@ -132,7 +131,7 @@ class Library(Models):
     async def _study(self, offer: Offer, *, opens: bool) -> _Known:
         """Plans the model, and with `opens` gives it a service. One that is in use stays as it is."""
         async with self._opening[offer.model]:
-            stamps = await asyncio.to_thread(_stamps, offer.file)
+            stamps = await asyncio.to_thread(part_stamps, offer.file)
             known = self._known.setdefault(offer.model, _Known(stamps))
             if known.stamps != stamps and (not known.service or await self._registry.retire(offer.model)):
                 if known.service:
@@ -166,12 +165,3 @@ class Library(Models):
         return Service(
             offer.model, engine, tokenizer, chat, sampling, partial(self._registry.ticket, offer.model, engine)
         )
-
-
-def _stamps(file: Path) -> dict[Path, Stamp]:
-    """Of those of its parts that are there."""
-    stamps = {}
-    for part in map(file.with_name, part_names(file.name)):
-        with suppress(UserError):
-            stamps[part] = stamp_of(part)
-    return stamps

@@ -60,11 +60,11 @@ class Meter(Collector):
 
         facts = [f"{reply.n_prompt} in ({reply.n_cached} cached)", f"{reply.n_generated} out"]
         if reply.n_generated:
-            self._first.observe(reply.first_at - reply.started_at)
+            self._first.observe(reply.prompt_seconds)
             self._whole.observe(reply.last_at - reply.started_at)
-            facts.append(f"first after {reply.first_at - reply.started_at:.2f} s")
-        if reply.last_at > reply.first_at:
-            facts.append(f"{(reply.n_generated - 1) / (reply.last_at - reply.first_at):.1f} tok/s")
+            facts.append(f"first after {reply.prompt_seconds:.2f} s")
+        if reply.decode_seconds:
+            facts.append(f"{(reply.n_generated - 1) / reply.decode_seconds:.1f} tok/s")
         if (load := self._engine.load).drafted:
             facts.append(f"{load.accepted} of {load.drafted} drafts accepted since start")
         self._engine.log.info("%s %s: %s", protocol, end, ", ".join(facts))

@@ -135,6 +135,15 @@ class Reply:
     def n_generated(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
 
+    @property
+    def prompt_seconds(self) -> float:
+        """Until the first token, and so with any wait for the model."""
+        return self.first_at - self.started_at
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.last_at - self.first_at
+
     def add(self, generation: Source, detokenizer: Detokenizer, parser: ReplyParser | None) -> None:
         self.choices.append(Choice(len(self.choices), detokenizer, parser))
         self._generations.append(generation)

@@ -27,8 +27,10 @@ router = APIRouter()
 
 
 class TokenizeRequest(Struct):
-    prompt: str
+    prompt: str | None = None
     add_special_tokens: Annotated[bool, Meta(description="Starts with BOS if the model wants one.")] = True
+    content: Annotated[str, Meta(description="llama-server's name for prompt. It goes with add_special.")] | None = None
+    add_special: bool = False
     model: ModelName = None
 
 
@@ -74,8 +76,11 @@ async def model(name: str, models: Offered) -> Response:
 async def tokenize(request: Request, models: Offered) -> Response:
     body = await read_body(request, TokenizeRequest)
     service = await models.service(body.model)
+    text, add_bos = (body.content, body.add_special) if body.prompt is None else (body.prompt, body.add_special_tokens)
+    if text is None:
+        raise UserError("Give the text as prompt, or as content.")
     try:
-        tokens = await service.tokenize(body.prompt, add_bos=body.add_special_tokens)
+        tokens = await service.tokenize(text, add_bos=add_bos)
     except PromptTooLong as error:  # this limit is not the context's
         raise UserError(str(error)) from None
     return Json({"tokens": tokens})
@@ -85,7 +90,7 @@ async def tokenize(request: Request, models: Offered) -> Response:
 async def detokenize(request: Request, models: Offered) -> Response:
     body = await read_body(request, DetokenizeRequest)
     service = await models.service(body.model)
-    return Json({"prompt": await service.detokenize(body.tokens)})
+    return Json(dict.fromkeys(("prompt", "content"), await service.detokenize(body.tokens)))
 
 
 @router.post("/sleep")
@@ -120,7 +125,6 @@ def _model_card(listing: Listing, models: Models) -> dict[str, object]:
     card |= {"created_at": datetime.fromtimestamp(created, UTC), "architecture": MODALITIES}
     card |= {"status": {"value": listing.state, "fault": listing.fault}, "aliases": listing.aliases}
     if plan := listing.plan:
-        on_cards = sum(rank.budget.total for rank in plan.ranks if rank.card)
-        in_ram = sum(rank.offload.host_bytes if rank.card else rank.budget.total for rank in plan.ranks)
-        card |= {"max_model_len": plan.context_length, "fit": {"card_bytes": on_cards, "ram_bytes": in_ram}}
+        card["max_model_len"] = plan.context_length
+        card["fit"] = {"card_bytes": plan.card_bytes, "ram_bytes": plan.ram_bytes}
     return card

@@ -51,7 +51,7 @@ class Service:
         self.model, self.engine, self.tokenizer = model, engine, tokenizer
         self.created = int(time.time())
         self.meter = Meter(engine)
-        self.defaults = Defaults()
+        self.defaults, self.template, self.traits = Defaults(), chat.source, chat.traits
         self._chat, self._recommended, self._take_ticket = chat, recommended, take_ticket
         self._max_prompt = engine.plan.context_length - 1
         # A grammar may queue for its trial, and a count may be far longer than any prompt.
@@ -93,7 +93,7 @@ class Service:
         return await self._start(protocol, [job], settings)
 
     async def complete(
-        self, prompts: Sequence[str | list[int]], output_format: OutputFormat | None, settings: Settings
+        self, protocol: str, prompts: Sequence[str | list[int]], output_format: OutputFormat | None, settings: Settings
     ) -> Reply:
         if len(prompts) * settings.n > MAX_CHOICES:
             raise UserError(f"One request may ask for at most {MAX_CHOICES} completions. Send several requests.")
@@ -106,7 +106,7 @@ class Service:
             return [_Job(self._prompt_tokens(prompt), [], constraint, readers) for prompt in prompts]
 
         jobs = await (self._grammar_lane if output_format else self._plain_lane).run(prompts, prepare)
-        return await self._start("completions", jobs, settings)
+        return await self._start(protocol, jobs, settings)
 
     async def render(self, conversation: Conversation) -> list[int]:
         return await self._counting_lane.run(

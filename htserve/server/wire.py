@@ -1,4 +1,4 @@
-"""Answers on the wire: one JSON document, or server-sent events."""
+"""Answers on the wire: one JSON document, or a stream of events."""
 
 import asyncio
 import logging
@@ -34,9 +34,9 @@ class Writer(Protocol):
     def fail(self, error: ApiError) -> bytes: ...
 
 
-async def answer(reply: Reply, writer: Writer, *, stream: bool) -> Response:
+async def answer(reply: Reply, writer: Writer, *, stream: bool, media_type: str = "text/event-stream") -> Response:
     if stream:
-        return EventStream(reply, writer)
+        return EventStream(reply, writer, media_type)
     with closing(reply):
         async for _ in reply.deltas():
             pass
@@ -57,8 +57,8 @@ class Json(Response):
 class EventStream(Response):
     """Sends pulses while there is nothing else to send, so that no proxy or client gives up on a long prefill."""
 
-    def __init__(self, reply: Reply, writer: Writer) -> None:
-        self.status_code, self.media_type, self.background = 200, "text/event-stream", None
+    def __init__(self, reply: Reply, writer: Writer, media_type: str) -> None:
+        self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         self._reply, self._writer = reply, writer
 

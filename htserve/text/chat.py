@@ -80,10 +80,10 @@ class Chat:
         source = checkpoint.metadata.string(TEMPLATE_KEY, tools_source) if template is None else template
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         token_names = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}
-        self._tokenizer = tokenizer
+        self.source, self._tokenizer = source, tokenizer
         self._plain = Renderer(source, token_names)
         self._with_tools = self._plain if tools_source in ("", source) else Renderer(tools_source, token_names)
-        self._traits = self._with_tools.traits  # which say how calls are written
+        self.traits = self._with_tools.traits  # which say how calls are written
         self._constrainer = Constrainer(tokenizer)
         self._lack = "" if source else "no chat template"  # why chats are refused, if they are
         if source and template is None and self._plain.traits.ignores_user:
@@ -103,7 +103,7 @@ class Chat:
             raise UserError("the chat template made an empty prompt of this conversation")
 
         choice, thought = conversation.tool_choice, rendered.thought
-        dialect = self._traits.dialect if conversation.tools else None
+        dialect = self.traits.dialect if conversation.tools else None
         constraint = self._constraint(conversation, dialect, thought)
         if constraint and rendered.is_answer_begun:
             raise UserError("a reply that is already begun cannot be constrained; remove the last assistant message")
@@ -159,7 +159,7 @@ class Chat:
             raise UserError(f"tool_choice names {unknown.pop()!r}, which is not among the tools")
         if choice.mode == "required" and not names:
             raise UserError("tool_choice requires a call, but no tools are offered")
-        if names and choice.mode != "none" and self._traits.dialect is None:
+        if names and choice.mode != "none" and self.traits.dialect is None:
             raise UserError(
                 "this model's chat template has no way to call tools that htserve can read; send the request without "
                 "tools, or serve the model with a --chat-template that has one"

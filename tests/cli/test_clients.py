@@ -56,6 +56,17 @@ def test_a_conversation_remembers_its_turns_and_outlives_a_refusal(front, run, m
     assert "First<|im_end|>\n<|im_start|>assistant\nHello there.<|im_end|>\n<|im_start|>user\nSecond" in front.prompt
 
 
+def test_a_conversation_has_a_system_prompt_a_thinking_switch_and_a_fresh_start(front, run, monkeypatch):
+    typed = io.StringIO("First\n/clear\n/think on\n/system Be long.\n/etc/hosts is what?\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+    run("chat", "--system", "Be brief.", "--thinking", "off")
+    first, second = (front.tokenizer.decode(submit.prompt) for submit in front.ranks.submits)
+    assert "system\nBe brief." in first and first.endswith("</think>\n\n")
+    turns = "system\nBe long.<|im_end|>\n", "user\n/etc/hosts is what?<|im_end|>\n", "assistant\n"
+    assert second == "".join(f"<|im_start|>{turn}" for turn in turns)
+
+
 def test_sleep_status_wake_and_a_refusal(front, run):
     assert run("sleep") == "The server is asleep.\n"
     assert "asleep (cold start)" in run("status")

@@ -220,4 +220,4 @@ def test_tokenize_and_detokenize_are_inverses(front):
     text = "<|im_start|>žluť 🦩"
     tokens = front.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
     assert tokens[0] == N_VOCAB - 2
-    assert front.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
+    assert front.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text, "content": text}

@@ -110,11 +110,43 @@ def test_namespaced_and_custom_tools_round_trip(front, ask):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"previous_response_id": "resp_1"}, {"conversation": "c"}, {"input": [{"type": "item_reference", "id": "m"}]}],
+    [{"background": True}, {"conversation": "c"}, {"input": [{"type": "item_reference", "id": "m"}]}],
 )
 def test_nothing_stored_is_silently_forgotten(front, fields):
-    with pytest.raises(openai.BadRequestError, match="stores no responses"):
+    with pytest.raises(openai.BadRequestError, match="stores no conversations"):
         whole(front, **fields)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_previous_response_is_continued_without_its_instructions(front, stream):
+    create, tools = front.openai.responses.create, [{"type": "function", "name": "add", "parameters": {}}]
+    front.ranks.script = said = "Adding." + call_text("add", '{"a": 1}')
+    first = create(model="m", input="One", instructions="Be brief.", tools=tools, stream=stream)
+    first = list(first)[-1].response if stream else first
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "Two"}
+    front.ranks.script = "Three"
+    second = create(model="m", input=[result], tools=tools, previous_response_id=first.id)
+    assert (
+        create(model="m", input="Four", tools=tools, previous_response_id=second.id).previous_response_id == second.id
+    )
+    turns = "user\nOne", f"assistant\n{said}", "tool\nTwo", "assistant\nThree", "user\nFour"
+    assert "<|im_end|>\n<|im_start|>".join(turns) in front.prompt and "Be brief." not in front.prompt
+
+
+def test_a_response_that_was_not_kept_or_has_made_way_is_not_found(front, monkeypatch):
+    monkeypatch.setattr("htserve.server.protocols.responses_store.MAX_STORED_BYTES", 3000)
+
+    def create(**fields):
+        return front.openai.responses.create(model="m", **{"input": "x" * 1000} | fields).id
+
+    used, unused, unkept = create(), create(), create(store=False)
+    create(input="Go on.", previous_response_id=used, store=False)
+    create()
+    create(input="Go on.", previous_response_id=used, store=False)
+    for id in unused, unkept, "resp_1":
+        with pytest.raises(openai.BadRequestError, match=id) as refusal:
+            create(previous_response_id=id)
+        assert refusal.value.code == "previous_response_not_found"
 
 
 def test_a_failure_in_the_stream_is_a_failed_response(front):

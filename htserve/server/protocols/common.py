@@ -106,7 +106,7 @@ class CompletionFrames:
             "total_tokens": reply.n_prompt + reply.n_generated,
             "prompt_tokens_details": {"cached_tokens": reply.n_cached},
         }
-        return self._head | {"choices": choices, "usage": usage}
+        return self._head | {"choices": choices, "usage": usage, "timings": _timings(reply)}
 
     def begin(self) -> bytes:
         return b""
@@ -115,10 +115,24 @@ class CompletionFrames:
         return COMMENT
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
-        return event(self._head | {"choices": [choice]})
+        timings = {"timings": _timings(self._reply)} if choice["finish_reason"] else {}
+        return event(self._head | {"choices": [choice]} | timings)
 
     def end(self) -> bytes:
         return (event(self.document([])) if self._include_usage else b"") + DONE
 
     def fail(self, error: ApiError) -> bytes:
         return event(error.for_openai()) + DONE
+
+
+def _timings(reply: Reply) -> dict[str, float]:
+    """llama-server's, from which its clients show the speed."""
+    timings: dict[str, float] = {"cache_n": reply.n_cached}
+    for phase, n_tokens, n_timed, seconds in [
+        ("prompt", reply.n_prompt - reply.n_cached, reply.n_prompt - reply.n_cached, reply.prompt_seconds),
+        ("predicted", reply.n_generated, reply.n_generated - 1, reply.decode_seconds),  # the first ends the prompt
+    ]:
+        rate = n_timed / seconds if seconds else 0.0
+        timings |= {f"{phase}_n": n_tokens, f"{phase}_ms": 1000 * seconds, f"{phase}_per_second": rate}
+        timings[f"{phase}_per_token_ms"] = 1000 / rate if rate else 0.0
+    return timings

@@ -49,7 +49,8 @@ async def completions(request: Request, models: Offered) -> Response:
     if body.echo and body.logprobs is not None:
         raise UserError("The logprobs of a prompt are not computed. Leave out echo or logprobs.")
     max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None and body.n_predict is None else body.max_tokens
-    reply = await service.complete(body.prompts(), body.output_format(), body.settings(max_tokens, body.logprobs))
+    settings = body.settings(max_tokens, body.logprobs)
+    reply = await service.complete("completions", body.prompts(), body.output_format(), settings)
     return await answer(reply, CompletionWriter(reply, body, service), stream=body.stream)
 
 

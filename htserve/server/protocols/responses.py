@@ -1,5 +1,6 @@
-"""OpenAI's Responses: the request. Nothing is stored, so each one carries its whole conversation."""
+"""OpenAI's Responses: the request."""
 
+import asyncio
 import contextlib
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -9,7 +10,7 @@ from msgspec import Meta, Struct
 
 from htserve.errors import UserError
 from htserve.server.defaults import thinking_of
-from htserve.server.errors import RESPONSES_PATH, ApiError
+from htserve.server.errors import RESPONSES_PATH
 from htserve.server.intake import read_body
 from htserve.server.models import Offered
 from htserve.server.protocols.common import Effort, FormatConfig, Name, choice_among
@@ -26,14 +27,18 @@ from htserve.server.protocols.responses_input import (
     referred_name,
     tools_after,
 )
+from htserve.server.protocols.responses_store import ResponseStore
 from htserve.server.protocols.responses_writer import ResponseWriter
 from htserve.server.schema import takes
 from htserve.server.settings import SamplingFields, Settings, TokenLimit
 from htserve.server.wire import answer
 from htserve.text.conversation import Conversation, Message, Tool, ToolChoice
 
-NOTHING_STORED = "This server stores no responses. Set store to false, and send the whole conversation as input."
-ECHOED = ("instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "tool_choice", "top_p")
+NOT_STORED = "This server stores no conversations or items. Use previous_response_id, or send the whole conversation."
+ECHOED = (
+    "instructions", "max_output_tokens", "parallel_tool_calls", "previous_response_id", "store", "temperature",
+    "tool_choice", "top_p",
+)  # fmt: skip
 
 Setting = TypeVar("Setting", bound=Struct)
 
@@ -76,8 +81,9 @@ class ResponseRequest(SamplingFields, kw_only=True):
     text: FormatConfig | None = None
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
-    previous_response_id: Annotated[str, Meta(description="Refused, as are the next two.")] | None = None
-    conversation: str | dict[str, Any] | None = None
+    store: Annotated[bool, Meta(description="Keeps the response in memory, for a previous_response_id.")] = True
+    previous_response_id: str | None = None
+    conversation: Annotated[str | dict[str, Any], Meta(description="Refused, as is the next.")] | None = None
     background: bool = False
 
     @property
@@ -93,7 +99,7 @@ class ResponseRequest(SamplingFields, kw_only=True):
     def parsed(self, tools: list[tuple[Tool, Callee]]) -> Conversation:
         last = self.items[-1]
         if item_type(last) == "item_reference":
-            raise UserError(NOTHING_STORED)
+            raise UserError(NOT_STORED)
         if last.get("role") == "user" and not tools:
             refuse_unreadable(last.get("content"))
         messages = [Message("system", self.instructions)] if self.instructions else []
@@ -128,12 +134,20 @@ class ResponseRequest(SamplingFields, kw_only=True):
 async def responses(request: Request, models: Offered) -> Response:
     body = await read_body(request, ResponseRequest)
     service = await models.service(body.model)
-    if body.previous_response_id or body.conversation or body.background:
-        raise ApiError(400, NOTHING_STORED, code="previous_response_not_found" if body.previous_response_id else None)
+    if body.conversation or body.background:
+        raise UserError(NOT_STORED)
+    store: ResponseStore = request.app.state.responses
+    if body.previous_response_id:
+        body.input = [*await asyncio.to_thread(store.get, body.previous_response_id), *body.items]
     tools = body.callable_tools()
     reply = await service.chat("responses", body.parsed(tools), Settings(body, body.max_output_tokens))
     offered = [tool for tool in body.tools if tool.type in (*CALLABLE_TOOLS, "namespace")]
     head = {"model": service.model, "tools": offered} | {name: getattr(body, name) for name in ECHOED}
     summarizes = body.reasoning is not None and body.reasoning.summary != "none"
-    writer = ResponseWriter(reply, head, {tool.name: callee for tool, callee in tools}, summarizes=summarizes)
+
+    def keep(id: str, output: list[Item]) -> None:
+        if body.store:
+            store.put(id, [*body.items, *output])
+
+    writer = ResponseWriter(reply, head, {tool.name: callee for tool, callee in tools}, keep, summarizes=summarizes)
     return await answer(reply, writer, stream=body.stream)

@@ -1,11 +1,12 @@
 """OpenAI's Responses: the reply, whole or as events."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from htserve.server.errors import ApiError
 from htserve.server.protocols.custom_tools import custom_input
-from htserve.server.protocols.responses_input import Callee
+from htserve.server.protocols.responses_input import Callee, Item
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.wire import event
 
@@ -13,13 +14,21 @@ TEXT_TYPES = {"text": "output_text", "reasoning": "reasoning_text"}
 
 
 class ResponseWriter:
-    def __init__(self, reply: Reply, head: dict[str, Any], callees: dict[str, Callee], *, summarizes: bool) -> None:
-        self._reply, self._choice, self._callees = reply, reply.choices[0], callees
-        self._head = {
+    def __init__(
+        self,
+        reply: Reply,
+        head: dict[str, Any],
+        callees: dict[str, Callee],
+        keep: Callable[[str, list[Item]], None],
+        *,
+        summarizes: bool,
+    ) -> None:
+        """`keep` is given the response's id and its output, once that is whole."""
+        self._reply, self._choice, self._callees, self._keep = reply, reply.choices[0], callees, keep
+        self._head: dict[str, Any] = {
             "id": f"resp_{reply.id}",
             "object": "response",
             "created_at": reply.created,
-            "store": False,
         } | head
         self._numbers = itertools.count()
         self._summarizes = summarizes  # a thought is given again as its summary, the only part that many clients show
@@ -27,8 +36,10 @@ class ResponseWriter:
 
     def whole(self) -> dict[str, Any]:
         reply, cut = self._reply, self._choice.finish == "length"
+        output = [self._item(block) for block in self._choice.blocks]
+        self._keep(self._head["id"], output)
         return self._response("incomplete" if cut else "completed") | {
-            "output": [self._item(block) for block in self._choice.blocks],
+            "output": output,
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {
                 "input_tokens": reply.n_prompt,
