@@ -6,6 +6,7 @@ cross the link at every step.
 
 import bisect
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -25,14 +26,13 @@ class _Movable(NamedTuple):
     group: TensorGroup
     n_units: int
     run: Span
+    unit_bytes: int  # without the padding between matrices
 
 
 class Spiller:
     def __init__(self, models: Models, assignment: Assignment, layout: Layout) -> None:
         self._models = models
-        held = [
-            _Movable(group, len(units), _run(group, layout)) for group, units in assignment if units and group.matrices
-        ]
+        held = [_movable(group, len(units), layout) for group, units in assignment if units and group.matrices]
         heads = [it.run for it in held if it.group.kind == "head"]
         self._embeddings = [it for it in held if it.group.kind == "embedding" and it.run not in heads]
         # A draft model's weights are read once for every draft, so its experts go last and the rest stays.
@@ -40,6 +40,8 @@ class Spiller:
         self._experts = sorted(routed, key=lambda it: it.group.model == "draft")
         # An FFN's copy hides behind the mixer before it, so mixers go only when no FFN is left.
         whole = [it for it in held if it.group.operator and it.group.active_share == 1 and it.group.model == "target"]
+        # A position has one copy. It has two groups where a token uses all routed experts and a shared one.
+        whole = [next(groups) for _, groups in groupby(whole, self._position)]
         ffns, mixers = ([it for it in whole if self._position(it) % 2 == odd] for odd in (True, False))
         self._sublayers = _spread(ffns) + _spread(mixers)
 
@@ -88,7 +90,7 @@ def _cache_experts(offload: Offload, layers: Sequence[_Movable], n_bytes: int) -
 
     cache_bytes = max(host_bytes - n_bytes, staging_bytes)
     n_buffers = min(2, cache_bytes // staging_bytes)
-    row_bytes = sum(len(it.run) // it.n_units for it in layers)  # one line of every layer
+    row_bytes = sum(it.unit_bytes for it in layers)  # one line of every layer
     n_own, n_lent = (size // row_bytes for size in (cache_bytes - n_buffers * staging_bytes, n_buffers * staging_bytes))
     misses = [(1 - _hit_rate((n_own + n_lent) / it.n_units)) * it.group.active_share * len(it.run) for it in layers]
     cache = ExpertCachePlan(
@@ -111,10 +113,11 @@ def _hit_rate(cached_share: float) -> float:
     return float(min(1.0, rates[above] - slope * (shares[above] - cached_share)))
 
 
-def _run(group: TensorGroup, layout: Layout) -> Span:
+def _movable(group: TensorGroup, n_units: int, layout: Layout) -> _Movable:
     parts = [part for name in group.matrices for part in layout.matrices[name]]
     stop = max(part.offset + part.n_bytes for part in parts)
-    return Span(min(part.offset for part in parts), stop + -stop % WEIGHT_ALIGNMENT)
+    run = Span(min(part.offset for part in parts), stop + -stop % WEIGHT_ALIGNMENT)
+    return _Movable(group, n_units, run, sum(part.n_bytes for part in parts) // n_units)
 
 
 def _within(movables: Sequence[_Movable], n_bytes: float) -> list[_Movable]:

@@ -13,6 +13,7 @@ from htserve.errors import UserError
 from htserve.planning import Options, host, make_plan, parse_cards
 from htserve.planning.figures import FRONT_RAM_BYTES, GIB, RANK_RAM_BYTES
 from tests.builders.synthetic import QWEN_35B_A3B, Shape
+from tests.offload.spilling import spilling
 
 QWEN_122B = Shape(48, 3072, 1024, 32, 2, 256, 16, 64, 128, 248_320, 262_144, n_experts=256)
 
@@ -96,6 +97,15 @@ def test_the_ram_that_a_refusal_names_is_enough(header, shape, cards):
         plan_on(header(**shape), cards, ram_gib=2)
     (needed,) = re.findall(r"about ([\d.]+) GiB of its weights", str(refusal.value))
     assert plan_on(header(**shape), cards, cpu_offload_gb=float(needed)).offloads
+
+
+def test_cache_lines_stay_aligned_when_the_stacks_are_padded(header):
+    """Nine experts of two Q6_K tiles end off the layout's alignment. The copying kernel needs 16."""
+    shape = Shape(n_layers=12, n_embd=256, ffn=32, n_experts=9)
+    plan = plan_on(header(shape=shape, types=lambda name, dims: "F16" if dims[-1] % 256 else "Q6_K"), "RTX 3090")
+    for share in 0.1, 0.15, 0.2:
+        cache = spilling(plan, share).ranks[0].offload.expert_cache
+        assert cache.n_own_lines and cache.own_bytes % 16 == 0
 
 
 def test_a_snapshot_without_offload_keeps_its_plan_until_the_user_leaves_it(header):

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from htserve.messages import Fetched
+from tests.builders import models
+from tests.builders.seeded import prompt_of
 from tests.driving import Driver, plan_for
 from tests.offload.spilling import spilling
 
@@ -59,3 +61,24 @@ def test_chunks_that_share_a_pass_have_the_effect_of_a_step_each(dense):
     drivers = Driver(dense, **OPTIONS), Driver(dense, **together)
     assert converse(drivers[0]) == converse(drivers[1])
     assert drivers[0].ctx.caches.slots.equal(drivers[1].ctx.caches.slots)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("deepseek-v3", {"num_hidden_layers": 3}),  # a dense first block, and a draft model with its own embedding
+        ("deepseek-v2-lite", {"num_hidden_layers": 4, "n_routed_experts": 4, "num_experts_per_tok": 4}),  # all active
+        ("mixtral", {"num_hidden_layers": 4}),  # too few experts for a layer to have a line of its own
+        ("qwen3", {"num_hidden_layers": 4}),  # a tied head
+    ],
+)
+def test_other_architectures_keep_their_logprobs(tmp_path, gpu, name, config):
+    path = tmp_path / "model.gguf"
+    models.build(path=path, config=config, **models.CASES[name])
+    drafts = {"speculative_algorithm": "auto", "speculative_num_steps": 1}
+    plan = plan_for(path, gpu, {"chunk_tokens": 40}, **drafts)
+    drivers = Driver(path, gpu, plan=plan), Driver(path, gpu, plan=spilling(plan, 1.0))
+    assert drivers[1].plan.ranks[0].offload.streaming.sublayers
+    resident, offloaded = (driver.generate(prompt_of(70), 3, top_logprobs=2) for driver in drivers)
+    assert offloaded == resident
