@@ -57,12 +57,12 @@ def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
         tokens = np.random.default_rng(req_index).integers(256, 4000, length).tolist()
         pages = MapPages(req_index, 0, list(range(req_index * n_pages, (req_index + 1) * n_pages)))
         setup = [Admit(req_index, req_index, tokens, length, 0, limit, sampling, [], None), pages]
-        borders = [
+        boundaries = [
             *range(0, length - n_new, plan.chunk_tokens),
             *range(length - n_new, length, plan.chunk_tokens),
             length,
         ]
-        chunks = [Chunk(req_index, first, stop, stop == length) for first, stop in itertools.pairwise(borders)]
+        chunks = [Chunk(req_index, first, stop, stop == length) for first, stop in itertools.pairwise(boundaries)]
         n_last = -(-n_new // plan.chunk_tokens)  # the new tokens go in one pass
         passes = [Prefill([chunk]) for chunk in chunks[:-n_last]]
         passes.append(Prefill(chunks[-1:], chunks[-n_last:-1]))

@@ -112,19 +112,19 @@ def cache_layout(plan: Plan) -> str:
 
 
 def _cache_places(rank: RankPlan) -> tuple[object, ...]:
-    layers = [(it.index, *_borders(it.cache.kv_heads, it.cache.state_heads), it.cache_offset) for it in rank.layers]
-    return rank.page_bytes, rank.slot_bytes, _borders(rank.page_share), layers
+    layers = [(it.index, *_bounds(it.cache.kv_heads, it.cache.state_heads), it.cache_offset) for it in rank.layers]
+    return rank.page_bytes, rank.slot_bytes, _bounds(rank.page_share), layers
 
 
 def _layout_hash(layout: Layout) -> str:
     parts = {
-        (part.offset, part.tensor, _borders(*part.rows), _borders(*part.columns), _borders(part.stack or Span()))
+        (part.offset, part.tensor, _bounds(*part.rows), _bounds(*part.columns), _bounds(part.stack or Span()))
         for parts in layout.matrices.values()
         for part in parts
     }
-    vectors = {(vector.offset, vector.tensor, _borders(*vector.rows)) for vector in layout.vectors.values()}
+    vectors = {(vector.offset, vector.tensor, _bounds(*vector.rows)) for vector in layout.vectors.values()}
     return value_hash((layout.n_bytes, layout.repacked, sorted(parts), sorted(vectors)))
 
 
-def _borders(*spans: Span) -> tuple[int, ...]:
-    return tuple(border for span in spans for border in (span.start, span.stop))
+def _bounds(*spans: Span) -> tuple[int, ...]:
+    return tuple(bound for span in spans for bound in (span.start, span.stop))

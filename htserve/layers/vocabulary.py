@@ -1,4 +1,4 @@
-"""The embedding and the head, whose rows are dealt out among the ranks."""
+"""The embedding and the head, whose rows are partitioned among the ranks."""
 
 import numpy as np
 import torch

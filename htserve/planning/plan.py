@@ -24,7 +24,7 @@ class Part(Struct, frozen=True):
     tensor: str
     type: str  # GGUF's name for it, such as "Q4_K"
     rows: tuple[Span, ...]
-    columns: tuple[Span, ...]  # on quant-block borders
+    columns: tuple[Span, ...]  # on quant-block boundaries
     offset: int  # in the flat buffer
     n_bytes: int
     stack: Span | None = None  # of a 3-D tensor: which of its matrices (experts or heads), back to back

@@ -103,8 +103,8 @@ def _by_layers(groups: Sequence[TensorGroup], ratio: Ratio, n_layers: int) -> li
 
 
 def _units(group: TensorGroup, n_steps: Sequence[int]) -> list[Span]:
-    borders = (min(n * group.step, group.n_units) for n in accumulate(n_steps, initial=0))
-    return [Span(start, stop) for start, stop in pairwise(borders)]
+    boundaries = (min(n * group.step, group.n_units) for n in accumulate(n_steps, initial=0))
+    return [Span(start, stop) for start, stop in pairwise(boundaries)]
 
 
 def _rounded(exact: Sequence[float], total: int, least: int = 0) -> list[int]:

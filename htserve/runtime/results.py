@@ -54,7 +54,7 @@ class HostRequestState:
 class PendingStep:
     """A step that has been launched, and whose results the host has not read yet."""
 
-    requests: list[HostRequestState | None]  # of each sequence; None where it cannot yield
+    requests: list[HostRequestState | None]  # of each sequence; None where it samples no token
     outcomes: Tensor
     logprobs: Tensor | None
     start: Event

@@ -43,7 +43,7 @@ def cut_for_states(start: int, length: int, plan: Plan, wanted: dict[int, ReuseP
 
 
 def _cut_at(start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
-    """Adds a border at each wanted state that gains enough, and saves checkpoints at some of the other borders."""
+    """Adds a boundary at each wanted state that gains enough, and saves checkpoints at some of the other boundaries."""
     goals: dict[int, ReusePriority | None] = {}
     saved = start
     for point in sorted(wanted):
@@ -56,7 +56,7 @@ def _cut_at(start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority
     saved = start
     for goal, reuse in goals.items():
         for stop in (end.stop for end in cut(start, goal, plan)):
-            # A plain prompt's last two borders serve an exact repeat of it, and a longer prompt that starts with it.
+            # A plain prompt's last two boundaries serve an exact repeat of it, and a longer prompt that starts with it.
             at_the_end = reuse is None and goal - stop <= plan.chunk_tokens
             if stop == goal and reuse:
                 chunk_ends.append(ChunkEnd(stop, reuse))

@@ -32,8 +32,8 @@ class RunningRequest:
     base: State | None  # the saved state that it started from
     n_prefilled: int  # launched chunks included
     chunk_ends: list[ChunkEnd]  # of the chunks still to launch
-    n_steps_ahead: int = 0  # launched and uncollected steps that yield for it
-    n_tokens_ahead: int = 0  # the most that they can yield
+    n_steps_ahead: int = 0  # launched and uncollected steps that sample for it
+    n_tokens_ahead: int = 0  # the most tokens that they can add
     n_decodes_ahead: int = 0
 
     @property

@@ -112,7 +112,7 @@ class TensorReader:
 
 
 def block_step(source: Source, width: int) -> int:
-    """The fewest units, of `width` columns each, that end on a border of the source's quant blocks."""
+    """The fewest units, of `width` columns each, that end on a boundary of the source's quant blocks."""
     return math.lcm(BLOCKS[source.tensor.type].size, width) // width
 
 

@@ -101,7 +101,7 @@ def test_version_1_opens_whole_and_is_what_is_written(model, folder):
     ],
 )
 def test_the_same_flags_lay_weights_and_caches_out_as_they_did(header, model, options, layouts, cache):
-    """This holds the defaults too: the page size, the deepest draft, the dealing of units and the alignments."""
+    """This holds the defaults too: the page size, the deepest draft, the partition of units and the alignments."""
     plan = make_plan(header(**model), parse_cards("RTX 5090,RTX 3090,RTX 3090"), Options(**options))
     assert " ".join(layout[:8] for layout in Identity.of(plan, []).layouts) == layouts
     assert cache_layout(plan)[:8] == cache

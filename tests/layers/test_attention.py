@@ -81,7 +81,7 @@ def test_kernels_match_twins(tmp_path, gpu, shape, kv_dtype, share):
 
 @pytest.mark.parametrize("kv_dtype", ["f16", "q8_0", "q4_0"])
 def test_a_row_has_the_same_bits_in_any_window(tmp_path, gpu, kv_dtype):
-    """The context gives every split several tiles, and the window crosses the border of a tile and of a page."""
+    """The context gives every split several tiles, and the window crosses the boundary of a tile and of a page."""
     torch.manual_seed(0)
     n_cached = 3 * 32 * 32 + 61
     options = {"context_length": 4096, "max_total_tokens": 8192, "kv_cache_dtype": kv_dtype}

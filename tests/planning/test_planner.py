@@ -123,7 +123,7 @@ def test_cards_that_would_not_help_are_left_alone(header, small):
     assert len(make_plan(header(), parse_cards("RTX 4060,RTX 5090"), Options()).ranks) == 1
 
 
-def test_a_sparse_model_too_large_for_one_card_is_staged_with_the_fastest_card_last(header):
+def test_a_sparse_model_too_large_for_one_card_is_pipelined_with_the_fastest_card_last(header):
     plan = make_plan(header(shape=QWEN_35B_A3B), parse_cards("RTX 5080,RTX 3060"), Options())
     assert plan.pipeline_parallel
     assert [rank.card.name for rank in plan.ranks] == ["RTX 3060", "RTX 5080"]

@@ -84,7 +84,7 @@ def test_that_state_costs_no_pass_of_its_own():
     assert [save.length for save in chunk.saves] == [3072, 4096]
 
 
-def test_a_long_prompt_leaves_checkpoints_on_borders_that_it_has_anyway():
+def test_a_long_prompt_leaves_checkpoints_on_boundaries_that_it_has_anyway():
     rig = Rig(make_plan(chunk_tokens=2048, n_pages=4096, n_spare=8))
     rig.run(text(0, 15000))
     assert rig.run(text(0, 15000)) == 14336

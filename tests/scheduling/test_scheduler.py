@@ -43,7 +43,7 @@ def test_a_prompt_is_cut_only_where_that_pays(length, points, expected):
     assert chunk_ends(rig, text(0, length)) == expected
 
 
-def test_neighbours_do_not_move_a_prompts_borders():
+def test_neighbours_do_not_move_a_prompts_boundaries():
     rig = Rig(make_plan())
     for name, length in enumerate([30, 100, 700, 333]):
         rig.submit(text(name, length), 50)

@@ -95,7 +95,7 @@ def mixed_text(seed, n_atoms):
 
 
 def train_bpe():
-    """Trained on whole lines, so that its merges cross the borders that a wrong word rule would miss."""
+    """Trained on whole lines, so that its merges cross the boundaries that a wrong word rule would miss."""
     spelling = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     trained = tokenizers.Tokenizer(tokenizers.models.BPE())
     trained.pre_tokenizer = spelling

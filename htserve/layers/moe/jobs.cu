@@ -1,4 +1,4 @@
-// Before and after the grouped products: deals the pairs into jobs, and sums each token's results.
+// Before and after the grouped products: sorts the pairs into jobs, and sums each token's results.
 // Macros: USED, JOB_PAIRS, JOB_BYTES.
 #include "layers/floats.cuh"
 #include "layers/moe/jobs.cuh"
