@@ -181,8 +181,11 @@ class Engine:
         await asyncio.shield(self._park())
 
     def keep_awake(self, seconds: float | None) -> None:
-        """Sets the idle time after which it sleeps. None is the server's own."""
-        self._idle_seconds = self._usual_idle_seconds if seconds is None else seconds
+        """Sets the idle time after which it sleeps. None is the server's own.
+
+        It is never 0, or the ranks would sleep again between a wake and the request that they woke for.
+        """
+        self._idle_seconds = self._usual_idle_seconds if seconds is None else max(seconds, IDLE_CHECK_SECONDS)
 
     # Changes of state
 

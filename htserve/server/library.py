@@ -1,7 +1,6 @@
 """Many models behind one port. A model's header is read when it is first asked for, and again if its file changes."""
 
 import asyncio
-import logging
 import os
 import time
 from collections import defaultdict
@@ -16,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from htserve.checkpoint import Checkpoint, open_checkpoint
 from htserve.engine import Engine, Unavailable
+from htserve.engine.journal import ModelLog
 from htserve.engine.registry import Registry
 from htserve.errors import UserError
 from htserve.hibernate.model_files import part_stamps
@@ -31,8 +31,6 @@ from htserve.server.service import Service
 from htserve.server.settings import recommended_sampling
 from htserve.text.chat import Chat
 from htserve.text.tokenizer import load_tokenizer
-
-log = logging.getLogger("htserve")
 
 
 @dataclass
@@ -146,7 +144,10 @@ class Library(Models):
                     known.service = service
             except UserError as error:
                 known.fault = str(error)
-                log.error("[%s] It cannot be served. %s", offer.model, error)
+                ModelLog(offer.model).error("It cannot be served. %s", error)
+            except Exception:  # whatever a file holds, the others are still listed and served
+                known.fault = "htserve failed to read it. The server's log has the details."
+                ModelLog(offer.model).exception("It cannot be served.")
             return known
 
     def _plan(self, offer: Offer) -> Plan:

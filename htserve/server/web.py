@@ -26,7 +26,7 @@ class MarkdownRequest(Struct):
     text: Annotated[str, Meta(max_length=MAX_MARKDOWN_CHARS)]
 
 
-@router.get("/")
+@router.api_route("/", methods=["GET", "HEAD"])  # by HEAD, Ollama's command checks that a server is there
 async def page() -> Response:
     return await page_file("index.html")
 

@@ -2,10 +2,12 @@
 answer for it where they need more."""
 
 import base64
+import shutil
 
 from playwright.sync_api import expect
 
 from tests.page.driving import turns
+from tests.server.scripted import scripted_library
 
 SEEING = {"id": "seeing", "status": {"value": "unloaded"}, "architecture": {"input_modalities": ["text", "image"]}}
 SEEN = 'data: {"choices": [{"delta": {"content": "A square."}, "finish_reason": "stop"}]}\n\n'
@@ -50,6 +52,25 @@ def test_models_are_listed_with_their_state_and_the_picked_one_is_asked(new_tab,
     tab.ask("And you?")
     assert [request["model"] for request in tab.requests] == ["scripted", "seeing"]
     expect(tab.page.locator(".reply footer").first).to_contain_text("scripted")
+
+
+def test_in_a_library_the_state_and_the_buttons_follow_the_pick(new_tab, model, tmp_path):
+    for name in "alpha", "beta":
+        shutil.copy(model, tmp_path / f"{name}.gguf")
+    (tmp_path / "htserve.toml").write_text('models-dir = "."\nmodels-max = 1')
+    with scripted_library(tmp_path / "htserve.toml") as library:
+        tab = new_tab().open(library.url, "parked")
+        tab.ask("Hi")
+        pick(tab, "beta")
+        expect(tab.state).to_have_text("parked")
+        tab.ask("And you?")
+        expect(tab.answers).to_have_text(["alpha", "beta"])
+        pick(tab, "alpha")
+        expect(tab.state).to_have_text("asleep")
+        tab.button("Wake").click()
+        expect(tab.state).to_have_text("ready")
+        assert library.ranks["beta"].controls == ["sleep"]
+        tab.page.goto("about:blank")
 
 
 def test_a_model_that_reads_no_images_says_so_and_is_sent_none(tab):
