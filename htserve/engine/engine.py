@@ -103,6 +103,11 @@ class Engine:
             return "running"
         return "asleep" if self._ranks else "parked"
 
+    @property
+    def sleeps_in(self) -> float:
+        """The seconds until it goes to sleep if no request comes, which may be infinite."""
+        return self._idle_seconds - (0 if self._generations else time.monotonic() - self._active_at)
+
     def spawn(self) -> None:
         """Starts the processes, so that they load while the caller does its own imports."""
         try:

@@ -59,7 +59,7 @@ class Residency:
         restored = isinstance(found, Manifest) and not any(reasons)
         verb = "Restored" if restored else "Loaded"
         self._say(f"{verb} {n_bytes / 2**30:.2f} GiB of weights in {time.monotonic() - start:.1f} s.")
-        if reason := next(filter(None, reasons), None):
+        if self._plan.parking.weights and (reason := next(filter(None, reasons), None)):
             self._say(f"Cold start: {reason}.")
         return "restored" if restored else "cold", self._boot_cache()
 

@@ -26,7 +26,7 @@ from htserve.planning.room import Room
 from htserve.server.catalog import Catalog, Offer, pick
 from htserve.server.errors import ApiError
 from htserve.server.meter import Meters
-from htserve.server.models import Listing, Models, state_of
+from htserve.server.models import Listing, Models
 from htserve.server.service import Service
 from htserve.server.settings import recommended_sampling
 from htserve.text.chat import Chat
@@ -123,8 +123,8 @@ class Library(Models):
 
     def _listing(self, offer: Offer) -> Listing:
         known = self._known.get(offer.model, _Known({}))
-        state = state_of(known.service.engine) if known.service else "broken" if known.fault else "parked"
-        return Listing(offer.name, offer.file, state, known.plan, known.fault, offer.aliases)
+        engine = known.service.engine if known.service else None
+        return Listing(offer.name, offer.file, known.plan, engine, known.fault, offer.aliases)
 
     async def _study(self, offer: Offer, *, opens: bool) -> _Known:
         """Plans the model, and with `opens` gives it a service. One that is in use stays as it is."""
@@ -162,7 +162,7 @@ class Library(Models):
         tokenizer, sampling = load_tokenizer(checkpoint), recommended_sampling(checkpoint.metadata)
         chat = Chat(checkpoint, tokenizer, offer.recipe.template)
         engine = Engine(plan, self._hibernate_dir, offer.recipe.sleep_idle_seconds, offer.model)
-        engine.log.info("Planned with %s tokens of context. %s", f"{plan.context_length:,}", " ".join(plan.reasons))
+        engine.log.info("%s", " ".join([f"Planned with {plan.context_length:,} tokens of context.", *plan.reasons]))
         return Service(
             offer.model, engine, tokenizer, chat, sampling, partial(self._registry.ticket, offer.model, engine)
         )

@@ -17,10 +17,14 @@ ModelState = Literal[State, "parked", "broken"]
 class Listing(NamedTuple):
     name: str
     file: Path
-    state: ModelState
-    plan: Plan | None = None  # None until something has needed it
+    plan: Plan | None  # None until something has needed it, as is the next
+    engine: Engine | None
     fault: str | None = None  # why it is broken
     aliases: tuple[str, ...] = ()
+
+    @property
+    def state(self) -> ModelState:
+        return state_of(self.engine) if self.engine else "broken" if self.fault else "parked"
 
 
 class Models(Protocol):
@@ -79,7 +83,7 @@ class OneModel(Models):
 
     async def listings(self, *, planned: bool = False) -> list[Listing]:
         plan = self._engine.plan
-        return [Listing(self._service.model, Path(plan.files[0]), self._engine.state, plan)]
+        return [Listing(self._service.model, Path(plan.files[0]), plan, self._engine)]
 
     def n_queued(self, service: Service) -> int:
         return 0

@@ -100,6 +100,8 @@ def test_presets_share_one_model_and_a_request_overrides_them(library):
         library.anthropic.messages.create(model=name, messages=HI, max_tokens=9)
         assert library.ranks["beta" if name == "beta" else "alpha"].prompt.endswith(NO_THOUGHT) == is_off
     assert library.ranks["alpha"] is ranks
+    shown = (library.http.post("/api/show", json={"model": name}).json() for name in ("deep", "quick"))
+    assert ["thinking" in about["capabilities"] for about in shown] == [True, False]
 
 
 def test_a_stream_is_kept_alive_while_another_model_finishes(library, monkeypatch):

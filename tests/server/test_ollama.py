@@ -1,6 +1,6 @@
 """Ollama's API, through its official client."""
 
-import math
+from datetime import UTC, datetime, timedelta
 
 import ollama
 import pytest
@@ -96,9 +96,10 @@ def test_keep_alive_loads_and_unloads(model):
         assert client.chat("any").done_reason == "load" and client.ps().models
         assert client.chat("any", HI, keep_alive="0s").message.content == "Hello there."
         wait_until(lambda: not client.ps().models)
-        for given, seconds in ("1h30m", 5400), ("90", 90), (2.5, 2.5), ("-1m", math.inf), (None, math.inf):
+        for given, hours in ("1h30m", 1.5), ("7200", 2), (10_800, 3), ("-1m", 876_000), (None, 876_000):
             client.chat("any", HI, keep_alive=given)
-            assert front.engine._idle_seconds == seconds
+            left = client.ps().models[0].expires_at - datetime.now(UTC)
+            assert left / timedelta(hours=1) == pytest.approx(hours, abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import DecodeError, Meta, Struct, field, json
 
+from htserve.engine import Engine
 from htserve.errors import UserError
 from htserve.hibernate.model_files import part_stamps
 from htserve.server.defaults import thinking_of
@@ -32,6 +33,7 @@ VERSION = "0.12.0"  # clients decide by it which of Ollama's features to use; ht
 NDJSON = "application/x-ndjson"
 DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
 UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+FOR_EVER_SECONDS = 100 * 365 * 86_400  # Ollama's clients take a date this far off as never
 NO_IMAGES = "This server reads text only. Remove the images."
 
 router = APIRouter(prefix=OLLAMA_PATH)
@@ -107,6 +109,10 @@ class GenerateRequest(OllamaRequest, kw_only=True):
 class ShowRequest(Struct):
     model: ModelName = None
     name: ModelName = None  # its earlier spelling
+    # Ollama's command always sends these, empty. Were they unknown, the log would say that options are ignored.
+    options: Any = None
+    system: Any = None
+    template: Any = None
 
 
 @router.post("/chat", openapi_extra=takes(ChatRequest))
@@ -150,17 +156,8 @@ async def tags(models: Offered) -> Response:
 
 @router.get("/ps")
 async def running(models: Offered) -> Response:
-    entries = [
-        _tag(listing)
-        | {
-            "size": plan.card_bytes + plan.ram_bytes,
-            "size_vram": plan.card_bytes,
-            "context_length": plan.context_length,
-        }
-        for listing in await models.listings()
-        if listing.state == "ready" and (plan := listing.plan)
-    ]
-    return Json({"models": entries})
+    listings = await models.listings()
+    return Json({"models": [_tag(it) | _use(it.engine) for it in listings if it.engine and it.state == "ready"]})
 
 
 @router.post("/show", openapi_extra=takes(ShowRequest))
@@ -169,7 +166,8 @@ async def show(request: Request, models: Offered) -> Response:
     service = await models.service(body.model or body.name)
     tag, plan, traits = _tag(await listing_of(service, models)), service.engine.plan, service.traits
     family = plan.target.architecture
-    able = {"completion": True, "tools": traits.dialect, "thinking": traits.thought_tags}
+    thinks = traits.thought_tags and service.defaults.thinking is not False  # clients turn on what a model can do
+    able = {"completion": True, "tools": traits.dialect, "thinking": thinks}
     about = {
         "template": service.template,
         "model_info": {"general.architecture": family, f"{family}.context_length": plan.context_length},
@@ -297,4 +295,14 @@ def _tag(listing: Listing) -> dict[str, Any]:
         "size": sum(stamp.n_bytes for stamp in stamps),
         "digest": hashlib.sha256(json.encode([listing.name, stamps])).hexdigest(),
         "details": details | {"parent_model": "", "parameter_size": "", "quantization_level": ""},
+    }
+
+
+def _use(engine: Engine) -> dict[str, Any]:
+    plan = engine.plan
+    return {
+        "size": plan.card_bytes + plan.ram_bytes,
+        "size_vram": plan.card_bytes,
+        "context_length": plan.context_length,
+        "expires_at": datetime.now(UTC) + timedelta(seconds=min(engine.sleeps_in, FOR_EVER_SECONDS)),
     }
