@@ -4,7 +4,7 @@ import io
 import json
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import closing
 from datetime import datetime
 from typing import Any, NoReturn
@@ -25,6 +25,7 @@ TEMPLATE_KEY, TOOLS_TEMPLATE_KEY = "tokenizer.chat_template", "tokenizer.chat_te
 MAX_RENDER_SECONDS = 20
 QUICK_SECONDS = 0.5  # slower renders take turns, since each thread that spins keeps the GIL from all other work
 MAX_PROMPT_CHARS = 1 << 26  # twice what the largest request can become by quoting
+MAX_PRODUCT_SIZE = 1 << 20
 _PACE = "render pace"  # no template can spell a name with a space, or so assign to it
 _REPEATING = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)  # every loop and recursion passes through one
 
@@ -34,9 +35,7 @@ class Template:
 
     def __init__(self, source: str, token_names: Mapping[str, str]) -> None:
         """`token_names` are variables such as `bos_token`."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters.update(tojson=_to_json, check_pace=_check_pace)
         environment.globals.update(token_names, raise_exception=_raise_exception, strftime_now=_strftime_now)
         self._slow_turn, self._closed = threading.Lock(), threading.Event()
@@ -61,6 +60,28 @@ class Template:
     def close(self) -> None:
         """Fails the renders that are running, so that a server that is stopping need not wait for them."""
         self._closed.set()
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Sizes up a product or a power first: it is one step, which no check of the pace could interrupt."""
+
+    intercepted_binops = frozenset({"*", "**"})  # which also keeps the compiler from folding them as constants
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if _size_of_result(left, operator, right) > MAX_PRODUCT_SIZE:
+            raise OverflowError(f"its {operator} would make over {MAX_PRODUCT_SIZE:,} characters, items or bits")
+        return super().call_binop(context, operator, left, right)
+
+
+def _size_of_result(left: Any, operator: str, right: Any) -> int:
+    match left, operator, right:
+        case int(base), "**", int(exponent):
+            return base.bit_length() * exponent
+        case int(one), "*", int(other):
+            return one.bit_length() + other.bit_length()
+        case (Sized() as items, "*", int(count)) | (int(count), "*", Sized() as items):
+            return len(items) * count
+    return 0
 
 
 class _Pace:

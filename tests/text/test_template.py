@@ -36,6 +36,20 @@ def test_a_template_that_writes_without_end_is_stopped():
         template.render([{"role": "user", "content": "a" * 100_000}] * 60)
 
 
+@pytest.mark.parametrize(
+    "expression", ["'x' * 10**7", "10**7 * [0]", "(0,) * 10**7", "2**(10**7) > 0", "3**400000 * 3**400000 > 0"]
+)
+def test_one_huge_operation_is_refused_before_it_starts(expression):
+    template = Template(f"{{% set huge = {expression} %}}", {})
+    with pytest.raises(UserError, match="over 1,048,576 characters, items or bits"):
+        template.render(TURNS)
+
+
+def test_ordinary_products_and_powers_work():
+    source = "{{ '-' * 3 }} {{ 2 * [0] }} {{ 'x' * -1 }}{{ 6 * 7 }} {{ 2**10 }} {{ 2**-1 }} {{ 1.5 * 2 }}"
+    assert Template(source, {}).render(TURNS) == "--- [0, 0] 42 1024 0.5 3.0"
+
+
 def test_slow_renders_take_turns(monkeypatch):
     monkeypatch.setattr(module, "QUICK_SECONDS", 0)
     template, seen = Template("{% for _ in messages %}{{ note(name) }}{% endfor %}", {}), []
