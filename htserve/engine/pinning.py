@@ -59,9 +59,11 @@ class PinnedModel:
         return await asyncio.shield(self._hashing(path, stamp))
 
     def _hashing(self, path: Path, stamp: Stamp) -> asyncio.Task[str | None]:
-        if (path, stamp) not in self._hashes:
-            self._hashes[path, stamp] = asyncio.create_task(self._find_hash(path, stamp))
-        return self._hashes[path, stamp]
+        """One that found nothing is started again, since a network share may fail only for a moment."""
+        task = self._hashes.get((path, stamp))
+        if task is None or (task.done() and task.result() is None):
+            task = self._hashes[path, stamp] = asyncio.create_task(self._find_hash(path, stamp))
+        return task
 
     async def _find_hash(self, path: Path, stamp: Stamp) -> str | None:
         """None if the file loses that stamp first. Reads a chunk at a time, so that an exit need not wait."""

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -123,6 +124,17 @@ async def test_a_sleeping_server_goes_by_its_models_bytes(model):
             await serves(engine)
     swap(model, WEIGHTS)
     assert not await engine.fault() and await serves(engine)
+    await engine.stop()
+
+
+@in_event_loop
+async def test_a_touched_model_that_cannot_be_read_for_a_moment_is_read_again(model):
+    engine = await serving(model)
+    await engine.sleep()
+    os.utime(model, (1, 1))
+    with mock.patch("htserve.engine.pinning.read_chunk", side_effect=OSError), pytest.raises(Unavailable):
+        await serves(engine)
+    assert await serves(engine)
     await engine.stop()
 
 
