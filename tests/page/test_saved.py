@@ -92,6 +92,11 @@ def test_two_tabs_add_to_one_chat_and_neither_erases_the_others_part(tab, front)
     for each in (tab, other):
         expect(each.answers).to_have_text(["Hello there.", "Over there."])
 
+    tab.page.get_by_role("button", name="Retry").first.click()
+    expect(tab.answers).to_have_text(["Over there."])
+    tab.button("Previous version").click()
+    expect(tab.questions).to_have_text(["Here", "There"])
+
 
 def test_a_browser_that_saves_nothing_says_so_and_still_chats(new_tab, front):
     tab = new_tab()

@@ -9,7 +9,7 @@ import { ReplyView } from "./reply.js";
 import { chats } from "./storage.js";
 
 const log = byId("log");
-const views = new WeakMap();
+const views = new WeakMap(); // a message to its { chat, view }
 
 const divider = element(
   "div.divider",
@@ -23,12 +23,14 @@ function putBack() {
   chats.set(chat.id, chat);
 }
 
+/** Another tab's change replaces the chat. A view that still held the old one would save it over the new. */
 function viewOf(chat, message) {
-  if (!views.has(message)) {
-    views.set(message, new (message.role === "user" ? QuestionView : ReplyView)(chat, message));
-    views.get(message).node.id = `message-${message.id}`;
+  if (views.get(message)?.chat !== chat) {
+    const view = new (message.role === "user" ? QuestionView : ReplyView)(chat, message);
+    view.node.id = `message-${message.id}`;
+    views.set(message, { chat, view });
   }
-  return views.get(message);
+  return views.get(message).view;
 }
 
 function draw() {
@@ -51,4 +53,4 @@ function draw() {
 }
 
 on(["open", "chats", "status", "preferences"], draw);
-on(["reply"], (reply) => views.get(reply)?.draw());
+on(["reply"], (reply) => views.get(reply)?.view.draw());
