@@ -32,6 +32,13 @@ def test_the_page_asks_for_the_key_and_remembers_it(new_tab, model):
         expect(tab.answers.locator("em")).to_have_text("Welcome")
 
 
+def test_a_question_sent_without_the_key_points_to_its_field(new_tab, model):
+    with scripted_front(model, api_key=KEY) as front:
+        tab = new_tab().open(front.url, state="locked")
+        tab.ask("Hi")
+        expect(tab.page.locator(".reply .error")).to_contain_text("Enter it at the top of the page")
+
+
 def test_basic_authentication_needs_no_typing(new_tab, model):
     with scripted_front(model, api_key=KEY) as front:
         from_a_proxy = {"Authorization": "Basic " + base64.b64encode(f"me:{KEY}".encode()).decode()}

@@ -48,4 +48,7 @@ export async function* stream(route, body, signal) {
 }
 
 /** A failed call as a sentence. What fetch itself says, such as "Load failed", helps nobody. */
-export const explain = (error) => (error instanceof ApiError ? error.message : "The connection to the server failed.");
+export function explain(error) {
+  if (error.status === 401) return "The API key is missing or wrong. Enter it at the top of the page, and try again.";
+  return error instanceof ApiError ? error.message : "The connection to the server failed.";
+}
