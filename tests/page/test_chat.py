@@ -37,6 +37,23 @@ def test_markup_stays_text(tab, front):
     expect(tab.page.locator(":is(#log, #system-shown, #chats) :is(img, b)")).to_have_count(0)
 
 
+def test_a_models_name_and_an_error_stay_text(new_tab, front, monkeypatch):
+    monkeypatch.setattr(front.service, "model", MARKUP)
+    tab = new_tab().open(front.url)
+
+    def refuse(path):
+        tab.page.route(f"**/{path}", lambda route: route.fulfill(status=500, json={"error": {"message": MARKUP}}))
+
+    refuse("sleep")
+    tab.button("Sleep").click()
+    refuse("status")
+    refuse("v1/chat/completions")
+    tab.ask("Hi")
+    for place in ("#model", "#models", ".reply .error", "#power-note", "#fault"):
+        expect(tab.page.locator(place)).to_contain_text(MARKUP)
+    expect(tab.page.locator("img[onerror]")).to_have_count(0)
+
+
 @pytest.mark.parametrize("has_clipboard_api", [True, False], ids=["localhost", "plain HTTP from afar"])
 def test_code_and_lists_are_formatted_and_can_be_copied(new_tab, front, has_clipboard_api):
     tab = new_tab(permissions=["clipboard-read", "clipboard-write"])

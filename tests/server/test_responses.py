@@ -57,10 +57,10 @@ def test_a_thought_is_its_own_summary_if_one_is_asked_for(front, ask):
 def test_real_events_come_before_the_first_token(front, monkeypatch):
     front.ranks.script, front.ranks.ending = "", "hang"
     monkeypatch.setattr(wire, "KEEP_ALIVE_SECONDS", 0.01)
-    with whole(front, stream=True) as stream:
-        events = list(itertools.islice(stream, 4))
-    assert [event.type for event in events] == ["response.created", *["response.in_progress"] * 3]
-    assert [event.sequence_number for event in events] == [0, 1, 2, 3]
+    with front.http.stream("POST", "/v1/responses", json={"input": "Hi", "stream": True}) as reply:
+        lines = list(itertools.islice(filter(None, reply.iter_lines()), 8))  # the SDK would skip comments for ever
+    assert lines[::2] == ["event: response.created", *["event: response.in_progress"] * 3]
+    assert [json.loads(line.removeprefix("data: "))["sequence_number"] for line in lines[1::2]] == [0, 1, 2, 3]
 
 
 @both

@@ -150,8 +150,9 @@ def test_the_models_own_way_to_call_is_allowed(chat, allows, template):
 def test_a_strict_tool_binds_a_call_that_lacks_its_opener(chat, allows):
     prompt = chat("xml").prepare(replace(ASK, tools=(replace(WEATHER, strict=True),)))
     bare = "Let me look.\n" + CALLS["xml"].removeprefix("<tool_call>\n")
-    assert allows(prompt, bare) and allows(prompt, bare.removesuffix("\n</tool_call>"))
-    assert allows(prompt, f"{bare}\n{CALLS['xml']}") and not allows(prompt, bare.replace("days", "weeks"))
+    for call in bare.removesuffix("\n</tool_call>"), bare, f"{bare}\n{CALLS['xml']}":
+        assert not allows(prompt, call.replace("days", "weeks", 1))
+        assert allows(prompt, call)
 
 
 @pytest.mark.parametrize("template", WITH_TOOLS)
