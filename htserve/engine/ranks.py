@@ -34,8 +34,8 @@ log = logging.getLogger("htserve")
 
 class Ranks:
     def __init__(self, plan: Plan, hibernate_dir: Path | None) -> None:
-        self._stall_seconds = STALL_SECONDS + plan.link_allowance
         """Raises `OSError` or `ZMQError` if the system refuses, and then leaves nothing behind."""
+        self._stall_seconds = STALL_SECONDS + plan.link_allowance
         self._plan = plan
         fits = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_DIR_BYTES
         self._folder = Path(tempfile.mkdtemp(prefix="htserve-", dir=None if fits else "/tmp"))

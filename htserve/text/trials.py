@@ -21,9 +21,7 @@ from htserve.errors import UserError
 from htserve.text.guidance import fault_of, index_vocabulary, start_matcher
 from htserve.text.vocabulary import Vocabulary
 
-MAX_COMPILE_SECONDS = (
-    5  # of processor time; a rank would take as long, and every request with a new grammar would wait for it
-)
+MAX_COMPILE_SECONDS = 5  # of processor time; a rank would take as long, and every new grammar would wait for it
 MAX_WAIT_SECONDS = 60  # by the clock, for a process that is stopped or stuck
 PR_SET_PDEATHSIG = 1
 
