@@ -45,4 +45,4 @@ _SIGNS = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(KV_BLOCK)] 
 
 def hadamard(blocks: Tensor) -> Tensor:
     """The Walsh-Hadamard transform, scaled to keep dot products. It is its own inverse."""
-    return blocks @ _SIGNS * KV_BLOCK**-0.5
+    return (blocks @ _SIGNS).mul(KV_BLOCK**-0.5)

@@ -111,7 +111,7 @@ class Memory:
 
     def _joined(self, host: Tensor, elsewhere: Mapping[Span, Tensor]) -> Segments:
         """The layout's runs in their order. Those in host memory come from `host`, unless they are `elsewhere`."""
-        card, tensors, position = self.weights.tensor, [], 0
+        card, tensors, position = self.weights.tensor, list[Tensor](), 0
         for run in sorted(self._rank.offload.host, key=lambda run: run.start):
             tensors += card[: run.start - position], elsewhere.get(run, host[: len(run)])
             card, host, position = card[run.start - position :], host[len(run) :], run.stop

@@ -10,6 +10,7 @@ matrices. So where an expert lies changes the time and never a bit. There are th
 """
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -40,7 +41,7 @@ class ExpertCache:
         self.layers: dict[int, CachedLayer] = {}
         own, lent = pool[: layout.own_bytes], pool[layout.own_bytes :]
         buffers = lent.view(layout.n_buffers, layout.buffer_bytes)
-        stagings = {}
+        stagings: dict[int, Callable[[], None]] = {}
         for share in (share for share in rank.layers if share.index in layout.blocks):
             spec = plan.models.block(share.model, share.index).ffn.operator
             assert isinstance(spec, specs.Experts)
@@ -77,7 +78,7 @@ class CachedLayer:
         assert ffns
         self.active_share, self.is_staged = spec.active_share, False
         self._owned, self._counters = (share.ffn.start, len(share.ffn)), counters
-        self._stacks = *(stack.data for stack in ffns), *(stack.data.stride(0) for stack in ffns)
+        self._stacks: list[Tensor | int] = [*(it.data for it in ffns), *(it.data.stride(0) for it in ffns)]
         self._line_bytes = sum(stack.data.stride(0) for stack in ffns)
         self._owners = owners[: len(share.ffn)]  # the expert in each line, or -1
         self._lines = counters.new_empty(0)  # their addresses
