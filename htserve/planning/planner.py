@@ -18,7 +18,7 @@ from htserve.planning.options import MAX_RANKS, Options
 from htserve.planning.plan import Card, Device, Plan, PrefillCost, Sharing
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
-from htserve.planning.refusals import forbidden_offload, ram_shortage, remedy, shortage
+from htserve.planning.refusals import forbidden_offload, ram_advice, ram_shortage, remedy, shortage
 from htserve.planning.sgl import for_sgl
 from htserve.planning.speed import estimate_fitted, prefill_cost
 from htserve.planning.splits import Split
@@ -65,6 +65,8 @@ def make_plan(
         reasons.append(f"Memory limits the context to {context_length:,} of {problem.wanted_context:,} tokens.")
         if problem.spills != "nothing" and context_length >= problem.spill_tokens:
             reasons.append("A larger --context-length moves more weights to RAM, and a smaller one fewer.")
+        elif problem.spills != "nothing":
+            reasons += ram_advice(replace(problems[0], spills="layers"), chosen.split)
     if device == "cpu" and options.device == "auto":
         reasons.append("No NVIDIA GPU was found, so the model runs on the CPU.")
     return Plan(

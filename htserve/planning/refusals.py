@@ -51,7 +51,8 @@ def forbidden_offload(problem: Problem) -> str:
 def ram_shortage(problem: Problem, failed: Fit) -> str:
     """For a plan that more RAM would save."""
     n_ranks, file = len(failed.ranks), file_bytes(problem.groups) / GIB
-    pinnable, needed = problem.pinnable_bytes(n_ranks) / GIB, _least_offload_gib(problem, failed.split)
+    pinnable = problem.pinnable_bytes(n_ranks) / GIB
+    needed = _least_offload_gib(problem, failed.split, problem.least_tokens)
     if pinnable == problem.options.cpu_offload_gb:
         limit, advice = f"--cpu-offload-gb allows {pinnable:g}", "Raise it"
     else:
@@ -66,12 +67,22 @@ def ram_shortage(problem: Problem, failed: Fit) -> str:
     )
 
 
-def _least_offload_gib(problem: Problem, split: Split) -> float:
+def ram_advice(problem: Problem, split: Split) -> list[str]:
+    """For a plan that fits, but whose context falls short for lack of RAM."""
+    tokens = problem.spill_tokens
+    unlimited = replace(problem, ram_bytes=math.inf, options=replace(problem.options, cpu_offload_gb=None))
+    if not most_room(problem, split) < tokens <= most_room(unlimited, split):
+        return []
+    more = _least_offload_gib(problem, split, tokens) - problem.pinnable_bytes(len(split.cards)) / GIB
+    return [f"About {math.ceil(10 * more) / 10} GiB more RAM for weights would give {tokens:,} tokens."]
+
+
+def _least_offload_gib(problem: Problem, split: Split, n_tokens: int) -> float:
     """Found by trying, since the buffers on the card and the size of a layer both add to what is lacking."""
 
     def suffices(n_tenths: int) -> bool:
         options = replace(problem.options, cpu_offload_gb=n_tenths / 10)
-        return most_room(replace(problem, ram_bytes=math.inf, options=options), split) >= problem.least_tokens
+        return most_room(replace(problem, ram_bytes=math.inf, options=options), split) >= n_tokens
 
     return bisect.bisect_left(range(math.ceil(10 * file_bytes(problem.groups) / GIB)), True, key=suffices) / 10
 

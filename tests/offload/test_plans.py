@@ -99,6 +99,13 @@ def test_the_ram_that_a_refusal_names_is_enough(header, shape, cards):
     assert plan_on(header(**shape), cards, cpu_offload_gb=float(needed)).offloads
 
 
+def test_a_context_that_ram_cuts_short_comes_with_what_would_restore_it(header):
+    short = plan_on(header(shape=QWEN_35B_A3B), "RTX 3060", 12.7)
+    (more,) = re.findall(r"About ([\d.]+) GiB more RAM", printed(short))
+    longer = plan_on(header(shape=QWEN_35B_A3B), "RTX 3060", 12.7 + float(more))
+    assert short.context_length < 32_768 <= longer.context_length
+
+
 def test_cache_lines_stay_aligned_when_the_stacks_are_padded(header):
     """Nine experts of two Q6_K tiles end off the layout's alignment. The copying kernel needs 16."""
     shape = Shape(n_layers=12, n_embd=256, ffn=32, n_experts=9)
