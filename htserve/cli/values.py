@@ -53,7 +53,11 @@ def positive(text: str) -> float:
 
 
 def gib_or_auto(text: str) -> float | str:
-    return text if text == "auto" else 0.0 if re.fullmatch(r"0+(\.0*)?", text) else positive(text)
+    if text == "auto":
+        return text
+    if not 0 <= (number := _number(text)) < math.inf:
+        raise ArgumentTypeError(f"{text!r} is neither auto nor a number of GiB, such as 8 or 0")
+    return number
 
 
 def ratio(text: str) -> tuple[float, ...]:
