@@ -1,6 +1,21 @@
 # Sourced by the scripts beside it: `install EXTRAS` makes .venv in the checkout, and puts it first on PATH.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# Refuses a driver that PyPI's PyTorch cannot use before that is fetched. Later, htserve checks for itself.
+check_driver() {
+    local cuda
+    cuda=$(nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\.[0-9]*\).*/\1/p') || true
+    if [[ -z $cuda || ${cuda%.*} -ge 13 ]] || compgen -G "$root/.venv/lib/*/site-packages/torch" >/dev/null; then
+        return
+    fi
+    echo "The NVIDIA driver is for CUDA $cuda, and PyTorch needs 13. Update it to 580 or later, or pass --device cpu." >&2
+    if [[ ${cuda%.*} -eq 12 && ${cuda#*.} -ge 4 ]]; then
+        printf 'Or first run: python3 -m venv %q && %q install %s\n' "$root/.venv" "$root/.venv/bin/pip" \
+            "torch==2.11.0+cu128 --index-url https://download.pytorch.org/whl/cu128" >&2
+    fi
+    return 1
+}
+
 install() {
     local venv=$root/.venv extras=${1:+[$1]}
     local stamp=$venv/installed$extras

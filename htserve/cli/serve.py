@@ -26,7 +26,7 @@ from htserve.hibernate.store import Store
 from htserve.planning import find_cards, make_plan, parse_cards
 from htserve.planning.figures import GIB
 from htserve.planning.host import available_host_bytes
-from htserve.planning.plan import Parking, Plan, Sharing
+from htserve.planning.plan import Card, Parking, Plan, Sharing
 from htserve.planning.room import Room
 from htserve.server.catalog import Recipe
 
@@ -121,8 +121,11 @@ def _parking(flags: Namespace) -> Parking:
 def _planned(flags: Namespace, recipe: Recipe, cards: str | None = None) -> tuple[Checkpoint, Plan]:
     options = recipe.options
 
+    def cards_now() -> list[Card]:
+        return [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
+
     def plan_for(checkpoint: Checkpoint, parked: Sequence[Sharing] = ()) -> Plan:
-        found = [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
+        found = cards_now()
         if cards:  # another machine's, whose RAM is taken to be enough
             return make_plan(checkpoint, found, options, parked)
         return Room(found, available_host_bytes()).plan(checkpoint, options, parked)
@@ -134,6 +137,7 @@ def _planned(flags: Namespace, recipe: Recipe, cards: str | None = None) -> tupl
     store = Store(flags.hibernate_dir) if flags.hibernate_dir else None
     if store:
         store.check()
+    cards_now()  # a driver that cannot run is refused before any download or conversion
     checkpoint = open_checkpoint(resolve(flags.model, before_download))
     return checkpoint, plan_for(checkpoint, store.splits(checkpoint.files) if store else ())
 

@@ -1,6 +1,7 @@
 """Turns a model's header, the cards and the options into one frozen `Plan`."""
 
-from htserve.planning.cards import find_cards, parse_cards
+from htserve.planning.cards import parse_cards
+from htserve.planning.nvml import find_cards
 from htserve.planning.options import Options
 from htserve.planning.planner import make_plan
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from htserve.planning import figures
 from htserve.planning.options import MAX_RANKS
 from htserve.planning.plan import Card, Ratio
-from htserve.planning.pools import Fit, fit
+from htserve.planning.pools import Fit, fit, held_tokens
 from htserve.planning.problem import Problem
-from htserve.planning.speed import estimate, estimate_fitted, turn_seconds
+from htserve.planning.speed import turn_seconds
 from htserve.planning.splits import Split, apportion
 from htserve.specs.tensors import file_bytes
 
@@ -24,7 +24,10 @@ class Choice(NamedTuple):
 
 
 def choose(problem: Problem, cards: Cards, fixed: bool) -> Choice:
-    """The fastest split with room for a useful context. With `fixed`, `cards` are the ranks' own, in order."""
+    """The fastest split with room for a useful context, or one nearly as fast with much more.
+
+    With `fixed`, `cards` are the ranks' own, in order.
+    """
     splits = list(
         dict.fromkeys(split for chosen in _card_sets(cards, fixed) for split in _splits(problem, chosen, fixed))
     )
@@ -34,7 +37,7 @@ def choose(problem: Problem, cards: Cards, fixed: bool) -> Choice:
     if problem.spills != "nothing":
         return _choose_spilling(problem, splits)
 
-    seconds = {split: turn_seconds(estimate(problem, split)) for split in splits}
+    seconds = {split: turn_seconds(problem, split) for split in splits}
     splits.sort(key=lambda split: seconds[split] * figures.GAIN_PER_CARD ** len(split.cards))
     least_bytes = file_bytes(problem.groups) + problem.cache_bytes(problem.least_tokens, 1)
     hopeful = [split for split in splits if _free_bytes(split) > least_bytes] or [max(splits, key=_free_bytes)]
@@ -42,22 +45,29 @@ def choose(problem: Problem, cards: Cards, fixed: bool) -> Choice:
     tried = []
     for split in hopeful:
         tried.append(fit(problem, split))
-        if tried[-1].room_tokens >= useful:
+        if held_tokens(problem, tried[-1]) >= useful:
             break
-    best = max(tried, key=lambda candidate: (candidate.room_tokens, candidate.spare_bytes))
-    cramped = {split for split in splits if split not in hopeful} | {candidate.split for candidate in tried}
-    return Choice(best, list(_reasons(best.split, {split: seconds[split] for split in splits}, cramped, useful)))
+    best = max(tried, key=lambda candidate: (held_tokens(problem, candidate), candidate.spare_bytes))
+    cramped = dict.fromkeys({split for split in splits if split not in hopeful} | {it.split for it in tried}, useful)
+    most_seconds = figures.ROOMIER_SLOWDOWN * seconds[best.split]
+    for split in hopeful[len(tried) :]:
+        if seconds[split] <= most_seconds and figures.ROOMIER_GAIN * best.context <= problem.wanted_context:
+            tried.append(rival := fit(problem, split))
+            if rival.context >= figures.ROOMIER_GAIN * best.context and held_tokens(problem, rival) >= useful:
+                best = rival
+                cramped |= {it.split: best.context for it in tried if held_tokens(problem, it) >= useful}
+    return Choice(best, list(_reasons(best.split, {split: seconds[split] for split in splits}, cramped)))
 
 
 def _choose_spilling(problem: Problem, splits: list[Split]) -> Choice:
     """A split's speed now depends on how much it spills, so all are fitted before they are compared."""
     fits = {split: fit(problem, split) for split in splits}
-    seconds = {split: turn_seconds(estimate_fitted(problem, fits[split])) for split in splits}
+    seconds = {split: turn_seconds(problem, split, fits[split]) for split in splits}
     splits.sort(key=lambda split: seconds[split] * figures.GAIN_PER_CARD ** len(split.cards))
     goal = problem.spill_tokens
     best = max(splits, key=lambda split: (min(fits[split].room_tokens, goal), min(fits[split].spare_bytes, 0)))
-    cramped = {split for split in splits if fits[split].room_tokens < goal}
-    return Choice(fits[best], list(_reasons(best, {split: seconds[split] for split in splits}, cramped, goal)))
+    cramped = {split: goal for split in splits if fits[split].room_tokens < goal}
+    return Choice(fits[best], list(_reasons(best, {split: seconds[split] for split in splits}, cramped)))
 
 
 def _card_sets(cards: Cards, fixed: bool) -> Iterator[Cards]:
@@ -83,7 +93,8 @@ def _splits(problem: Problem, cards: Cards, fixed: bool) -> Iterator[Split]:
         yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, n_tokens))
         if not options.rank_vocab_ratio and len(cards) <= problem.target.n_layers:
             stages = cards if fixed else cards[::-1]  # the fastest card is last, where the head and the drafter run
-            yield Split(stages, _layer_ratio(problem, stages, n_tokens), pipeline_parallel=True)
+            for room in n_tokens, max(n_tokens, problem.wanted_context):
+                yield Split(stages, _layer_ratio(problem, stages, room), pipeline_parallel=True)
     if options.rank_kv_ratio or problem.asked_tokens:
         yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, 0), kv_ratio=options.rank_kv_ratio or "auto")
 
@@ -130,7 +141,7 @@ def _rooms(problem: Problem, cards: Cards) -> list[float]:
     """Each rank's bytes for weights and caches, roughly."""
     reserve_mib = problem.options.rank_auto_reserve_mib
     reserve = figures.CUDA_CONTEXT_BYTES + figures.NCCL_BYTES if reserve_mib is None else reserve_mib * figures.MIB
-    frees = [card.free_bytes / cards.count(card) for card in cards]
+    frees = [problem.usable_bytes(card) / cards.count(card) for card in cards]
     return [max(free - reserve - figures.SHARE_OVERHEAD_BYTES, free / 10, 1) for free in frees]
 
 
@@ -138,8 +149,11 @@ def _free_bytes(split: Split) -> int:
     return sum(card.free_bytes for card in set(split.cards) if card)
 
 
-def _reasons(chosen: Split, ranked: dict[Split, float], cramped: set[Split], useful: int) -> Iterator[str]:
-    """The choice, then the best-ranked split of each other kind, and one over the most cards. `ranked` has seconds."""
+def _reasons(chosen: Split, ranked: dict[Split, float], cramped: dict[Split, int]) -> Iterator[str]:
+    """The choice, then the best-ranked split of each other kind, and one over the most cards.
+
+    `ranked` has their seconds, and `cramped` the tokens that they lack room for.
+    """
     how = (
         "filling the fastest card first"
         if chosen.pipeline_parallel
@@ -153,7 +167,7 @@ def _reasons(chosen: Split, ranked: dict[Split, float], cramped: set[Split], use
             continue
         slower = seconds / ranked[chosen] - 1
         if rival in cramped:
-            yield f"Not {_name(rival)}: no room for {useful:,} tokens of context."
+            yield f"Not {_name(rival)}: no room for {cramped[rival]:,} tokens of context."
         elif slower > 0:
             yield f"Not {_name(rival)}: an estimated {slower:.0%} more time for a turn."
         else:

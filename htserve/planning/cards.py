@@ -1,19 +1,30 @@
-"""The cards in this machine, as NVML reports them, and cards named by hand for a plan without them."""
+"""Cards by name: the known ones, for a plan without them, and those that a flag picks."""
 
-import os
 import re
 from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 from htserve.errors import UserError
 from htserve.planning.figures import MIB
 from htserve.planning.plan import Card
 
 MIN_CAPABILITY = (8, 0)
+OLDEST_CARDS = {(7, 5): "sm_75 or newer (RTX 20 series and up)", (8, 0): "sm_80 or newer (RTX 30 series and up)"}[
+    MIN_CAPABILITY
+]
+BEFORE_TURING = re.compile(r"(gtx)?([79]\d0|10\d0)(ti)?|(quadro)?[kmpv]\d+|(gtx)?titan(v|xp?)")  # as plain names
 DRIVER_SHARE = 0.02  # of a card's memory, which is never free
 USUAL_LINK = 12e9  # what sixteen lanes of PCIe 3 or eight of PCIe 4 carry
 
 # The usual MiB, and GB/s, by the maker's figures.
 KNOWN_CARDS = {
+    "RTX 2060": (6144, 336),
+    "RTX 2060 Super": (8192, 448),
+    "RTX 2070": (8192, 448),
+    "RTX 2070 Super": (8192, 448),
+    "RTX 2080": (8192, 448),
+    "RTX 2080 Super": (8192, 496),
+    "RTX 2080 Ti": (11264, 616),
     "RTX 3060": (12288, 360),
     "RTX 3060 Ti": (8192, 448),
     "RTX 3070": (8192, 448),
@@ -37,42 +48,39 @@ KNOWN_CARDS = {
     "RTX 5070 Ti": (16303, 896),
     "RTX 5080": (16303, 960),
     "RTX 5090": (32607, 1792),
+    "RTX 3060 Laptop": (6144, 336),
+    "RTX 3070 Laptop": (8192, 448),
+    "RTX 3080 Laptop": (8192, 448),
+    "RTX 4050 Laptop": (6141, 192),
+    "RTX 4060 Laptop": (8188, 256),
+    "RTX 4070 Laptop": (8188, 256),
+    "RTX 4080 Laptop": (12282, 432),
+    "RTX 4090 Laptop": (16376, 576),
+    "RTX 5060 Laptop": (8151, 384),
+    "RTX 5070 Laptop": (8151, 384),
+    "RTX 5070 Ti Laptop": (12227, 672),
+    "RTX 5080 Laptop": (16303, 896),
+    "RTX 5090 Laptop": (24463, 896),
+    "Titan RTX": (24576, 672),
     "RTX A4000": (16376, 448),
     "RTX A5000": (24564, 768),
     "RTX A6000": (49140, 768),
     "RTX PRO 6000": (97887, 1792),
+    "T4": (15360, 320),
     "A100": (81920, 2039),
     "H100": (81559, 3352),
     "H200": (143771, 4800),
 }
 
 
-def find_cards() -> list[Card]:
-    """The cards that htserve can use, in the order of CUDA_VISIBLE_DEVICES if it is set. None without a driver."""
-    import pynvml
+class Numbered(Protocol):
+    @property
+    def index(self) -> int: ...
+    @property
+    def uuid(self) -> str: ...
 
-    try:
-        pynvml.nvmlInit()
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return []
-    except pynvml.NVMLError as error:
-        raise _driver_fault(error) from error
-    try:
-        capabilities = dict(map(_read_card, range(pynvml.nvmlDeviceGetCount())))
-    except pynvml.NVMLError as error:
-        raise _driver_fault(error) from error
-    finally:
-        pynvml.nvmlShutdown()
 
-    visible = _visible(list(capabilities), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    usable = [card for card in visible if capabilities[card] >= MIN_CAPABILITY]
-    if visible and not usable:  # beside a newer card, an old one is there for the display
-        major, minor = capabilities[visible[0]]
-        raise UserError(
-            f"The {visible[0].name} is sm_{major}{minor}, and htserve needs sm_80 or newer (RTX 30 series and up). "
-            "Pass --device cpu to run without it."
-        )
-    return usable
+Picked = TypeVar("Picked", bound=Numbered)
 
 
 def parse_cards(text: str) -> list[Card]:
@@ -80,12 +88,13 @@ def parse_cards(text: str) -> list[Card]:
 
     "RTX 3060@25" gives a card's link in GB/s.
     """
-    names = {_plain(name): name for name in KNOWN_CARDS}
     cards = []
     for index, entry in enumerate(text.split(",")):
         card, at, link = (word.strip() for word in entry.partition("@"))
         given, colon, size = (word.strip() for word in card.partition(":"))
-        name = names.get(_plain(given))
+        name = known_name(given)
+        if name is None and BEFORE_TURING.fullmatch(_plain(given)):
+            raise UserError(f"--cards names the {given}, which is too old: htserve needs {OLDEST_CARDS}.")
         if name is None:
             raise UserError(f"--cards names the unknown card {given!r}. Choose from {', '.join(KNOWN_CARDS)}.")
         if colon and not (size.isdecimal() and len(size) < 8 and int(size)):
@@ -100,60 +109,15 @@ def parse_cards(text: str) -> list[Card]:
     return cards
 
 
-def pick_card(cards: Sequence[Card], name: str) -> Card | None:
+def pick_card(cards: Sequence[Picked], name: str) -> Picked | None:
     """The one card with this nvidia-smi index, or whose UUID starts so."""
     matches = [card for card in cards if name == str(card.index) or (name[:4] == "GPU-" and card.uuid.startswith(name))]
     return matches[0] if len(matches) == 1 else None
 
 
-def _read_card(index: int) -> tuple[Card, tuple[int, int]]:
-    import pynvml
-
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    bus_bytes = pynvml.nvmlDeviceGetMemoryBusWidth(handle) / 8
-    transfers = 2e6 * pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)  # two for each cycle of its MHz
-    name = pynvml.nvmlDeviceGetName(handle).removeprefix("NVIDIA ").removeprefix("GeForce ")
-    card = Card(
-        index,
-        pynvml.nvmlDeviceGetUUID(handle),
-        name,
-        memory.total,
-        memory.free,
-        bus_bytes * transfers,
-        _nominal_link(handle),
-    )
-    return card, tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
-
-
-def _nominal_link(handle: object) -> float:
-    """From the slot's generation and width. An idle card lowers its current generation, so this takes the highest."""
-    import pynvml
-
-    try:
-        generation = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
-        n_lanes = pynvml.nvmlDeviceGetCurrPcieLinkWidth(handle)
-    except pynvml.NVMLError_NotSupported:
-        return USUAL_LINK
-    return float(USUAL_LINK * 2 ** (generation - 3) * n_lanes / 16) or USUAL_LINK
-
-
-def _visible(cards: list[Card], setting: str | None) -> list[Card]:
-    """As in CUDA, the list ends at the first entry that names no card."""
-    if setting is None:
-        return cards
-    visible = []
-    for name in setting.split(","):
-        card = pick_card(cards, name.strip())
-        if card is None or card in visible:
-            break
-        visible.append(card)
-    return visible
+def known_name(name: str) -> str | None:
+    return next((known for known in KNOWN_CARDS if _plain(known) == _plain(name)), None)
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"nvidia|geforce|rtx|[\s_-]", "", name.lower())
-
-
-def _driver_fault(error: Exception) -> UserError:
-    return UserError(f"The NVIDIA driver cannot be queried: {error}. Check nvidia-smi, or pass --device cpu.")
+    return re.sub(r"nvidia|geforce|tesla|rtx|gpu|[\s_-]", "", name.lower())

@@ -12,6 +12,8 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CUDA_CONTEXT_BYTES = 896 * MIB  # with cuBLAS, the kernels and torch's small blocks
 NCCL_BYTES, NCCL_SENDING_BYTES = 208 * MIB, 272 * MIB  # only stages send from one rank to another
 CPU_PROCESS_BYTES = 384 * MIB
+DESKTOP_HEADROOM_BYTES = GIB  # Wayland's programs, and sometimes its compositor, crash on a full card
+WSL_HEADROOM_BYTES = 2 * GIB  # there, allocations are reported to fail or to spill with about this much shown free
 ALLOCATOR_SLACK = 0.1  # of the activations and graphs
 MAX_WORKSPACE_BYTES = 192 * MIB
 GRAPH_BYTES_PER_LAYER = 96 * KIB  # for each bucket and draft depth
@@ -29,6 +31,7 @@ PAGE_TOKENS = 64
 CONTEXT_PARALLEL_PAGE_TOKENS = 256
 STAGE_CHUNK_TOKENS = 1024  # stages overlap sooner, and a chunk crosses several slow cards well within the deadlines
 MIN_CONTEXT = 1024  # a plan with room for less is refused, unless the user asked for so little
+FIRST_CONTEXT = 12_288  # up to here, context comes before any comfort and before the MTP layer
 CPU_CONTEXT = 8192
 MAX_CONTEXTS: dict[Device, int] = {"cuda": 8, "cpu": 2}  # the KV pool stops growing at this many whole contexts
 
@@ -40,8 +43,10 @@ class PoolPreset(NamedTuple):
     enough_tokens: int
 
 
-# A plan takes the first preset that leaves room for its `enough_tokens`, or for this share of what the last would.
+# A plan takes the first preset that leaves room for the context, and for its `enough_tokens` or this share of what the
+# last would.
 TOLERATED_ROOM = 0.8
+CEILING = 1.25  # of a preset's `enough_tokens`: where the context stops under the presets after it
 POOL_PRESETS: dict[Device, tuple[PoolPreset, ...]] = {
     "cuda": (
         PoolPreset(4096, 8, 24, 262_144),
@@ -76,14 +81,17 @@ SHARE_STATES = 16  # and of this many recurrent states
 SHARE_OVERHEAD_BYTES = 1408 * MIB  # beside the reserve, the workspace and passes, which do not follow the share
 TURN_PROMPT_TOKENS, TURN_REPLY_TOKENS = 2000, 500  # splits are compared by the time of such a turn
 GAIN_PER_CARD = 1.05  # what one more card must bring
+ROOMIER_SLOWDOWN, ROOMIER_GAIN = 1.15, 1.5  # a split may take this much longer if it has this much more context
 
 # The cost model
 
 BANDWIDTH_REACHED = 0.8
 FLOPS_PER_BYTE = 70  # prefill's fp16 rate over a card's bandwidth: NVML reports only the second
 SUBLAYER_SECONDS = 12e-6  # its launches and small kernels
-EXCHANGE_SECONDS = 12e-6  # a decode step's sum, for each rank after the first
-LINK_BYTES_PER_SECOND = 6e9  # four lanes of PCIe 4, without peer-to-peer
+EXCHANGE_SECONDS = 6e-6  # the latency of a decode step's sum, for each rank after the first
+DRAFT_ACCEPTANCE = {"mtp": 0.75, "ngram": 0.0, "none": 0.0}  # n-grams pay only where the text repeats itself
+DRAFT_SHARE = 0.04  # of a plain step, for each token that the MTP layer drafts
+DRAFT_EXCHANGES = 4  # in a tensor split: its embedding, its two sublayers and its choice
 EXPERT_IMBALANCE = 1.3  # a token's experts fall unevenly on the ranks
 ESTIMATED_PROMPT_TOKENS = 4096  # over which an offloaded model's prefill spreads its copies
 STAGE_IDLE = 0.2  # of a prefill, for each stage after the first

@@ -1,5 +1,6 @@
 """How much RAM this process can have. Inside a container, the system's own figure is too large."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +16,16 @@ CONTROLLERS = {
 def available_host_bytes() -> int:
     """What can be taken without swapping or meeting a limit. The page cache counts as free."""
     (kib,) = re.findall(r"MemAvailable: *(\d+) kB", (PROC / "meminfo").read_text())
-    return max(0, min([int(kib) << 10, *_cgroup_rooms()]))
+    return max(0, min([int(kib) << 10, *(limit - used for limit, used in _cgroups())]))
 
 
-def _cgroup_rooms() -> Iterator[int]:
-    """Of this process's group, and of each one above it."""
+def total_host_bytes() -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for limit, _ in _cgroups())])
+
+
+def _cgroups() -> Iterator[tuple[int, int]]:
+    """The limit and the use of this process's group, and of each one above it."""
     for _, controller, path in (line.split(":", 2) for line in (PROC / "self/cgroup").read_text().splitlines()):
         if controller not in CONTROLLERS:
             continue
@@ -28,4 +34,4 @@ def _cgroup_rooms() -> Iterator[int]:
         for group in (CGROUPS / mount / folder for folder in (own, *own.parents)):
             if (group / limit).exists() and (most := (group / limit).read_text().strip()) != "max":
                 cached = re.findall(rf"{page_cache} (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)
-                yield int(most) - int((group / used).read_text()) + sum(map(int, cached))
+                yield int(most), int((group / used).read_text()) - sum(map(int, cached))

@@ -1,4 +1,8 @@
-"""Keeps a snapshot's split, since shares that follow the cards' free memory would never quite match it again."""
+"""Keeps a snapshot's split, since shares that follow the cards' free memory would never quite match it again.
+
+Nor may an upgrade cost conversations. A snapshot says which revision of the planner's rules it was planned by, and one
+of the first revision keeps its split and those rules: no headroom, and pools that may come before context.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -6,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from htserve.planning.options import Options
-from htserve.planning.plan import Card, Sharing
+from htserve.planning.plan import FIRST_REVISION, Card, Sharing
 from htserve.planning.pools import Fit, fit, most_room
 from htserve.planning.problem import Problem
-from htserve.planning.speed import estimate_fitted, turn_seconds
+from htserve.planning.speed import turn_seconds
 from htserve.planning.splits import Split
 
 MAX_SLOWDOWN = 1.05
@@ -25,7 +29,7 @@ def keep_parked(problem: Problem, fresh: Fit, parked: Iterable[Sharing]) -> Fit 
         kept = fit(problem, split)
         if kept.ranks == fresh.ranks:
             return None
-        seconds, fresh_seconds = (turn_seconds(estimate_fitted(problem, each)) for each in (kept, fresh))
+        seconds, fresh_seconds = (turn_seconds(problem, each.split, each) for each in (kept, fresh))
         least_room = max(problem.least_tokens, LEAST_ROOM * most_room(problem, fresh.split))
         if seconds <= MAX_SLOWDOWN * fresh_seconds and most_room(problem, split) >= least_room:
             return kept
@@ -34,9 +38,27 @@ def keep_parked(problem: Problem, fresh: Fit, parked: Iterable[Sharing]) -> Fit 
 
 def parked_without_offload(cards: Sequence[Card], parked: Sequence[Sharing]) -> bool:
     """Whether the newest snapshot on these cards has all its weights on them, and so other pools and maybe drafts."""
-    uuids = {card.uuid for card in cards}
-    newest = next((sharing for sharing in parked if sharing.uuids and uuids.issuperset(sharing.uuids)), None)
+    newest = _newest(cards, parked)
     return newest is not None and not newest.offloads
+
+
+def earlier_split(fresh: Split, cards: Sequence[Card], parked: Sequence[Sharing], options: Options) -> Split | None:
+    """That of the newest snapshot on these cards, if it is of the first revision and no flag asks for another."""
+    sharing = _newest(cards, parked)
+    if not sharing or sharing.revision != FIRST_REVISION or sharing.offloads or options.cpu_offload_gb == "auto":
+        return None
+    by_uuid = {card.uuid: card for card in cards}
+    own = tuple(by_uuid[uuid] for uuid in sharing.uuids)
+    if options.n_ranks or options.rank_kv_ratio:
+        if not options.ratios and not options.rank_kv_ratio:  # only the cards are named, so any kind of split will do
+            fresh = replace(fresh, pipeline_parallel=sharing.pipeline_parallel, kv_ratio=sharing.kv_ratio)
+        return _in_place_of(fresh if options.n_ranks else replace(fresh, cards=own), sharing, options)
+    return Split(own, sharing.ratio, sharing.pipeline_parallel, kv_ratio=sharing.kv_ratio)
+
+
+def _newest(cards: Sequence[Card], parked: Sequence[Sharing]) -> Sharing | None:
+    uuids = {card.uuid for card in cards}
+    return next((sharing for sharing in parked if sharing.uuids and uuids.issuperset(sharing.uuids)), None)
 
 
 def _in_place_of(fresh: Split, sharing: Sharing, options: Options) -> Split | None:

@@ -16,7 +16,7 @@ DEADLINE_SECONDS = 60
 
 def with_measured_link(card: Card) -> Card:
     """Measures once for a card and the slot that it is in. If that fails, the link stays an assumption."""
-    path = user_cache_path("htserve") / f"link-{card.uuid}-{card.link:.0f}"
+    path = user_cache_path("htserve") / f"link-{card.uuid}-{card.nominal_link:.0f}"
     try:
         if not path.exists():
             environment = os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid}
@@ -26,7 +26,7 @@ def with_measured_link(card: Card) -> Card:
             )
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(rate)
-        return replace(card, link=float(path.read_bytes()), link_measured=True)
+        return replace(card, link=float(path.read_bytes()), slot_link=card.nominal_link)
     except (OSError, ValueError, subprocess.SubprocessError):
         return card
 

@@ -1,5 +1,6 @@
 """The frozen result of planning: every slice, offset and byte budget. Ranks load it and decide nothing."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -16,6 +17,8 @@ DrafterKind = Literal["none", "mtp", "ngram"]
 Ratio = tuple[Annotated[float, Meta(gt=0)], ...]
 
 SHORTLIST_TILES = 4096  # rows of tiles, of 16 tokens each
+SOCKET_LINK = 1e9  # bytes a second that NCCL is taken to move over loopback
+FIRST_REVISION, REVISION = 1, 2  # of the planner's rules; keeping.py says what they are for
 
 
 class Part(Struct, frozen=True):
@@ -143,7 +146,16 @@ class Card(Struct, frozen=True):
     free_bytes: int
     bandwidth: float  # of its memory, in bytes a second
     link: float  # from pinned host memory, in bytes a second
-    link_measured: bool = False
+    slot_link: float | None = None  # what its slot should carry, once `link` is a measurement
+    headroom_bytes: int = 0  # of the free ones, which a plan leaves to a desktop or to Windows
+
+    @property
+    def link_measured(self) -> bool:
+        return self.slot_link is not None
+
+    @property
+    def nominal_link(self) -> float:
+        return self.slot_link or self.link
 
 
 class Budget(Struct, frozen=True):
@@ -177,10 +189,11 @@ class Speed(Struct, frozen=True):
 
 
 class PrefillCost(Struct, frozen=True):
-    """The arithmetic of a prompt by the planner's cost model, which sizes its chunks so that no step takes long."""
+    """What a prompt takes by the planner's cost model, which sizes its chunks so that no step takes long."""
 
     token_seconds: float = 0.0
     pair_seconds: float = 0.0  # for a query and a key that it attends to
+    token_bytes: float = 0.0  # that a rank sends to the others; `token_seconds` has them at the nominal link
 
     def seconds(self, start: int, stop: int) -> float:
         return (stop - start) * (self.token_seconds + self.pair_seconds * (start + stop) / 2)
@@ -194,6 +207,7 @@ class Sharing(Struct, frozen=True, omit_defaults=True):
     pipeline_parallel: bool = field(name="staged")
     kv_ratio: Ratio | None  # the tokens of a page that each rank caches, under context parallelism
     offloads: bool = False
+    revision: int = FIRST_REVISION
 
     def __post_init__(self) -> None:
         if len({len(entries) for entries in (self.uuids, self.kv_ratio) if entries} | {len(self.ratio)}) > 1:
@@ -242,6 +256,8 @@ class Plan(Struct, frozen=True):
     drafter: DrafterKind
     draft_depths: tuple[int, ...]  # what a step may draft, ascending; a single one when the user fixed it
     kernels: Literal["htserve", "sgl"] = "htserve"
+    revision: int = REVISION
+    sockets: bool = False  # NCCL keeps to loopback, since its faster transports have failed here
     reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
     estimate: Speed | None = None  # None on the CPU
     prefill_cost: PrefillCost = PrefillCost()
@@ -281,9 +297,23 @@ class Plan(Struct, frozen=True):
         return sum(rank.offload.host_bytes if rank.card else rank.budget.total for rank in self.ranks)
 
     @property
+    def leans_on_links(self) -> bool:
+        """Only then is a link worth measuring."""
+        return self.offloads or len(set(self.sharing.uuids)) > 1
+
+    @property
     def link_allowance(self) -> float:
-        """The seconds that deadlines add for offloaded weights, whose copy no smaller chunk would shorten."""
-        return 3 * sum(rank.offload.pass_bytes / rank.card.link for rank in self.ranks if rank.card)
+        """The seconds that deadlines add for what chunks are not sized by.
+
+        That is the copy of offloaded weights, which no smaller chunk would shorten, and a link slower than its slot.
+        """
+        cards = [rank.card for rank in self.ranks if rank.card]
+        if not cards:
+            return 0.0
+        copying = sum(rank.offload.pass_bytes / card.link for rank, card in zip(self.ranks, cards, strict=True))
+        link = min(*(card.link for card in cards), SOCKET_LINK if self.sockets else math.inf)
+        lag = max(0.0, 1 / link - 1 / min(card.nominal_link for card in cards))
+        return 3 * (copying + lag * self.prefill_cost.token_bytes * self.chunk_tokens * self.pass_chunks)
 
     @property
     def max_window(self) -> int:
@@ -293,4 +323,5 @@ class Plan(Struct, frozen=True):
     def sharing(self) -> Sharing:
         kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.context_parallel else None
         uuids = tuple(rank.card.uuid for rank in self.ranks if rank.card)
-        return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, self.offloads)
+        revision = self.revision if uuids else FIRST_REVISION  # no rule moves a split on the CPU
+        return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, self.offloads, revision)

@@ -1,7 +1,6 @@
 """`make_plan`: from a header, the cards and the options to a plan, or to a refusal that says what would fit."""
 
 import math
-import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -13,18 +12,18 @@ from htserve.planning.automatic import Choice, choose
 from htserve.planning.budget import buckets, page_tokens
 from htserve.planning.cards import pick_card
 from htserve.planning.drafting import AUTOMATIC, choose_drafting
-from htserve.planning.keeping import keep_parked, parked_without_offload
+from htserve.planning.figures import GIB
+from htserve.planning.host import total_host_bytes
+from htserve.planning.keeping import earlier_split, keep_parked, parked_without_offload
 from htserve.planning.options import MAX_RANKS, Options
-from htserve.planning.plan import Card, Device, Plan, PrefillCost, Sharing
-from htserve.planning.pools import Fit, fit
+from htserve.planning.plan import FIRST_REVISION, Card, Device, Plan, PrefillCost, Sharing
+from htserve.planning.pools import Fit, fit, held_tokens
 from htserve.planning.problem import Problem
 from htserve.planning.refusals import forbidden_offload, ram_advice, ram_shortage, remedy, shortage
 from htserve.planning.sgl import for_sgl
-from htserve.planning.speed import estimate_fitted, prefill_cost
+from htserve.planning.speed import estimate, prefill_cost
 from htserve.planning.splits import Split
 from htserve.specs import Header, ModelSpec
-
-HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class _Unplaceable(Exception):
@@ -36,12 +35,13 @@ def make_plan(
     cards: Sequence[Card],
     options: Options,
     parked: Sequence[Sharing] = (),
-    host_bytes: int = HOST_BYTES,
+    host_bytes: int | None = None,
     ram_bytes: float = math.inf,
 ) -> Plan:
     """Touches no device. `parked` are this model's snapshots, newest first.
 
-    CPU ranks share `host_bytes`. A plan that offloads weights keeps within `ram_bytes`, its processes included.
+    CPU ranks share `host_bytes`, which is all that the machine or container has unless given. A plan that offloads
+    weights keeps within `ram_bytes`, its processes included.
     """
     options.check()
     gguf = Header(checkpoint)
@@ -50,17 +50,27 @@ def make_plan(
     device = _device(cards, options)
     drafting = choose_drafting(target, options, device)
     fallbacks = [AUTOMATIC[device, False]] if drafting == AUTOMATIC[device, True] else []
+    host_bytes = host_bytes or total_host_bytes()
     problems = [
         Problem(each.models(target), each.models(target).groups(gguf), options, device, each, host_bytes, ram_bytes)
         for each in (drafting, *fallbacks)
     ]
     problem, (chosen, reasons) = _decide(problems, cards, parked)
-    if kept := keep_parked(problem, chosen, parked):
+    if earlier := _as_parked(problems, chosen, cards, parked):
+        problem, (chosen, reasons) = earlier
+    elif kept := keep_parked(problem, chosen, parked):
         chosen, reasons = kept, [f"Kept the snapshot's split, which is nearly the best: {kept.split.flags()}"]
     if problem.drafting != drafting:
         reasons.append("The MTP layer does not fit, and is left out.")
 
-    context_length = min(problem.wanted_context, chosen.room_tokens)
+    for card in dict.fromkeys(chosen.split.cards):
+        if card and (headroom := problem.headroom_bytes(card)):
+            reasons.append(
+                f"{headroom / GIB:g} GiB of card {card.index} stay free for the desktop. "
+                "--rank-auto-reserve-mib replaces both that and the reserve."
+            )
+
+    context_length = chosen.context
     if context_length < problem.wanted_context:
         reasons.append(f"Memory limits the context to {context_length:,} of {problem.wanted_context:,} tokens.")
         if problem.spills != "nothing" and context_length >= problem.spill_tokens:
@@ -87,8 +97,9 @@ def make_plan(
         drafter=problem.drafting.drafter,
         draft_depths=problem.drafting.depths,
         kernels=options.gguf_kernels,
+        revision=problem.revision,
         reasons=(*checkpoint.notes, *reasons),
-        estimate=estimate_fitted(problem, chosen) if device == "cuda" else None,
+        estimate=estimate(problem, chosen) if device == "cuda" else None,
         prefill_cost=prefill_cost(problem, chosen.split) if device == "cuda" else PrefillCost(),
         pass_chunks=problem.pass_chunks,
         ratio=chosen.split.ratio,
@@ -113,12 +124,12 @@ def _device(cards: Sequence[Card], options: Options) -> Device:
 
 def _decide(problems: Sequence[Problem], cards: Sequence[Card], parked: Sequence[Sharing]) -> tuple[Problem, Choice]:
     """All weights on the cards, if that leaves enough context. Otherwise as little as possible is spilled."""
-    problem, choice = resident = _first_that_fits(problems, cards)
+    problem, choice = resident = _first_with_room(problems, cards)
     options = problem.options
     may_spill = problem.device == "cuda" and options.cpu_offload_gb != 0 and options.gguf_kernels != "sgl"
-    if may_spill and choice.fit.room_tokens < problem.spill_tokens:
+    if may_spill and held_tokens(problem, choice.fit) < problem.spill_tokens:
         spilled = _spilling(problems, cards)
-        if spilled[1].fit.room_tokens <= choice.fit.room_tokens and _fits(problem, choice.fit):
+        if held_tokens(problem, spilled[1].fit) <= held_tokens(problem, choice.fit) and _fits(problem, choice.fit):
             return resident
         if _fits(problem, choice.fit) and options.cpu_offload_gb is None and parked_without_offload(cards, parked):
             choice.reasons.append(
@@ -137,16 +148,35 @@ def _decide(problems: Sequence[Problem], cards: Sequence[Card], parked: Sequence
     raise UserError(" ".join([*causes, _other_split(problems, cards) or remedy(problem, choice.fit)]))
 
 
-def _first_that_fits(problems: Sequence[Problem], cards: Sequence[Card]) -> tuple[Problem, Choice]:
-    """Or else the last, which needs the least."""
+def _as_parked(
+    problems: Sequence[Problem], fresh: Fit, cards: Sequence[Card], parked: Sequence[Sharing]
+) -> tuple[Problem, Choice] | None:
+    """The plan that an earlier release parked, unless it no longer fits or the fresh one is the same."""
+    if problems[0].device == "cpu" or not (split := earlier_split(fresh.split, cards, parked, problems[0].options)):
+        return None
+    for problem in (replace(problem, revision=FIRST_REVISION) for problem in problems):
+        if _fits(problem, kept := fit(problem, split)):
+            reason = (
+                f"Kept the plan of a snapshot from an earlier release: {split.flags()}. Deleting the snapshot, or "
+                f"--cpu-offload-gb auto, leaves it for {fresh.split.flags()} with {fresh.context:,} tokens of context."
+            )
+            is_same = (kept.ranks, kept.context) == (fresh.ranks, fresh.context)
+            return None if is_same else (problem, Choice(kept, [reason]))
+    return None
+
+
+def _first_with_room(problems: Sequence[Problem], cards: Sequence[Card]) -> tuple[Problem, Choice]:
+    """The first that reaches its goal, or else the last, which needs the least."""
     for problem in problems:
         try:
             choice = _place(problem, cards)
         except _Unplaceable as fault:
             advice = _other_split(problems, cards) or "Change the ratios, or leave them out."
             raise UserError(f"{fault} {advice}") from None
-        if _fits(problem, choice.fit):
+        if choice.fit.room_tokens >= problem.goal_tokens:
             break
+    if problem is not problems[0]:  # a little more memory would bring the MTP layer back, with only the goal
+        choice = choice._replace(fit=replace(choice.fit, context=min(choice.fit.context, problem.goal_tokens)))
     return problem, choice
 
 
@@ -156,7 +186,7 @@ def _spilling(problems: Sequence[Problem], cards: Sequence[Card]) -> tuple[Probl
         problem = replace(problems[0], spills="embedding")
         if (choice := _place(problem, cards)).fit.room_tokens >= problem.spill_tokens:
             return problem, choice
-    return _first_that_fits([replace(problem, spills="layers") for problem in problems], cards)
+    return _first_with_room([replace(problem, spills="layers") for problem in problems], cards)
 
 
 def _place(problem: Problem, cards: Sequence[Card]) -> Choice:

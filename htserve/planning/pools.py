@@ -1,8 +1,9 @@
 """Fits the state and KV pools into the memory that a split leaves."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from htserve.planning import figures
 from htserve.planning.budget import RankNeeds, page_tokens
 from htserve.planning.figures import PoolPreset
 from htserve.planning.layout import CacheShape, lay_out_caches
-from htserve.planning.plan import Card, Offload, RankPlan
+from htserve.planning.plan import FIRST_REVISION, Card, Offload, RankPlan
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, apportion, consecutive, partition
 from htserve.specs.span import Span
@@ -25,6 +26,7 @@ class Fit(Struct, frozen=True):
     n_slots: int
     n_pages: int
     room_tokens: int  # the largest KV pool, up to what is of use, that would fit
+    context: int  # the longest request
     tightest: Card | None  # the card that limits it
     spare_bytes: int  # on that card, before the KV pool; negative when even the rest does not fit
 
@@ -36,13 +38,38 @@ def fit(problem: Problem, split: Split) -> Fit:
     if problem.spills == "layers":
         roomier = [figures.SPARSE_PRESET if problem.is_sparse else figures.DENSE_PRESET]
     leanest = _fit_preset(problem, split, needs, last)
-    if leanest.room_tokens >= problem.goal_tokens:
-        for preset in roomier:
-            enough = min(preset.enough_tokens, figures.TOLERATED_ROOM * leanest.room_tokens)
-            candidate = _fit_preset(problem, split, needs, preset)
-            if candidate.room_tokens >= max(enough, problem.goal_tokens):
-                return candidate
-    return leanest
+    if leanest.room_tokens < problem.goal_tokens:
+        return leanest
+    fit_preset = functools.cache(functools.partial(_fit_preset, problem, split, needs))
+    is_steady = problem.spills != "layers" and problem.revision != FIRST_REVISION and not problem.asked_tokens
+    least = _steady_context(problem, fit_preset) if is_steady else problem.goal_tokens
+    for preset in roomier:
+        enough = min(preset.enough_tokens, figures.TOLERATED_ROOM * leanest.room_tokens)
+        if fit_preset(preset).room_tokens >= max(enough, least):
+            chosen = fit_preset(preset)
+            break
+    else:
+        chosen = leanest
+    return replace(chosen, context=least) if is_steady else chosen
+
+
+def _steady_context(problem: Problem, fit_preset: Callable[[PoolPreset], Fit]) -> int:
+    """A context that never shrinks as memory grows.
+
+    Under each preset it stops at a ceiling, and waits there until memory pays for the next preset with as much.
+    """
+    context, ceiling = 0, problem.wanted_context
+    for preset in figures.POOL_PRESETS[problem.device]:
+        if context >= ceiling:
+            break
+        context = max(context, min(fit_preset(preset).room_tokens, ceiling))
+        ceiling = min(ceiling, max(int(figures.CEILING * preset.enough_tokens), problem.goal_tokens))
+    return context
+
+
+def held_tokens(problem: Problem, fitted: Fit) -> int:
+    """What a fit is judged by: its context, or its pool if the user asked for a size."""
+    return fitted.room_tokens if problem.asked_tokens else fitted.context
 
 
 def most_room(problem: Problem, split: Split) -> int:
@@ -67,7 +94,7 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
     shape = CacheShape(problem.options.kv_cache_dtype, bool(split.kv_ratio), problem.max_window)
 
     # CPU ranks have None for a card, and share the host's memory as co-located ranks share a card's.
-    spare = {card: card.free_bytes if card else problem.host_bytes for card in split.cards}
+    spare = {card: problem.usable_bytes(card) for card in split.cards}
     budgets = []
     for card, rank in zip(split.cards, needs, strict=True):
         slot_bytes = lay_out_caches(models, rank.assignment, shape, n_tokens).slot_bytes
@@ -105,7 +132,9 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
         )
         for index, cache in enumerate(caches)
     )
-    return Fit(split, ranks, chunk_tokens, max_running, n_slots, n_pages, n_pages * n_tokens, tightest, spare[tightest])
+    room_tokens = n_pages * n_tokens
+    pools = chunk_tokens, max_running, n_slots, n_pages, room_tokens, min(room_tokens, problem.wanted_context)
+    return Fit(split, ranks, *pools, tightest, spare[tightest])
 
 
 def _offloads(

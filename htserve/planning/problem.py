@@ -8,7 +8,7 @@ from msgspec import Struct
 from htserve.planning import figures
 from htserve.planning.drafting import Drafting
 from htserve.planning.options import Options
-from htserve.planning.plan import Device
+from htserve.planning.plan import FIRST_REVISION, REVISION, Card, Device
 from htserve.specs import Models, ModelSpec
 from htserve.specs.caches import CacheShare
 from htserve.specs.tensors import TensorGroup
@@ -23,6 +23,7 @@ class Problem(Struct, frozen=True):
     host_bytes: int  # that CPU ranks share
     ram_bytes: float = math.inf  # that is free for the processes and the weights that they offload
     spills: Literal["nothing", "embedding", "layers"] = "nothing"
+    revision: int = REVISION
 
     @property
     def target(self) -> ModelSpec:
@@ -62,7 +63,19 @@ class Problem(Struct, frozen=True):
     @property
     def goal_tokens(self) -> int:
         """A KV pool of fewer makes the planner look further."""
-        return self.least_tokens if self.spills == "nothing" else self.spill_tokens
+        if self.spills != "nothing":
+            return self.spill_tokens
+        if self.revision == FIRST_REVISION:
+            return self.least_tokens
+        return self.asked_tokens or min(self.wanted_context, figures.FIRST_CONTEXT)
+
+    def headroom_bytes(self, card: Card) -> int:
+        """A reserve that the user gives is all that is kept back."""
+        is_derived = self.options.rank_auto_reserve_mib is None and self.revision != FIRST_REVISION
+        return card.headroom_bytes if is_derived else 0
+
+    def usable_bytes(self, card: Card | None) -> int:
+        return card.free_bytes - self.headroom_bytes(card) if card else self.host_bytes
 
     def pinnable_bytes(self, n_ranks: int) -> float:
         allowed = self.options.cpu_offload_gb

@@ -18,10 +18,11 @@ def shortage(problem: Problem, failed: Fit) -> str:
     where = f"card {card.index} ({card.name})" if card else "the host"
     if failed.spare_bytes >= 0:
         return f"There is room for {failed.room_tokens:,} tokens of KV, not {problem.least_tokens:,}: {where} is full."
-    free = card.free_bytes if card else problem.host_bytes
+    free = problem.usable_bytes(card)
+    kept_back = " beside the desktop's share" if card and problem.headroom_bytes(card) else ""
     weights = sum(rank.budget.weights for rank in failed.ranks if rank.card == card)
     return (
-        f"The model does not fit: {where} has {free / GIB:.1f} GiB{' free' if card else ''}, and needs "
+        f"The model does not fit: {where} has {free / GIB:.1f} GiB{' free' if card else ''}{kept_back}, and needs "
         f"{(free - failed.spare_bytes) / GIB:.1f} GiB before any context, {weights / GIB:.1f} GiB of it for weights."
     )
 
@@ -35,6 +36,8 @@ def remedy(problem: Problem, failed: Fit) -> str:
         return f"Lower {flag}, or pass --kv-cache-dtype {smaller}." if smaller else f"Lower {flag}."
     if options.max_running_requests or options.rank_auto_reserve_mib:
         return "Lower --max-running-requests or --rank-auto-reserve-mib, or use a smaller model."
+    if failed.tightest and problem.headroom_bytes(failed.tightest):
+        return "Use a smaller quantization, or take the desktop's share with --rank-auto-reserve-mib 1000."
     if problem.device == "cpu":
         return "The CPU holds weights as fp32, whatever the file's type: use a smaller model, or a GPU."
     if problem.spills != "nothing":

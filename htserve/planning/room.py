@@ -39,13 +39,14 @@ class Room:
 
     @property
     def capacity(self) -> Bytes:
-        return {card.uuid: card.free_bytes for card in self.cards} | {RAM: self.ram_bytes - FRONT_RAM_BYTES}
+        cards = {card.uuid: card.free_bytes - card.headroom_bytes for card in self.cards}
+        return cards | {RAM: self.ram_bytes - FRONT_RAM_BYTES}
 
     def plan(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:
-        """For a model that has all of it. A link is measured only if weights would cross it."""
+        """For a model that has all of it. A link is measured only if weights or sums would cross it."""
         cards = () if options.device == "cpu" else self.cards
         plan = make_plan(checkpoint, cards, options, parked, ram_bytes=self.ram_bytes)
-        if plan.offloads:
+        if plan.leans_on_links:
             plan = make_plan(checkpoint, [*map(with_measured_link, cards)], options, parked, ram_bytes=self.ram_bytes)
         return plan
 

@@ -1,68 +1,44 @@
-"""The cost model: decoding reads the weights, prefill multiplies by them, and a tensor split waits for its sums."""
+"""The cost model: decoding reads the weights, prefill multiplies by them, and a split waits for its slowest link."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from htserve.planning import figures
-from htserve.planning.plan import Card, Offload, PrefillCost, Speed
+from htserve.planning.plan import Card, Offload, PrefillCost, RankPlan, Speed
 from htserve.planning.pools import Fit
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, partition
 from htserve.specs.tensors import file_bytes
 
 
-def estimate(problem: Problem, split: Split) -> Speed:
-    """With all weights on the cards."""
-    target, n_ranks = problem.target, len(split.cards)
-    # For each group: the seconds in which each card reads its part of one byte. Co-located ranks take turns.
-    paces: dict[int, dict[Card, float]] = defaultdict(lambda: defaultdict(float))
-    for card, assignment in zip(split.cards, partition(problem.groups, split, target.n_layers), strict=True):
-        assert card is not None
-        for group, units in assignment:
-            paces[id(group)][card] += len(units) / group.n_units / card.bandwidth
+class Arithmetic(NamedTuple):
+    """The seconds that the cards would take if their links cost nothing."""
 
-    decode = 0.0
-    stage_prefill: dict[Card, float] = defaultdict(float)
-    for group in problem.groups:
-        if group.kind == "embedding" or group.model != "target":
-            continue
-        card, pace = max(paces[id(group)].items(), key=lambda item: item[1])
-        pace *= group.active_share
-        uneven = group.active_share < 1 and n_ranks > 1 and not split.pipeline_parallel
-        decode += file_bytes([group]) * pace / figures.BANDWIDTH_REACHED * (figures.EXPERT_IMBALANCE if uneven else 1)
-        if group.operator:
-            n_weights = sum(math.prod(tensor.shape) for tensor in group.tensors.values())
-            stage_prefill[card] += 2 * n_weights * pace / figures.FLOPS_PER_BYTE
-            decode += figures.SUBLAYER_SECONDS
-
-    prefill = sum(stage_prefill.values())
-    if split.pipeline_parallel:
-        prefill = min(prefill, max(stage_prefill.values()) * (1 + figures.STAGE_IDLE * (n_ranks - 1)))
-        n_exchanges, wait = n_ranks, figures.EXCHANGE_SECONDS
-    else:
-        n_attention = sum(bool(cache.kv_heads) for cache in problem.caches) - bool(problem.models.draft)
-        n_exchanges = 2 * target.n_layers + (2 * n_attention if split.kv_ratio else 0)
-        wait = figures.EXCHANGE_SECONDS * (n_ranks - 1)
-    exchanged_bytes = 2 * target.n_embd * 2 * (n_ranks - 1) / n_ranks  # fp16, around a ring twice
-    decode += n_exchanges * wait
-    prefill += n_exchanges * exchanged_bytes / figures.LINK_BYTES_PER_SECOND
-    return Speed(decode=1 / decode, prefill=1 / prefill)
+    step: float
+    prefill_token: float
 
 
-def estimate_fitted(problem: Problem, fitted: Fit) -> Speed:
-    """With what it offloads. A step waits for the experts that it misses, and every other copy hides the arithmetic."""
-    resident = estimate(problem, fitted.split)
-    over_ranks = sum if fitted.split.pipeline_parallel else max
+class Traffic(NamedTuple):
+    """What crosses each card's link in a pass. Every message is fp32 rows of the residual stream's width."""
 
-    def link_seconds(n_bytes: Callable[[Offload], float]) -> float:
-        return over_ranks([n_bytes(rank.offload) / rank.card.link for rank in fitted.ranks if rank.card])
+    latency: float  # of a decode step
+    decode_row_bytes: float
+    prefill_row_bytes: float
+    draft_share: float  # a draft's messages, over those of a plain step
 
-    decode = max(1 / resident.decode, link_seconds(lambda offload: offload.streaming.host_bytes))
-    decode += link_seconds(lambda offload: offload.expert_cache.token_bytes)
-    pass_tokens = min(fitted.chunk_tokens * problem.pass_chunks, figures.ESTIMATED_PROMPT_TOKENS)
-    prefill = max(1 / resident.prefill, link_seconds(lambda offload: offload.pass_bytes) / pass_tokens)
-    return Speed(decode=1 / decode, prefill=1 / prefill)
+
+def estimate(problem: Problem, fitted: Fit) -> Speed:
+    costs = _Costs(problem, fitted.split, fitted)
+    return Speed(decode=1 / costs.decode_token(depth=0), prefill=1 / costs.prefill_token())
+
+
+def turn_seconds(problem: Problem, split: Split, fitted: Fit | None = None) -> float:
+    """At the depth of drafts that pays best. Unless it is `fitted`, all weights are taken to be on the cards."""
+    costs = _Costs(problem, split, fitted)
+    decode = min(map(costs.decode_token, problem.drafting.depths))
+    return figures.TURN_PROMPT_TOKENS * costs.prefill_token() + figures.TURN_REPLY_TOKENS * decode
 
 
 def prefill_cost(problem: Problem, split: Split) -> PrefillCost:
@@ -73,8 +49,90 @@ def prefill_cost(problem: Problem, split: Split) -> PrefillCost:
         flops = sum(group.operator.pair_flops(units) for group, units in assignment if group.operator)
         pair_seconds[card] += flops / (card.bandwidth * figures.FLOPS_PER_BYTE)
     n_stages = len(split.cards) if split.pipeline_parallel else 1  # a chunk goes through all of them in turn
-    return PrefillCost(n_stages / estimate(problem, split).prefill, n_stages * max(pair_seconds.values()))
+    token_bytes = _traffic(problem, split).prefill_row_bytes
+    sending = token_bytes / _slowest_link(split, lambda card: card.nominal_link)
+    token_seconds = n_stages * (_arithmetic(problem, split).prefill_token + sending)
+    return PrefillCost(token_seconds, n_stages * max(pair_seconds.values()), token_bytes)
 
 
-def turn_seconds(speed: Speed) -> float:
-    return figures.TURN_PROMPT_TOKENS / speed.prefill + figures.TURN_REPLY_TOKENS / speed.decode
+class _Costs:
+    """Seconds for a token. A step waits for the experts that it misses, and any other copy hides the arithmetic."""
+
+    def __init__(self, problem: Problem, split: Split, fitted: Fit | None) -> None:
+        self._problem, self._split = problem, split
+        self._arithmetic, self._traffic = _arithmetic(problem, split), _traffic(problem, split)
+        self._link = _slowest_link(split, lambda card: card.link)
+        self._ranks: Sequence[RankPlan] = fitted.ranks if fitted else ()
+        self._pass_tokens = figures.ESTIMATED_PROMPT_TOKENS
+        if fitted:
+            self._pass_tokens = min(self._pass_tokens, fitted.chunk_tokens * problem.pass_chunks)
+
+    def decode_token(self, depth: int) -> float:
+        """Verifying drafts reads the weights no more often, but sends a row for each."""
+        drafter, traffic = self._problem.drafting.drafter, self._traffic
+        n_drafted = depth if drafter == "mtp" else 0
+        row_seconds = traffic.decode_row_bytes / self._link
+        step = self._arithmetic.step + traffic.latency + (depth + 1) * row_seconds
+        step = max(step, self._copying(lambda offload: offload.streaming.host_bytes))
+        step += n_drafted * figures.DRAFT_SHARE * self._arithmetic.step
+        step += n_drafted * traffic.draft_share * (traffic.latency + row_seconds)
+        step += (depth + 1) * self._copying(lambda offload: offload.expert_cache.token_bytes)
+        return step / sum(figures.DRAFT_ACCEPTANCE[drafter] ** position for position in range(depth + 1))
+
+    def prefill_token(self) -> float:
+        resident = self._arithmetic.prefill_token + self._traffic.prefill_row_bytes / self._link
+        return max(resident, self._copying(lambda offload: offload.pass_bytes) / self._pass_tokens)
+
+    def _copying(self, n_bytes: Callable[[Offload], float]) -> float:
+        seconds = [n_bytes(rank.offload) / rank.card.link for rank in self._ranks if rank.card]
+        return sum(seconds) if self._split.pipeline_parallel else max(seconds, default=0.0)
+
+
+def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
+    n_ranks = len(split.cards)
+    # For each group: the seconds in which each card reads its part of one byte. Co-located ranks take turns.
+    paces: dict[int, dict[Card, float]] = defaultdict(lambda: defaultdict(float))
+    for card, assignment in zip(split.cards, partition(problem.groups, split, problem.target.n_layers), strict=True):
+        assert card is not None
+        for group, units in assignment:
+            paces[id(group)][card] += len(units) / group.n_units / card.bandwidth
+
+    step = 0.0
+    stage_prefill: dict[Card, float] = defaultdict(float)
+    for group in problem.groups:
+        if group.kind == "embedding" or group.model != "target":
+            continue
+        card, pace = max(paces[id(group)].items(), key=lambda item: item[1])
+        pace *= group.active_share
+        uneven = group.active_share < 1 and n_ranks > 1 and not split.pipeline_parallel
+        step += file_bytes([group]) * pace / figures.BANDWIDTH_REACHED * (figures.EXPERT_IMBALANCE if uneven else 1)
+        if group.operator:
+            n_weights = sum(math.prod(tensor.shape) for tensor in group.tensors.values())
+            stage_prefill[card] += 2 * n_weights * pace / figures.FLOPS_PER_BYTE
+            step += figures.SUBLAYER_SECONDS
+
+    prefill = sum(stage_prefill.values())
+    if split.pipeline_parallel:
+        prefill = min(prefill, max(stage_prefill.values()) * (1 + figures.STAGE_IDLE * (n_ranks - 1)))
+    return Arithmetic(step, prefill)
+
+
+def _traffic(problem: Problem, split: Split) -> Traffic:
+    """Decoding goes through the exchange, which sends an epoch beside every value, and prefill through NCCL."""
+    n_ranks, row_bytes = len(split.cards), 4 * problem.target.n_embd
+    if n_ranks == 1:
+        return Traffic(0, 0, 0, 0)
+    if split.pipeline_parallel:  # a stage writes its rows, and the next one reads them
+        return Traffic(n_ranks * figures.EXCHANGE_SECONDS, (n_ranks - 1) * 4 * row_bytes, n_ranks * row_bytes, 0)
+    n_attention = sum(bool(cache.kv_heads) for cache in problem.caches) - bool(problem.models.draft)
+    n_sums = 2 * problem.target.n_layers + (2 * n_attention if split.kv_ratio else 0)
+    return Traffic(
+        latency=n_sums * (n_ranks - 1) * figures.EXCHANGE_SECONDS,
+        decode_row_bytes=n_sums * n_ranks * 2 * row_bytes,  # a rank writes its own, and reads all the others'
+        prefill_row_bytes=n_sums * row_bytes * 2 * (n_ranks - 1) / n_ranks,  # around a ring twice
+        draft_share=figures.DRAFT_EXCHANGES / n_sums,
+    )
+
+
+def _slowest_link(split: Split, link: Callable[[Card], float]) -> float:
+    return min(link(card) / split.cards.count(card) for card in split.cards if card)

@@ -105,10 +105,11 @@ def test_kv_is_spread_unasked_only_when_the_tokens_asked_for_need_it(header):
 
 
 def test_a_dense_model_is_weighed_by_bandwidth_and_its_reason_gives_the_same_plan(header):
-    plan = make_plan(header(quant="Q6_K"), RIG[::-1], Options())
+    rig = [replace(card, link=200e9) for card in RIG]
+    plan = make_plan(header(quant="Q6_K"), rig[::-1], Options())
     flags = plan.reasons[0].partition(": ")[2]
     assert re.fullmatch(r"--rank-gpu-id 0,[12],[12] --rank-tp-ratio 54,23,23", flags)
-    assert make_plan(header(quant="Q6_K"), RIG, Options(**options_from(flags))).ranks == plan.ranks
+    assert make_plan(header(quant="Q6_K"), rig, Options(**options_from(flags))).ranks == plan.ranks
 
 
 def test_a_share_is_capped_by_free_memory(header):
