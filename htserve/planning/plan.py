@@ -74,16 +74,20 @@ def sublayer_position(block: int, is_ffn: bool) -> int:
     return 2 * block + is_ffn
 
 
-class ExpertCachePlan(Struct, frozen=True):
-    """Each of these blocks has so many *lines* on the card, which hold one of its routed experts each.
+class Lines(Struct, frozen=True):
+    """A block's share of the expert cache. A *line* holds one of its routed experts."""
 
-    The pool is every block's own lines, then the buffers through which a long prefill takes whole layers. Outside
-    such a prefill, the buffers are lent to the blocks as more lines.
+    n_own: int
+    n_lent: int
+
+
+class ExpertCachePlan(Struct, frozen=True):
+    """The pool is every block's own lines, then the buffers through which a long prefill takes whole layers.
+
+    Outside such a prefill, the buffers are lent to the blocks as more lines.
     """
 
-    blocks: tuple[int, ...] = ()
-    n_own_lines: int = 0
-    n_lent_lines: int = 0
+    blocks: dict[int, Lines] = {}
     own_bytes: int = 0
     n_buffers: int = 0
     buffer_bytes: int = 0

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from htserve.planning import figures
 from htserve.planning.layout import WEIGHT_ALIGNMENT
-from htserve.planning.plan import ExpertCachePlan, Layout, Offload, Streamed, StreamingPlan, sublayer_position
+from htserve.planning.plan import ExpertCachePlan, Layout, Lines, Offload, Streamed, StreamingPlan, sublayer_position
 from htserve.planning.splits import Assignment
 from htserve.specs import Models
 from htserve.specs.span import Span
@@ -90,20 +90,33 @@ def _cache_experts(offload: Offload, layers: Sequence[_Movable], n_bytes: int) -
 
     cache_bytes = max(host_bytes - n_bytes, staging_bytes)
     n_buffers = min(2, cache_bytes // staging_bytes)
-    row_bytes = sum(it.unit_bytes for it in layers)  # one line of every layer
-    n_own, n_lent = (size // row_bytes for size in (cache_bytes - n_buffers * staging_bytes, n_buffers * staging_bytes))
-    misses = [(1 - _hit_rate((n_own + n_lent) / it.n_units)) * it.group.active_share * len(it.run) for it in layers]
+    own = _share_lines(cache_bytes - n_buffers * staging_bytes, layers, [0] * len(layers))
+    lent = _share_lines(n_buffers * staging_bytes, layers, own)
+    lines = dict(zip((it.group.block or 0 for it in layers), map(Lines, own, lent), strict=True))
+    misses = [
+        (1 - _hit_rate((n_own + n_lent) / it.n_units)) * it.group.active_share * len(it.run)
+        for it, n_own, n_lent in zip(layers, own, lent, strict=True)
+    ]
     cache = ExpertCachePlan(
-        blocks=tuple(it.group.block for it in layers if it.group.block is not None),
-        n_own_lines=n_own,
-        n_lent_lines=n_lent,
-        own_bytes=n_own * row_bytes,
+        blocks=lines,
+        own_bytes=sum(it.unit_bytes * n_own for it, n_own in zip(layers, own, strict=True)),
         n_buffers=n_buffers,
         buffer_bytes=staging_bytes,
         host_bytes=host_bytes,
         token_bytes=sum(misses),
     )
     return replace(offload, host=(*offload.host, *(it.run for it in layers)), expert_cache=cache)
+
+
+def _share_lines(n_bytes: int, layers: Sequence[_Movable], held: Sequence[int]) -> list[int]:
+    """As many for each layer, then one more for those that hold the fewest: a Mixtral expert takes 100 MB."""
+    n_each, n_bytes = divmod(n_bytes, sum(it.unit_bytes for it in layers))
+    counts = [n_each] * len(layers)
+    for index in sorted(range(len(layers)), key=held.__getitem__):
+        if layers[index].unit_bytes <= n_bytes:
+            n_bytes -= layers[index].unit_bytes
+            counts[index] += 1
+    return counts
 
 
 def _hit_rate(cached_share: float) -> float:

@@ -21,7 +21,7 @@ Progress = Callable[[float], None]
 
 
 class WeightLoader:
-    """The card's part must be zeros when a method is called. The part in host memory is loaded only if it was lost."""
+    """The part in host memory is loaded only if it was lost."""
 
     def __init__(self, plan: Plan, rank: RankPlan, model: ModelFiles, memory: Memory, gpu: Gpu | None) -> None:
         self._plan, self._rank, self._model, self._memory, self._gpu = plan, rank, model, memory, gpu
@@ -42,6 +42,7 @@ class WeightLoader:
     def from_model(self, progress: Progress) -> None:
         """Maps the files afresh, so that they do not stay in this process's memory."""
         self._memory.pin()
+        self._memory.weights.tensor.zero_()  # a snapshot's hash covers the gaps between tensors too
         self._model.require_unchanged()
         checkpoint, batches = Checkpoint.from_files(self._plan.files), list(self._batches())
         for index, batch in enumerate(batches):

@@ -101,9 +101,12 @@ class Memory:
         try:
             yield
         except PinningRefused as refusal:
-            n_weights = sum(rank.layout.n_bytes for rank in self._plan.ranks)
-            largest = n_weights - sum(rank.offload.freed_bytes for rank in self._plan.ranks) + refusal.n_allowed
-            allowed_gib = refusal.n_allowed * 10 // GIB / 10  # rounded up, it would be refused again
+            ranks = self._plan.ranks
+            n_weights = sum(rank.layout.n_bytes for rank in ranks)
+            share = refusal.n_allowed / self._rank.offload.host_bytes  # the other ranks are taken to fare alike
+            allowed = share * sum(rank.offload.host_bytes for rank in ranks)
+            largest = n_weights - sum(rank.offload.freed_bytes for rank in ranks) + allowed
+            allowed_gib = allowed * 10 // GIB / 10  # rounded up, it would be refused again
             raise OutOfMemory(
                 f"{refusal} WSL2 sets such a limit. Pass --cpu-offload-gb {allowed_gib} to plan within "
                 f"it, which a file of up to about {largest / GIB:.1f} GiB allows; this one has {n_weights / GIB:.1f}."

@@ -65,6 +65,14 @@ def test_ram_and_cards_together_need_hold_the_file_only_once(header, shape, card
     assert plan.context_length >= 32_768
 
 
+def test_few_large_experts_leave_little_of_the_cache_unused(header):
+    """As in Mixtral, one line for every layer is gigabytes."""
+    (rank,) = plan_on(header(shape=QWEN_35B_A3B, n_experts=8, ffn=14336, mtp=False), "RTX 5060 Ti").ranks
+    cache = rank.offload.expert_cache
+    n_lines = sum(lines.n_own + lines.n_lent for lines in cache.blocks.values())
+    assert n_lines / (8 * len(cache.blocks)) == pytest.approx(cache.n_bytes / cache.host_bytes, rel=0.03)
+
+
 def test_the_plan_says_what_lives_where(header):
     plan = plan_on(header(shape=QWEN_35B_A3B), "RTX 3060@25")
     assert "the embedding; the experts of 41 layers" in printed(plan) and "25 GB/s (assumed)" in printed(plan)
@@ -112,7 +120,7 @@ def test_cache_lines_stay_aligned_when_the_stacks_are_padded(header):
     plan = plan_on(header(shape=shape, types=lambda name, dims: "F16" if dims[-1] % 256 else "Q6_K"), "RTX 3090")
     for share in 0.1, 0.15, 0.2:
         cache = spilling(plan, share).ranks[0].offload.expert_cache
-        assert cache.n_own_lines and cache.own_bytes % 16 == 0
+        assert cache.own_bytes and cache.own_bytes % 16 == 0
 
 
 def test_a_snapshot_without_offload_keeps_its_plan_until_the_user_leaves_it(header):

@@ -35,9 +35,11 @@ class ExpertCache:
     """`counters` is int64 [3]: experts chosen in decoding, those of them that missed, and all bytes fetched."""
 
     def __init__(self, plan: Plan, rank: RankPlan, pool: Tensor, weights: Weights, gpu: Gpu) -> None:
-        self._plan = layout = rank.offload.expert_cache
+        layout = rank.offload.expert_cache
         self.counters = torch.zeros(3, dtype=torch.int64, device=gpu.device)
-        self._owners = self.counters.new_empty(len(layout.blocks), layout.n_lent_lines + layout.n_own_lines).int()
+        most_lines = max(lines.n_lent + lines.n_own for lines in layout.blocks.values())
+        self._owners = torch.empty(len(layout.blocks), most_lines, dtype=torch.int32, device=gpu.device)
+        self._is_lent = torch.zeros_like(self._owners, dtype=torch.bool)
         self.layers: dict[int, CachedLayer] = {}
         own, lent = pool[: layout.own_bytes], pool[layout.own_bytes :]
         buffers = lent.view(layout.n_buffers, layout.buffer_bytes)
@@ -45,8 +47,12 @@ class ExpertCache:
         for share in (share for share in rank.layers if share.index in layout.blocks):
             spec = plan.models.block(share.model, share.index).ffn.operator
             assert isinstance(spec, specs.Experts)
-            layer = CachedLayer(gpu, weights, spec, share, self._owners[len(self.layers)], self.counters)
-            lent, own = layer.take_lines(lent, layout.n_lent_lines), layer.take_lines(own, layout.n_own_lines)
+            row, lines = len(self.layers), layout.blocks[share.index]
+            self._is_lent[row, : lines.n_lent] = True
+            layer = CachedLayer(
+                gpu, weights, spec, share, self._owners[row, : lines.n_lent + lines.n_own], self.counters
+            )
+            lent, own = layer.take_lines(lent, lines.n_lent), layer.take_lines(own, lines.n_own)
             self.layers[share.index] = layer
             if share.model == "target":  # prefill gives a draft model's experts nothing to do
                 buffer = buffers[len(stagings) % layout.n_buffers]
@@ -62,7 +68,7 @@ class ExpertCache:
         """Takes the buffers back from the layers if the pass is long, and then returns what fills them."""
         if any(n_rows * layer.active_share < STAGING_USES for layer in self.layers.values()):
             return []
-        self._owners[:, : self._plan.n_lent_lines] = -1
+        self._owners.masked_fill_(self._is_lent, -1)
         return [self._prefetcher]
 
     def end_pass(self) -> None:
