@@ -67,35 +67,33 @@ def make_parser() -> Parser:
     plan.add_argument("--cards", help='plan for these cards instead, such as "RTX 5090,RTX 3080:20480" (NAME[:MIB])')
     plan.add_argument("--json", action="store_true", help="print JSON")
 
-    chat = command("chat", "chat:chat", _add_model_client_flags, "Chat with a running server.")
+    chat = command("chat", "chat:chat", _add_client_flags, "Chat with a running server.")
     chat.add_argument("message", nargs="?", help="answer this, followed by any piped input, and exit")
     chat.add_argument("--system", metavar="TEXT", help="a system prompt")
     chat.add_argument("--thinking", type=values.switch, metavar="{on,off}", help="default: the server's")
-    command("models", "models:models", _add_client_flags, "List a server's models, with their state and fit.")
-    bench = command("bench", "bench:bench", _add_model_client_flags, "Time any OpenAI-compatible server.")
+    command("models", "models:models", _add_address_flags, "List a server's models, with their state and fit.")
+    bench = command("bench", "bench:bench", _add_client_flags, "Time any OpenAI-compatible server.")
     bench.add_argument(
         "--cases", type=values.names, metavar="NAMES", help="such as decode,prefill-4k (default: all five)"
     )
-    status = command("status", "status:status", _add_model_client_flags, "Show a server's state, load and snapshots.")
+    status = command("status", "status:status", _add_client_flags, "Show a server's state, load and snapshots.")
     status.add_argument("--json", action="store_true", help="print the server's /status as it is")
     status.add_argument(
         "--hibernate-dir", type=values.path, metavar="DIR", help="list what is parked here; ask no server"
     )
-    command("sleep", "client:control", _add_model_client_flags, "Free the cards' memory until the next request.")
-    command("wake", "client:control", _add_model_client_flags, "Take the cards back now.")
-    command(
-        "hibernate", "client:control", _add_model_client_flags, "Park the weights and conversations on disk, and sleep."
-    )
+    command("sleep", "client:control", _add_client_flags, "Free the cards' memory until the next request.")
+    command("wake", "client:control", _add_client_flags, "Take the cards back now.")
+    command("hibernate", "client:control", _add_client_flags, "Park the weights and conversations on disk, and sleep.")
     return parser
 
 
-def _add_client_flags(parser: Parser) -> None:
+def _add_address_flags(parser: Parser) -> None:
     parser.add_argument("--url", default=f"http://{DEFAULT_HOST}:{DEFAULT_PORT}", help="default: %(default)s")
     _add_key(parser.add_argument, "the server's key")
 
 
-def _add_model_client_flags(parser: Parser) -> None:
-    _add_client_flags(parser)
+def _add_client_flags(parser: Parser) -> None:
+    _add_address_flags(parser)
     parser.add_argument("--model", metavar="NAME", help="one of a library's")
 
 

@@ -37,8 +37,8 @@ class Registry:
         self._ids = itertools.count()
         self._verdicts: dict[int, asyncio.Future[str | None]] = {}  # of the requests that wait
         self._mover: asyncio.Task[None] | None = None
-        self._evicting = asyncio.Lock()
-        self._moving: str | None = None
+        self._evicting = asyncio.Lock()  # nothing is decided while a model is on its way out
+        self._loading: str | None = None
         self._is_stopping = False
 
     async def add(self, name: str, engine: Engine) -> None:
@@ -48,7 +48,7 @@ class Registry:
     async def retire(self, name: str) -> bool:
         """Parks a model and forgets it, unless it is in use."""
         async with self._evicting:
-            if self._switcher.n_requests(name) or self._moving == name:
+            if self._switcher.n_requests(name) or self._loading == name:
                 return False
             engine = self._engines.pop(name)
             del self._switcher.tenants[name]
@@ -122,7 +122,7 @@ class Registry:
         return await engine.park()
 
     async def _load(self, name: str) -> None:
-        start, self._moving = _now(), name
+        start, self._loading = _now(), name
         try:
             await self._engines[name].wake()
         except Unavailable as error:
@@ -130,7 +130,7 @@ class Registry:
         else:
             self._tell(self._switcher.loaded(name, _now(), _now() - start))
         finally:
-            self._moving = None
+            self._loading = None
 
 
 def _now() -> int:

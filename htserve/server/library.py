@@ -153,9 +153,8 @@ class Library(Models):
     def _plan(self, offer: Offer) -> Plan:
         checkpoint = open_checkpoint(offer.file)
         parked = Store(self._hibernate_dir).splits(checkpoint.files) if self._hibernate_dir else ()
-        return replace(
-            self._room.plan_beside_a_sleeper(checkpoint, offer.recipe.options, parked), parking=self._parking
-        )
+        plan = self._room.plan_beside_a_sleeper(checkpoint, offer.recipe.options, parked)
+        return replace(plan, parking=self._parking)
 
     def _open(self, offer: Offer, plan: Plan) -> Service:
         checkpoint = Checkpoint.from_files(plan.files)
@@ -163,6 +162,5 @@ class Library(Models):
         chat = Chat(checkpoint, tokenizer, offer.recipe.template)
         engine = Engine(plan, self._hibernate_dir, offer.recipe.sleep_idle_seconds, offer.model)
         engine.log.info("%s", " ".join([f"Planned with {plan.context_length:,} tokens of context.", *plan.reasons]))
-        return Service(
-            offer.model, engine, tokenizer, chat, sampling, partial(self._registry.ticket, offer.model, engine)
-        )
+        take_ticket = partial(self._registry.ticket, offer.model, engine)
+        return Service(offer.model, engine, tokenizer, chat, sampling, take_ticket)

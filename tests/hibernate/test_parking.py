@@ -8,14 +8,17 @@ import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 import torch
 from filelock import FileLock
+from msgspec.structs import replace
 
 from htserve.engine.journal import Journal, ModelLog
 from htserve.errors import UserError
 from htserve.hibernate import store
+from htserve.hibernate.retention import cuts
 from htserve.hibernate.store import Store
 from htserve.planning.plan import Parking
 from tests.distributed.ranks import run_ranks
@@ -208,3 +211,12 @@ def test_passing_models_do_not_evict_the_main_ones_conversations(model, folder):
     assert [parked.cards for parked in Store(folder).parked()] == [["GPU-3"], ["GPU-main"]]
     assert not files_in(folder, "*.weights")
     assert Rig(model, folder, cards=["GPU-main"]).cache() == cache
+
+
+@pytest.mark.parametrize(("n_days", "loser"), [(13, "GPU-small"), (15, "GPU-large")])
+def test_four_times_the_tokens_outweigh_two_weeks_of_age(model, folder, n_days, loser):
+    for card, n_pages in ("GPU-large", 12), ("GPU-small", 3):
+        parked_with(model, folder, card, n_pages, weights=False)
+    small, large = Store(folder).manifests()
+    large = replace(large, parked_at=large.parked_at - timedelta(days=n_days))
+    assert [identity.cards for identity in cuts([small, large], large.n_bytes)] == [(loser,)]

@@ -127,12 +127,13 @@ class CompletionFrames:
 
 def _timings(reply: Reply) -> dict[str, float]:
     """llama-server's, from which its clients show the speed."""
-    timings: dict[str, float] = {"cache_n": reply.n_cached}
-    for phase, n_tokens, n_timed, seconds in [
-        ("prompt", reply.n_prompt - reply.n_cached, reply.n_prompt - reply.n_cached, reply.prompt_seconds),
-        ("predicted", reply.n_generated, reply.n_generated - 1, reply.decode_seconds),  # the first ends the prompt
-    ]:
-        rate = n_timed / seconds if seconds else 0.0
-        timings |= {f"{phase}_n": n_tokens, f"{phase}_ms": 1000 * seconds, f"{phase}_per_second": rate}
-        timings[f"{phase}_per_token_ms"] = 1000 / rate if rate else 0.0
-    return timings
+    n_read, n_written = reply.n_prompt - reply.n_cached, reply.n_generated
+    reading = _phase("prompt", n_read, n_read, reply.prompt_seconds)
+    writing = _phase("predicted", n_written, n_written - 1, reply.decode_seconds)  # the first token ends the prompt
+    return {"cache_n": reply.n_cached} | reading | writing
+
+
+def _phase(name: str, n_tokens: int, n_timed: int, seconds: float) -> dict[str, float]:
+    rate = n_timed / seconds if seconds else 0.0
+    figures = {"n": n_tokens, "ms": 1000 * seconds, "per_second": rate, "per_token_ms": 1000 / rate if rate else 0.0}
+    return {f"{name}_{key}": value for key, value in figures.items()}
