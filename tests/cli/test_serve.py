@@ -10,7 +10,9 @@ import sys
 import httpx
 import pytest
 
+from tests.server.test_load import send
 from tests.serving import HTSERVE, ROOT, serving
+from tests.text.test_template import LOOPS, TURNS
 
 CPU = ("--device", "cpu")
 
@@ -84,3 +86,15 @@ def test_a_signal_while_loading_leaves_no_rank_and_waits_for_no_stalled_client(m
         (rank,) = httpx.get(f"{server.url}/status", trust_env=False, timeout=300).json()["ranks"]
         assert server.stop() == 0 and "Traceback" not in server.log
     assert not is_alive(rank["pid"])
+
+
+def test_a_signal_ends_a_template_that_runs_away(model, tmp_path):
+    (tmp_path / "template").write_text(LOOPS + "{{ messages }}")
+    with (
+        serving(model, *CPU, "--chat-template", tmp_path / "template", ready=False) as server,
+        send(server, "/v1/chat/completions", messages=TURNS) as link,
+    ):
+        short = {"messages": TURNS[:1]}  # by its answer, the long one is being rendered
+        assert httpx.post(f"{server.url}/v1/messages/count_tokens", json=short, trust_env=False, timeout=300).is_success
+        assert server.stop() == 0
+        assert b"shutting down" in link.getresponse().read()
