@@ -146,11 +146,10 @@ def _check_front(metadata: Metadata, template: str | None) -> None:
     """Refuses what `serve` would while it builds the tokenizer, the chat and the service, but builds none of them."""
     from htserve.server.settings import recommended_sampling
     from htserve.text.template import TEMPLATE_KEY, TOOLS_TEMPLATE_KEY, Template
-    from htserve.text.vocabulary import find_end_tokens, is_sentencepiece, load_merges, load_vocabulary
+    from htserve.text.vocabulary import find_end_tokens, load_merges, load_vocabulary
     from htserve.text.words import word_rule
 
-    if not is_sentencepiece(metadata):
-        word_rule(metadata)
+    word_rule(metadata)
     find_end_tokens(metadata, load_vocabulary(metadata))
     load_merges(metadata)
     if template is None:

@@ -1,5 +1,6 @@
 """The file's tokenizer, run by the `tokenizers` library."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import tokenizers
@@ -12,10 +13,10 @@ from htserve.text.vocabulary import (
     KEY,
     SPACE,
     find_end_tokens,
-    is_sentencepiece,
     load_merges,
     load_vocabulary,
     named_token,
+    tokenizer_model,
 )
 from htserve.text.words import WordRule, word_rule
 
@@ -36,14 +37,15 @@ class Tokenizer:
     """Safe to share between threads."""
 
     def __init__(self, metadata: Metadata) -> None:
-        rule = None if is_sentencepiece(metadata) else word_rule(metadata)
+        rule = word_rule(metadata)
         self.vocabulary = load_vocabulary(metadata)
         self.n_vocab = len(self.vocabulary.pieces)
         self.end_tokens = find_end_tokens(metadata, self.vocabulary)
         self.bos, self.eos = named_token(metadata, "bos"), named_token(metadata, "eos")
-        self.adds_space = rule is None and metadata.boolean(KEY + "add_space_prefix", True)
-        self._adds_bos = metadata.boolean(KEY + "add_bos_token", rule is None or rule.adds_bos)
-        self._backend = _build_backend(metadata, rule, self.vocabulary.literals, adds_space=self.adds_space)
+        self.adds_space = tokenizer_model(metadata) == "llama" and metadata.boolean(KEY + "add_space_prefix", True)
+        self._adds_bos = metadata.boolean(KEY + "add_bos_token", rule.adds_bos)
+        literals = _literal_tokens(metadata, self.vocabulary.literals)
+        self._backend = _build_backend(metadata, rule, literals, adds_space=self.adds_space)
 
     def encode(self, text: str, *, add_bos: bool = True, limit: int | None = None) -> list[int]:
         """Tokenizes a raw prompt, in which control tokens count. Releases the GIL.
@@ -101,26 +103,34 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     return Tokenizer(checkpoint.metadata)
 
 
+def _literal_tokens(metadata: Metadata, literals: Iterable[str]) -> list[AddedToken]:
+    """Phi-3's swallow the white space after them. No key says so, and llama.cpp too goes by the model's name."""
+    is_phi3 = bool(re.search("phi-?3", metadata.string("general.name", ""), re.IGNORECASE))
+    return [
+        AddedToken(text, normalized=False, rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"))
+        for text in literals
+    ]
+
+
 def _build_backend(
-    metadata: Metadata, rule: WordRule | None, literals: Iterable[str], *, adds_space: bool
+    metadata: Metadata, rule: WordRule, literals: list[AddedToken], *, adds_space: bool
 ) -> tokenizers.Tokenizer:
-    """Without a `rule` it is SentencePiece, which has no words."""
     merges = load_merges(metadata)
-    whole_words = rule is not None and rule.whole_words
-    model = tokenizers.models.BPE(merges.ids, merges.pairs, byte_fallback=rule is None, ignore_merges=whole_words)
+    model = tokenizers.models.BPE(
+        merges.ids, merges.pairs, byte_fallback=not rule.is_byte_level, ignore_merges=rule.whole_words
+    )
     backend = tokenizers.Tokenizer(model)
-    backend.add_tokens([AddedToken(text, normalized=False) for text in literals])
+    backend.add_tokens(literals)
 
     steps: list[normalizers.Normalizer] = [normalizers.Replace(Regex(quoting.GUARD_PATTERN), "")]
+    cuts: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Split(Regex(each), "isolated") for each in rule.patterns]
     if metadata.boolean(KEY + "normalizer.nfc", False):
         steps.append(normalizers.NFC())
     if adds_space:
         steps.append(normalizers.Prepend(SPACE))
-    if rule is None:
-        steps.append(normalizers.Replace(" ", SPACE))
+    if rule.is_byte_level:
+        cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     else:
-        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
-        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
-    backend.normalizer = normalizers.Sequence(steps)
+        steps.append(normalizers.Replace(" ", SPACE))
+    backend.normalizer, backend.pre_tokenizer = normalizers.Sequence(steps), pre_tokenizers.Sequence(cuts)
     return backend

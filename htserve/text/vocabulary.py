@@ -17,7 +17,7 @@ from htserve.errors import UserError
 from htserve.messages import MAX_END_TOKENS
 
 KEY = "tokenizer.ggml."
-CACHE_VERSION = 2  # goes up whenever a table's contents change
+CACHE_VERSION = 3  # goes up whenever a table's contents change
 SPACE = "▁"  # as SentencePiece writes it
 TAG = re.compile(r"<.+>|\[.+\]")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -26,10 +26,11 @@ END_NAMES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # the last t
 END_MARKERS = (
     "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>", "<|EOT|>",
     "<｜end▁of▁sentence｜>", "<|eot|>", "<EOT>", "[EOT]", "[EOS]", "<eos>", "<end_of_turn>", "<turn|>",  # noqa: RUF001
-    "<end_of_utterance>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|ifm|im_end|>",
+    "<end_of_utterance>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|ifm|im_end|>", "<|tool_response>",
     "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]",
     "<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>", "<|plamo:file_separator|>",
 )  # fmt: skip
+TURN_ENDS = {"<|call|>", "<|calls|>"}  # where a vocabulary has one of these, <|end|> ends only a part of a turn
 
 Table = TypeVar("Table")
 
@@ -55,15 +56,15 @@ class Merges(msgspec.Struct, frozen=True):
     pairs: list[tuple[str, str]]  # the first to be merged comes first
 
 
-def is_sentencepiece(metadata: Metadata) -> bool:
-    """False for byte-level BPE. Any other kind is refused."""
+def tokenizer_model(metadata: Metadata) -> str:
+    """Refuses a kind that htserve does not know."""
     model = metadata.string(KEY + "model")
-    if model not in ("gpt2", "llama"):
+    if model not in ("gpt2", "llama", "gemma4"):
         raise UserError(
-            f"{metadata.source} has a tokenizer of the kind {model!r}. Use a model with byte-level BPE ('gpt2') or "
-            "SentencePiece ('llama')."
+            f"{metadata.source} has a tokenizer of the kind {model!r}. Use a model with byte-level BPE ('gpt2'), "
+            "SentencePiece ('llama') or Gemma 4's BPE ('gemma4')."
         )
-    return model == "llama"
+    return model
 
 
 def load_vocabulary(metadata: Metadata) -> Vocabulary:
@@ -83,7 +84,8 @@ def named_token(metadata: Metadata, name: str) -> int | None:
 def find_end_tokens(metadata: Metadata, vocabulary: Vocabulary) -> list[int]:
     found = [named_token(metadata, name) for name in END_NAMES]
     found += map(vocabulary.markers.get, END_MARKERS)
-    tokens = [token for token in dict.fromkeys(found) if token is not None]
+    part_end = None if TURN_ENDS.isdisjoint(vocabulary.markers) else vocabulary.markers.get("<|end|>")
+    tokens = [token for token in dict.fromkeys(found) if token is not None and token != part_end]
     if not tokens:
         raise UserError(f"{metadata.source} names no token that ends a text. Download or convert it again.")
     return tokens[:MAX_END_TOKENS]
@@ -124,7 +126,7 @@ def _check_length(metadata: Metadata, what: str, length: int) -> None:
 
 
 def _read_vocabulary(metadata: Metadata) -> Vocabulary:
-    spell = _sentencepiece_bytes if is_sentencepiece(metadata) else _byte_level_speller()
+    spell = _byte_level_speller() if tokenizer_model(metadata) == "gpt2" else _sentencepiece_bytes
     pieces, literals, control = [], {}, set()
     for token, (text, kind) in enumerate(zip(*_read_tokens(metadata), strict=True)):
         if kind in (Kind.NORMAL, Kind.BYTE):
@@ -155,7 +157,7 @@ def _byte_level_speller() -> Callable[[str], bytes]:
 def _read_merges(metadata: Metadata) -> Merges:
     tokens, kinds = _read_tokens(metadata)
     ids = {text: token for token, text in enumerate(tokens)}
-    if is_sentencepiece(metadata):
+    if tokenizer_model(metadata) == "llama":
         # It joins whichever neighbours make the best-scoring token. Among equals, such as runs of spaces, the leftmost
         # wins, which is the one whose left part has grown longest.
         scores = metadata.numbers(KEY + "scores")

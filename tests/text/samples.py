@@ -19,6 +19,7 @@ TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>",
 ATOMS = [
     *"aZé ñß\n\t.,'1234<[]>_-/{}\"", "  ", "   ", " " * 19, "\n\n", "\r\n", "'s", "'LL", "hello", " World", "def f(x):",
     "e\u0301", "中文", "。", "こんにちは", "한국어", "😀", "👩\u200d👧", "\u00a0", "привет", "हिन्दी", "²", "<\u2980",
+    "camelCase", "HTTPServer", "don't", "…", "ㄅㄆ", "𠀀", "/\n/",
 ]  # fmt: skip
 
 WEATHER = Tool(
@@ -114,8 +115,9 @@ def train_bpe():
     }
 
 
-def write_vocabulary(path: Path, fields):
+def write_vocabulary(path: Path, fields, model_name="sample"):
     writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name(model_name)
     adders = {str: writer.add_string, list: writer.add_array, int: writer.add_uint32, bool: writer.add_bool}
     for name, value in fields.items():
         adders[type(value)](f"tokenizer.ggml.{name}", value)

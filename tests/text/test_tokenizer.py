@@ -16,7 +16,7 @@ from tests.text.samples import mixed_text, write_vocabulary
 
 @pytest.fixture(scope="module")
 def spm(tmp_path_factory):
-    """A trained SentencePiece model, and its vocabulary as a file."""
+    """A trained SentencePiece model, and its vocabulary as a file and as fields."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([mixed_text(seed, 12) for seed in range(500)]), model_writer=model, model_type="bpe",
@@ -33,7 +33,7 @@ def spm(tmp_path_factory):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    return trained, write_vocabulary(tmp_path_factory.mktemp("spm") / "spm.gguf", fields)
+    return trained, write_vocabulary(tmp_path_factory.mktemp("spm") / "spm.gguf", fields), fields
 
 
 def llama_tokenize(checkpoint, text):
@@ -43,11 +43,13 @@ def llama_tokenize(checkpoint, text):
     return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
 
 
-@pytest.mark.parametrize("pre", sorted(WORD_RULES.keys() - {"pixtral"}))  # b9222 still cuts it as Llama 3
+@pytest.mark.parametrize("pre", sorted(WORD_RULES.keys() - {"pixtral", "glm5"}))  # newer than b9222
 def test_bpe_equals_llama_cpp(pre, bpe_fields, tmp_path):
     checkpoint = write_vocabulary(tmp_path / "v.gguf", bpe_fields | {"pre": pre})
     text = mixed_text(-1, 3000) + "<|im_end|> x<think>  "
-    if pre == "tekken":  # b9222 parts a mark from its letter, unlike Mistral's tokenizer and later builds
+    if pre == "tekken":  # llama.cpp knows only ASCII's case, unlike Mistral's tokenizer
+        text = "".join(char for char in text if char.isascii() or not char.islower())
+    if pre in ("tekken", "gpt-4o", "llama4", "kanana2"):  # b9222 parts a mark from its letter, unlike later builds
         text = "".join(char for char in text if not unicodedata.category(char).startswith("M"))
     assert load_tokenizer(checkpoint).encode(text) == llama_tokenize(checkpoint, text)
 
@@ -57,8 +59,31 @@ def test_sentencepiece_equals_llama_cpp(spm):
     assert load_tokenizer(spm[1]).encode(text) == llama_tokenize(spm[1], text)
 
 
+def test_phi3s_markers_swallow_white_space_as_in_llama_cpp(spm, tmp_path):
+    fields = spm[2] | {"tokens": [*spm[2]["tokens"][:-2], "<|endoftext|>", "<|end|>"]}
+    fields["token_type"] = [*fields["token_type"][:-2], 3, 3]
+    checkpoint, text = write_vocabulary(tmp_path / "v.gguf", fields, "Phi3"), "a<|end|>\n hello<|endoftext|>\nZ<s> a"
+    assert load_tokenizer(checkpoint).encode(text) == llama_tokenize(checkpoint, text)
+
+
+def test_gemma4s_bpe_equals_llama_cpp(spm, tmp_path):
+    merges = [" ".join(pair) for pair in vocabulary.load_merges(spm[1].metadata).pairs]
+    fields = spm[2] | {"model": "gemma4", "merges": merges, "add_bos_token": True}
+    checkpoint, text = write_vocabulary(tmp_path / "v.gguf", fields), mixed_text(-1, 3000) + "</s> x"
+    tokenizer = load_tokenizer(checkpoint)
+    assert tokenizer.encode(text) == llama_tokenize(checkpoint, text)
+    assert tokenizer.decode(tokenizer.encode(text, add_bos=False)) == text
+
+
+@pytest.mark.parametrize("added", [["<|end|>"], ["<|end|>", "<|return|>", "<|call|>"]], ids=["Phi", "gpt-oss"])
+def test_end_ends_a_reply_unless_it_parts_its_channels(bpe_fields, tmp_path, added):
+    fields = {"tokens": bpe_fields["tokens"] + added, "token_type": bpe_fields["token_type"] + [3] * len(added)}
+    tokenizer = load_tokenizer(write_vocabulary(tmp_path / "v.gguf", bpe_fields | fields))
+    assert {tokenizer.decode([token]) for token in tokenizer.end_tokens} & {*added} == set(added[1:] or added)
+
+
 def test_sentencepiece_equals_its_own_library(spm):
-    trained, checkpoint = spm
+    trained, checkpoint, _ = spm
     tokenizer = load_tokenizer(checkpoint)
     for seed in range(1000, 1100):
         text = mixed_text(seed, 20)
