@@ -11,7 +11,6 @@ from htserve.text.conversation import ArgumentsDelta, CallStart, Event
 from htserve.text.schemas import Schema, argument_types, properties
 from htserve.text.values import json_string
 
-NAME = re.compile(r"[^<>\[\n]*")  # as far as the name of a tool or an argument can reach
 _TOOL_NAME = re.compile(r"[\w.:/-]+")
 
 

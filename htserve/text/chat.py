@@ -17,6 +17,7 @@ from htserve.text.reply import ReplyFormat, ReplyParser
 from htserve.text.template import TEMPLATE_KEY, TOOLS_TEMPLATE_KEY
 from htserve.text.thoughts import Thought
 from htserve.text.tokenizer import Tokenizer
+from htserve.text.traits import Traits
 
 RESERVED_KWARGS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 _MAX_CHARACTER_BYTES = 4
@@ -57,10 +58,7 @@ class Prompt:
     def detokenizer(self, stop: Sequence[str] = ()) -> Detokenizer:
         """It keeps the control tokens that the parser needs, and looks for `stop` only outside the thought."""
         thought, dialect, markers = self._reply.thought, self._reply.dialect, self._tokenizer.vocabulary.markers
-        needed = [
-            *(dialect.markers if dialect else ()),
-            *((thought.tags.opener, thought.tags.closer) if thought else ()),
-        ]
+        needed = [*(dialect.markers if dialect else ()), *(thought.tags.markers if thought else ())]
         shown = [markers[text] for text in needed if text in markers]
         return Detokenizer(self._tokenizer, stop, shown=shown, thought=thought)
 
@@ -83,11 +81,15 @@ class Chat:
         self.source, self._tokenizer = source, tokenizer
         self._plain = Renderer(source, token_names)
         self._with_tools = self._plain if tools_source in ("", source) else Renderer(tools_source, token_names)
-        self.traits = self._with_tools.traits  # which say how calls are written
+        self._traits = self._with_tools.traits  # which say how calls are written
         self._constrainer = Constrainer(tokenizer)
         self._lack = "" if source else "no chat template"  # why chats are refused, if they are
         if source and template is None and self._plain.traits.ignores_user:
             self._lack = f"a chat template, {source[:40]!r}, that never shows the user's text"
+
+    @property
+    def traits(self) -> Traits:
+        return self._traits
 
     def prepare(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         """Blocks, so call it off the event loop.
@@ -103,7 +105,7 @@ class Chat:
             raise UserError("the chat template made an empty prompt of this conversation")
 
         choice, thought = conversation.tool_choice, rendered.thought
-        dialect = self.traits.dialect if conversation.tools else None
+        dialect = self._traits.dialect if conversation.tools else None
         constraint = self._constraint(conversation, dialect, thought)
         if constraint and rendered.is_answer_begun:
             raise UserError("a reply that is already begun cannot be constrained; remove the last assistant message")
@@ -138,9 +140,11 @@ class Chat:
         self, conversation: Conversation, dialect: Dialect | None, thought: Thought | None
     ) -> Constraint | None:
         tools, output_format = conversation.offered, conversation.output_format
+        tags = self._traits.thought_tags
+        header = tags.answer_header if tags else ""
         if dialect and tools and conversation.promises_a_form:
-            return self._constrainer.for_tools(dialect, tools, conversation.tool_choice, output_format, thought)
-        return self._constrainer.for_format(output_format, thought) if output_format else None
+            return self._constrainer.for_tools(dialect, tools, conversation.tool_choice, output_format, thought, header)
+        return self._constrainer.for_format(output_format, thought, header) if output_format else None
 
     def _check(self, conversation: Conversation) -> None:
         choice, names = conversation.tool_choice, [tool.name for tool in conversation.tools]
@@ -151,7 +155,7 @@ class Chat:
         if reserved := RESERVED_KWARGS & conversation.template_kwargs.keys():
             raise UserError(f"chat_template_kwargs cannot set {min(reserved)!r}, which the server sets itself")
         for name in names:
-            if not name or name != well_formed(name).strip() or not set(name).isdisjoint("<>[\n"):
+            if not name or name != well_formed(name).strip() or not set(name).isdisjoint("<>[{\r\n"):
                 raise UserError(f"{name!r} cannot be a tool's name; use letters, digits, '_', '-' and '.'")
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise UserError(f"two tools are named {repeated[0]!r}; give each its own name")
@@ -159,7 +163,7 @@ class Chat:
             raise UserError(f"tool_choice names {unknown.pop()!r}, which is not among the tools")
         if choice.mode == "required" and not names:
             raise UserError("tool_choice requires a call, but no tools are offered")
-        if names and choice.mode != "none" and self.traits.dialect is None:
+        if names and choice.mode != "none" and self._traits.dialect is None:
             raise UserError(
                 "this model's chat template has no way to call tools that htserve can read; send the request without "
                 "tools, or serve the model with a --chat-template that has one"

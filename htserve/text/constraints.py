@@ -7,10 +7,11 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from htserve.errors import UserError
 from htserve.messages import Constraint
+from htserve.text.call_grammar import CallGrammar
 from htserve.text.conversation import JsonSchema, OutputFormat, Regex, Tool, ToolChoice
 from htserve.text.dialects import Dialect
-from htserve.text.lark import ANY_TEXT, Rules, literal, regex
-from htserve.text.schemas import Schema, properties
+from htserve.text.lark import ANY_TEXT, Rules, regex
+from htserve.text.schemas import properties
 from htserve.text.thoughts import Thought
 from htserve.text.tokenizer import Tokenizer
 from htserve.text.trials import Stopped, Trials
@@ -25,11 +26,12 @@ class Constrainer:
         self._trials = Trials(tokenizer.vocabulary, tokenizer.end_tokens)
         self._markers = tokenizer.vocabulary.markers
 
-    def for_format(self, output_format: OutputFormat, thought: Thought | None = None) -> Constraint:
+    def for_format(self, output_format: OutputFormat, thought: Thought | None = None, header: str = "") -> Constraint:
+        """`header` is what the model writes before an answer, if its reply has channels."""
         rules = Rules(self._markers)
-        answer = _format_rule(rules, output_format)
+        answer = f"{rules.text(header)} {_format_rule(rules, output_format)}"
         if thought and thought.is_open and thought.tags.closer in self._markers:
-            grammar = self._checked(rules, f"{literal(thought.tags.gap)} {answer}")
+            grammar = self._checked(rules, f"{rules.text(thought.tags.gap)} {answer}")
             return Constraint(grammar, after_token=self._markers[thought.tags.closer])
         return Constraint(self._checked(rules, _after_thought(rules, thought, answer)))
 
@@ -40,12 +42,13 @@ class Constrainer:
         choice: ToolChoice,
         output_format: OutputFormat | None,
         thought: Thought | None,
+        header: str,
     ) -> Constraint:
         """The grammar follows the thought too, which could end in a call."""
 
         def build(tools: Sequence[Tool]) -> Constraint:
             rules = Rules(self._markers)
-            answer = _answer_rule(rules, dialect, tools, choice, output_format)
+            answer = _answer_rule(rules, dialect, tools, choice, output_format, header)
             return Constraint(self._checked(rules, _after_thought(rules, thought, answer)))
 
         tools = [tool for tool in tools if choice.allows(tool.name)]
@@ -63,7 +66,11 @@ class Constrainer:
         """A strict tool is enforced or refused. One odd schema among the others must not fail the request."""
         rules = Rules(self._markers)
         try:
-            self._checked(rules, _call_rule(rules, dialect, tool), f"the schema of the tool {tool.name!r}")
+            self._checked(
+                rules,
+                CallGrammar(rules, dialect, [tool], parallel=False).calls(),
+                f"the schema of the tool {tool.name!r}",
+            )
         except UserError as error:
             if tool.strict or isinstance(error, Stopped):
                 raise
@@ -95,31 +102,29 @@ def _format_rule(rules: Rules, output_format: OutputFormat) -> str:
 
 
 def _answer_rule(
-    rules: Rules, dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice, output_format: OutputFormat | None
+    rules: Rules,
+    dialect: Dialect,
+    tools: Sequence[Tool],
+    choice: ToolChoice,
+    output_format: OutputFormat | None,
+    header: str,
 ) -> str:
-    call = rules.either(_call_rule(rules, dialect, tool) for tool in tools)
-    parallel = choice.parallel and choice.name is None
-    calls = dialect.calls_rule(rules, call, parallel=parallel)
-    opener = rules.text(dialect.opener)
+    grammar = CallGrammar(rules, dialect, tools, parallel=choice.parallel and choice.name is None)
     if choice.mode == "required":
-        return f"{opener} {calls}"
+        return grammar.calls()
     if output_format:
-        return rules.either([f"{opener} {calls}", _format_rule(rules, output_format)])
+        return rules.either([grammar.calls(), f"{rules.text(header)} {_format_rule(rules, output_format)}"])
+    if header:
+        return rules.either([grammar.calls(), f"{rules.text(header)} {ANY_TEXT}"])
     if dialect.place == "start":
-        return rules.either([f"{opener} {calls}", r"/(\s*[^{\s](?s:.*))?/"])
-    return rules.either([dialect.text_and_calls_rule(rules, call, parallel=parallel), ANY_TEXT])
-
-
-def _call_rule(rules: Rules, dialect: Dialect, tool: Tool) -> str:
-    # By default JSON Schema allows any other key, which a tool that lists its own does not want.
-    closed: Schema = {"additionalProperties": False} if "properties" in tool.parameters or not tool.parameters else {}
-    return dialect.call_rule(rules, tool.name, closed | tool.parameters | {"type": "object"}, lenient=not tool.strict)
+        return rules.either([grammar.calls(), r"/(\s*[^{\s](?s:.*))?/"])
+    return rules.either([grammar.text_and_calls(), ANY_TEXT])
 
 
 def _after_thought(rules: Rules, thought: Thought | None, answer: str) -> str:
     if thought is None:
         return answer
-    rest = f"{rules.text_through(thought.tags.closer)} {literal(thought.tags.gap)} {answer}"
+    rest = f"{rules.text_through(thought.tags.closer)} {rules.text(thought.tags.gap)} {answer}"
     return rest if thought.is_open else f"{rules.text(thought.tags.opener)} {rest} | {answer}"
 
 

@@ -1,4 +1,4 @@
-"""Reads calls and arguments that are written as JSON, or nearly.
+"""Reads calls and arguments that are written as JSON, or nearly, as Gemma 4 writes it.
 
 Slips that have one reading are forgiven: single quotes, bare keys, a comma or a last brace too many or too few. Any
 other, such as a quote that was not escaped, leaves the call unfinished.
@@ -8,13 +8,14 @@ import re
 from collections.abc import Callable, Sequence
 
 from htserve.text.calls import CallWriter
+from htserve.text.notations import RAW_QUOTE
 from htserve.text.scanner import Reads, Scanner
 from htserve.text.values import as_json, is_json, json_string, mended_json
 
-_QUOTES = "\"'"
+_QUOTES = ('"', "'", RAW_QUOTE)
 _PLAIN = re.compile(r"""[^"'<\[\]{}]*""")
 _SCALAR = re.compile(r"""[^\s,"'<\[\]{}]*""")
-_WORD = re.compile(r"\w*")
+_WORD = re.compile(r"[\w.$@-]*")
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "/": "/", '"': '"'}
 _ARGUMENTS_KEYS = ("arguments", "parameters")
@@ -73,7 +74,7 @@ def _read_arguments(scanner: Scanner, call: CallWriter, ends: Sequence[str]) -> 
         return bool(opener)
     has_comma = False
     while (key := (yield from _read_key(scanner))) is not None:
-        if not (yield from _read_argument(scanner, call, key)):
+        if key in call.keys or not (yield from _read_argument(scanner, call, key)):
             return False
         has_comma = bool((yield from scanner.expect(",")))
         if not (has_comma or (yield from scanner.sees('"'))):
@@ -176,7 +177,8 @@ def _read_string(scanner: Scanner, quote: str) -> Reads[str]:
 
 def _stream_string(scanner: Scanner, quote: str, sink: Callable[[str], None]) -> Reads[bool]:
     """Forgives raw line breaks, and takes an unknown escape, as in a regex or a Windows path, as it is written."""
-    while (token := (yield from scanner.until((quote, "\\"), sink))) == "\\":
+    needles = (quote,) if quote == RAW_QUOTE else (quote, "\\")
+    while (token := (yield from scanner.until(needles, sink))) == "\\":
         if letter := (yield from scanner.accept(*_ESCAPES, quote)):
             sink(_ESCAPES.get(letter, letter))
             continue

@@ -1,13 +1,15 @@
 """Writes llguidance grammars, whose rules are in its dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from htserve.errors import UserError
 from htserve.text.guidance import MAX_BREADTH
+from htserve.text.patterns import TAG
 from htserve.text.quoting import well_formed
 from htserve.text.schemas import Schema, is_broader
 
@@ -25,9 +27,16 @@ class Rules:
         self.lines: list[str] = []
         self._subgrammars: list[dict[str, str]] = []
 
-    def text(self, text: str) -> str:
-        """A fixed text. If it is a marker, it must be written as that token."""
-        return f"<[{self.markers[text]}]>" if text in self.markers else literal(text)
+    def text(self, text: str, *, prefix: str = "") -> str:
+        """A fixed text, whose markers must be written as their tokens. Those in a `prefix` are plain text."""
+        parts, plain = [], prefix
+        for part in TAG.split(text):
+            if part in self.markers:
+                parts += [*_lexemes(plain), f"<[{self.markers[part]}]>"]
+                plain = ""
+            else:
+                plain += part
+        return " ".join(parts + _lexemes(plain)) or '""'
 
     def rule(self, body: str, *, lazy: bool = False) -> str:
         """A lazy rule is one regular expression, which ends as soon as it can."""
@@ -38,14 +47,28 @@ class Rules:
     def next_name(self) -> str:
         return f"r{len(self.lines)}"
 
+    def reserve(self) -> str:
+        """The name for a rule that is added to `lines` later."""
+        name = self.next_name()
+        self.lines.append("")
+        return name
+
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))
 
-    def text_through(self, end: str) -> str:
-        """Any text up to and including the first `end`."""
-        if end in self.markers:
-            return f"{ANY_TEXT} {self.text(end)}"
-        return self.rule(f"{ANY_TEXT} {literal(end)}", lazy=True)
+    def text_through(self, end: str, limits: Sequence[str] = ()) -> str:
+        """Any text that matches the regular expressions in `limits`, up to and including the first `end`."""
+        text = ANY_TEXT
+        if limits:
+            holds_end = regex(f"(?s:.*){re.escape(end.strip())}(?s:.*)")
+            text = f"({' & '.join([ANY_TEXT, *limits, '~' + holds_end])})"
+        if end.rstrip() not in self.markers:
+            return self.rule(f"{text} {literal(end)}", lazy=True)
+        if limits:  # only a terminal may hold an intersection
+            name = self.next_name().upper()
+            self.lines.append(f"{name}: {text}")
+            text = name
+        return f"{text} {self.text(end)}"
 
     def json(self, schema: Schema, *, lenient: bool = False) -> str:
         """A lenient schema lets pass the keywords that cannot be enforced."""
@@ -71,6 +94,11 @@ class Rules:
 
 def literal(text: str) -> str:
     return _dump(text)
+
+
+def _lexemes(text: str) -> list[str]:
+    """The lexer is greedy and never backs up, so a character that rival texts start with must stand alone."""
+    return [literal(part) for part in re.split(r"\A([\n{])", text) if part]
 
 
 def regex(pattern: str) -> str:

@@ -10,7 +10,7 @@ from htserve.text.conversation import Conversation, Message, Tool
 from htserve.text.history import split_thought, to_turns
 from htserve.text.quoting import quote
 from htserve.text.template import Template, Turn
-from htserve.text.thoughts import EFFORT_KWARG, THINKING_KWARGS, Thought, nearest_effort
+from htserve.text.thoughts import EFFORT_KWARGS, THINKING_KWARGS, Thought, nearest_effort
 from htserve.text.traits import find_traits
 
 _SWITCH_WORDS = {"true": True, "1": True, "false": False, "0": False}
@@ -36,16 +36,20 @@ class Renderer:
             conversation = replace(conversation, thinking=bool(begun.reasoning))
         try:
             variables = self._variables(conversation)
-            turns = to_turns(history, self.traits, with_tools=bool(conversation.offered))
             tools = [quote(_definition(tool)) for tool in conversation.offered]
+            turns = to_turns(history, self.traits, tools)
         except RecursionError:
             raise UserError("the tools, arguments or template variables are nested too deeply") from None
 
+        tools = tools if self.traits.lists_tools else []
         text = self._template.render(turns, tools, variables)
         header, n_passing = self._reply_header(tools, variables)
+        if not text.endswith(header):  # after a tool's result, some templates let the model's turn go on
+            header = header[len(header) - _shared_length(header[::-1], text[: -len(header) - 1 : -1]) :]
+            n_passing = min(n_passing, len(header))
         places = self._branch_places(text, n_passing, turns, tools, variables)
         thought, opening = self._opening(header, begun, thinks=variables.get("enable_thinking") is not False)
-        return Rendered(text + opening + quote(begun.text), places, None if begun.text else thought, bool(begun.text))
+        return Rendered(text + opening + quote(begun.text), places, thought, bool(begun.text))
 
     def close(self) -> None:
         self._template.close()
@@ -66,8 +70,9 @@ class Renderer:
         ]
         if (thinking := next((switch for switch in switches if switch is not None), None)) is not None:
             variables |= dict.fromkeys(THINKING_KWARGS, thinking)
-        if effort := nearest_effort(variables.get(EFFORT_KWARG, conversation.effort), self.traits.efforts):
-            variables[EFFORT_KWARG] = effort
+        asked = next((variables[name] for name in EFFORT_KWARGS if name in variables), conversation.effort)
+        if effort := nearest_effort(asked, self.traits.efforts):
+            variables |= dict.fromkeys(EFFORT_KWARGS, effort)
         return variables
 
     def _reply_header(self, tools: list[Turn], variables: dict[str, Any]) -> tuple[str, int]:
@@ -96,12 +101,16 @@ class Renderer:
     def _opening(self, header: str, begun: Message, *, thinks: bool) -> tuple[Thought | None, str]:
         """The thought that the reply may start with, and what the prompt must hold of it after the `header`."""
         tags = self.traits.thought_tags
-        if tags is None or tags.closer in header:
+        if tags is None or (tags.closer in header and not tags.channels):
             return None, ""
         is_open = header.rstrip().endswith(tags.opener)
+        so_far = ("" if is_open else tags.opening) + quote(begun.reasoning)
+        if begun.text:
+            return None, (so_far + tags.closing if begun.reasoning or is_open else "") + tags.answer_header
         if begun.reasoning:
-            so_far = ("" if is_open else tags.opening) + quote(begun.reasoning)
-            return (None, so_far + tags.closing) if begun.text else (Thought(tags, True, is_begun=True), so_far)
+            return Thought(tags, True, is_begun=True), so_far
+        if tags.channels:  # these have no switch, but take an empty thought for one that is done
+            return Thought(tags, False), "" if thinks else so_far + tags.closing
         if is_open and not thinks:
             return None, tags.closing
         return Thought(tags, is_open), ""

@@ -1,15 +1,16 @@
 """Splits a reply, as it streams, into its thought, its text and its tool calls."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from htserve.text.call_reader import CallReader
 from htserve.text.calls import CallWriter
 from htserve.text.conversation import ArgumentsDelta, CallStart, Event, ReasoningDelta, TextDelta
 from htserve.text.dialects import Dialect
 from htserve.text.markdown import Place, place_after
 from htserve.text.scanner import Reads, Scanner
 from htserve.text.schemas import Schema
-from htserve.text.thoughts import Thought
+from htserve.text.thoughts import Channels, Thought
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,9 @@ class ReplyParser:
 
     def _read(self) -> Reads[None]:
         scanner, thought, dialect = self._scanner, self._format.thought, self._format.dialect
+        if thought and thought.tags.channels:
+            yield from self._read_messages(thought, thought.tags.channels)
+            return
         has_thought = thought and (thought.is_open or (yield from scanner.expect(thought.tags.opener)))
         if thought and has_thought:
             yield from self._read_thought(thought)
@@ -112,6 +116,41 @@ class ReplyParser:
         else:
             yield from scanner.until((), self._emit_text)
 
+    def _read_messages(self, thought: Thought, channels: Channels) -> Reads[None]:
+        scanner, dialect, end = self._scanner, self._format.dialect, thought.tags.closer
+        if thought.is_open:
+            yield from self._read_thought(thought)
+        while (yield from scanner.peek()):
+            if (yield from scanner.sees(thought.tags.gap)):
+                yield from scanner.expect(thought.tags.gap)
+            header = yield from self._read_header(thought, channels)
+            if channels.thought in header:
+                yield from self._read_thought(replace(thought, is_begun=False))
+            elif (
+                dialect
+                and dialect.place != "start"
+                and not (self._format.verbatim and header.strip() == channels.answer.strip())
+            ):
+                yield from self._read_text_and_calls(dialect, end)
+            else:
+                yield from scanner.until((end,), self._emit_text)
+
+    def _read_header(self, thought: Thought, channels: Channels) -> Reads[str]:
+        """Reads up to a message's body, or a whole call that starts in the header. A text without one stays unread."""
+        scanner, dialect = self._scanner, self._format.dialect
+        if not (yield from scanner.sees("<|", "to=")):
+            if (yield from scanner.ends_within("<|", "to=", thought.tags.gap)):
+                scanner.at = len(scanner.text)
+            return ""
+        start = scanner.at
+        openers = dialect.openers if dialect and dialect.place == "start" else ()
+        while (found := (yield from scanner.until((channels.body, *openers), lambda _: None))) in openers and dialect:
+            scanner.at -= len(found)
+            if (yield from self._read_call(dialect)):
+                return ""
+            scanner.at += len(found)
+        return scanner.text[start : scanner.at]
+
     def _read_thought(self, thought: Thought) -> Reads[None]:
         scanner, dialect, closer = self._scanner, self._format.dialect, thought.tags.closer
         out = _Trimmed(lambda text: self._emit(ReasoningDelta(text)), skips_blanks=not thought.is_begun)
@@ -121,13 +160,13 @@ class ReplyParser:
             if not (yield from self._read_final_calls(dialect, closer)):
                 out.write((yield from scanner.accept(found)))
 
-    def _read_text_and_calls(self, dialect: Dialect) -> Reads[None]:
+    def _read_text_and_calls(self, dialect: Dialect, *ends: str) -> Reads[None]:
         scanner = self._scanner
         start = scanner.at
         out = _Trimmed(self._emit_text, skips_blanks=self._n_calls > 0)
         openers_of = {closer: opener for opener, closer in dialect.elements}
         tags = () if dialect.place == "start" else (*dialect.openers, *openers_of)
-        while tag := (yield from scanner.until(tags, out.write)):
+        while (tag := (yield from scanner.until((*tags, *ends), out.write))) in tags:
             scanner.at -= len(tag)
             text = scanner.text[start : scanner.at]
             place = place_after(text)
@@ -152,13 +191,12 @@ class ReplyParser:
         """Streams the call that starts here. If there is none, reads nothing."""
         scanner, call = self._scanner, self._call_writer(self._emit)
         start, scanner.ran_out = scanner.at, False
-        is_whole = yield from dialect.read(scanner, call)
+        is_whole = yield from CallReader(dialect, scanner, call).read()
         if not call.n_calls and (dialect.place == "start" or not scanner.ran_out):
             scanner.at = start
             return False
-        if not is_whole or (
-            yield from scanner.ends_within(dialect.opener, *(opener for opener, _ in dialect.elements))
-        ):
+        tags = [tag for element in dialect.elements for tag in element]
+        if not is_whole or (yield from scanner.ends_within(dialect.opener, *tags)):
             scanner.at = len((yield from scanner.whole()))  # the remains of a call are no text to show
         return True
 
@@ -169,7 +207,7 @@ class ReplyParser:
         call = self._call_writer(events.append)
         start, scanner.ran_out, is_whole = scanner.at, False, True
         while is_whole and (yield from scanner.sees(*dialect.openers)):
-            is_whole = yield from dialect.read(scanner, call)
+            is_whole = yield from CallReader(dialect, scanner, call).read()
         if is_whole and closer:
             is_whole = closer not in scanner.text[start : scanner.at]  # else a draft has run on into the answer
             yield from scanner.expect(closer)

@@ -49,7 +49,7 @@ class Template:
         self, turns: list[Turn], tools: list[dict[str, Any]] | None = None, variables: Mapping[str, Any] | None = None
     ) -> str:
         """The prompt for the reply to `turns`. Its users' strings must have been quoted."""
-        own = {"messages": turns, "tools": tools or None, "add_generation_prompt": True}
+        own = {"messages": list(turns), "tools": list(tools) if tools else None, "add_generation_prompt": True}
         try:
             with closing(_Pace(self._slow_turn, self._closed)) as pace:
                 return _joined(self._template.generate({**(variables or {}), **own, _PACE: pace}))
@@ -71,6 +71,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if _size_of_result(left, operator, right) > MAX_PRODUCT_SIZE:
             raise OverflowError(f"its {operator} would make over {MAX_PRODUCT_SIZE:,} characters, items or bits")
         return super().call_binop(context, operator, left, right)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Kimi's templates keep a queue. Every list that a template can reach is its request's own copy."""
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
 
 def _size_of_result(left: Any, operator: str, right: Any) -> int:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from htserve.text.patterns import tags_in
+
 THINKING_KWARGS = ("enable_thinking", "thinking")  # Qwen's name and DeepSeek's
-EFFORT_KWARG = "reasoning_effort"
+EFFORT_KWARGS = ("reasoning_effort", "reasoning_strength")  # the usual name and Muse's
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -17,11 +19,35 @@ def nearest_effort(asked: object, taken: Sequence[str]) -> str | None:
 
 
 @dataclass(frozen=True)
+class Channels:
+    """A reply that is a series of messages, each with a header that says what it is. The thought is one of them."""
+
+    thought: str  # what only a thought's header holds
+    answer: str  # the header of an answer
+    body: str = "<|message|>"  # ends every header
+
+
+@dataclass(frozen=True)
 class ThoughtTags:
     opener: str
     closer: str
     margin: str  # what the model was trained to write between each tag and its thought
     gap: str  # and between the closer and its answer
+    channels: Channels | None = None  # with these, the closer ends every message but the last
+    efforts: tuple[str, ...] = EFFORTS  # the levels that such models know
+
+    @property
+    def answer_header(self) -> str:
+        return self.channels.answer if self.channels else ""
+
+    @property
+    def markers(self) -> list[str]:
+        """Its parts that may be tokens of their own."""
+        return tags_in(self.opener, self.closer, self.gap)
+
+    def is_in(self, source: str) -> bool:
+        """Whether a template uses these tags. What ends a channel ends a turn in other templates."""
+        return self.opener in source or (self.closer in source and not self.channels)
 
     @property
     def opening(self) -> str:
@@ -32,7 +58,23 @@ class ThoughtTags:
         return self.margin + self.closer + self.gap
 
 
-THOUGHT_TAGS = (ThoughtTags("<think>", "</think>", "\n", "\n\n"), ThoughtTags("[THINK]", "[/THINK]", "", ""))
+THOUGHT_TAGS = (
+    ThoughtTags("<think>", "</think>", "\n", "\n\n"),
+    ThoughtTags("[THINK]", "[/THINK]", "", ""),
+    ThoughtTags("<seed:think>", "</seed:think>", "", ""),
+    ThoughtTags("<|channel>thought", "<channel|>", "\n", ""),  # Gemma 4
+    ThoughtTags(  # Harmony
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        "",
+        "<|start|>assistant",
+        Channels("<|channel|>analysis", "<|channel|>final<|message|>"),
+        efforts=("low", "medium", "high"),
+    ),
+    ThoughtTags(
+        " to=self<|message|>", "<|eom|>", "", "<|start|>assistant", Channels("to=self<", " to=user<|message|>")
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -45,11 +87,16 @@ class Thought:
 
     def is_going_on(self, reply: str) -> bool:
         """Whether the reply so far ends inside the thought."""
-        return (self.is_open or reply.lstrip().startswith(self.tags.opener)) and self.tags.closer not in reply
+        return self._is_in(reply) and self.tags.closer not in reply
 
     def extent(self, reply: str) -> tuple[int, bool]:
-        """How much of the reply so far is surely the thought or the blanks after it, and whether that is all of it."""
-        if not self.is_open and not (start := reply.lstrip()).startswith(self.tags.opener):
-            return 0, not self.tags.opener.startswith(start)
-        answer = reply.partition(self.tags.closer)[2].lstrip()
+        """How much of the reply so far surely comes before the answer's text, and whether that is all that does."""
+        has_thought, channels = self._is_in(reply), self.tags.channels
+        if not (has_thought or channels):
+            return 0, not self.tags.opener.startswith(reply.lstrip())
+        answer = reply.partition(self.tags.closer)[2] if has_thought else reply
+        answer = (answer.partition(channels.body)[2] if channels else answer).lstrip()
         return len(reply) - len(answer), bool(answer)
+
+    def _is_in(self, reply: str) -> bool:
+        return self.is_open or reply.lstrip().startswith(self.tags.opener.lstrip())

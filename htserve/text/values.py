@@ -7,11 +7,13 @@ import re
 import json5
 import msgspec
 
+from htserve.text.notations import RAW_QUOTE
 from htserve.text.schemas import type_name
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them, so models write them
 # A known escape, or else a backslash that stands for itself.
 _ESCAPE = re.compile(r"""(\\u[0-9a-fA-F]{4}|\\["'\\/bfnrt])|\\""")
+_BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:\"'][^{}\[\],:]*):")
 # A string, a comment or a word, so that words are seen only outside the other two.
 _LEXEME = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//[^\n]*|/\*.*?\*/|\w+""", re.DOTALL)
 
@@ -36,6 +38,8 @@ def mended_json(text: str) -> str | None:
     escape, as in a regular expression or a Windows path, stands for itself. Libraries that repair any text are no use
     here: they guess, and a guess is a wrong call.
     """
+    if RAW_QUOTE in text:
+        text = _from_gemma(text)
     text = _ESCAPE.sub(lambda match: match[1] or r"\\", text)
     text = _LEXEME.sub(lambda match: _PYTHON_WORDS.get(match[0], match[0]), text)
     for read in (json.loads, json5.loads):  # the first reads less, but far faster
@@ -43,6 +47,13 @@ def mended_json(text: str) -> str | None:
             spelled = json.dumps(read(text, strict=False), ensure_ascii=False, allow_nan=False)
             return spelled.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # joins an emoji's escapes
     return None
+
+
+def _from_gemma(text: str) -> str:
+    parts = text.split(RAW_QUOTE)
+    parts[::2] = [_BARE_KEY.sub(lambda match: json_string(match[1]) + ":", part) for part in parts[::2]]
+    parts[1::2] = map(json_string, parts[1::2])
+    return "".join(parts)
 
 
 def is_json(text: str) -> bool:

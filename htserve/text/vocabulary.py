@@ -25,7 +25,7 @@ END_NAMES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # the last t
 # Files often name only one of the tokens that end a text. llama.cpp ends one at these too.
 END_MARKERS = (
     "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>", "<|EOT|>",
-    "<｜end▁of▁sentence｜>", "<|eot|>", "<EOT>", "[EOT]", "[EOS]", "<eos>", "<end_of_turn>", "<turn|>",  # noqa: RUF001
+    "<｜end▁of▁sentence｜>", "<|eot|>", "<EOT>", "[EOT]", "[EOS]", "<eos>", "<end_of_turn>", "<turn|>",
     "<end_of_utterance>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|ifm|im_end|>", "<|tool_response>",
     "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]",
     "<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>", "<|plamo:file_separator|>",

@@ -32,6 +32,20 @@ WEATHER = Tool(
     },
 )
 PING = Tool("ping")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "room": {"enum": ["attic", "ž🦩", 7]},
+        "level": {"type": "integer", "minimum": 3, "maximum": 17},
+        "note": {"type": "string", "minLength": 2, "maxLength": 8},
+        "code": {"type": "string", "pattern": r"^[A-Z]{2}-\d{3}$"},
+        "lamps": {"type": "array", "items": {"$ref": "#/$defs/lamp"}, "maxItems": 2},
+        "extra": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+    },
+    "required": ["level", "note", "code"],
+    "additionalProperties": False,
+    "$defs": {"lamp": {"type": "object", "properties": {"on": {"type": "boolean"}}, "additionalProperties": False}},
+}
 
 _CHATML = """
 {%- if tools %}<|im_start|>system

@@ -236,7 +236,6 @@ def test_what_templates_use(rendered):
     ("template", "fields", "words"),
     [
         ("plain", {"tools": (PING,)}, "no way to call tools"),
-        (TEMPLATES["xml"].replace("{{ tools | tojson }}", ""), {"tools": (PING,)}, "no way to call tools"),
         ("xml", {"tools": (PING, PING)}, "two tools"),
         ("xml", {"tools": (Tool(""),)}, "tool's name"),
         ("xml", {"tools": (PING,), "tool_choice": ToolChoice("required", "ghost")}, "'ghost'"),
@@ -251,7 +250,7 @@ def test_what_templates_use(rendered):
         ("", {}, "no chat template"),
         ("{% if %}", {}, "not valid Jinja"),
         ("{{ raise_exception('No ' + messages[0].content) }}", {}, "No Hi"),
-        ("{{ messages.append(1) }}", {}, "unsafe"),
+        ("{{ messages[0].clear() }}", {}, "unsafe"),
         ("{{ ''.__class__.__mro__ }}", {}, "unsafe"),
     ],
 )

@@ -1,7 +1,6 @@
 """A model that picks any allowed token at random must still write what was asked, and end."""
 
 import json
-import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,23 +15,9 @@ from htserve.text.constraints import MAX_GBNF_RULES, MAX_WRITTEN_CHARS
 from htserve.text.conversation import Conversation, Grammar, JsonSchema, Message, Regex, Tool, ToolChoice
 from htserve.text.guidance import MAX_BREADTH, start_matcher
 from htserve.text.masks import MaskFactory
-from tests.text.samples import PING, WEATHER, WITH_TOOLS, gather
+from tests.text.samples import PING, SCHEMA, WEATHER, WITH_TOOLS
 
 ASK = Conversation((Message("user", "Hi"),), thinking=False)
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "room": {"enum": ["attic", "ž🦩", 7]},
-        "level": {"type": "integer", "minimum": 3, "maximum": 17},
-        "note": {"type": "string", "minLength": 2, "maxLength": 8},
-        "code": {"type": "string", "pattern": r"^[A-Z]{2}-\d{3}$"},
-        "lamps": {"type": "array", "items": {"$ref": "#/$defs/lamp"}, "maxItems": 2},
-        "extra": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
-    },
-    "required": ["level", "note", "code"],
-    "additionalProperties": False,
-    "$defs": {"lamp": {"type": "object", "properties": {"on": {"type": "boolean"}}, "additionalProperties": False}},
-}
 SET = Tool("set", "", SCHEMA)
 CALLS = {
     "xml": "<tool_call>\n<function=get_weather>\n<parameter=days>\n3\n</parameter>\n"
@@ -43,46 +28,6 @@ CALLS = {
     '"id": "a1b2c3d4e"}]',
     "mistral-named": '[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo", "days": 3}',
 }
-
-
-@pytest.fixture(scope="module")
-def matcher_for(checkpoint, tokenizer):
-    factory = MaskFactory(checkpoint)
-    return lambda prompt: factory.matcher(prompt.constraint, tokenizer.end_tokens)
-
-
-@pytest.fixture
-def masks(tokenizer):
-    def fill(matcher, drafts=()):
-        out = np.zeros((len(drafts) + 1, -(-tokenizer.n_vocab // 32)), np.int32)
-        matcher.fill(list(drafts), out)
-        return np.unpackbits(out.view(np.uint8), axis=1, bitorder="little")[:, : tokenizer.n_vocab].astype(bool)
-
-    return fill
-
-
-@pytest.fixture
-def babble(matcher_for, masks, tokenizer):
-    def run(prompt, seed, begun=""):
-        pick, matcher, tokens = random.Random(seed), matcher_for(prompt), tokenizer.encode(begun)
-        matcher.advance(tokens)
-        while not tokens or tokens[-1] not in tokenizer.end_tokens:
-            assert len(tokens) < 2000
-            tokens.append(int(pick.choice(np.flatnonzero(masks(matcher)[0]))))
-            matcher.advance(tokens[-1:])
-        detokenizer, parser = prompt.detokenizer(), prompt.parser()
-        return gather(parser.feed(detokenizer.feed(tokens) + detokenizer.finish()) + parser.finish())
-
-    return run
-
-
-@pytest.fixture
-def allows(matcher_for, masks, tokenizer):
-    def check(prompt, reply):
-        tokens = [*tokenizer.encode(reply), tokenizer.eos]
-        return masks(matcher_for(prompt), tokens[:-1])[range(len(tokens)), tokens].all()
-
-    return check
 
 
 def test_a_schema_holds(chat, babble):

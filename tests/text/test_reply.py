@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from htserve.text.dialects import DIALECTS, Llama3, MistralNamed, QwenXml
+from htserve.text.formats import DIALECTS, LLAMA3, MISTRAL_NAMED, QWEN_XML
 from htserve.text.reply import ReplyFormat, ReplyParser
 from htserve.text.thoughts import THOUGHT_TAGS, Thought
 from tests.text.samples import WEATHER, gather, read_reply
@@ -23,7 +23,7 @@ CALL, PING = ("get_weather", ARGUMENTS), ("ping", "{}")
 
 
 def parse(text, dialect=None, schemas=SCHEMAS, is_cut=False, **fields):
-    return read_reply(text, ReplyFormat(dialect=dialect or QwenXml(), schemas=schemas, **fields), is_cut)
+    return read_reply(text, ReplyFormat(dialect=dialect or QWEN_XML, schemas=schemas, **fields), is_cut)
 
 
 @pytest.mark.parametrize(
@@ -76,41 +76,41 @@ def test_prose_about_calls_is_prose(prose):
 @pytest.mark.parametrize(
     ("dialect", "reply", "text", "calls"),
     [
-        (QwenXml, f"Checking. {XML}", "Checking.", [CALL]),
-        (QwenXml, f"Let me look.\n{BARE}", "Let me look.", [CALL]),
-        (QwenXml, f"Let me look. {BARE}", "Let me look.", [CALL]),
-        (QwenXml, f"{BARE}\n</tool_call>\n{XML}\n{BARE}\nDone.", "Done.", [CALL] * 3),
-        (QwenXml, f"````\n```\n````\n{XML}\nDone.", "````\n```\n````Done.", [CALL]),
-        (QwenXml, f"```a``` is a span.\n{XML}\nDone.", "```a``` is a span.Done.", [CALL]),
-        (QwenXml, f"Hm.\n</function>\n{XML}\nDone.</tool_call>", "Hm.Done.", [CALL]),
-        (QwenXml, f"<tool_call>\n<function=get_weather>{ARGUMENTS}</function>\n</tool_call>", "", [CALL]),
-        (QwenXml, f"{XML}\nDone.", "Done.", [CALL]),
-        (QwenXml, XML.removesuffix("</tool_call>"), "", [CALL]),
-        (QwenXml, XML.replace("\n", ""), "", [CALL]),
-        (QwenXml, XML.replace("3\n</parameter>", "3"), "", [CALL]),
-        (QwenXml, "<tool_call>\n<function=ping>\n</function>\n</tool_call>", "", [PING]),
-        (QwenXml, f"<tool_call>\n{JSON}\n</tool_call>", "", [CALL]),
-        (QwenXml, f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "get_weather"}}</tool_call>', "", [CALL]),
-        (QwenXml, f'<tool_call>{{"name": "get_weather", "arguments": {json.dumps(ARGUMENTS)}}}', "", [CALL]),
-        (QwenXml, '<tool_call>{"name": "ping"}</tool_call>', "", [PING]),
-        (Llama3, JSON.replace("arguments", "parameters").replace("3", '"3"'), "", [CALL]),
-        (Llama3, f'{{"type": "function", {JSON[1:]}; {JSON}', "", [CALL, CALL]),
-        (Llama3, '{"name": "Ann", "age": 3}', '{"name": "Ann", "age": 3}', []),
-        (Llama3, '{"name": "Ann"}', '{"name": "Ann"}', []),
-        (Llama3, f"Send {JSON}", f"Send {JSON}", []),
-        (Llama3, '{"na', '{"na', []),
-        (MistralNamed, f'[TOOL_CALLS] [{JSON[:-1]}, "id": "abc"}}, {JSON}]', "", [CALL, CALL]),
+        (QWEN_XML, f"Checking. {XML}", "Checking.", [CALL]),
+        (QWEN_XML, f"Let me look.\n{BARE}", "Let me look.", [CALL]),
+        (QWEN_XML, f"Let me look. {BARE}", "Let me look.", [CALL]),
+        (QWEN_XML, f"{BARE}\n</tool_call>\n{XML}\n{BARE}\nDone.", "Done.", [CALL] * 3),
+        (QWEN_XML, f"````\n```\n````\n{XML}\nDone.", "````\n```\n````Done.", [CALL]),
+        (QWEN_XML, f"```a``` is a span.\n{XML}\nDone.", "```a``` is a span.Done.", [CALL]),
+        (QWEN_XML, f"Hm.\n</function>\n{XML}\nDone.</tool_call>", "Hm.Done.", [CALL]),
+        (QWEN_XML, f"<tool_call>\n<function=get_weather>{ARGUMENTS}</function>\n</tool_call>", "", [CALL]),
+        (QWEN_XML, f"{XML}\nDone.", "Done.", [CALL]),
+        (QWEN_XML, XML.removesuffix("</tool_call>"), "", [CALL]),
+        (QWEN_XML, XML.replace("\n", ""), "", [CALL]),
+        (QWEN_XML, XML.replace("3\n</parameter>", "3"), "", [CALL]),
+        (QWEN_XML, "<tool_call>\n<function=ping>\n</function>\n</tool_call>", "", [PING]),
+        (QWEN_XML, f"<tool_call>\n{JSON}\n</tool_call>", "", [CALL]),
+        (QWEN_XML, f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "get_weather"}}</tool_call>', "", [CALL]),
+        (QWEN_XML, f'<tool_call>{{"name": "get_weather", "arguments": {json.dumps(ARGUMENTS)}}}', "", [CALL]),
+        (QWEN_XML, '<tool_call>{"name": "ping"}</tool_call>', "", [PING]),
+        (LLAMA3, JSON.replace("arguments", "parameters").replace("3", '"3"'), "", [CALL]),
+        (LLAMA3, f'{{"type": "function", {JSON[1:]}; {JSON}', "", [CALL, CALL]),
+        (LLAMA3, '{"name": "Ann", "age": 3}', '{"name": "Ann", "age": 3}', []),
+        (LLAMA3, '{"name": "Ann"}', '{"name": "Ann"}', []),
+        (LLAMA3, f"Send {JSON}", f"Send {JSON}", []),
+        (LLAMA3, '{"na', '{"na', []),
+        (MISTRAL_NAMED, f'[TOOL_CALLS] [{JSON[:-1]}, "id": "abc"}}, {JSON}]', "", [CALL, CALL]),
         (
-            MistralNamed,
+            MISTRAL_NAMED,
             f"Sure.[TOOL_CALLS]get_weather[ARGS]{ARGUMENTS}[TOOL_CALLS]ping[ARGS]{{}}",
             "Sure.",
             [CALL, PING],
         ),
-        (MistralNamed, f"[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", "", [CALL]),
+        (MISTRAL_NAMED, f"[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", "", [CALL]),
     ],
 )
 def test_calls(dialect, reply, text, calls):
-    assert parse(reply, dialect()) == ("", text, calls)
+    assert parse(reply, dialect) == ("", text, calls)
 
 
 @pytest.mark.parametrize(
@@ -152,17 +152,17 @@ def test_the_schema_types_a_bare_value(schema, written, value):
 @pytest.mark.parametrize(
     ("dialect", "reply"),
     [
-        (QwenXml, XML),
-        (QwenXml, BARE),
-        (QwenXml, f"<tool_call>{JSON}</tool_call>"),
-        (Llama3, JSON),
-        (MistralNamed, f"[TOOL_CALLS][{JSON}]"),
-        (MistralNamed, f"[TOOL_CALLS]get_weather[ARGS]{ARGUMENTS}"),
+        (QWEN_XML, XML),
+        (QWEN_XML, BARE),
+        (QWEN_XML, f"<tool_call>{JSON}</tool_call>"),
+        (LLAMA3, JSON),
+        (MISTRAL_NAMED, f"[TOOL_CALLS][{JSON}]"),
+        (MISTRAL_NAMED, f"[TOOL_CALLS]get_weather[ARGS]{ARGUMENTS}"),
     ],
 )
 def test_a_call_to_a_tool_that_was_not_offered_is_passed_on_unless_a_grammar_binds_the_reply(dialect, reply):
-    assert parse(reply, dialect(), schemas={"ping": {}}) == ("", "", [CALL])
-    assert parse(reply, dialect(), schemas={"ping": {}}, offered_only=True) == ("", reply, [])
+    assert parse(reply, dialect, schemas={"ping": {}}) == ("", "", [CALL])
+    assert parse(reply, dialect, schemas={"ping": {}}, offered_only=True) == ("", reply, [])
 
 
 def test_an_example_at_the_token_limit_is_no_call():
@@ -171,7 +171,7 @@ def test_an_example_at_the_token_limit_is_no_call():
 
 def test_sloppy_json_strings_are_mended():
     reply = '[TOOL_CALLS]ping[ARGS]{"a": "x\ny \\d+ C:\\users \\ud83d",}'
-    assert json.loads(parse(reply, MistralNamed())[2][0][1]) == {"a": "x\ny \\d+ C:\\users \ufffd"}
+    assert json.loads(parse(reply, MISTRAL_NAMED)[2][0][1]) == {"a": "x\ny \\d+ C:\\users \ufffd"}
 
 
 @pytest.mark.parametrize(("whole", "end"), [(XML, "</function>"), (f"<tool_call>\n{JSON}\n</tool_call>", "3}")])
@@ -184,7 +184,7 @@ def test_a_call_that_is_cut_off_shows_no_markup_and_is_not_valid(whole, end):
 
 
 def test_a_string_streams_before_its_call_ends():
-    parser = ReplyParser(ReplyFormat(dialect=QwenXml(), schemas=SCHEMAS))
+    parser = ReplyParser(ReplyFormat(dialect=QWEN_XML, schemas=SCHEMAS))
     assert gather(parser.feed(XML[: XML.index("lo\n")]))[2] == [("get_weather", '{"city": "Os')]
 
 
@@ -217,7 +217,7 @@ PARTS = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: type(dialect).__name__)
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 def test_damaged_replies_parse_the_same_in_any_chunks(dialect):
     calls = [XML, f"<tool_call>{JSON}</tool_call>", JSON, f"[TOOL_CALLS][{JSON}]", f"[TOOL_CALLS]ping[ARGS]{ARGUMENTS}"]
     for seed in range(400):

@@ -60,8 +60,8 @@ def test_sentencepiece_equals_llama_cpp(spm):
 
 
 def test_phi3s_markers_swallow_white_space_as_in_llama_cpp(spm, tmp_path):
-    fields = spm[2] | {"tokens": [*spm[2]["tokens"][:-2], "<|endoftext|>", "<|end|>"]}
-    fields["token_type"] = [*fields["token_type"][:-2], 3, 3]
+    added = {"tokens": ["<|endoftext|>", "<|end|>"], "token_type": [3, 3], "scores": [0.0, 0.0]}
+    fields = spm[2] | {key: spm[2][key] + values for key, values in added.items()}
     checkpoint, text = write_vocabulary(tmp_path / "v.gguf", fields, "Phi3"), "a<|end|>\n hello<|endoftext|>\nZ<s> a"
     assert load_tokenizer(checkpoint).encode(text) == llama_tokenize(checkpoint, text)
 
