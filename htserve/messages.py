@@ -84,6 +84,9 @@ class Control(Message, frozen=True):
 # Ranks to the front
 
 
+LINK_TEST = "testing the link"  # the stage of loading in which NCCL is first used
+
+
 class Loading(Message, frozen=True):
     rank: int
     stage: str
@@ -153,6 +156,7 @@ class Load(Struct, frozen=True):
     waiting: int = 0
     used_pages: int = 0
     cached_pages: int = 0
+    missing_pages: int = 0  # of the plan's, since another program had their memory at the last wake
     evicted_pages: int = 0  # since the cache was last filled, at the start or on waking
     preempted: int = 0
     drafted: int = 0

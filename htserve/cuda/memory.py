@@ -11,6 +11,9 @@ from cuda.bindings import driver
 from htserve.cuda.calls import CudaError, checked
 from htserve.errors import UserError
 
+# WSL2 says "not ready" when Windows will not give it more.
+REFUSALS = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY, driver.CUresult.CUDA_ERROR_NOT_READY
+
 
 class OutOfMemory(UserError):
     pass
@@ -20,12 +23,13 @@ def out_of_memory(n_bytes: int, card: torch.device) -> OutOfMemory:
     free, _ = torch.cuda.mem_get_info(card)
     return OutOfMemory(
         f"Another program holds the memory of the {torch.cuda.get_device_name(card)}: {n_bytes >> 20:,} MiB more are "
-        f"needed, and {free >> 20:,} MiB are free. Close that program and try again."
+        f"needed, and {free >> 20:,} MiB are free. Close that program and try again, or restart the server with a "
+        "larger --rank-auto-reserve-mib."
     )
 
 
 class Backing(Protocol):
-    def map(self) -> None: ...
+    def map(self, n_bytes: int) -> None: ...
     def unmap(self) -> None: ...
 
 
@@ -43,12 +47,13 @@ class Region:
         self.resident = False
         self.acquire()
 
-    def acquire(self) -> None:
-        """Maps all of it, or raises `OutOfMemory` and maps none."""
+    def acquire(self, n_bytes: int | None = None) -> None:
+        """Maps all of it or only its first `n_bytes`, or raises `OutOfMemory` and maps none."""
         if not self.resident:
-            self._backing.map()
+            mapped = self.tensor[:n_bytes]
+            self._backing.map(max(1, len(mapped)))
             self.resident = True
-            self.tensor.zero_()  # on the host this takes the pages now, so that a rank does not grow later
+            mapped.zero_()  # on the host this takes the pages now, so that a rank does not grow later
 
     def release(self) -> None:
         """Waits for the device, then frees the memory. Its contents are lost."""
@@ -68,7 +73,7 @@ class HostMemory:
         with suppress(OSError):  # huge pages, where the system has them, make reading the weights a fifth faster
             self.mapping.madvise(mmap.MADV_HUGEPAGE)
 
-    def map(self) -> None:
+    def map(self, n_bytes: int) -> None:
         pass
 
     def unmap(self) -> None:
@@ -92,42 +97,46 @@ class CardMemory:
             location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
             location.id = torch.cuda.current_device() if device.index is None else device.index
         recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-        granule = checked(driver.cuMemGetAllocationGranularity(self._kind, recommended))
-        self._n_bytes = -(-n_bytes // granule) * granule
-        self._address = int(checked(driver.cuMemAddressReserve(self._n_bytes, granule, 0, 0)))
-        weakref.finalize(self, _free, self._address, self._n_bytes, device).atexit = False
-        self._mapped = False
-        self.map()
+        self._granule: int = checked(driver.cuMemGetAllocationGranularity(self._kind, recommended))
+        reserved = self._whole_granules(n_bytes)
+        self._address = int(checked(driver.cuMemAddressReserve(reserved, self._granule, 0, 0)))
+        self._mapped: list[int] = []  # the size of the mapping, if there is one; the finalizer has the same list
+        weakref.finalize(self, _free, self._address, reserved, self._mapped, device).atexit = False
+        self.map(n_bytes)
         self.__cuda_array_interface__ = array_interface(self._address, n_bytes)
 
-    def map(self) -> None:
+    def map(self, n_bytes: int) -> None:
         if self._mapped:
             return
+        n_bytes = self._whole_granules(n_bytes)
         try:
-            handle = checked(driver.cuMemCreate(self._n_bytes, self._kind, 0))
+            handle = checked(driver.cuMemCreate(n_bytes, self._kind, 0))
             try:
-                checked(driver.cuMemMap(self._address, self._n_bytes, 0, handle, 0))
+                checked(driver.cuMemMap(self._address, n_bytes, 0, handle, 0))
             finally:
                 driver.cuMemRelease(handle)  # the mapping holds the memory from here on
-            checked(driver.cuMemSetAccess(self._address, self._n_bytes, [self._access], 1))
+            checked(driver.cuMemSetAccess(self._address, n_bytes, [self._access], 1))
         except CudaError as error:
-            driver.cuMemUnmap(self._address, self._n_bytes)
-            if error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            driver.cuMemUnmap(self._address, n_bytes)
+            if error.status not in REFUSALS:
                 raise
-            raise out_of_memory(self._n_bytes, self._device) from error
-        self._mapped = True
+            raise out_of_memory(n_bytes, self._device) from error
+        self._mapped.append(n_bytes)
 
     def unmap(self) -> None:
         torch.cuda.synchronize(self._device)
-        checked(driver.cuMemUnmap(self._address, self._n_bytes))
-        self._mapped = False
+        checked(driver.cuMemUnmap(self._address, self._mapped.pop()))
+
+    def _whole_granules(self, n_bytes: int) -> int:
+        return -(-n_bytes // self._granule) * self._granule
 
 
 def array_interface(address: int, n_bytes: int) -> dict[str, object]:
     return {"shape": (n_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
 
 
-def _free(address: int, n_bytes: int, device: torch.device) -> None:
+def _free(address: int, n_bytes: int, mapped: list[int], device: torch.device) -> None:
     torch.cuda.synchronize(device)
-    driver.cuMemUnmap(address, n_bytes)  # fails harmlessly if it is not mapped
+    if mapped:
+        driver.cuMemUnmap(address, mapped.pop())
     driver.cuMemAddressFree(address, n_bytes)

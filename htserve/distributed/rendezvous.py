@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,18 +16,24 @@ from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES, CardCommunicator
 from htserve.distributed.communicator import Communicator
 from htserve.distributed.exchange import DEADLINE_SECONDS, Exchange, SharedMemory, shared_bytes
 from htserve.errors import UserError
+from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Plan
 
 HOST_DEADLINE = timedelta(hours=2)  # a peer may be reading a slow disk; it is the front that notices a death or a stall
 NCCL_DEADLINE = timedelta(minutes=2)
 
 
-def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None) -> Communicator:
-    """Waits for every rank. `folder` is private to this set of processes, and all traffic stays on loopback."""
+def connect(
+    plan: Plan, rank: int, folder: Path, gpu: Gpu | None, on_test: Callable[[], None] = lambda: None
+) -> Communicator:
+    """Waits for every rank. `folder` is private to this set of processes, and all traffic stays on loopback.
+
+    `on_test` is called once all have arrived and compiled, before the first message that may hang.
+    """
     size = len(plan.ranks)
     if size == 1:
         return Communicator.solo()
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    os.environ.update(nccl_environment(sockets=False))  # whoever starts ranks on sockets has said so there already
     cards = [other.card.uuid for other in plan.ranks if other.card]
     if len(set(cards)) < len(cards):
         os.environ["NCCL_HOSTID"] = f"htserve-rank-{rank}"  # NCCL refuses two ranks on one card of one host
@@ -43,6 +50,8 @@ def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None) -> Communicato
         memory, deadline = SharedMemory(_map_together(backend), gpu), DEADLINE_SECONDS + plan.link_allowance
         group = CardCommunicator(Exchange(rank, size, memory, gpu, deadline), backend)
         gpu.finish()
+    group.agree(True)
+    on_test()
     check_link(group, device, plan.pipeline_parallel)
     return group
 
@@ -68,8 +77,8 @@ def check_link(group: Communicator, device: torch.device, pipeline_parallel: boo
     group.check()
     if not group.agree(intact):
         raise UserError(
-            "A test message between the cards arrived damaged. Check their risers and slots, try again with "
-            "NCCL_P2P_DISABLE=1, or serve from one card with --rank-gpu-id."
+            "A test message between the cards arrived damaged. Check their risers and slots, or serve from one card "
+            "with --rank-gpu-id."
         )
 
 

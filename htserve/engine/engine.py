@@ -17,7 +17,7 @@ from htserve.engine.generation import Generation, QueueFull, Unavailable
 from htserve.engine.journal import Journal, ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.prognosis import Prognosis
-from htserve.engine.ranks import Ranks
+from htserve.engine.ranks import LinkFailure, Ranks
 from htserve.engine.switching import Residence
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
@@ -40,6 +40,7 @@ from htserve.runtime.channel import ToFront
 
 MAX_WAITING = 256  # requests beyond those that are running
 MAX_RESTARTS = 3  # in a row
+LEAST_REPLY_TOKENS = 1024  # that a KV pool which has shrunk must leave a request, unless it asks for fewer
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
 BACKOFF_SECONDS = 3.0  # the wait after a restart that failed; it grows by as much each time
 IDLE_CHECK_SECONDS = 1.0  # a request may shorten the idle time while it is being waited out
@@ -95,6 +96,10 @@ class Engine:
     @property
     def pids(self) -> list[int]:
         return self._ranks.pids if self._ranks else []
+
+    @property
+    def n_pages(self) -> int:
+        return self.plan.n_pages - self.load.missing_pages
 
     @property
     def residence(self) -> Residence:
@@ -275,12 +280,35 @@ class Engine:
             try:
                 if self._held:
                     await self._reach("wake")
+                    await self._fit_held()
             except Unavailable as error:
                 self._fail(list(self._held), str(error))
             if self._held:
                 assert self._ranks
                 self._ranks.send(Arrivals(list(self._held.values())))
                 self._held.clear()
+
+    async def _fit_held(self) -> None:
+        """After a wake that found memory taken. A request that needs it makes the ranks try for it once more."""
+
+        def room(submit: Submit) -> int:
+            return self.n_pages * self.plan.page_tokens - len(submit.prompt)
+
+        def too_long() -> list[int]:
+            held = self._held.items() if self.load.missing_pages else ()
+            return [id for id, submit in held if room(submit) < min(submit.max_tokens, LEAST_REPLY_TOKENS)]
+
+        if too_long():
+            await self._reach("sleep")
+            await self._reach("wake")
+        if self.load.missing_pages:
+            self._fail(
+                too_long(),
+                f"Another program holds some of the memory, which leaves {self.n_pages * self.plan.page_tokens:,} "
+                "tokens for a prompt and its reply. Close that program and try again.",
+            )
+            for id, submit in self._held.items():
+                self._held[id] = replace(submit, max_tokens=min(submit.max_tokens, room(submit)))
 
     async def _sleep_when_idle(self) -> None:
         while True:
@@ -357,6 +385,13 @@ class Engine:
                 self.spawn()
             assert self._ranks
             return await self._ranks.watch(self._receive, lambda: len(self._generations) > len(self._held))
+        except LinkFailure as failure:
+            self.log.warning("%s", failure)
+            self.plan = replace(self.plan, sockets=True)  # for all later ranks too
+            ranks, self._ranks, self.loading = self._ranks, None, {}
+            assert ranks
+            await ranks.close()
+            return await self._run_ranks()
         except UserError as error:
             return str(error)
 
@@ -364,7 +399,8 @@ class Engine:
         ranks, self._ranks = self._ranks, None
         self.state = "asleep" if self._resting else "loading"
         self.loading, self._ready_at, self._last_failure = {}, None, reason
-        self.load = self._earlier_load = replace(self.load, running=0, waiting=0, used_pages=0, cached_pages=0)
+        self.load = replace(self.load, running=0, waiting=0, used_pages=0, cached_pages=0, missing_pages=0)
+        self._earlier_load = self.load
         if not self._end:
             self._settled.clear()
         self._fail([id for id in self._generations if id not in self._held], reason)

@@ -12,12 +12,14 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Literal
 
 import zmq
 import zmq.asyncio
 from msgspec import msgpack
 
-from htserve.messages import Failed, Heartbeat, Progress, Ready
+from htserve.messages import LINK_TEST, Failed, Heartbeat, Loading, Progress, Ready
+from htserve.planning.nccl import nccl_environment, shared_memory_advice
 from htserve.planning.plan import Plan, RankPlan
 from htserve.runtime.channel import FRONT, PLAN_FILE, Outbox, ToFront, ToLeader, address, rank_name
 
@@ -26,10 +28,15 @@ TICK_SECONDS = 0.25
 SILENCE_SECONDS = 15.0
 LOADING_SILENCE_SECONDS = 180.0  # loading CUDA's libraries from a slow disk holds the GIL, and so the heartbeat
 STALL_SECONDS = 25.0  # a hung kernel or a deadlock leaves the heartbeats going
+LINK_TEST_SECONDS, SOCKET_TEST_SECONDS = 45.0, 120.0  # a broken transport usually hangs, and does not fail
 EXIT_SECONDS = 10.0
 MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
 
 log = logging.getLogger("htserve")
+
+
+class LinkFailure(Exception):
+    """The ranks failed in their link test, and others that keep to sockets may not."""
 
 
 class Ranks:
@@ -57,6 +64,7 @@ class Ranks:
         self._silences = [0.0] * len(plan.ranks)
         self._is_ready = False
         self._since_progress = 0.0
+        self._link_test: Literal["ahead", "running", "passed"] = "ahead" if plan.device == "cuda" else "passed"
 
     @property
     def pids(self) -> list[int]:
@@ -66,13 +74,22 @@ class Ranks:
         self._leader.send(message)
 
     async def watch(self, receive: Callable[[ToFront], None], has_work: Callable[[], bool]) -> str:
-        """Passes on what the ranks say until one fails, dies or stalls, and returns what happened."""
+        """Passes on what the ranks say until one fails, dies or stalls, and returns what happened.
+
+        Raises `LinkFailure` instead, at most once for a plan and its successor with `sockets`.
+        """
         watchers = [asyncio.create_task(self._listen(receive)), asyncio.create_task(self._patrol(has_work))]
         try:
-            return await next(asyncio.as_completed(watchers))
+            reason = await next(asyncio.as_completed(watchers))
         finally:
             for watcher in watchers:
                 watcher.cancel()
+        if self._link_test == "running" and not self._plan.sockets:
+            advice = shared_memory_advice(self._plan) or "NCCL_DEBUG=WARN may show why."
+            raise LinkFailure(
+                f"The link test failed, so NCCL falls back to sockets, which slows long prompts. {reason} {advice}"
+            )
+        return reason
 
     async def close(self) -> None:
         """Kills the ranks and waits until they are gone, since their successors need the memory."""
@@ -96,6 +113,8 @@ class Ranks:
                     if message.traceback:
                         log.error("%s", message.traceback)
                     return message.reason
+                case Loading() if self._link_test != "passed":  # no rank goes on before all have passed
+                    self._link_test = "running" if message.stage == LINK_TEST else "passed"
                 case Ready():
                     self._silences = [0.0] * len(self._silences)
                     self._is_ready = True
@@ -104,12 +123,16 @@ class Ranks:
             receive(message)
 
     async def _patrol(self, has_work: Callable[[], bool]) -> str:
+        testing, max_testing = 0.0, SOCKET_TEST_SECONDS if self._plan.sockets else LINK_TEST_SECONDS
         while True:
             await asyncio.sleep(TICK_SECONDS)
             if death := self._death():
                 return death
             if not self._is_ready and not self._folder.exists():  # later, all sockets are connected
                 return f"The ranks cannot start: {self._folder} was removed."
+            testing += TICK_SECONDS * (self._link_test == "running")
+            if testing > max_testing and self._link_test == "running":
+                return f"A test message between the cards did not arrive in {max_testing:.0f} s."
             max_silence = SILENCE_SECONDS if self._is_ready else LOADING_SILENCE_SECONDS
             for rank in range(len(self._silences)):
                 self._silences[rank] += TICK_SECONDS
@@ -143,7 +166,7 @@ def _spawn(plan: Plan, rank: RankPlan, folder: Path, hibernate_dir: Path | None)
 
 def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
     if rank.card:
-        return {"CUDA_VISIBLE_DEVICES": rank.card.uuid}
+        return {"CUDA_VISIBLE_DEVICES": rank.card.uuid} | nccl_environment(plan.sockets)  # before torch is imported
     n_threads = max(1, len(os.sched_getaffinity(0)) // len(plan.ranks))
     # Threads that spin while they wait are five times slower as soon as another program takes one core.
     defaults = {"OMP_NUM_THREADS": str(n_threads), "OMP_WAIT_POLICY": "passive"}

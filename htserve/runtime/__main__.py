@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import shutil
 import signal
 import sys
@@ -41,7 +42,13 @@ def main(front_pid: str, folder_name: str, rank_number: str, hibernate_dir: str 
     except UserError as error:
         front.send(Failed(rank, str(error)))
     except Exception as error:
-        front.send(Failed(rank, f"Rank {rank} failed: {type(error).__name__}: {error}", traceback.format_exc()))
+        reason = f"Rank {rank} failed: {type(error).__name__}: {error}"
+        if re.search("LAUNCH_TIMEOUT|launch timed out", reason):  # in the driver's words, and in torch's
+            reason = (
+                f"The driver's watchdog ended a kernel of rank {rank}, as it does on a card with a display. If that "
+                "happens again, leave the card out with --rank-gpu-id."
+            )
+        front.send(Failed(rank, reason, traceback.format_exc()))
     heart.join()  # the front ends all ranks together; leaving first would make the others fail for the wrong reason
 
 

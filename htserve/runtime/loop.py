@@ -115,7 +115,7 @@ def _carry_out(worker: Worker, control: Control, scheduler: Scheduler | None) ->
             case "wake":
                 image = worker.residency.wake()
                 if scheduler:
-                    scheduler.import_cache(image)
+                    scheduler.import_cache(image, worker.residency.n_pages)
             case "hibernate":
                 worker.residency.hibernate(image)
             case "shutdown":

@@ -24,6 +24,7 @@ from htserve.planning.plan import Plan, RankPlan
 from htserve.specs.span import Span
 
 SMALL_BLOCK_BYTES, N_SMALL_BLOCKS = 1 << 20, 24  # torch serves tensors up to this size from a pool of their own
+LEAST_SPARE_BYTES = 256 << 20  # that a KV pool which had to shrink leaves of its card
 
 
 class Memory:
@@ -45,6 +46,7 @@ class Memory:
         self.page_rows = self.pages.tensor.view(plan.n_pages, rank.page_bytes)
         self.buffer = self._joined(self.pinned.tensor, {})
         self._expert_cache: ExpertCache | None = None
+        self._requests: RequestTable | None = None
 
     def context(self, tp: Communicator) -> RankContext:
         """Views of it. They hold addresses only, so the weights may arrive later."""
@@ -56,7 +58,7 @@ class Memory:
             self._expert_cache = ExpertCache(plan, rank, self._expert_pool.tensor, weights, gpu)
         offloader = Offloader(offload.streaming, self.buffer, self._ring.tensor, self._expert_cache)
         caches = Caches(plan, self.page_rows, self.slot_rows)
-        requests = RequestTable(plan, rank.vocab, caches, gpu)
+        requests = self._requests = RequestTable(plan, rank.vocab, caches, gpu)
         return RankContext(plan, rank, weights, offloader, caches, requests, BatchBuilder(requests, gpu), tp, gpu)
 
     def reserve_activations(self) -> None:
@@ -77,12 +79,29 @@ class Memory:
             _free_torchs_memory()
 
     def acquire(self) -> None:
-        """Takes it all back, as zeros. After an `OutOfMemory`, `release` returns the part that was got."""
+        """Takes back all but the pages, as zeros. After an `OutOfMemory`, `release` returns the part that was got."""
         for region in self._regions:
-            region.acquire()
+            if region is not self.pages:
+                region.acquire()
         if self._expert_cache:
             self._expert_cache.clear()
         self.reserve_activations()
+
+    def acquire_pages(self, n_pages: int) -> None:
+        """Takes back the pool's first pages. `page_rows` then ends with them, while kernels keep their addresses."""
+        page_bytes = self._rank.page_bytes
+        self.pages.acquire(n_pages * page_bytes)
+        self.page_rows = self.pages.tensor[: n_pages * page_bytes].view(n_pages, page_bytes)
+        if self._requests:  # kernels may read through the entries beyond a request's own, and mask what they find
+            self._requests.page_tables.zero_()
+
+    def n_affordable_pages(self) -> int:
+        """For every rank of this card, while none of them holds any."""
+        card = self._rank.card
+        free = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else available_host_bytes()
+        spare = max(LEAST_SPARE_BYTES, card.headroom_bytes if card else 0)
+        page_bytes = sum(rank.page_bytes for rank in self._plan.ranks if rank.card == card)
+        return (free - spare) // page_bytes if page_bytes else self._plan.n_pages
 
     def pin(self) -> None:
         """Takes back the host memory that `pinned.release` gave up, or raises `OutOfMemory`."""

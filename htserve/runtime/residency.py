@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +24,7 @@ from htserve.runtime.memory import Memory
 from htserve.scheduling.image import CacheImage
 
 ASLEEP_SPARE_RAM = 4 << 30  # for the swapped cache, and for whatever the card is wanted for
+LEAST_WAKING_TOKENS = 4096  # with a smaller KV pool, the ranks would rather stay asleep
 
 
 class Residency:
@@ -49,6 +51,11 @@ class Residency:
             report(Loading(comm.rank, "identifying the model", 0.0))
             self._snapshotter = Snapshotter(plan, comm, model, hibernate_dir)
         self._swapped: SwappedCache | None = None  # the cache, while the rank sleeps
+
+    @property
+    def n_pages(self) -> int:
+        """Of the KV pool, which is smaller than planned if the last wake found memory taken."""
+        return len(self._memory.page_rows)
 
     def boot(self) -> tuple[Literal["cold", "restored"], CacheImage]:
         """Fills the weights, from a snapshot where it can. The image says what the pools now hold."""
@@ -92,13 +99,21 @@ class Residency:
         try:
             together(self._comm, self._memory.require_ram_for_all_ranks)
             together(self._comm, self._memory.acquire)
+            self._acquire_pages()
             together(self._comm, self._reload_weights)
         except UserError:
             self._restore_pinning(was_pinned)
             self._release()
             raise
         self._swapped = None
-        return self._restore_cache(lambda: swapped)
+        image = self._restore_cache(lambda: swapped)
+        if self.n_pages < self._plan.n_pages:
+            held, planned = (n * self._plan.page_tokens for n in (self.n_pages, self._plan.n_pages))
+            self._say(
+                f"Another program has taken memory, so the KV cache holds {held:,} of {planned:,} tokens until the "
+                f"next wake. {n_tokens(image):,} of {n_tokens(swapped.image):,} cached tokens are kept."
+            )
+        return image
 
     def hibernate(self, image: CacheImage | None) -> None:
         """Parks, then sleeps. The cache and the offloaded weights wait in the snapshot."""
@@ -176,6 +191,19 @@ class Residency:
         return report
 
     # The cache
+
+    def _acquire_pages(self) -> None:
+        """All of them, or as many as the fullest card has room for. What it shows as free may not all be had."""
+        n_pages = self._plan.n_pages
+        while True:
+            try:
+                together(self._comm, partial(self._memory.acquire_pages, n_pages))
+                return
+            except UserError:
+                together(self._comm, self._memory.pages.release)
+                n_pages = min(n_pages * 15 // 16, *together(self._comm, self._memory.n_affordable_pages, int))
+                if n_pages * self._plan.page_tokens < LEAST_WAKING_TOKENS:
+                    raise
 
     def _cache(self, image: CacheImage) -> Cache:
         return Cache(

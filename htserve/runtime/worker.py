@@ -4,12 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from cuda.bindings import driver
 
 from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
+from htserve.cuda.calls import checked
 from htserve.distributed import Communicator, connect
 from htserve.hibernate.model_files import ModelFiles
-from htserve.messages import Fetched, Loading, Message, Notice, Step, StepResult
+from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
@@ -26,7 +28,12 @@ class Worker:
         self.model_files = ModelFiles(plan.files)
         self.grammars = MaskFactory(Checkpoint.from_files(plan.files))
         gpu = Gpu() if plan.device == "cuda" else None
-        self._world = connect(plan, rank, folder, gpu)
+        self._world = connect(plan, rank, folder, gpu, lambda: report(Loading(rank, LINK_TEST, 0.0)))
+        report(Loading(rank, "reserving memory", 0.0))
+        if gpu and len(plan.ranks) > 1 and _limits_kernel_time():
+            report(
+                Notice(f"Rank {rank}'s card ends kernels after a few seconds, even one that waits for another rank.")
+            )
         memory = Memory(plan, plan.ranks[rank], gpu)
         ctx = memory.context(Communicator.solo() if plan.pipeline_parallel else self._world)
         self._runner = Runner(ctx, self._world if plan.pipeline_parallel else Communicator.solo(), self.grammars)
@@ -53,3 +60,9 @@ class Worker:
         if (fetched := self._runner.traffic.last) != Fetched():
             self._report(fetched)
         return result
+
+
+def _limits_kernel_time() -> bool:
+    """The driver's watchdog, which a display or Windows turns on. A rank sees only its own card."""
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
+    return bool(checked(driver.cuDeviceGetAttribute(attribute, checked(driver.cuDeviceGet(0)))))

@@ -21,12 +21,12 @@ class Admission:
         self._changed = False  # since the last try; otherwise every decode step would match the waiting prompts
         self.waiting: deque[Request] = deque()
         self.running: dict[int, RunningRequest] = {}  # by id, in the order of admission
-        self.clear_cache()
+        self.clear_cache(plan.n_pages)
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, n_pages: int) -> None:
         assert not self.running
         plan = self._plan
-        self.cache = PrefixCache(plan.page_tokens, plan.n_pages, plan.n_slots if self._recurrent else 0)
+        self.cache = PrefixCache(plan.page_tokens, n_pages, plan.n_slots if self._recurrent else 0)
 
     def enqueue(self, request: Request) -> None:
         self.waiting.append(request)

@@ -37,7 +37,7 @@ class PrefixCache:
     """
 
     def __init__(self, page_tokens: int, n_pages: int, n_slots: int) -> None:
-        self.page_tokens = page_tokens
+        self.page_tokens, self.n_pages = page_tokens, n_pages
         self.root = Node(None, page=-1, start=0)
         self.free_pages = list(reversed(range(n_pages)))
         self.free_slots = list(reversed(range(n_slots)))

@@ -69,7 +69,8 @@ class Scheduler:
         return Load(
             running=len(self.admission.running),
             waiting=len(self.admission.waiting),
-            used_pages=self._plan.n_pages - cache.n_available,
+            used_pages=cache.n_pages - cache.n_available,
+            missing_pages=self._plan.n_pages - cache.n_pages,
             cached_pages=len(cache.idle),
             evicted_pages=cache.n_evicted_pages,
             preempted=self._n_preempted,
@@ -95,11 +96,14 @@ class Scheduler:
         assert self.is_idle
         return self.admission.cache.to_image()
 
-    def import_cache(self, image: CacheImage) -> None:
-        """Replaces the cache. Pages and slots beyond this plan's pools are dropped; `CacheImage.fitted` moves them."""
+    def import_cache(self, image: CacheImage, n_pages: int | None = None) -> None:
+        """Replaces the cache. Pages and slots beyond the pools are dropped; `CacheImage.fitted` moves them.
+
+        With fewer pages than planned, the front must keep every request within them.
+        """
         assert self.is_idle
         self._finished.clear()
-        self.admission.clear_cache()
+        self.admission.clear_cache(n_pages or self._plan.n_pages)
         self.admission.cache.load(image)
 
     # Describing steps

@@ -70,7 +70,7 @@ class Meter(Collector):
         self._engine.log.info("%s %s: %s", protocol, end, ", ".join(facts))
 
     def collect(self) -> Iterator[Metric]:
-        load, fetched, plan, tokens = self._engine.load, self._engine.fetched, self._engine.plan, self.tokens
+        load, fetched, n_pages, tokens = self._engine.load, self._engine.fetched, self._engine.n_pages, self.tokens
         for name, meaning, total in [
             ("prompt_tokens", "Prompt tokens, cached ones included", tokens.prompt),
             ("cached_tokens", "Prompt tokens that came from the prefix cache", tokens.cached),
@@ -88,8 +88,8 @@ class Meter(Collector):
         for name, meaning, value in [
             ("running_requests", "Requests being computed", load.running),
             ("waiting_requests", "Requests in the queue", load.waiting),
-            ("kv_used_ratio", "The share of the KV cache that running requests hold", load.used_pages / plan.n_pages),
-            ("kv_cached_ratio", "The share that is kept for later requests", load.cached_pages / plan.n_pages),
+            ("kv_used_ratio", "The share of the KV cache that running requests hold", load.used_pages / n_pages),
+            ("kv_cached_ratio", "The share that is kept for later requests", load.cached_pages / n_pages),
             ("asleep", "1 while the cards are handed back", self._engine.state == "asleep"),
         ]:
             yield GaugeMetricFamily(f"htserve_{name}", meaning, value)

@@ -102,7 +102,7 @@ async def status_of(service: Service, n_queued: int) -> Status:
         ranks=[_rank_status(rank, engine.pids, gauges) for rank in plan.ranks],
         speculation=SpeculationStatus(plan.drafter, load.drafted, load.accepted),
         load=LoadStatus(load.running, load.waiting + n_queued, load.preempted, load.busy_seconds, load.stalled_seconds),
-        kv=KvStatus(*(n * plan.page_tokens for n in (plan.n_pages, load.used_pages, load.cached_pages))),
+        kv=KvStatus(*(n * plan.page_tokens for n in (engine.n_pages, load.used_pages, load.cached_pages))),
         offload=_offload_status(engine.fetched) if plan.offloads else None,
         tokens=service.meter.tokens,
         parked=parked,

@@ -30,6 +30,18 @@ def test_memory_is_handed_back_and_views_survive(gpu):
         region.acquire()
 
 
+@pytest.mark.whole_card
+def test_a_region_comes_back_in_part_and_then_whole(gpu):
+    region = Region(4 * SIZE, gpu.device)
+    for n_bytes in SIZE + 4, 4 * SIZE:
+        region.tensor[:SIZE].fill_(7)
+        region.release()
+        before = bytes_in_use(gpu.device)
+        region.acquire(n_bytes)
+        assert 0.9 * n_bytes < bytes_in_use(gpu.device) - before < n_bytes + SIZE
+        assert region.tensor[:n_bytes].max().item() == 0
+
+
 def test_an_empty_region(gpu):
     region = Region(0, gpu.device)
     region.release()

@@ -1,5 +1,6 @@
 """A real rank process around the simulated device, which starts without torch. Files in argv[1] bring on faults."""
 
+import os
 import pickle
 import runpy
 import sys
@@ -11,10 +12,11 @@ from types import SimpleNamespace
 
 from htserve.errors import UserError
 from htserve.hibernate.model_files import ModelFiles
-from htserve.messages import Admit, Loading
+from htserve.messages import LINK_TEST, Admit, Loading, MapPages
 from htserve.scheduling.image import CacheImage
 from tests.scheduling import simulation
 
+FEW_PAGES = 128
 SWITCHES = Path(sys.argv.pop(1))
 
 
@@ -25,7 +27,7 @@ def is_on(switch):
 class Residency:
     def __init__(self, rank, hibernate_dir, device):
         self.rank, self.hibernate_dir, self.model_files, self.asleep = rank, hibernate_dir, device.model_files, False
-        self.device = device
+        self.device, self.n_pages = device, device.plan.n_pages
         self.snapshot = hibernate_dir and hibernate_dir / f"{device.plan.target.architecture}-{rank}.pickle"
 
     def boot(self):
@@ -43,6 +45,7 @@ class Residency:
             raise UserError("Another program holds the memory.")
         assert self.asleep
         self.model_files.require_unchanged()
+        self.n_pages = FEW_PAGES if is_on("memory-short") else self.device.plan.n_pages
         self.asleep = False
         return self.image
 
@@ -85,6 +88,13 @@ class Grammars:
 class Worker(simulation.Device):
     def __init__(self, plan, rank, folder, hibernate_dir, report):
         super().__init__(plan)
+        if is_on("link-hangs") or is_on("link-fails") or is_on("link-passes"):
+            report(Loading(rank, LINK_TEST, 0.0))
+        on_sockets = os.environ.get("NCCL_SHM_DISABLE") == os.environ.get("NCCL_P2P_DISABLE") == "1"
+        while is_on("link-hangs") and (not on_sockets or is_on("sockets-hang")):
+            time.sleep(0.01)
+        if is_on("link-fails") and not on_sockets:
+            raise RuntimeError("No space left on device")
         while is_on("slow-start"):
             time.sleep(0.01)
         self.model_files, self.grammars = ModelFiles(plan.files), Grammars(rank)
@@ -102,6 +112,8 @@ class Worker(simulation.Device):
         if is_on("deadlock") and self.residency.rank == 0:
             threading.Event().wait()
         for change in step.setup:
+            if isinstance(change, MapPages):
+                assert max(change.pages) < self.residency.n_pages, "that page has no memory behind it"
             if isinstance(change, Admit) and change.constraint:
                 assert change.constraint.grammar in self.grammars.known, "it would compile on the step loop"
         time.sleep(0.001)

@@ -12,7 +12,7 @@ from tests.hibernate.rig import Rig, files_in, flip_bit
 SPLIT = (2, 1, 1)
 
 
-def taken():
+def taken(*_):
     raise OutOfMemory("Another program holds the memory.")
 
 
@@ -36,6 +36,34 @@ def test_one_card_that_is_taken_keeps_all_asleep_until_it_is_free(model, monkeyp
     assert rig.resident == {False}
     rig.wake()
     assert (rig.weights, rig.cache()) == (weights, cache)
+
+
+def test_a_card_that_is_partly_taken_wakes_with_a_smaller_cache(model, monkeypatch):
+    """As under WSL2, it shows more as free than it gives."""
+    rig = Rig(model, None, SPLIT, max_total_tokens=200 * 64)
+    weights, (pages, slots), full = rig.weights, rig.converse(seed=1, n_pages=150), rig.memories[1]
+    acquire, page_bytes = full.pages.acquire, rig.plan.ranks[1].page_bytes
+    rig.order("sleep")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            full.pages, "acquire", lambda n_bytes: acquire(n_bytes) if n_bytes <= 100 * page_bytes else taken()
+        )
+        patch.setattr(full, "n_affordable_pages", lambda: 112)
+        rig.wake()
+    assert [len(memory.page_rows) for memory in rig.memories] == [98] * 3
+    assert (rig.weights, rig.cache()) == (weights, (pages[:98], slots))
+    assert "holds 6,272 of 12,800 tokens until the next wake. 6,272 of 9,600 cached tokens are kept" in rig.log
+    rig.order("sleep")
+    rig.wake()
+    assert [len(memory.page_rows) for memory in rig.memories] == [200] * 3
+    assert rig.cache() == (pages[:98], slots)
+
+
+def test_ranks_that_share_their_memory_share_what_is_left_of_it(model, monkeypatch):
+    rig = Rig(model, None, SPLIT)
+    free = (256 << 20) + 70 * sum(rank.page_bytes for rank in rig.plan.ranks)
+    monkeypatch.setattr("htserve.runtime.memory.available_host_bytes", lambda: free)
+    assert [memory.n_affordable_pages() for memory in rig.memories] == [70] * 3
 
 
 @pytest.mark.parametrize("change", [flip_bit, lambda path: path.unlink()])
