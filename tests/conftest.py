@@ -70,6 +70,16 @@ def gpu():
 
 
 @pytest.fixture(scope="session")
+def turing(gpu):
+    """The same device, with the blocking that 64 KB of shared memory allows."""
+    from htserve.cuda.target import ARCH_VARIABLE
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(ARCH_VARIABLE, "sm_75")
+        return type(gpu)()
+
+
+@pytest.fixture(scope="session")
 def header(tmp_path_factory):
     """Opens a sparse file of the 27B, or of another `shape`."""
     from htserve.checkpoint import open_checkpoint

@@ -1,6 +1,6 @@
 """CUDA without a toolkit: compiles and launches kernels, and owns device memory that can be handed back."""
 
 from htserve.cuda.gpu import Gpu
-from htserve.cuda.kernel import MAX_SHARED_BYTES, Kernel, Long
+from htserve.cuda.kernel import Kernel, Long
 
-__all__ = ["MAX_SHARED_BYTES", "Gpu", "Kernel", "Long"]
+__all__ = ["Gpu", "Kernel", "Long"]

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import xxhash
@@ -16,6 +17,9 @@ from htserve.errors import UserError
 
 PACKAGE_ROOT = Path(__file__).parents[1]
 INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+OPTIONS = ["-std=c++17", "-default-device"]  # without the second, NVRTC refuses generic lambdas
+
+NvrtcCall = Callable[..., tuple[Any, ...]]
 
 
 class CompileError(RuntimeError):
@@ -65,12 +69,40 @@ def cached_file(name: str, build: Callable[[], bytes]) -> Path:
 
 def cubin(unit: Unit, arch: str) -> bytes:
     """The machine code for `arch`, such as "sm_86". Needs no GPU, and runs in parallel across threads."""
-    options = [f"-arch={arch}", "-std=c++17", "-default-device"]  # without it, NVRTC refuses generic lambdas
-    name = f"{unit.source.stem}-{unit.digest(options, checked(nvrtc.nvrtcVersion()))}.cubin"
-    return cached_file(name, lambda: _compile(unit, options)).read_bytes()
+    return _cached(unit, [arch], lambda: _compile(unit, arch, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
 
 
-def _compile(unit: Unit, options: list[str]) -> bytes:
+def ptx(unit: Unit, arch: str) -> bytes:
+    """Only instructions that `arch` has, as text that ends in a zero byte."""
+    return _compile(unit, arch.replace("sm_", "compute_"), nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+
+
+def cubin_through_ptx(unit: Unit, older: str, arch: str) -> bytes:
+    """An `older` architecture's PTX, assembled for `arch`. The driver would do that too, but one unit at a time."""
+    return _cached(unit, [older, arch], lambda: _assemble(ptx(unit, older), arch))
+
+
+def _cached(unit: Unit, archs: list[str], build: Callable[[], bytes]) -> bytes:
+    digest = unit.digest(archs, OPTIONS, checked(nvrtc.nvrtcVersion()))
+    return cached_file(f"{unit.source.stem}-{digest}.cubin", build).read_bytes()
+
+
+def _assemble(text: bytes, arch: str) -> bytes:
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, [f"-arch={arch}"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "unit")
+        nvjitlink.complete(linker)
+        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, code)
+        return bytes(code)
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def _compile(unit: Unit, arch: str, get_size: NvrtcCall, get_code: NvrtcCall) -> bytes:
+    options = [f"-arch={arch}", *OPTIONS]
     arguments = [option.encode() for option in (*options, f"-I{PACKAGE_ROOT}", *unit.definitions)]
     program = checked(nvrtc.nvrtcCreateProgram(unit.source.read_bytes(), unit.source.name.encode(), 0, [], []))
     try:
@@ -80,8 +112,8 @@ def _compile(unit: Unit, options: list[str]) -> bytes:
             checked(nvrtc.nvrtcGetProgramLog(program, log))
             settings = " ".join([*options, *unit.definitions])
             raise CompileError(f"{unit.source} did not compile with {settings}:\n{log[:-1].decode()}")
-        code = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, code))
+        code = bytes(checked(get_size(program)))
+        checked(get_code(program, code))
         return code
     finally:
         nvrtc.nvrtcDestroyProgram(program)

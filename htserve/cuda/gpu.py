@@ -12,8 +12,9 @@ import torch
 from cuda.bindings import driver
 
 from htserve.cuda.calls import checked
-from htserve.cuda.compiler import Unit, cubin
+from htserve.cuda.compiler import Unit, cubin, cubin_through_ptx
 from htserve.cuda.kernel import Function, Grid, Kernel
+from htserve.cuda.target import Target, target_for
 from htserve.errors import UserError
 
 # Kernels overlap best when they agree on how an SM's memory is split between L1 and shared memory. One split for all
@@ -26,7 +27,8 @@ class Gpu:
     """Torch's current card. Layers ask for kernels in their constructors, so that start-up compiles in parallel."""
 
     def __init__(self) -> None:
-        self.device, self.capability, self.n_sms = self._open()
+        self.device, self._card, self.n_sms = self._open()
+        self.target = target_for(self._card)
         self._compilers = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "compiler")
         self._cubins: dict[Unit, Future[bytes]] = {}
         self._modules: dict[Unit, Any] = {}
@@ -37,7 +39,9 @@ class Gpu:
         unit = Unit(source, tuple(sorted(macros.items())))
         if (unit, name) not in self._kernels:
             self._start(unit, name)
-            self._kernels[unit, name] = Kernel(name, functools.partial(self._load, unit, name))
+            self._kernels[unit, name] = Kernel(
+                name, functools.partial(self._load, unit, name), self.target.shared_bytes
+            )
         return self._kernels[unit, name]
 
     def finish(self) -> None:
@@ -45,7 +49,7 @@ class Gpu:
         for kernel in self._kernels.values():
             kernel.load()
 
-    def _open(self) -> tuple[torch.device, tuple[int, int], int]:
+    def _open(self) -> tuple[torch.device, Target, int]:
         if not torch.cuda.is_available():
             built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
             raise UserError(
@@ -55,16 +59,21 @@ class Gpu:
         device = torch.device("cuda", torch.cuda.current_device())
         torch.cuda.synchronize(device)  # makes torch's context current, which the driver's calls rely on
         card = torch.cuda.get_device_properties(device)
-        return device, (card.major, card.minor), card.multi_processor_count
+        return device, Target((card.major, card.minor)), card.multi_processor_count
 
     def _start(self, unit: Unit, name: str) -> None:
         if unit not in self._cubins:
-            self._cubins[unit] = self._compilers.submit(cubin, unit, "sm_{}{}".format(*self.capability))
+            self._cubins[unit] = self._compilers.submit(self._compile, unit)
+
+    def _compile(self, unit: Unit) -> bytes:
+        if self.target == self._card:
+            return cubin(unit, str(self.target))
+        return cubin_through_ptx(unit, str(self.target), str(self._card))
 
     def _load(self, unit: Unit, name: str) -> Function:
         if unit not in self._modules:
             self._modules[unit] = checked(driver.cuModuleLoadData(self._cubins[unit].result()))
-        return DriverFunction(self._modules[unit], name, self.device.index, starts_early=self.capability >= (9, 0))
+        return DriverFunction(self._modules[unit], name, self.device.index, self.target.starts_early)
 
 
 class DriverFunction:

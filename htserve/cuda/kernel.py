@@ -8,7 +8,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-MAX_SHARED_BYTES = 99 * 1024  # what a block gets on GeForce cards
 MAX_ARGUMENTS = 64
 
 
@@ -35,8 +34,8 @@ class Function(Protocol):
 class Kernel:
     """Launches on torch's current stream, and can be captured in a graph. For one thread at a time."""
 
-    def __init__(self, name: str, load: Callable[[], Function]) -> None:
-        self.name = name
+    def __init__(self, name: str, load: Callable[[], Function], shared_limit: int) -> None:
+        self.name, self._shared_limit = name, shared_limit
         self.load = functools.cache(load)  # waits for the compiler
         self._layouts: dict[tuple[type, ...], struct.Struct] = {}
         self._values = (ctypes.c_uint64 * MAX_ARGUMENTS)()
@@ -46,8 +45,8 @@ class Kernel:
     def __call__(self, grid: tuple[int, ...], threads: int, *args: Argument, shared_bytes: int = 0) -> None:
         """A tensor is passed as its address and None as null. An empty grid launches nothing."""
         function = self.load()
-        if (total := function.static_shared_bytes + shared_bytes) > MAX_SHARED_BYTES:
-            raise ValueError(f"{self.name} needs {total} bytes of shared memory, and a block has {MAX_SHARED_BYTES}")
+        if (total := function.static_shared_bytes + shared_bytes) > self._shared_limit:
+            raise ValueError(f"{self.name} needs {total} bytes of shared memory, and a block has {self._shared_limit}")
         types = tuple(map(type, args))
         layout = self._layouts.get(types) or self._lay_out(types)
         values = [0 if arg is None else arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]

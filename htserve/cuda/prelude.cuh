@@ -1,5 +1,6 @@
 // The primitives that kernels share, and the only place for inline PTX: the emulator in the tests replaces this header
-// with tests/emulator/include/cuda/prelude.cuh, so a primitive is added to both. Everything here runs on sm_80.
+// with tests/emulator/include/cuda/prelude.cuh, so a primitive is added to both. Everything here runs on sm_75,
+// and no other source asks which architecture it is compiled for.
 #pragma once
 
 typedef signed char i8;
@@ -14,6 +15,7 @@ typedef long long i64;
 #define NO_UNROLL _Pragma("unroll 1")
 
 #define INF __int_as_float(0x7f800000)
+constexpr float HALF_MAX = 65504;
 
 // ---- Programmatic dependent launch (PDL) ----
 // From sm_90 on, a kernel may start while several before it still run. So every kernel calls wait_for_previous_kernel()
@@ -78,9 +80,13 @@ DEV u32 both(u32 a, int high) {  // one half of a, in both halves
   return r;
 }
 
-DEV u16 to_half(float value) {  // saturates at +-65504
+DEV u16 to_half(float value) {  // saturates at +-HALF_MAX, and keeps a NaN
   u16 r;
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.satfinite.f16.f32 %0,%1;" : "=h"(r) : "f"(value));
+#else
+  asm("cvt.rn.f16.f32 %0,%1;" : "=h"(r) : "f"(fabsf(value) > HALF_MAX ? copysignf(HALF_MAX, value) : value));
+#endif
   return r;
 }
 
@@ -90,9 +96,13 @@ DEV float to_float(u16 half) {
   return r;
 }
 
-DEV u32 pack(float low, float high) {  // saturates at +-65504
+DEV u32 pack(float low, float high) {  // as to_half() does
   u32 r;
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.satfinite.f16x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low));
+#else
+  asm("mov.b32 %0,{%1,%2};" : "=r"(r) : "h"(to_half(low)), "h"(to_half(high)));
+#endif
   return r;
 }
 
@@ -120,13 +130,37 @@ template <class T> DEV T warp_max(T value) {
   return value;
 }
 
+// Integers take one instruction from sm_80 on.
+DEV u32 warp_max_u32(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, value);
+#else
+  return warp_max(value);
+#endif
+}
+
+DEV u32 warp_min_u32(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(~0u, value);
+#else
+  return ~warp_max(~value);
+#endif
+}
+
 // C[16, 8] += A[16, 16] B[16, 8]. With g = lane / 4 and t = lane % 4, a lane holds these pairs:
 //   a0 A[g, 2t..]   a1 A[g + 8, 2t..]   a2 A[g, 2t + 8..]   a3 A[g + 8, 2t + 8..]
 //   b0 B[2t.., g]   b1 B[2t + 8.., g]   c[0..1] C[g, 2t..]  c[2..3] C[g + 8, 2t..]
 DEV void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#else  // the m16n8k8 shape takes the same fragments, eight columns of A at a time
+  UNROLL for (int half = 0; half < 2; half++)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5},{%6},{%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(half ? a2 : a0), "r"(half ? a3 : a1), "r"(half ? b1 : b0));
+#endif
 }
 
 // Loads four 8 x 8 fp16 matrices. Lane 8i + j points at row j of matrix i, and r[i] becomes that matrix's [g, 2t..].
@@ -183,27 +217,44 @@ template <int BYTES> DEV u32 load_streaming_narrow(const void* global) {  // 1 o
   return r;
 }
 
-// One thread asks for whole 16-byte words. Does nothing before sm_90.
-DEV void prefetch_l2_bulk(const void* global, int n_bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0],%1;" ::"l"(global), "r"(n_bytes));
-#endif
-}
-
 DEV void prefetch_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 DEV void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
+// A warp asks for whole 16-byte words: in one bulk request from sm_90 on, and before that with a lane for each line.
+DEV void warp_prefetch_l2(const u8* global, int n_bytes) {
+  const int lane = threadIdx.x % 32;
+#if __CUDA_ARCH__ >= 900
+  if (lane == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0],%1;" ::"l"(global), "r"(n_bytes));
+#else
+  UNROLL for (int at = 0; at < n_bytes; at += 32 * 128)
+    if (at + 128 * lane < n_bytes) prefetch_l2(global + at + 128 * lane);
+#endif
+}
+
 // Starts a copy of 16 aligned bytes. Unless `valid`, it writes zeros and reads nothing.
+// sm_75 has no cp.async, so there the copy goes through registers, and leaves nothing to commit or wait for.
 DEV void copy_async16(void* shared, const void* global, bool valid) {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global),
                "r"(valid ? 16 : 0)
                : "memory");
+#else
+  *static_cast<uint4*>(shared) = valid ? __ldcg(static_cast<const uint4*>(global)) : uint4{};
+#endif
 }
 
-DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEV void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 
 // Waits until at most N of this thread's committed groups are pending. Other threads' copies need a barrier as well.
-template <int N> DEV void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
+template <int N> DEV void wait_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory");
+#endif
+}
 
 // ---- Host memory that other processes use at the same time: each 8-byte word arrives whole ----
 

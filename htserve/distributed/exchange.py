@@ -14,7 +14,7 @@ from htserve.distributed.communicator import Communicator
 
 SOURCE = Path(__file__).with_suffix(".cu")
 THREADS = 256
-MAX_BLOCKS = 48  # a lane waits for its twins, so the whole grid must be resident: this takes eight SMs
+MAX_BLOCKS = 48  # a lane waits for its twins, so the whole grid must be resident: 8 SMs, or 12 on sm_75
 LANES = MAX_BLOCKS * THREADS
 CELL_BYTES = 16
 DEADLINE_SECONDS = 20.0

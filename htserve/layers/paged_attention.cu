@@ -7,10 +7,10 @@
 // Latent attention's rows are too long for one warp's registers. With HALVED, two warps share 16 queries: each takes
 // half of the key, they add their scores, and each takes half of the value.
 //
-// Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, STAGES, WINDOW (a sliding one's tokens, or 0), and those of kv_cache.cuh.
+// Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, TILE (16 or 32 tokens), STAGES, WINDOW (a sliding one's tokens, or 0), and
+// those of kv_cache.cuh.
 #include "layers/kv_cache.cuh"
 
-constexpr int TILE = 32;
 constexpr int PITCH = ROW_VALUES + 8;  // of a tile's fp16 rows; the padding spares ldmatrix bank conflicts
 constexpr int STAGE_PITCH = QUANTIZED ? ROW_BYTES : 2 * PITCH;
 constexpr int PARTIAL = VALUE_DIM + 4;

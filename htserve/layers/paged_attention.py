@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from htserve.cuda import MAX_SHARED_BYTES, Long
+from htserve.cuda import Long
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.kv_cache import KvCache
@@ -19,7 +19,8 @@ from htserve.planning.figures import MAX_ATTENTION_SPLITS
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MERGE_SOURCE = Path(__file__).with_name("attention_merge.cu")
-TILE = 32  # tokens that a block takes at once
+TILES = (32, 16)  # tokens that a block takes at once: the first of which shared memory holds two stages
+MAX_STAGES = 3
 WARPS = 8  # each takes 16 pairs of row and query head; those that a short window leaves idle still fetch tiles
 WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a longer one
 
@@ -34,16 +35,23 @@ class PagedAttention:
         self._scale = scale * math.log2(math.e)  # weights are powers of two
         self._halved = key_dim > WARP_DIM
         if ctx.gpu:
-            tile_bytes = TILE * (2 * cache.n_values + 16)
-            widened = cache.format.quantized  # from its stage into one more tile, of fp16
-            stage_bytes, fixed_bytes = (TILE * cache.row_bytes, tile_bytes) if widened else (tile_bytes, 0)
-            scores_bytes = self._halved * WARPS * 16 * TILE * 4
-            n_stages = min(3, (MAX_SHARED_BYTES - scores_bytes - fixed_bytes) // stage_bytes)
-            self._shared_bytes = fixed_bytes + n_stages * stage_bytes
-            macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "STAGES": n_stages, **cache.macros}
+            tile, n_stages, self._shared_bytes = self._staging(ctx.gpu.target.shared_bytes)
+            macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "TILE": tile, "STAGES": n_stages, **cache.macros}
             self._kernel = ctx.gpu.kernel(
                 SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, WINDOW=window or 0, **macros
             )
+
+    def _staging(self, shared_limit: int) -> tuple[int, int, int]:
+        """A tile's tokens, the stages of its pipeline, and their dynamic shared memory."""
+        for tile in TILES:
+            tile_bytes = tile * (2 * self._cache.n_values + 16)
+            widened = self._cache.format.quantized  # from its stage into one more tile, of fp16
+            stage_bytes, fixed_bytes = (tile * self._cache.row_bytes, tile_bytes) if widened else (tile_bytes, 0)
+            scores_bytes = self._halved * WARPS * 16 * tile * 4
+            n_stages = min(MAX_STAGES, (shared_limit - scores_bytes - fixed_bytes) // stage_bytes)
+            if n_stages >= 2:
+                return tile, n_stages, fixed_bytes + n_stages * stage_bytes
+        raise AssertionError("the specs allow no longer row than fits")
 
     def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
         """queries: [rows, heads, key_dim]. Returns a partial."""

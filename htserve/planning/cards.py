@@ -8,10 +8,8 @@ from htserve.errors import UserError
 from htserve.planning.figures import MIB
 from htserve.planning.plan import Card
 
-MIN_CAPABILITY = (8, 0)
-OLDEST_CARDS = {(7, 5): "sm_75 or newer (RTX 20 series and up)", (8, 0): "sm_80 or newer (RTX 30 series and up)"}[
-    MIN_CAPABILITY
-]
+MIN_CAPABILITY = (7, 5)
+OLDEST_CARDS = "sm_75 or newer (RTX 20 series and up)"
 BEFORE_TURING = re.compile(r"(gtx)?([79]\d0|10\d0)(ti)?|(quadro)?[kmpv]\d+|(gtx)?titan(v|xp?)")  # as plain names
 DRIVER_SHARE = 0.02  # of a card's memory, which is never free
 USUAL_LINK = 12e9  # what sixteen lanes of PCIe 3 or eight of PCIe 4 carry

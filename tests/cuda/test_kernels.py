@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from htserve.cuda import MAX_SHARED_BYTES, Long
+from htserve.cuda import Long
 
 SOURCE = Path(__file__).with_name("primitives.cu")
 
@@ -79,12 +79,12 @@ def test_shuffles(gpu, kernel):
 
 
 def test_shared_memory_up_to_the_limit(gpu, kernel):
-    n_bytes = MAX_SHARED_BYTES - 256
+    n_bytes = gpu.target.shared_bytes - 256
     values = torch.arange(n_bytes // 4, dtype=torch.int32, device=gpu.device)
     kernel("reverse")((1,), 128, values, len(values), shared_bytes=n_bytes - 4096)
     assert values.tolist() == list(reversed(range(len(values))))
     with pytest.raises(ValueError, match="shared memory"):
-        kernel("reverse")((1,), 128, values, len(values), shared_bytes=MAX_SHARED_BYTES - 4000)
+        kernel("reverse")((1,), 128, values, len(values), shared_bytes=gpu.target.shared_bytes - 4000)
 
 
 @pytest.mark.gpu

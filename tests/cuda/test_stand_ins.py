@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from htserve.cuda import MAX_SHARED_BYTES
-from tests.emulator import CompilingGpu, EmulatedGpu, KernelFault
+from tests.emulator import CONSUMER_ARCHS, CompilingGpu, EmulatedGpu, KernelFault
 
 SOURCE = Path(__file__).with_name("faults.cu")
 
@@ -41,11 +40,11 @@ def test_a_missing_wait_reads_poison(fault):
     assert run(EmulatedGpu(), fault).isnan().any()
 
 
-@pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])
+@pytest.mark.parametrize("arch", CONSUMER_ARCHS)
 def test_the_compile_check_holds_launches_to_the_card(arch):
-    gpu = CompilingGpu(arch)
-    assert run(gpu, 0, shared_bytes=MAX_SHARED_BYTES - 256).unique().tolist() == [1]
+    gpu, limit = CompilingGpu(arch), 65536 if arch == "sm_75" else 101376
+    assert run(gpu, 0, shared_bytes=limit - 256).unique().tolist() == [1]
     with pytest.raises(ValueError, match="shared memory"):
-        run(gpu, 0, shared_bytes=MAX_SHARED_BYTES - 255)
+        run(gpu, 0, shared_bytes=limit - 255)
     with pytest.raises(ValueError, match="can run 64"):
         run(gpu, 0, threads=96)

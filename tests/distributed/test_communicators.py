@@ -16,7 +16,7 @@ from htserve.distributed.exchange import LANES, Exchange, ExchangeTimeout, Share
 from htserve.distributed.rendezvous import check_link
 from htserve.errors import UserError
 from tests.distributed.ranks import run_ranks
-from tests.emulator import CompilingGpu, EmulatedGpu
+from tests.emulator import CONSUMER_ARCHS, CompilingGpu, EmulatedGpu
 
 SIZES = [0, 1, 2, 511, 513, 2 * LANES + 3, 4 * LANES + 700, MAX_EAGER_EXCHANGE_BYTES // 4 + 5]
 
@@ -115,7 +115,7 @@ def test_a_link_that_damages_data_is_refused():
         check_link(Noisy(), torch.device("cpu"), pipeline_parallel=True)
 
 
-@pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])
+@pytest.mark.parametrize("arch", CONSUMER_ARCHS)
 def test_the_exchange_compiles_for_consumer_cards(arch):
     gpu = CompilingGpu(arch)
     exchange = Exchange(0, 8, SharedMemory(mmap.mmap(-1, shared_bytes(8)), gpu), gpu)

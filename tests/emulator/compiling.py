@@ -6,7 +6,9 @@ import struct
 import torch
 
 from htserve.cuda import Gpu
+from htserve.cuda.target import Target
 
+CONSUMER_ARCHS = ["sm_75", "sm_86", "sm_89", "sm_120"]
 REGISTERS_PER_BLOCK = 65536
 MAX_THREADS, REGISTER_COUNT = 0x05, 0x2F  # attributes in a cubin's .nv.info sections
 
@@ -15,14 +17,14 @@ class CompilingGpu(Gpu):
     """`arch` is such as "sm_86". Tensors are on the CPU, and a launch leaves them as they were."""
 
     def __init__(self, arch):
-        self._capability = divmod(int(arch.removeprefix("sm_")), 10)
+        self._arch = arch
         super().__init__()
 
     def _open(self):
-        return torch.device("cpu"), self._capability, 68
+        return torch.device("cpu"), Target.named(self._arch), 68
 
     def _load(self, unit, name):
-        return CompiledFunction(self._cubins[unit].result(), name, self.capability)
+        return CompiledFunction(self._cubins[unit].result(), name, self.target.capability)
 
 
 class CompiledFunction:

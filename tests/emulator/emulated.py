@@ -11,6 +11,7 @@ import xxhash
 
 from htserve.cuda import Gpu
 from htserve.cuda.compiler import PACKAGE_ROOT, CompileError, cached_file
+from htserve.cuda.target import Target
 
 HERE = Path(__file__).parent
 COMPILER = ["g++", "-std=c++20", "-shared", "-fPIC", "-pipe", "-march=native", "-U_FORTIFY_SOURCE", f"-I{HERE}/include"]
@@ -39,7 +40,7 @@ class EmulatedGpu(Gpu):
         self._libraries = {}
 
     def _open(self):
-        return torch.device("cpu"), (8, 0), 4
+        return torch.device("cpu"), Target((9, 0)), 4
 
     def _start(self, unit, name):
         self._libraries[unit, name] = self._compilers.submit(build_kernel, unit, name)

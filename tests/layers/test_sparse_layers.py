@@ -169,7 +169,14 @@ def test_every_rank_follows_the_first_ranks_router(tmp_path, gpu, on_kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arch", "joined", "kv_dtype"), [("sm_86", False, "f16"), ("sm_120", True, "q8_0"), ("sm_89", False, "q4_0")]
+    ("arch", "joined", "kv_dtype"),
+    [
+        ("sm_75", False, "f16"),
+        ("sm_75", True, "q8_0"),
+        ("sm_86", False, "f16"),
+        ("sm_120", True, "q8_0"),
+        ("sm_89", False, "q4_0"),
+    ],
 )
 def test_kernels_compile_for_consumer_cards_and_launch_within_their_limits(tmp_path, arch, joined, kv_dtype):
     path = tmp_path / "model.gguf"

@@ -10,13 +10,13 @@ from htserve.runtime.runner import Runner
 from htserve.text.masks import MaskFactory
 from tests.builders.synthetic import QWEN_27B, build_header
 from tests.driving import plan_for
-from tests.emulator import CompilingGpu
+from tests.emulator import CONSUMER_ARCHS, CompilingGpu
 from tests.tiers import slow_except
 
 SETTINGS = [(QWEN_27B, "f16", "mtp"), (QWEN_27B, "q8_0", "ngram"), (QWEN_27B, "q4_0", "mtp")]
 
 
-@pytest.mark.parametrize("arch", slow_except(["sm_86", "sm_89", "sm_120"], "sm_86"))
+@pytest.mark.parametrize("arch", slow_except(CONSUMER_ARCHS, "sm_75"))
 @pytest.mark.parametrize(("shape", "kv_dtype", "drafter"), slow_except(SETTINGS, SETTINGS[0]))
 def test_a_step_compiles_and_launches(tmp_path, arch, shape, kv_dtype, drafter):
     path, gpu = build_header(tmp_path / "model.gguf", shape, n_layers=4, n_vocab=1024), CompilingGpu(arch)

@@ -20,6 +20,7 @@ from htserve.checkpoint.tiles import TILE_COLUMNS, TILE_ROWS, row_tiles
 from htserve.cuda import Gpu
 from htserve.layers.glu import GLUS
 from htserve.layers.quantization.gguf.activations import Activations
+from htserve.layers.quantization.gguf.formats import GRID_BYTES
 from htserve.layers.quantization.gguf.stack import Stack, StackKernel
 from htserve.layers.quantization.gguf.weights import Weights
 from htserve.specs.span import Span
@@ -96,16 +97,20 @@ class DirectExperts:
 class GroupedExperts:
     """For prefill: sorts the tokens by expert on the device. See jobs.cu and grouped.cu."""
 
-    # The quickest of eleven blockings for the 35B-A3B on an H100, at 4,096 tokens.
-    JOB_PAIRS, WARPS, ROWS, REGISTERS = 48, 8, 2, 128
+    # The quickest of eleven blockings for the 35B-A3B on an H100, at 4,096 tokens. Jobs shrink to fit shared memory.
+    JOB_PAIRS, WARPS, ROWS, REGISTERS = (48, 32), 8, 2, 128
+    BLOCK_ROWS = TILE_ROWS * ROWS * WARPS
+    PAIR_BYTES = max(2 * 2 * TILE_COLUMNS, 4 * (BLOCK_ROWS + 4))  # of shared memory: two stages, and then the sums
 
     def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
         self._gpu, self._owned, self._n_used = gpu, (owned.start, len(owned)), spec.n_used
+        room = gpu.target.shared_bytes - GRID_BYTES
+        self._job_pairs = next(n for n in self.JOB_PAIRS if n * self.PAIR_BYTES <= room)
         self._shared = None
         if prefix + "ffn_down_shexp" in weights:
             gate_up = weights.linear(prefix + "ffn_gate_up_shexp", spec.activation)
             self._shared = gate_up, weights.linear(prefix + "ffn_down_shexp")
-        macros: dict[str, int | str] = {"USED": spec.n_used, "JOB_PAIRS": self.JOB_PAIRS, "JOB_BYTES": 4 * JOB_WORDS}
+        macros: dict[str, int | str] = {"USED": spec.n_used, "JOB_PAIRS": self._job_pairs, "JOB_BYTES": 4 * JOB_WORDS}
         self._deal = gpu.kernel(HERE / "jobs.cu", "deal", **macros)
         self._combine = gpu.kernel(HERE / "jobs.cu", "combine", **macros)
         self._routed = find_ffns(weights, prefix, "exps", len(owned))
@@ -126,15 +131,14 @@ class GroupedExperts:
     def _outputs(self, x: Activations, choices: Tensor, addresses: Tensor | None, width: int) -> Tensor:
         """fp16 [pairs, n_embd], set where this rank holds the pair's expert."""
         device, n_pairs = self._gpu.device, x.n_tokens * self._n_used
-        n_jobs = n_pairs // self.JOB_PAIRS + min(n_pairs, self._owned[1])  # each expert may leave one job part full
+        n_jobs = n_pairs // self._job_pairs + min(n_pairs, self._owned[1])  # each expert may leave one job part full
         order = torch.empty(n_pairs, dtype=torch.int32, device=device)
         jobs = torch.empty(n_jobs, JOB_WORDS, dtype=torch.int32, device=device)
         self._deal((1,), 1024, choices, x.n_tokens, *self._owned, order, jobs, n_jobs)
 
         hidden = Activations.empty(self._gpu, n_pairs, width, tiled=False)
         outputs = torch.empty(n_pairs, x.n_columns, dtype=torch.float16, device=device)
-        n_rows = TILE_ROWS * self.ROWS * self.WARPS
-        shared_bytes = self.JOB_PAIRS * max(2 * 2 * TILE_COLUMNS, 4 * (n_rows + 4))
+        n_rows, shared_bytes = self.BLOCK_ROWS, self._job_pairs * self.PAIR_BYTES
         gates, ups, downs = [None] * 3 if addresses is None else addresses
         for kernel, tables, source, target, per_job in (
             (self._gate_up, (gates, ups), x, hidden.data, -(-2 * width // n_rows)),

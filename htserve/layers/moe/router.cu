@@ -26,8 +26,8 @@ template <int N> DEV Best take_best(u32 (&keys)[N]) {
   const int lane = threadIdx.x % 32;
   Best own = {keys[0], lane};
   UNROLL for (int i = 1; i < N; i++) if (keys[i] > own.key) own = {keys[i], 32 * i + lane};
-  const u32 key = __reduce_max_sync(~0u, own.key);
-  const int index = __reduce_min_sync(~0u, own.key == key ? own.index : 32 * N);
+  const u32 key = warp_max_u32(own.key);
+  const int index = warp_min_u32(own.key == key ? own.index : 32 * N);
   UNROLL for (int i = 0; i < N; i++) if (32 * i + lane == index) keys[i] = 0;
   return {key, index};
 }
@@ -69,7 +69,7 @@ choose(const SeqSpan* seqs, const float* logits, const float* shared_logits, int
     scores[i] = 32 * i + lane < EXPERTS ? logits[row * stride + 32 * i + lane] : -INF;
     peak = fmaxf(peak, scores[i]);
   }
-  if (!SIGMOID) peak = value_of(__reduce_max_sync(~0u, key_of(peak)));
+  if (!SIGMOID) peak = value_of(warp_max_u32(key_of(peak)));
   UNROLL for (int i = 0; i < PER_LANE; i++)
     total += scores[i] = SIGMOID ? sigmoid(scores[i]) : __expf(scores[i] - peak);
   const float share = SIGMOID ? 1.f : 1 / warp_sum(total);

@@ -7,7 +7,6 @@
 using emulator::blockDim, emulator::blockIdx, emulator::gridDim, emulator::threadIdx;
 using size_t = decltype(sizeof 0);
 
-#define __CUDA_ARCH__ 800
 #define __global__ inline  // so that only the kernel asked for is compiled
 #define __device__
 #define __shared__ thread_local
@@ -108,12 +107,4 @@ template <class T> T __shfl_up_sync(unsigned mask, T value, int by) {
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return emulator::fold(mask, unsigned(vote), 0u, [](unsigned votes, unsigned v, int j) { return votes | v << j; });
-}
-
-template <class T> T __reduce_max_sync(unsigned mask, T value) {
-  return emulator::fold(mask, value, value, [](T result, T other, int) { return max(result, other); });
-}
-
-template <class T> T __reduce_min_sync(unsigned mask, T value) {
-  return emulator::fold(mask, value, value, [](T result, T other, int) { return min(result, other); });
 }

@@ -28,7 +28,9 @@ def test_no_launch_or_batch_changes_a_bit(gpu, tmp_path, gated, n_columns):
         return torch.cat([linear.product(x), stream, normed.to_float()], 1)
 
     alone = torch.cat([result([token]) for token in range(5)])
-    kinds = {each for n in BUCKETS for turns in (2, 3) for each in candidates(n, gated, linear.n_slices, turns)}
+    kinds = {
+        each for n in BUCKETS for turns in (2, 3) for each in candidates(n, gated, linear.n_slices, turns, gpu.target)
+    }
     for launch in [launch for launch in kinds if launch.prefetch == Prefetch.ALWAYS]:
         linear.launches = dict.fromkeys(BUCKETS, launch)
         tokens = [3 * i % 5 for i in range(8 * launch.groups + 3)]

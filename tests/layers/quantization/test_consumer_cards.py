@@ -9,11 +9,11 @@ from htserve.checkpoint.blocks import BLOCKS
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.launches import BUCKETS, MAX_TURNS, candidates
 from htserve.specs.span import Span
-from tests.emulator import CompilingGpu
+from tests.emulator import CONSUMER_ARCHS, CompilingGpu
 from tests.layers.quantization.matrices import random_weights
 from tests.layers.quantization.test_stacks import Layer
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_120"])]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", CONSUMER_ARCHS)]
 
 
 @pytest.mark.parametrize("type", BLOCKS)
@@ -34,6 +34,6 @@ def test_every_launch_that_tuning_tries(tmp_path, arch, types):
     gpu = CompilingGpu(arch)
     linear = random_weights(tmp_path, gpu, [(type, 32) for type in types], 2048)[0].linear("w")
     for bucket, turns in itertools.product(BUCKETS, range(1, MAX_TURNS + 1)):
-        for launch in candidates(bucket, True, linear.n_slices, turns):
+        for launch in candidates(bucket, True, linear.n_slices, turns, gpu.target):
             linear.launches[bucket] = launch
             linear.gated(Activations.of(gpu, torch.zeros(bucket, 2048), tiled=True))

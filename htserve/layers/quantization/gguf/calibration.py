@@ -20,7 +20,7 @@ from htserve.layers.quantization.gguf.tiled import TiledLinear, accumulating_in_
 MIN_TUNED_BYTES = 4 << 20  # a smaller matrix's time goes to starting and ending, whatever the launch
 MAX_NEIGHBOUR_BYTES = 256 << 20  # a larger one, such as the head, would drown the matrix that is being timed
 N_TURNS = 6  # products of one shape in a timing, each of another layer's matrix if there are enough
-DEFAULTS_LEAD = 0.04  # with few tokens, a smaller win here is as likely to be a loss in a whole step
+DEFAULTS_LEAD = 0.04  # with few tokens and kernels that overlap, a smaller win here may be a loss in a whole step
 CROSSOVERS = (64, 128, 192, 256, 384, 512)
 HALF_SUMS_MIN_SPEEDUP, HALF_SUMS_MAX_ERROR = 1.2, 1e-2
 
@@ -112,11 +112,12 @@ class Calibration:
             turns += [each for each in around if each is linear or _n_bytes(each) <= MAX_NEIGHBOUR_BYTES]
 
         launches = alike[0].candidates[bucket]
+        overlaps = self._gpu.target.starts_early and bucket == BUCKETS[0]
 
         def cost(launch: Launch) -> float:
             for linear in alike:
                 linear.launches[bucket] = launch
-            lead = DEFAULTS_LEAD if bucket == BUCKETS[0] and launch == launches[0] else 0
+            lead = DEFAULTS_LEAD if overlaps and launch == launches[0] else 0
             return self._seconds(turns, bucket, tiled=True) * (1 - lead)
 
         return min(launches, key=cost)
@@ -158,7 +159,7 @@ class Calibration:
 
     def _cached(self, linear: TiledLinear, kind: type[Result], measure: Callable[[], Result]) -> Result:
         key = xxhash.xxh3_128_hexdigest(
-            repr((__version__, self._card, _shape(linear), linear.candidates, kind)).encode()
+            repr((__version__, self._card, self._gpu.target, _shape(linear), linear.candidates, kind)).encode()
         )
         path = cached_file(f"calibration-{key}.json", lambda: msgspec.json.encode(measure()))
         return msgspec.json.decode(path.read_bytes(), type=kind)

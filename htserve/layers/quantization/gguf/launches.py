@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from htserve.checkpoint.tiles import column_tiles
 from htserve.cuda import Gpu, Kernel
+from htserve.cuda.target import Target
+from htserve.layers.quantization.gguf.formats import GRID_BYTES
 
 HERE = Path(__file__).parent
 STAGE_BYTES = 4096  # of one group of tokens
@@ -23,7 +25,7 @@ class Prefetch(IntEnum):
     """When a warp asks L2 for tiles ahead of those it holds. It pays for some shapes, and costs for others."""
 
     NEVER = 0
-    ONCE = 1  # while it waits for the previous kernel
+    ONCE = 1  # as it starts, which may be while it waits for the previous kernel
     ALWAYS = 2
 
 
@@ -61,6 +63,10 @@ class Wide(Blocking, frozen=True):
 
     split: bool = True
 
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * self.groups * STAGE_BYTES
+
     def kernel(self, gpu: Gpu, macros: dict[str, str], n_slices: int) -> Kernel:
         return gpu.kernel(HERE / "wide.cu", "wide", SPLIT=self.split, **self.macros, **macros)
 
@@ -85,19 +91,19 @@ def count_turns(n_tile_rows: int, n_slices: int, gated: bool, n_sms: int) -> int
     return -(-n_tile_rows // (strips * n_resident))
 
 
-def candidates(bucket: int, gated: bool, n_slices: int, turns: int) -> list[Launch]:
+def candidates(bucket: int, gated: bool, n_slices: int, turns: int, target: Target) -> list[Launch]:
     """The launches worth timing. The first is the default."""
     if bucket <= 16:
         waves = Narrow(bucket // 8, 1, 2 if gated else 1, REGISTERS)
         most_turns = min(MAX_TURNS, MAX_FRAGMENTS // (waves.strips * n_slices)) // waves.groups
         one_wave = [replace(waves, turns=turns)] if 1 < turns <= most_turns else []
         narrow = [*one_wave, waves] if bucket == 8 else [waves, *one_wave, replace(waves, rows=2, registers=128)]
-        # What won in whole steps of the 27B on an H100. A matrix of many waves has no wait to fill.
-        best = Prefetch.NEVER if turns > MAX_TURNS else Prefetch.ALWAYS if turns > 1 and not gated else Prefetch.ONCE
+        # What won in whole steps of the 27B on an H100. Without an early start, or in many waves, no wait is filled.
+        waits = target.starts_early and turns <= MAX_TURNS
+        best = Prefetch.NEVER if not waits else Prefetch.ALWAYS if turns > 1 and not gated else Prefetch.ONCE
         whens = sorted(Prefetch, key=lambda when: when != best)
         return [replace(launch, prefetch=when) for launch in narrow for when in whens]
-    if bucket == 32:
+    wide = [Wide(8, 2, 4, 168), Wide(8, 1, 4, 128), Wide(8, 2, 8, 255, split=False), UNSPLIT]
+    if bucket == 32 or wide[0].shared_bytes + GRID_BYTES > target.shared_bytes:
         wide = [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT]
-    else:
-        wide = [Wide(8, 2, 4, 168), Wide(8, 1, 4, 128), Wide(8, 2, 8, 255, split=False), UNSPLIT]
     return [replace(launch, prefetch=when) for launch in wide for when in (Prefetch.NEVER, Prefetch.ALWAYS)]

@@ -44,8 +44,8 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     Format tiles[ROWS];
     const auto load = [&](Walk at) { UNROLL for (int r = 0; r < ROWS; r++) tiles[r].load(tile(at, r), lane); };
     const auto ask_for = [&](Walk at) {
-      if (lane == 0 && at.row < n_rows)
-        UNROLL for (int r = 0; r < ROWS; r++) prefetch_l2_bulk(tile(at, r), Format::TILE_BYTES);
+      if (at.row < n_rows)
+        UNROLL for (int r = 0; r < ROWS; r++) warp_prefetch_l2(tile(at, r), Format::TILE_BYTES);
     };
 
     Walk walk = {0, slice};

@@ -16,7 +16,6 @@ from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.launches import (
     BUCKETS,
     SELECTING,
-    STAGE_BYTES,
     UNSPLIT,
     Launch,
     Narrow,
@@ -61,7 +60,9 @@ class TiledLinear(Linear):
         self.can_gate = len(parts) == 2 and parts[0].n_rows == parts[1].n_rows
         self.n_slices = count_slices(self.n_rows, self.n_columns, self.can_gate)
         turns = count_turns(sum(self._heights), self.n_slices, self.can_gate, gpu.n_sms)
-        self.candidates = {bucket: candidates(bucket, self.can_gate, self.n_slices, turns) for bucket in BUCKETS}
+        self.candidates = {
+            bucket: candidates(bucket, self.can_gate, self.n_slices, turns, gpu.target) for bucket in BUCKETS
+        }
         self.launches = {bucket: launches[0] for bucket, launches in self.candidates.items()}
         self.half_sums = False
         self._kernels: dict[Launch, Kernel] = {}
@@ -144,7 +145,7 @@ class TiledLinear(Linear):
             (*grid, n_slices if launch.split else 1),
             32 * launch.strips,
             *(*arguments, n_slices, height, self._workspace),
-            shared_bytes=2 * launch.groups * STAGE_BYTES,
+            shared_bytes=launch.shared_bytes,
         )
         if launch.split:
             n_fragments = height * n_groups // (2 if gated else 1)

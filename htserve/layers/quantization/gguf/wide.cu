@@ -49,9 +49,9 @@ extern "C" __global__ void __maxnreg__(REGISTERS) wide(PARTS_PARAMETERS, int wid
       UNROLL for (int r = 0; r < ROWS; r++) tiles[r].load(rows[r] + column * Format::TILE_BYTES, lane);
     };
     const auto ask_for = [&](int column) {
-      if (prefetch == PREFETCH_ALWAYS && lane == 0 && column < width)
+      if (prefetch == PREFETCH_ALWAYS && column < width)
         UNROLL for (int r = 0; r < ROWS; r++)
-          prefetch_l2_bulk(rows[r] + column * Format::TILE_BYTES, Format::TILE_BYTES);
+          warp_prefetch_l2(rows[r] + column * Format::TILE_BYTES, Format::TILE_BYTES);
     };
 
     Walk walk = {int(blockIdx.z), int(blockIdx.z)};

@@ -12,6 +12,7 @@ typedef long long i64;
 #define UNROLL
 #define NO_UNROLL
 #define INF __builtin_inff()
+constexpr float HALF_MAX = 65504;
 
 DEV void let_next_kernel_start() {}
 DEV void wait_for_previous_kernel() { emulator::waited_for_previous_kernel = true; }
@@ -132,6 +133,8 @@ __attribute__((no_sanitize("undefined"))) inline void multiply(void* const* oper
 
 template <class T> DEV T warp_sum(T value) { return emulator::butterfly(value, [](T a, T b) { return a + b; }); }
 template <class T> DEV T warp_max(T value) { return emulator::butterfly(value, [](T a, T b) { return max(a, b); }); }
+DEV u32 warp_max_u32(u32 value) { return warp_max(value); }
+DEV u32 warp_min_u32(u32 value) { return ~warp_max(~value); }
 
 DEV void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   emulator::Fragments mine = {c, {a0, a1, a2, a3}, {b0, b1}};
@@ -148,9 +151,7 @@ template <class T> DEV T load_streaming(const void* global) { return *(const T*)
 template <int BYTES> DEV u32 load_streaming_narrow(const void* global) {
   return BYTES == 1 ? *(const u8*)global : *(const u16*)global;
 }
-DEV void prefetch_l2_bulk(const void* global, int n_bytes) {
-  emulator::require_aligned((const u8*)global + n_bytes, 16);
-}
+DEV void warp_prefetch_l2(const u8* global, int n_bytes) { emulator::require_aligned(global + n_bytes, 16); }
 DEV void prefetch_l1(const void*) {}
 DEV void prefetch_l2(const void*) {}
 

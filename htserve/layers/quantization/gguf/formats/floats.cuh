@@ -20,7 +20,7 @@ template <int WIDTH> struct Floats {
 
   DEV void load(const u8* tile, int lane) {
     source[0] = tile + 16 * lane;
-    if (lane == 0) prefetch_l2_bulk(tile, TILE_BYTES);
+    warp_prefetch_l2(tile, TILE_BYTES);
   }
 
   DEV Scales scales() const { return {}; }
