@@ -118,6 +118,12 @@ class Fetched(Message, frozen=True):
     n_bytes: int = 0  # of experts and streamed sublayers
 
 
+class Saturated(Message, frozen=True):
+    """Values that a rank has clipped to fit a matmul's fp16 input, since its last such message."""
+
+    n_values: int
+
+
 class Failed(Message, frozen=True):
     """A rank's last words."""
 

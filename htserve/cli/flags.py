@@ -150,6 +150,7 @@ def _add_serving_flags(parser: Parser) -> None:
         help="the most RAM for weights; 0 forbids offloading",
     )
     add("--gguf-kernels", choices=["htserve", "sgl"], help="whose matmul kernels to use (default: htserve)")
+    add("--accumulation-dtype", choices=["auto", "f32"], help="auto lets prefill sum in fp16 where that is faster")
 
     add = parser.add_argument_group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.").add_argument
     add("--rank-gpu-id", type=values.names, metavar="IDS", help="each rank's card, by nvidia-smi's index or by UUID")

@@ -29,6 +29,8 @@ class Gpu:
     def __init__(self) -> None:
         self.device, self._card, self.n_sms = self._open()
         self.target = target_for(self._card)
+        # Kernels add the values that were too large for a matmul's fp16 input: see activations.cuh.
+        self.n_saturated = torch.zeros(1, dtype=torch.int64, device=self.device)
         self._compilers = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "compiler")
         self._cubins: dict[Unit, Future[bytes]] = {}
         self._modules: dict[Unit, Any] = {}

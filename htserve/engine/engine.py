@@ -33,6 +33,7 @@ from htserve.messages import (
     Notice,
     Progress,
     Ready,
+    Saturated,
     Submit,
 )
 from htserve.planning.plan import Plan
@@ -70,6 +71,7 @@ class Engine:
         self.loading: dict[int, Loading] = {}  # each rank's latest report
         self.load = Load()
         self.fetched = Fetched()  # by all ranks, since the server started
+        self.n_saturated = 0  # likewise
 
         store = Store(hibernate_dir) if hibernate_dir else None
         self._model = PinnedModel(plan, store)
@@ -436,6 +438,8 @@ class Engine:
                 self._settled.set()
             case Fetched():
                 self.fetched = Fetched(*map(operator.add, astuple(self.fetched), astuple(message)))
+            case Saturated():
+                self.n_saturated += message.n_values
             case Notice():
                 self.log.info("%s", message.text)
 

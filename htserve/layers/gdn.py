@@ -80,7 +80,9 @@ class Recurrence:
             n_stored = None if part.resumes else ctx.caches.n_stored
             self._recurrence(grid, THREADS, *shared, batch.decoding, n_stored, taps, a, dt, eps, outputs)
             grid = part.width, part.n_seqs, -(-n_columns // (4 * THREADS))
-            self._finish(grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *y.arguments)
+            self._finish(
+                grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *y.arguments, ctx.gpu.n_saturated
+            )
         return y
 
     def _saving(self, batch: Batch) -> Iterator[Batch]:

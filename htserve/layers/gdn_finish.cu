@@ -9,7 +9,7 @@ DEV uint2 pack4(float4 x) { return make_uint2(pack(x.x, x.y), pack(x.z, x.w)); }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 finish(HEAD_PARAMETERS, int n_heads, const float* outputs, const float* z, const float* norm, float eps, u16* y,
-       int y_columns, int y_tiled) {
+       int y_columns, int y_tiled, u64* n_saturated) {
   const int lane = threadIdx.x % LANES, index = (blockIdx.z * THREADS + threadIdx.x) / LANES, offset = blockIdx.x;
   const auto four = [&](const float* values) { return reinterpret_cast<const float4*>(values)[lane]; };
   let_next_kernel_start();
@@ -36,4 +36,5 @@ finish(HEAD_PARAMETERS, int n_heads, const float* outputs, const float* z, const
                          scale * x.z * weight.z * silu(gate.z), scale * x.w * weight.w * silu(gate.w));
   }
   *reinterpret_cast<uint2*>(y + activation_index(y_columns, y_tiled, row, head.index * DIM + 4 * lane)) = pack4(result);
+  count_saturated(n_saturated, result.x, result.y, result.z, result.w);
 }

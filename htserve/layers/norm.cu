@@ -7,7 +7,7 @@ constexpr int PIECES = (COLUMNS + 8 * THREADS - 1) / (8 * THREADS);  // of eight
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 rms_norm(float* x, int x_stride, const float* pending, const float* weight, float eps, float* floats, u16* y,
-         int y_columns, int y_tiled) {
+         int y_columns, int y_tiled, u64* n_saturated) {
   __shared__ float sums[THREADS / 32];
   const int row = blockIdx.x, lane = threadIdx.x % 32;
   float w[PIECES][8], v[PIECES][8], sum = 0;
@@ -41,6 +41,6 @@ rms_norm(float* x, int x_stride, const float* pending, const float* weight, floa
     if (column >= COLUMNS) continue;
     UNROLL for (int i = 0; i < 8; i++) v[p][i] *= scale * w[p][i];
     if (floats) save8(floats + row * COLUMNS + column, v[p]);
-    else store8(y, y_columns, y_tiled, row, column, v[p]);
+    else store8(y, y_columns, y_tiled, row, column, v[p], n_saturated);
   }
 }

@@ -40,9 +40,10 @@ class Norm:
         return y
 
     def _launch(self, x: Tensor, delta: Delta | None, *outputs: Tensor | int | None) -> None:
-        assert self._kernel
+        assert self._kernel and self._ctx.gpu
         pending = None if delta is None else evaluate(delta)
-        self._kernel((len(x),), self._threads, x, x.stride(0), pending, self._weight, self._ctx.target.eps, *outputs)
+        inputs = x, x.stride(0), pending, self._weight, self._ctx.target.eps
+        self._kernel((len(x),), self._threads, *inputs, *outputs, self._ctx.gpu.n_saturated)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -24,6 +24,7 @@ class Options(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: KvDtype = "f16"
     cpu_offload_gb: float | Literal["auto"] | None = None  # unlike None, "auto" leaves a snapshot's older plan
     gguf_kernels: Literal["htserve", "sgl"] = "htserve"
+    accumulation_dtype: Literal["auto", "f32"] = "auto"
     rank_gpu_id: tuple[str, ...] | None = None  # nvidia-smi's indices or UUIDs
     rank_tp_ratio: Ratio | Literal["auto"] | None = None  # "auto" means the same as None
     rank_vocab_ratio: Ratio | None = None

@@ -262,6 +262,7 @@ class Plan(Struct, frozen=True):
     kernels: Literal["htserve", "sgl"] = "htserve"
     revision: int = REVISION
     sockets: bool = False  # NCCL keeps to loopback, since its faster transports have failed here
+    allow_half_sums: bool = True  # in prefill, on a card where calibration finds them faster
     reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
     estimate: Speed | None = None  # None on the CPU
     prefill_cost: PrefillCost = PrefillCost()

@@ -98,6 +98,7 @@ def make_plan(
         draft_depths=problem.drafting.depths,
         kernels=options.gguf_kernels,
         revision=problem.revision,
+        allow_half_sums=options.accumulation_dtype == "auto",
         reasons=(*checkpoint.notes, *reasons),
         estimate=estimate(problem, chosen) if device == "cuda" else None,
         prefill_cost=prefill_cost(problem, chosen.split) if device == "cuda" else PrefillCost(),

@@ -24,13 +24,14 @@ from htserve.messages import (
     Notice,
     Progress,
     Ready,
+    Saturated,
     Step,
 )
 
 PLAN_FILE = "plan.msgpack"
 FRONT = "front"
 
-ToFront = Loading | Ready | Heartbeat | Notice | Fetched | Failed | Done | Progress
+ToFront = Loading | Ready | Heartbeat | Notice | Fetched | Saturated | Failed | Done | Progress
 ToLeader = Arrivals | Cancel | Control
 ToFollower = Step | Compile | Control
 

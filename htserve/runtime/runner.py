@@ -40,6 +40,10 @@ class Runner:
         self._pending: deque[PendingStep] = deque()
         self._last_end = Event(self._requests.device)
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
     def capture(self) -> None:
         """The largest step goes first, so that the others fit into its memory."""
         pool = torch.cuda.graph_pool_handle()

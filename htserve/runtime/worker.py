@@ -11,11 +11,12 @@ from htserve.cuda import Gpu
 from htserve.cuda.calls import checked
 from htserve.distributed import Communicator, connect
 from htserve.hibernate.model_files import ModelFiles
-from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Step, StepResult
+from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
 from htserve.runtime.runner import Runner
+from htserve.runtime.saturation import Saturation
 from htserve.text.masks import MaskFactory
 
 
@@ -28,6 +29,7 @@ class Worker:
         self.model_files = ModelFiles(plan.files)
         self.grammars = MaskFactory(Checkpoint.from_files(plan.files))
         gpu = Gpu() if plan.device == "cuda" else None
+        self._saturation = Saturation(gpu) if gpu else None
         self._world = connect(plan, rank, folder, gpu, lambda: report(Loading(rank, LINK_TEST, 0.0)))
         report(Loading(rank, "reserving memory", 0.0))
         if gpu and len(plan.ranks) > 1 and _limits_kernel_time():
@@ -39,9 +41,9 @@ class Worker:
         self._runner = Runner(ctx, self._world if plan.pipeline_parallel else Communicator.solo(), self.grammars)
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
-            ctx.weights.calibrate()
+            ctx.weights.calibrate(plan.allow_half_sums)
             if ctx.weights.prefill.half_sums:  # the one choice that costs precision
-                report(Notice(f"Rank {rank}: {ctx.weights.prefill}"))
+                report(Notice(f"Rank {rank}: {ctx.weights.prefill} `--accumulation-dtype f32` keeps to fp32."))
             gpu.finish()
             self._runner.capture()
             memory.reserve_activations()
@@ -59,6 +61,8 @@ class Worker:
         self._world.check()
         if (fetched := self._runner.traffic.last) != Fetched():
             self._report(fetched)
+        if self._saturation and (n_values := self._saturation.poll(self._runner.is_idle)):
+            self._report(Saturated(n_values))
         return result
 
 

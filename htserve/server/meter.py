@@ -83,6 +83,7 @@ class Meter(Collector):
             ("expert_lookups", "Offloaded experts that decoded tokens chose", fetched.n_chosen),
             ("expert_misses", "Those that the cache on the card lacked", fetched.n_missed),
             ("offload_fetched_bytes", "Offloaded weights that crossed to the cards", fetched.n_bytes),
+            ("saturated_values", "Values clipped to fit a matmul's fp16 input", self._engine.n_saturated),
         ]:
             yield CounterMetricFamily(f"htserve_{name}", meaning, total)
         for name, meaning, value in [

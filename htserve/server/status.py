@@ -74,6 +74,7 @@ class Status(Struct):
     kv: KvStatus
     offload: OffloadStatus | None
     tokens: Tokens
+    saturated_values: int  # clipped to fit a matmul's fp16 input
     parked: list[Parked]  # the snapshots in --hibernate-dir, newest first
 
 
@@ -105,6 +106,7 @@ async def status_of(service: Service, n_queued: int) -> Status:
         kv=KvStatus(*(n * plan.page_tokens for n in (engine.n_pages, load.used_pages, load.cached_pages))),
         offload=_offload_status(engine.fetched) if plan.offloads else None,
         tokens=service.meter.tokens,
+        saturated_values=engine.n_saturated,
         parked=parked,
     )
 

@@ -28,12 +28,12 @@ DEV int matrix_of(int expert, int nth, Owned owned, const Stack& w) {
   return nth < USED ? owned.place(expert) : w.height ? expert : -1;
 }
 
-// GLU(gate x, up x), to row token * USED + nth of `hidden`, or to the token's row of `shared_hidden`.
+// GLU(gate x, up x) / GLU_HEADROOM, to row token * USED + nth of `hidden`, or to the token's row of `shared_hidden`.
 // Grid (tokens * CHOICES, rows of tiles).
 extern "C" __global__ void __launch_bounds__(64 * SLICES)
 gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_gate), STACK_PARAMETERS(shared_up),
         const Choice* choices, OWNED_PARAMETERS, const u64* addresses, const u16* x,
-        u16* hidden, u16* shared_hidden) {
+        u16* hidden, u16* shared_hidden, u64* n_saturated) {
   __shared__ float partial[2][SLICES][16];
   const int warp = warp_index(), is_up = warp / SLICES, token = blockIdx.x / CHOICES, nth = blockIdx.x % CHOICES;
   const bool routed = nth < USED;
@@ -52,7 +52,9 @@ gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_ga
   UNROLL for (int s = 0; s < SLICES; s++) gate += partial[0][s][threadIdx.x], up += partial[1][s][threadIdx.x];
   const int columns = (w.height + 15) / 16 * 256, place = routed ? token * USED + nth : token;
   u16* target = routed ? hidden : shared_hidden;
-  target[activation_index(columns, 1, place, 16 * row + threadIdx.x)] = to_half(GLU(gate, up));
+  const float gated = GLU(gate, up) / GLU_HEADROOM;
+  target[activation_index(columns, 1, place, 16 * row + threadIdx.x)] = to_half(gated);
+  count_saturated(n_saturated, gated);
 }
 
 // The down projections, and their weighted sum in the order of the choices. A warp takes a choice.
@@ -78,5 +80,5 @@ down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choice
   if (threadIdx.x >= 16) return;
   float sum = 0;
   UNROLL for (int s = 0; s < CHOICES; s++) sum = fmaf(weights[s], partial[s][threadIdx.x], sum);
-  y[(token * gridDim.y + row) * 16 + threadIdx.x] = sum;
+  y[(token * gridDim.y + row) * 16 + threadIdx.x] = GLU_HEADROOM * sum;
 }

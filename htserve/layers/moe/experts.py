@@ -87,10 +87,9 @@ class DirectExperts:
         )
         y = torch.empty(n_tokens, x.n_columns, device=self._gpu.device)
         height = row_tiles(max(self._width, self._shared_width))
-        self._gate_up(
-            (n_tokens * n_choices, height), 64 * self.SLICES, choices, *self._owned, addresses, x.data, *hidden
-        )
-        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_choices, choices, *self._owned, addresses, *hidden, y)
+        chosen = choices, *self._owned, addresses
+        self._gate_up((n_tokens * n_choices, height), 64 * self.SLICES, *chosen, x.data, *hidden, self._gpu.n_saturated)
+        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_choices, *chosen, *hidden, y)
         return y
 
 
@@ -144,6 +143,6 @@ class GroupedExperts:
             (self._gate_up, (gates, ups), x, hidden.data, -(-2 * width // n_rows)),
             (self._down, (downs, None), hidden, outputs, -(-x.n_columns // n_rows)),
         ):
-            arguments = *tables, jobs, order, *source.arguments, target, target.shape[1]
+            arguments = *tables, jobs, order, *source.arguments, target, target.shape[1], self._gpu.n_saturated
             kernel((n_jobs * per_job,), 32 * self.WARPS, *arguments, shared_bytes=shared_bytes)
         return outputs

@@ -61,11 +61,12 @@ DEV void multiply_strip(const Stack& w, int matrix, int first_row, const Inputs&
     own[(8 * m + i % 2) * PITCH + 16 * r + i / 2 * 8] = sums[r][m][i];
 }
 
-// GATED: tokens of x -> GLU(first x, second x). Otherwise: pairs of x -> first x / HEADROOM.
+// GATED: tokens of x -> GLU(first x, second x) / GLU_HEADROOM. Otherwise: pairs of x -> first x, as much too small.
 // y is row-major fp16 [pairs, y_columns]. Grid (jobs * blocks of rows).
 extern "C" __global__ void __maxnreg__(REGISTERS)
 grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const u64* first_addresses, const u64* second_addresses,
-        const Job* jobs, const int* order, const u16* x, int x_columns, int x_tiled, u16* y, int y_columns) {
+        const Job* jobs, const int* order, const u16* x, int x_columns, int x_tiled, u16* y, int y_columns,
+        u64* n_saturated) {
   __shared__ int pairs[JOB_PAIRS], starts[JOB_PAIRS];
   const int warp = warp_index(), n_rows = 16 * first_height, per_job = (n_rows + PART_ROWS - 1) / PART_ROWS;
   const int block_row = blockIdx.x % per_job * PART_ROWS;
@@ -99,7 +100,7 @@ grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const u64* first_addr
     float v[8], up[8];
     load8(v, dynamic_shared<float>() + pair * PITCH + row);
     if (GATED) load8(up, dynamic_shared<float>() + pair * PITCH + PART_ROWS + row);
-    UNROLL for (int k = 0; k < 8; k++) v[k] = GATED ? GLU(v[k], up[k]) : v[k] / HEADROOM;
-    store8(y + (i64)pairs[pair] * y_columns, 0, 0, 0, block_row + row, v);
+    if (GATED) UNROLL for (int k = 0; k < 8; k++) v[k] = GLU(v[k], up[k]) / GLU_HEADROOM;
+    store8(y + (i64)pairs[pair] * y_columns, 0, 0, 0, block_row + row, v, n_saturated);
   }
 }

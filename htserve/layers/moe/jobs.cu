@@ -2,6 +2,7 @@
 // Macros: USED, JOB_PAIRS, JOB_BYTES.
 #include "layers/floats.cuh"
 #include "layers/moe/jobs.cuh"
+#include "layers/quantization/gguf/activations.cuh"
 
 constexpr int THREADS = 1024;  // no model has more experts
 
@@ -48,7 +49,7 @@ deal(const Choice* choices, int n_tokens, OWNED_PARAMETERS, int* order, Job* job
 }
 
 // y = the weighted sum of fp16 `outputs` [pairs, 8 n_words], and of fp32 `shared` [tokens, 8 n_words] if it is given.
-// A thread takes 8 columns; grid (tokens, columns / 1024).
+// The outputs are still divided by GLU_HEADROOM. A thread takes 8 columns; grid (tokens, columns / 1024).
 extern "C" __global__ void __launch_bounds__(128)
 combine(const Choice* choices, OWNED_PARAMETERS, const uint4* outputs, const float* shared, int n_words, float* y) {
   const int token = blockIdx.x, word = blockIdx.y * 128 + threadIdx.x;
@@ -66,7 +67,7 @@ combine(const Choice* choices, OWNED_PARAMETERS, const uint4* outputs, const flo
   UNROLL for (int i = 0; i < 8; i++) sum[i] *= choices[USED].weight;
   UNROLL for (int s = 0; s < USED; s++) {
     const u32 pairs[4] = {words[s].x, words[s].y, words[s].z, words[s].w};
-    const float weight = HEADROOM * choices[s].weight;
+    const float weight = GLU_HEADROOM * choices[s].weight;
     UNROLL for (int p = 0; p < 4; p++) {
       const float2 pair = unpack(pairs[p]);
       sum[2 * p] += weight * pair.x, sum[2 * p + 1] += weight * pair.y;

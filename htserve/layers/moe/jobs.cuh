@@ -8,5 +8,3 @@ struct __align__(16) Job {
   int matrix, first, count;
 };
 static_assert(sizeof(Job) == JOB_BYTES);  // as experts.py allocates it
-
-constexpr float HEADROOM = 16;  // an expert's output waits in fp16, divided by this: some reach the thousands

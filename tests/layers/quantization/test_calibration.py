@@ -69,6 +69,7 @@ def test_the_fastest_choices_are_measured_once(gpu, tmp_path, monkeypatch):
         assert linear.launches == {bucket: linear.candidates[bucket][-1] for bucket in BUCKETS}
         prefill = calibrating.prefill(linear)
         assert prefill.half_sums and prefill.half_sums_error > 0 and prefill.max_tiled_tokens == 192
+        assert calibrating.prefill(linear, allow_half_sums=False) == Prefill(384)
     assert not Prefill(128, half_sums_speedup=2, half_sums_error=0.1).half_sums
 
 

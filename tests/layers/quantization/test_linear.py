@@ -37,7 +37,7 @@ def test_gated(device, tmp_path, n_tokens, tiled):
 def test_a_gate_saturates(gpu, tmp_path, tiled):
     weights, _ = random_weights(tmp_path, gpu, [("Q4_K", 41), ("Q6_K", 41)], 512)
     y = weights.linear("w").gated(Activations.of(gpu, 5000 * random_rows(gpu, 3, 512), tiled)).to_float()
-    assert y.abs().max() == 65504
+    assert y.abs().max() == 16 * 65504
 
 
 def test_chosen_tiles_are_those_of_the_whole_product(device, tmp_path):

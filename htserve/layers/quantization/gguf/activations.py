@@ -11,7 +11,9 @@ from htserve.checkpoint.tiles import TILE_COLUMNS, column_tiles
 from htserve.cuda import Gpu, Kernel
 
 TOKEN_GROUP = 8  # the tokens in one tensor-core operand
-NORM_HEADROOM = 64  # keeps a residual stream times its norm's weights within fp16, up to 4e6
+NORM_HEADROOM = 64.0  # keeps a residual stream times its norm's weights within fp16, up to 4e6
+# The same for a gated unit's result, up to 1e6. More would round away small values, which keep steps of 1e-6.
+GLU_HEADROOM = 16.0
 SQUARES_UNIT = 2.0**-24  # squares are summed as integers, whose order does not matter, up to 5e11
 
 
@@ -25,8 +27,8 @@ class Activations:
 
     Tiled activations go to the kernels that sum in a fixed order, and row-major ones to cuBLAS.
 
-    With `squares` a norm is unfinished, and a product finishes it: the rows are yet to be multiplied by
-    NORM_HEADROOM / sqrt(mean square + eps).
+    A product multiplies its result by `scale`, a power of two that `data` was divided by to fit fp16. With `squares` a
+    norm is unfinished, and the product also divides by sqrt(mean square + eps).
     """
 
     data: Tensor
@@ -35,13 +37,14 @@ class Activations:
     tiled: bool
     squares: Tensor | None = None  # int64 [n_tokens]
     eps: float = 0.0
+    scale: float = 1.0
 
     @classmethod
-    def empty(cls, gpu: Gpu, n_tokens: int, n_columns: int, tiled: bool) -> Self:
+    def empty(cls, gpu: Gpu, n_tokens: int, n_columns: int, tiled: bool, scale: float = 1.0) -> Self:
         n_rows = n_tokens + -n_tokens % TOKEN_GROUP if tiled else n_tokens
         allocate = torch.zeros if n_columns % TILE_COLUMNS else torch.empty
         data = allocate(n_rows, column_tiles(n_columns) * TILE_COLUMNS, dtype=torch.float16, device=gpu.device)
-        return cls(data, n_tokens, n_columns, tiled)
+        return cls(data, n_tokens, n_columns, tiled, scale=scale)
 
     @classmethod
     def of(cls, gpu: Gpu | None, rows: Tensor, tiled: bool) -> Self:
@@ -51,7 +54,8 @@ class Activations:
             return cls(rows, n_tokens, n_columns, tiled)
         assert rows.dtype == torch.float32 and rows.stride(1) == 1
         x = cls.empty(gpu, n_tokens, n_columns, tiled)
-        arrange_kernel(gpu)((n_tokens, -(-n_columns // 1024)), 128, rows, rows.stride(0), n_columns, *x.arguments)
+        grid = n_tokens, -(-n_columns // 1024)
+        arrange_kernel(gpu)(grid, 128, rows, rows.stride(0), n_columns, *x.arguments, gpu.n_saturated)
         return x
 
     @property
@@ -64,7 +68,7 @@ class Activations:
         if self.tiled and rows.dtype == torch.float16:
             groups = rows.view(-1, column_tiles(self.n_columns), 8, TOKEN_GROUP, 4, 8)
             rows = groups.permute(0, 3, 1, 4, 2, 5).reshape(rows.shape)
-        rows = rows[: self.n_tokens, : self.n_columns].float()
+        rows = rows[: self.n_tokens, : self.n_columns].float() * self.scale
         if self.squares is None:
             return rows
-        return rows * NORM_HEADROOM * torch.rsqrt(self.squares[:, None] * SQUARES_UNIT / self.n_columns + self.eps)
+        return rows * torch.rsqrt(self.squares[:, None] * SQUARES_UNIT / self.n_columns + self.eps)

@@ -97,11 +97,11 @@ class Calibration:
             for launch in *linear.launches.values(), UNSPLIT, *[SELECTING] * (len(linear.parts) == 1):
                 linear.kernel(launch)
 
-    def prefill(self, linear: TiledLinear) -> Prefill:
+    def prefill(self, linear: TiledLinear, allow_half_sums: bool = True) -> Prefill:
         """Judges by one large matrix."""
         if _n_bytes(linear) < MIN_TUNED_BYTES:
             return Prefill()
-        return self._cached(linear, Prefill, lambda: self._measure_prefill(linear))
+        return self._cached(linear, Prefill, lambda: self._measure_prefill(linear, allow_half_sums), allow_half_sums)
 
     def _fastest(self, alike: list[TiledLinear], bucket: int, linears: Sequence[TiledLinear]) -> Launch:
         """Kernels overlap, and one that is quick alone may hold up the next. So each is timed with its neighbours."""
@@ -122,13 +122,15 @@ class Calibration:
 
         return min(launches, key=cost)
 
-    def _measure_prefill(self, linear: TiledLinear) -> Prefill:
+    def _measure_prefill(self, linear: TiledLinear, allow_half_sums: bool) -> Prefill:
         def dequantized_seconds(n_tokens: int, half_sums: bool) -> float:
             linear.half_sums = half_sums
             return self._seconds([linear], n_tokens, tiled=False)
 
-        speedup = dequantized_seconds(1024, False) / dequantized_seconds(1024, True)
-        prefill = Prefill(BUCKETS[0], speedup, self._half_sums_error(linear))
+        prefill = Prefill(BUCKETS[0])
+        if allow_half_sums:
+            speedup = dequantized_seconds(1024, False) / dequantized_seconds(1024, True)
+            prefill = Prefill(BUCKETS[0], speedup, self._half_sums_error(linear))
         for n_tokens in CROSSOVERS:
             if self._seconds([linear], n_tokens, tiled=True) > dequantized_seconds(n_tokens, prefill.half_sums):
                 break
@@ -157,9 +159,13 @@ class Calibration:
 
         return self._stopwatch(work)
 
-    def _cached(self, linear: TiledLinear, kind: type[Result], measure: Callable[[], Result]) -> Result:
+    def _cached(
+        self, linear: TiledLinear, kind: type[Result], measure: Callable[[], Result], *settings: object
+    ) -> Result:
         key = xxhash.xxh3_128_hexdigest(
-            repr((__version__, self._card, self._gpu.target, _shape(linear), linear.candidates, kind)).encode()
+            repr(
+                (__version__, self._card, self._gpu.target, _shape(linear), linear.candidates, kind, settings)
+            ).encode()
         )
         path = cached_file(f"calibration-{key}.json", lambda: msgspec.json.encode(measure()))
         return msgspec.json.decode(path.read_bytes(), type=kind)

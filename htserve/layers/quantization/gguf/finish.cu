@@ -23,10 +23,10 @@ extern "C" __global__ void __launch_bounds__(256)
   else PRODUCT.store(place, group, total(slices + i));
 }
 
-// cuBLAS's fp16 [tokens, 2, n_columns], still to be multiplied by `factor` -> row-major GLU(first half, second half).
-// A thread takes 8 columns; grid (tokens, columns / 1024).
+// cuBLAS's fp16 [tokens, 2, n_columns], still to be multiplied by `factor` -> row-major GLU(first half, second half),
+// divided by GLU_HEADROOM. A thread takes 8 columns; grid (tokens, columns / 1024).
 extern "C" __global__ void __launch_bounds__(128)
-    gate(const uint4* product, int n_columns, float factor, u16* x, int x_columns, int x_tiled) {
+    gate(const uint4* product, int n_columns, float factor, u16* x, int x_columns, int x_tiled, u64* n_saturated) {
   const int token = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * 8;
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -37,14 +37,15 @@ extern "C" __global__ void __launch_bounds__(128)
   float v[8];
   UNROLL for (int p = 0; p < 4; p++) {
     const float2 gate = unpack(gates[p]), up = unpack(ups[p]);
-    v[2 * p] = GLU(factor * gate.x, factor * up.x), v[2 * p + 1] = GLU(factor * gate.y, factor * up.y);
+    v[2 * p] = GLU(factor * gate.x, factor * up.x) / GLU_HEADROOM;
+    v[2 * p + 1] = GLU(factor * gate.y, factor * up.y) / GLU_HEADROOM;
   }
-  store8(x, x_columns, x_tiled, token, column, v);
+  store8(x, x_columns, x_tiled, token, column, v, n_saturated);
 }
 
-// cuBLAS's fp16, times `factor` -> fp32. A thread takes one word of 8 values.
+// cuBLAS's fp16, times `factor` -> fp32. A sum that overflowed counts as saturated. A thread takes 8 values.
 extern "C" __global__ void __launch_bounds__(256)
-    widen(const uint4* halves, int n_words, float factor, float4* floats) {
+    widen(const uint4* halves, int n_words, float factor, float4* floats, u64* n_saturated) {
   const int i = blockIdx.x * 256 + threadIdx.x;
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -52,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const uint4 word = halves[i];
   const auto four = [&](u32 first, u32 second) {
     const float2 a = unpack(first), b = unpack(second);
+    count_saturated(n_saturated, a.x, a.y, b.x, b.y);
     return make_float4(factor * a.x, factor * a.y, factor * b.x, factor * b.y);
   };
   floats[2 * i] = four(word.x, word.y), floats[2 * i + 1] = four(word.z, word.w);

@@ -21,6 +21,7 @@ class HeadLinear:
         self._matrices = stack.data if transposed else stack.data.mT
         self._n_outputs = stack.n_columns if transposed else stack.n_rows
         self._n_blocks = -(-self._n_outputs // (WARPS * (TILE_COLUMNS if transposed else ROWS * TILE_ROWS)))
+        self._n_saturated = gpu.n_saturated if gpu else None
         self._kernel = gpu and StackKernel(gpu, SOURCE, "multiply_transposed" if transposed else "multiply", [stack])
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -30,5 +31,5 @@ class HeadLinear:
         n_tokens, n_heads, n_inputs = x.shape
         y = torch.empty(n_tokens, n_heads, self._n_outputs, device=x.device)
         grid = -(-n_tokens // TOKEN_GROUP), n_heads, self._n_blocks
-        self._kernel(grid, 32 * WARPS, x, *x.stride()[:2], n_tokens, n_inputs, y, self._n_outputs)
+        self._kernel(grid, 32 * WARPS, x, *x.stride()[:2], n_tokens, n_inputs, y, self._n_outputs, self._n_saturated)
         return y

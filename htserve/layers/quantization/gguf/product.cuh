@@ -12,24 +12,27 @@ constexpr float NORM_HEADROOM = 64, SQUARES_UNIT = 0x1p-24f;  // as in activatio
 
 DEV float4 fragment(const float (&sums)[4]) { return make_float4(sums[0], sums[1], sums[2], sums[3]); }
 DEV float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
+DEV float4 operator*(float a, float4 b) { return make_float4(a * b.x, a * b.y, a * b.z, a * b.w); }
 
 #define PRODUCT_PARAMETERS                                                                                       \
-  void *y, int y_columns, int n_tokens, int gated, const u64 *x_squares, int x_length, float eps, float *stream, \
-      int stream_stride, const float *norm, u64 *y_squares
-#define PRODUCT Product{y, y_columns, n_tokens, x_squares, x_length, eps, stream, stream_stride, norm, y_squares}
+  void *y, int y_columns, int n_tokens, int gated, float x_scale, const u64 *x_squares, int x_length, float eps, \
+      float *stream, int stream_stride, const float *norm, u64 *y_squares, u64 *n_saturated
+#define PRODUCT \
+  Product{y, y_columns, n_tokens, x_scale, x_squares, x_length, eps, stream, stream_stride, norm, y_squares, n_saturated}
 
 // A warp stores one C fragment at a time: a row of tiles times a group of 8 tokens. `y` is fp32 [n_tokens, columns], or
 // tiled activations if the product is gated, or is added to a `stream` and normed: see TiledLinear.add_and_norm.
 struct Product {
   void* y;
   int columns, n_tokens;
+  float x_scale;
   const u64* x_squares;  // if the input's rows of `x_length` are still to be divided by their rms
   int x_length;
   float eps;
   float* stream;
   int stream_stride;
   const float* norm;
-  u64* y_squares;
+  u64 *y_squares, *n_saturated;
 
   // Fetches what storing will read, since by then no other work is left to hide the wait.
   DEV void prefetch(int place, int group) const {
@@ -40,7 +43,7 @@ struct Product {
 
   DEV void store(int place, int group, float4 sum) const {
     const int row = first_row(place), token = first_token(group);
-    if (stream) return add_and_norm(row, token, sum);
+    if (stream) return add_and_norm(row, token, x_scale * sum);
     sum = scaled(token, sum);
     float* out = static_cast<float*>(y) + (i64)token * columns + row;
     if (token < n_tokens) out[0] = sum.x, out[8] = sum.z;
@@ -50,8 +53,8 @@ struct Product {
   DEV void store_gated(int place, int group, float4 gate, float4 up) const {
     const int token = first_token(group);
     gate = scaled(token, gate), up = scaled(token, up);
-    put(first_row(place), token,
-        make_float4(GLU(gate.x, up.x), GLU(gate.y, up.y), GLU(gate.z, up.z), GLU(gate.w, up.w)));
+    const float4 gated = make_float4(GLU(gate.x, up.x), GLU(gate.y, up.y), GLU(gate.z, up.z), GLU(gate.w, up.w));
+    put(first_row(place), token, 1 / GLU_HEADROOM * gated);
   }
 
  private:
@@ -60,20 +63,23 @@ struct Product {
   static DEV int first_token(int group) { return 8 * group + threadIdx.x % 4 * 2; }
 
   DEV float4 scaled(int token, float4 sum) const {
-    if (!x_squares) return sum;
+    if (!x_squares) return x_scale * sum;
     const auto scale = [&](int token) {
-      return NORM_HEADROOM * rsqrtf(fmaf(x_squares[min(token, n_tokens - 1)], __fdividef(SQUARES_UNIT, x_length), eps));
+      return x_scale * rsqrtf(fmaf(x_squares[min(token, n_tokens - 1)], __fdividef(SQUARES_UNIT, x_length), eps));
     };
     const float first = scale(token), second = scale(token + 1);
     return make_float4(first * sum.x, second * sum.y, first * sum.z, second * sum.w);
   }
 
   DEV void put(int row, int token, float4 values) const {
-    const auto at = [&](int token, int row) -> u16& {
-      return static_cast<u16*>(y)[activation_index(columns, 1, token, row)];
+    const auto put_token = [&](int token, float upper, float lower) {
+      if (token >= n_tokens) return;
+      u16* halves = static_cast<u16*>(y);
+      halves[activation_index(columns, 1, token, row)] = to_half(upper);
+      halves[activation_index(columns, 1, token, row + 8)] = to_half(lower);
+      count_saturated(n_saturated, upper, lower);
     };
-    if (token < n_tokens) at(token, row) = to_half(values.x), at(token, row + 8) = to_half(values.z);
-    if (token + 1 < n_tokens) at(token + 1, row) = to_half(values.y), at(token + 1, row + 8) = to_half(values.w);
+    put_token(token, values.x, values.z), put_token(token + 1, values.y, values.w);
   }
 
   DEV void add_and_norm(int row, int token, float4 sum) const {

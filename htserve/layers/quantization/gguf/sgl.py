@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from htserve.checkpoint.blocks import BLOCKS, row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS
 from htserve.cuda import Gpu
 from htserve.layers.glu import GLUS
-from htserve.layers.quantization.gguf.activations import Activations
+from htserve.layers.quantization.gguf.activations import GLU_HEADROOM, Activations
 from htserve.layers.quantization.gguf.linear import Buffer, Linear
 from htserve.planning.plan import Part
 from htserve.specs.ffn import Activation
@@ -31,15 +32,16 @@ class SglLinear(Linear):
             self._blocks.append(buffer[part.offset : part.offset + part.n_rows * n_bytes].view(part.n_rows, n_bytes))
 
     def product(self, x: Activations) -> Tensor:
-        rows = x.to_float().contiguous()
+        rows = replace(x, scale=1.0).to_float().contiguous()
         product = rows.new_zeros(x.n_tokens, self.width)
         for part, blocks, span in zip(self.parts, self._blocks, self.spans, strict=True):
             if part.n_rows:
                 self._multiply(part.type, blocks, rows, x.tiled, product[:, span])
-        return product
+        return product if x.scale == 1 else product.mul_(x.scale)
 
     def gated(self, x: Activations) -> Activations:
-        return Activations.of(self._gpu, GLUS[self.activation](*self(x)), x.tiled)
+        rows = GLUS[self.activation](*self(x)).div_(GLU_HEADROOM)
+        return replace(Activations.of(self._gpu, rows, x.tiled), scale=GLU_HEADROOM)
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
         ids = (tiles[:, None] * TILE_ROWS + torch.arange(TILE_ROWS, device=tiles.device)).flatten()

@@ -11,7 +11,7 @@ from torch import Tensor
 from htserve.checkpoint.tiles import TILE_COLUMNS, TILE_ROWS, column_tiles, row_tiles
 from htserve.cuda import Gpu, Kernel, Long
 from htserve.cuda.kernel import Argument
-from htserve.layers.quantization.gguf.activations import TOKEN_GROUP, Activations
+from htserve.layers.quantization.gguf.activations import GLU_HEADROOM, NORM_HEADROOM, TOKEN_GROUP, Activations
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.launches import (
     BUCKETS,
@@ -31,7 +31,7 @@ from htserve.specs.ffn import Activation
 HERE = Path(__file__).parent
 MAX_PARTS = 6  # as in parts.cuh
 NO_NORM = None, 0, None, None  # the stream, its stride, the norm's weights and the counters
-HEADROOM = 16.0  # weights are divided by this when cuBLAS returns fp16, which keeps its sums far from 65504
+HEADROOM = 16.0  # a product is divided by this when cuBLAS returns fp16, which keeps its sums far from 65504
 
 
 class TiledLinear(Linear):
@@ -82,20 +82,21 @@ class TiledLinear(Linear):
         if x.tiled:
             self._multiply(x, product)
         elif self.half_sums:
-            n_words = product.numel() // 8
-            self._widen((-(-n_words // 256),), 256, self._half_product(x), n_words, HEADROOM, product)
+            n_words, halves = product.numel() // 8, self._half_product(x)
+            self._widen((-(-n_words // 256),), 256, halves, n_words, HEADROOM, product, self._gpu.n_saturated)
         else:
             self._multiply_dequantized(x, product, 1.0)
         return product
 
     def gated(self, x: Activations) -> Activations:
         assert self.can_gate and x.n_columns == self.n_columns
-        result = Activations.empty(self._gpu, x.n_tokens, self.parts[0].n_rows, x.tiled)
+        result = Activations.empty(self._gpu, x.n_tokens, self.parts[0].n_rows, x.tiled, GLU_HEADROOM)
         if x.tiled:
             self._multiply(x, result.data, gated=True)
         else:
             half = self.width // 2
-            self._gate((x.n_tokens, -(-half // 1024)), 128, self._half_product(x), half, HEADROOM, *result.arguments)
+            grid = x.n_tokens, -(-half // 1024)
+            self._gate(grid, 128, self._half_product(x), half, HEADROOM, *result.arguments, self._gpu.n_saturated)
         return result
 
     def add_and_norm(self, x: Activations, stream: Tensor, weight: Tensor, eps: float, zeros: Tensor) -> Activations:
@@ -104,15 +105,15 @@ class TiledLinear(Linear):
         No block sees a whole row, so each only adds its squares to the row's count, and the next product divides.
         """
         assert x.tiled and x.squares is None and self.width == stream.shape[1]
-        result = replace(Activations.empty(self._gpu, x.n_tokens, self.width, tiled=True), squares=zeros, eps=eps)
+        result = Activations.empty(self._gpu, x.n_tokens, self.width, tiled=True, scale=NORM_HEADROOM)
         self._multiply(x, result.data, norm=(stream, stream.stride(0), weight, zeros))
-        return result
+        return replace(result, squares=zeros, eps=eps)
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
         assert x.tiled and len(self.parts) == 1 and tiles.dtype == torch.int32 and tiles.is_contiguous()
         product = self._empty(x.n_tokens, TILE_ROWS * len(tiles))
         grid = -(-x.n_tokens // TOKEN_GROUP), len(tiles)
-        arguments = *self._matrix, x.data, *_product_arguments(x, product, False, NO_NORM), SELECTING.prefetch
+        arguments = *self._matrix, x.data, *self._product_arguments(x, product, False, NO_NORM), SELECTING.prefetch
         self.kernel(SELECTING)(grid, 32 * self.n_slices, *arguments, tiles)
         return product
 
@@ -136,7 +137,7 @@ class TiledLinear(Linear):
             launch = UNSPLIT
         n_strips = sum(-(-height // launch.strip_height) for height in self._heights)
         grid = -(-n_groups // launch.groups), -(-n_strips // launch.strips)
-        kernel, output = self.kernel(launch), _product_arguments(x, y, gated, norm)
+        kernel, output = self.kernel(launch), self._product_arguments(x, y, gated, norm)
         arguments = *self._matrix, x.data, *output, launch.prefetch
         if isinstance(launch, Narrow):
             kernel(grid, 32 * launch.strips * self.n_slices, *arguments, None)
@@ -165,7 +166,7 @@ class TiledLinear(Linear):
         for run in range(n_runs):
             start, stop = (TILE_ROWS * (height * i // n_runs) for i in (run, run + 1))
             rows = self._workspace[: 2 * (stop - start) * n_columns].view(torch.float16).view(-1, n_columns)
-            self._dequantize_rows(start, rows, factor)
+            self._dequantize_rows(start, rows, factor * x.scale)
             torch.mm(x.data, rows.T, out_dtype=product.dtype, out=product[:, start:stop])
 
     def _dequantize_rows(self, start: int, rows: Tensor, factor: float) -> None:
@@ -175,10 +176,10 @@ class TiledLinear(Linear):
     def _empty(self, n_rows: int, n_columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(n_rows, n_columns, dtype=dtype, device=self._gpu.device)
 
-
-def _product_arguments(x: Activations, y: Tensor, gated: bool, norm: Sequence[Argument]) -> Sequence[Argument]:
-    """PRODUCT_PARAMETERS of product.cuh."""
-    return y, y.shape[1], x.n_tokens, int(gated), x.squares, x.n_columns, x.eps, *norm
+    def _product_arguments(self, x: Activations, y: Tensor, gated: bool, norm: Sequence[Argument]) -> list[Argument]:
+        """PRODUCT_PARAMETERS of product.cuh."""
+        scaling = x.scale, x.squares, x.n_columns, x.eps
+        return [y, y.shape[1], x.n_tokens, int(gated), *scaling, *norm, self._gpu.n_saturated]
 
 
 @contextmanager

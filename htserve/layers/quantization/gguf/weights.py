@@ -55,7 +55,7 @@ class Weights:
         """Whether a prefill pass of so many tokens is faster with tiled activations than through cuBLAS."""
         return n_tokens <= self.prefill.max_tiled_tokens
 
-    def calibrate(self) -> None:
+    def calibrate(self, allow_half_sums: bool = True) -> None:
         """Tunes the linears made so far, and asks for their kernels: call it before `Gpu.finish`."""
         linears = {name: linear for name, linear in self._linears.items() if isinstance(linear, TiledLinear)}
         if self.gpu is None or not linears:
@@ -65,7 +65,8 @@ class Weights:
 
         # The paths round differently. This matrix is the same with any drafter, so the tokens are too.
         if blocks := [linear for name, linear in linears.items() if name.startswith("blk.")]:
-            self.prefill = calibration.prefill(max(blocks, key=lambda linear: linear.n_rows * linear.n_columns))
+            largest = max(blocks, key=lambda linear: linear.n_rows * linear.n_columns)
+            self.prefill = calibration.prefill(largest, allow_half_sums)
         for linear in linears.values():
             linear.half_sums = self.prefill.half_sums
 
