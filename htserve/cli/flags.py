@@ -67,6 +67,8 @@ def make_parser() -> Parser:
     plan.add_argument("--cards", help='plan for these cards instead, such as "RTX 5090,RTX 3080:20480" (NAME[:MIB])')
     plan.add_argument("--json", action="store_true", help="print JSON")
 
+    command("check", "check:check", lambda parser: None, "Test the cards and their links, with no model.")
+
     chat = command("chat", "chat:chat", _add_client_flags, "Chat with a running server.")
     chat.add_argument("message", nargs="?", help="answer this, followed by any piped input, and exit")
     chat.add_argument("--system", metavar="TEXT", help="a system prompt")
