@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from htserve.checkpoint.blocks import row_bytes
-from htserve.checkpoint.header import Header, TensorInfo, read_header
+from htserve.checkpoint.header import FileHeader, TensorInfo, read_header
 from htserve.checkpoint.metadata import Metadata
 from htserve.errors import UserError
 
@@ -25,7 +25,7 @@ AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 
 class Checkpoint:
-    def __init__(self, headers: Sequence[Header], notes: Sequence[str] = ()) -> None:
+    def __init__(self, headers: Sequence[FileHeader], notes: Sequence[str] = ()) -> None:
         """`headers` are the model's parts in order, then a sidecar's."""
         self.files = tuple(header.path for header in headers)
         self.metadata = headers[0].metadata
@@ -78,8 +78,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 
 def with_sidecar(
-    parts: list[Header], candidates: Iterable[Path], read: Callable[[Path], Header]
-) -> tuple[list[Header], list[str]]:
+    parts: list[FileHeader], candidates: Iterable[Path], read: Callable[[Path], FileHeader]
+) -> tuple[list[FileHeader], list[str]]:
     """Adds the first candidate that holds the MTP layer which the parts lack. Also returns notes on that choice."""
     if any(map(_has_mtp, parts)):
         return parts, []
@@ -121,7 +121,7 @@ def _n_parts(metadata: Metadata) -> int:
     return max(1, metadata.integer("split.count", 1))  # a merged file says 0
 
 
-def _read_parts(given: Header) -> list[Header]:
+def _read_parts(given: FileHeader) -> list[FileHeader]:
     n_parts = _n_parts(given.metadata)
     if n_parts == 1:
         return [given]
@@ -145,7 +145,7 @@ def _read_parts(given: Header) -> list[Header]:
     return parts
 
 
-def _has_mtp(header: Header) -> bool:
+def _has_mtp(header: FileHeader) -> bool:
     return any(tensor.name.endswith(".nextn.eh_proj.weight") for tensor in header.tensors)
 
 
@@ -161,7 +161,7 @@ def _sidecar_candidates(model: Path) -> list[Path]:
     return sorted(found, key=likeness, reverse=True)
 
 
-def _continues(sidecar: Header, trunk: Metadata) -> bool:
+def _continues(sidecar: FileHeader, trunk: Metadata) -> bool:
     """Whether the sidecar's block is the one after the trunk's last, in a model of the same shape and vocabulary."""
     architecture = trunk.string("general.architecture")
     ours = f"{architecture}."

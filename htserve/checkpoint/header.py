@@ -40,13 +40,13 @@ class TensorInfo(Struct, frozen=True):
     n_bytes: int
 
 
-class Header(NamedTuple):
+class FileHeader(NamedTuple):
     path: Path
     metadata: Metadata
     tensors: list[TensorInfo]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> FileHeader:
     require_utf8(path)
     try:
         if path.exists() and not path.is_file():
@@ -59,7 +59,7 @@ def read_header(path: Path) -> Header:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
-def parse_header(path: Path, start: bytes | mmap.mmap, file_bytes: int) -> Header:
+def parse_header(path: Path, start: bytes | mmap.mmap, file_bytes: int) -> FileHeader:
     """From the `start` of a file that has `file_bytes` in all. Raises `CutShort` if the header goes on beyond that."""
     _check_magic(path, start[: len(MAGIC)])
     return _Parser(path, start, file_bytes).header()
@@ -78,7 +78,7 @@ class _Parser:
         self.position = len(MAGIC)
         self.n_strings = 0
 
-    def header(self) -> Header:
+    def header(self) -> FileHeader:
         version = self.integer(4)
         if version not in VERSIONS:
             found = f"GGUF version {version}" if version & 0xFFFF else "a big-endian GGUF file"
@@ -96,7 +96,7 @@ class _Parser:
         start = self.position + -self.position % alignment
         tensors = [self.tensor(name, type, shape, start + offset) for name, type, shape, offset in entries]
         self.check_extents(tensors, alignment)
-        return Header(self.path, metadata, tensors)
+        return FileHeader(self.path, metadata, tensors)
 
     def field(self) -> Field:
         type, length = self.integer(4), None

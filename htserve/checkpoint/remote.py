@@ -12,7 +12,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from numpy.typing import NDArray
 
 from htserve.checkpoint.files import Checkpoint, with_sidecar
-from htserve.checkpoint.header import CutShort, Header, parse_header
+from htserve.checkpoint.header import CutShort, FileHeader, parse_header
 
 FIRST_READ_BYTES = 1 << 20  # and then as much again as has been read, until the header ends
 
@@ -28,7 +28,7 @@ class RemoteCheckpoint(Checkpoint):
     def _bytes(self, file: Path, offset: int, n_bytes: int) -> NDArray[np.uint8]:
         return np.frombuffer(self._read(file, offset, offset + n_bytes), np.uint8)
 
-    def _header(self, file: Path) -> Header:
+    def _header(self, file: Path) -> FileHeader:
         file_bytes = huggingface_hub.get_hf_file_metadata(self._url(file)).size or 0
         start = b""
         while (stop := max(2 * len(start), FIRST_READ_BYTES)) < file_bytes:

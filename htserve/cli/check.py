@@ -16,6 +16,7 @@ from htserve import __version__
 from htserve.check.findings import Finding
 from htserve.errors import UserError
 from htserve.planning import find_cards
+from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Card
 
 CHILD_COMMAND = [sys.executable, "-m", "htserve.check"]
@@ -90,7 +91,8 @@ def _measure_link(card: Card) -> Finding:
 
 
 def _environment(card: Card) -> dict[str, str]:
-    return os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid, "PYTHONPATH": os.pathsep.join(sys.path)}
+    own = {"CUDA_VISIBLE_DEVICES": card.uuid, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return os.environ | nccl_environment(sockets=False) | own
 
 
 def _driver() -> str:

@@ -26,12 +26,16 @@ def total_host_bytes() -> int:
 
 def _cgroups() -> Iterator[tuple[int, int]]:
     """The limit and the use of this process's group, and of each one above it."""
-    for _, controller, path in (line.split(":", 2) for line in (PROC / "self/cgroup").read_text().splitlines()):
+    groups = PROC / "self/cgroup"  # a kernel may be built without them
+    lines = groups.read_text().splitlines() if groups.exists() else []
+    for _, controller, path in (line.split(":", 2) for line in lines):
         if controller not in CONTROLLERS:
             continue
         mount, limit, used, page_cache = CONTROLLERS[controller]
         own = Path(path.lstrip("/"))
         for group in (CGROUPS / mount / folder for folder in (own, *own.parents)):
             if (group / limit).exists() and (most := (group / limit).read_text().strip()) != "max":
-                cached = re.findall(rf"{page_cache} (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)
+                statistics = group / "memory.stat"  # a sandbox may leave it out
+                text = statistics.read_text() if statistics.exists() else ""
+                cached = re.findall(rf"{page_cache} (\d+)", text, re.MULTILINE)
                 yield int(most), int((group / used).read_text()) - sum(map(int, cached))

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 from platformdirs import user_cache_path
@@ -17,18 +18,17 @@ DEADLINE_SECONDS = 60
 def with_measured_link(card: Card) -> Card:
     """Measures once for a card and the slot that it is in. If that fails, the link stays an assumption."""
     path = user_cache_path("htserve") / f"link-{card.uuid}-{card.nominal_link:.0f}"
-    try:
-        if not path.exists():
-            environment = os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid}
-            command = [sys.executable, "-m", __name__]
-            rate = subprocess.check_output(
-                command, env=environment, timeout=DEADLINE_SECONDS, stderr=subprocess.DEVNULL
-            )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(rate)
+    with suppress(OSError, ValueError):
         return replace(card, link=float(path.read_bytes()), slot_link=card.nominal_link)
-    except (OSError, ValueError, subprocess.SubprocessError):
+    try:
+        environment, command = os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid}, [sys.executable, "-m", __name__]
+        rate = subprocess.check_output(command, env=environment, timeout=DEADLINE_SECONDS, stderr=subprocess.DEVNULL)
+    except subprocess.SubprocessError:
         return card
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(rate)
+    return replace(card, link=float(rate), slot_link=card.nominal_link)
 
 
 def _measure() -> float:

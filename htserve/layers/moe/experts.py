@@ -110,7 +110,7 @@ class GroupedExperts:
             gate_up = weights.linear(prefix + "ffn_gate_up_shexp", spec.activation)
             self._shared = gate_up, weights.linear(prefix + "ffn_down_shexp")
         macros: dict[str, int | str] = {"USED": spec.n_used, "JOB_PAIRS": self._job_pairs, "JOB_BYTES": 4 * JOB_WORDS}
-        self._deal = gpu.kernel(HERE / "jobs.cu", "deal", **macros)
+        self._sort = gpu.kernel(HERE / "jobs.cu", "sort_pairs", **macros)
         self._combine = gpu.kernel(HERE / "jobs.cu", "combine", **macros)
         self._routed = find_ffns(weights, prefix, "exps", len(owned))
         if self._routed:
@@ -133,7 +133,7 @@ class GroupedExperts:
         n_jobs = n_pairs // self._job_pairs + min(n_pairs, self._owned[1])  # each expert may leave one job part full
         order = torch.empty(n_pairs, dtype=torch.int32, device=device)
         jobs = torch.empty(n_jobs, JOB_WORDS, dtype=torch.int32, device=device)
-        self._deal((1,), 1024, choices, x.n_tokens, *self._owned, order, jobs, n_jobs)
+        self._sort((1,), 1024, choices, x.n_tokens, *self._owned, order, jobs, n_jobs)
 
         hidden = Activations.empty(self._gpu, n_pairs, width, tiled=False)
         outputs = torch.empty(n_pairs, x.n_columns, dtype=torch.float16, device=device)

@@ -23,7 +23,7 @@ DEV int2 prefix_sum(int value) {
 
 // A counting sort in one block. The order within an expert varies from run to run, and changes no pair's result.
 extern "C" __global__ void __launch_bounds__(THREADS)
-deal(const Choice* choices, int n_tokens, OWNED_PARAMETERS, int* order, Job* jobs, int n_jobs) {
+sort_pairs(const Choice* choices, int n_tokens, OWNED_PARAMETERS, int* order, Job* jobs, int n_jobs) {
   __shared__ int cursors[THREADS];
   const auto for_each_pair = [&](auto body) {
     for (int token = threadIdx.x; token < n_tokens; token += THREADS) {

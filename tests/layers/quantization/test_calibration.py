@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from htserve.layers.quantization.gguf import Activations, calibration
-from htserve.layers.quantization.gguf.calibration import Calibration, Prefill
+from htserve.layers.quantization.gguf.calibration import Calibration, PrefillPaths
 from htserve.layers.quantization.gguf.launches import BUCKETS, Prefetch, candidates
 from tests.comparing import relative_error
 from tests.layers.quantization.matrices import random_rows, random_weights
@@ -69,8 +69,8 @@ def test_the_fastest_choices_are_measured_once(gpu, tmp_path, monkeypatch):
         assert linear.launches == {bucket: linear.candidates[bucket][-1] for bucket in BUCKETS}
         prefill = calibrating.prefill(linear)
         assert prefill.half_sums and prefill.half_sums_error > 0 and prefill.max_tiled_tokens == 192
-        assert calibrating.prefill(linear, allow_half_sums=False) == Prefill(384)
-    assert not Prefill(128, half_sums_speedup=2, half_sums_error=0.1).half_sums
+        assert calibrating.prefill(linear, allow_half_sums=False) == PrefillPaths(384)
+    assert not PrefillPaths(128, half_sums_speedup=2, half_sums_error=0.1).half_sums
 
 
 def cached_in(folder, name, build):

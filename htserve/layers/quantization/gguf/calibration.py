@@ -28,7 +28,7 @@ Stopwatch = Callable[[Callable[[], object]], float]
 Result = TypeVar("Result")
 
 
-class Prefill(Struct, frozen=True):
+class PrefillPaths(Struct, frozen=True):
     """How a card runs prompts. GeForce cards multiply twice as fast when they accumulate in fp16."""
 
     max_tiled_tokens: int = 128
@@ -97,11 +97,13 @@ class Calibration:
             for launch in *linear.launches.values(), UNSPLIT, *[SELECTING] * (len(linear.parts) == 1):
                 linear.kernel(launch)
 
-    def prefill(self, linear: TiledLinear, allow_half_sums: bool = True) -> Prefill:
+    def prefill(self, linear: TiledLinear, allow_half_sums: bool = True) -> PrefillPaths:
         """Judges by one large matrix."""
         if _n_bytes(linear) < MIN_TUNED_BYTES:
-            return Prefill()
-        return self._cached(linear, Prefill, lambda: self._measure_prefill(linear, allow_half_sums), allow_half_sums)
+            return PrefillPaths()
+        return self._cached(
+            linear, PrefillPaths, lambda: self._measure_prefill(linear, allow_half_sums), allow_half_sums
+        )
 
     def _fastest(self, alike: list[TiledLinear], bucket: int, linears: Sequence[TiledLinear]) -> Launch:
         """Kernels overlap, and one that is quick alone may hold up the next. So each is timed with its neighbours."""
@@ -122,15 +124,15 @@ class Calibration:
 
         return min(launches, key=cost)
 
-    def _measure_prefill(self, linear: TiledLinear, allow_half_sums: bool) -> Prefill:
+    def _measure_prefill(self, linear: TiledLinear, allow_half_sums: bool) -> PrefillPaths:
         def dequantized_seconds(n_tokens: int, half_sums: bool) -> float:
             linear.half_sums = half_sums
             return self._seconds([linear], n_tokens, tiled=False)
 
-        prefill = Prefill(BUCKETS[0])
+        prefill = PrefillPaths(BUCKETS[0])
         if allow_half_sums:
             speedup = dequantized_seconds(1024, False) / dequantized_seconds(1024, True)
-            prefill = Prefill(BUCKETS[0], speedup, self._half_sums_error(linear))
+            prefill = PrefillPaths(BUCKETS[0], speedup, self._half_sums_error(linear))
         for n_tokens in CROSSOVERS:
             if self._seconds([linear], n_tokens, tiled=True) > dequantized_seconds(n_tokens, prefill.half_sums):
                 break

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf.activations import arrange_kernel
-from htserve.layers.quantization.gguf.calibration import Calibration, GraphStopwatch, Prefill
+from htserve.layers.quantization.gguf.calibration import Calibration, GraphStopwatch, PrefillPaths
 from htserve.layers.quantization.gguf.linear import Buffer, Linear, PlainLinear, floats
 from htserve.layers.quantization.gguf.sgl import SglLinear
 from htserve.layers.quantization.gguf.tiled import TiledLinear
@@ -27,7 +27,7 @@ class Weights:
         """Kernels read the runs `in_host` over the link."""
         self._in_host = in_host
         self.layout, self.buffer, self.workspace, self.gpu = layout, buffer, workspace, gpu
-        self.prefill = Prefill() if layout.repacked else Prefill(SGL_TILED_TOKENS)
+        self.prefill = PrefillPaths() if layout.repacked else PrefillPaths(SGL_TILED_TOKENS)
         self._linears: dict[str, Linear] = {}
         if gpu is not None:
             arrange_kernel(gpu)
