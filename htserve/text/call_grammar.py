@@ -25,13 +25,12 @@ class CallGrammar:
         self._tools = [_Callable(tool.name, self._arguments(tool)) for tool in tools]
         self._patterns = [dialect.header + call for call in (dialect.call, *dialect.variants)]
         self._call = self._any_call(self._patterns)
-        self._more = (
-            f"({rules.text(dialect.between)} {self._call})*" if parallel and dialect.between is not None else ""
-        )
+        more = f"({rules.text(dialect.between)} {self._call})*" if parallel and dialect.between is not None else ""
+        self._rest = f"{more} {rules.text(dialect.after)}"  # what follows the first call
 
     def calls(self) -> str:
         """A reply of nothing but calls."""
-        return f"{self._rules.text(self._dialect.before)} {self._call} {self._rest()}"
+        return f"{self._rules.text(self._dialect.before)} {self._call} {self._rest}"
 
     def text_and_calls(self) -> str:
         """Free text up to an opener, and calls from there on."""
@@ -39,14 +38,11 @@ class CallGrammar:
         for opener in self._dialect.openers:
             patterns = [(self._dialect.before + pattern).partition(opener)[2] for pattern in self._patterns]
             start = self._rules.text_through(opener)
-            options.append(f"{start} {self._any_call(patterns)} {self._rest()}")
+            options.append(f"{start} {self._any_call(patterns)} {self._rest}")
             if opener != self._dialect.opener:  # a model that forgets the opener may forget its closer too
                 closer = self._dialect.elements[0].closer
                 options.append(f"{start} {self._any_call([each.removesuffix(closer).rstrip() for each in patterns])}")
         return self._rules.either(options)
-
-    def _rest(self) -> str:
-        return f"{self._more} {self._rules.text(self._dialect.after)}"
 
     def _any_call(self, patterns: Sequence[str]) -> str:
         return self._rules.either(self._one_call(pattern, tool) for pattern in patterns for tool in self._tools)

@@ -5,12 +5,13 @@ import re
 from htserve.text.calls import CallWriter
 from htserve.text.dialects import Dialect
 from htserve.text.json_calls import read_json_arguments, read_json_call
-from htserve.text.notations import Tags
+from htserve.text.notations import RAW_QUOTE, Tags
 from htserve.text.patterns import is_tag, pieces
 from htserve.text.scanner import Reads, Scanner
 from htserve.text.xml_calls import XmlReader, XmlTags, skip_closers
 
 _NAME = re.compile(r"[^<>\[{\r\n]*")
+_FENCE = "```"
 _WORDS = re.compile(r"[^<>\[\]{}\n]*")
 
 
@@ -31,6 +32,8 @@ class CallReader:
             is_whole = yield from self._read_objects()
         else:
             is_whole = is_marked and (yield from self._read_named())
+        if _FENCE in self._dialect.closers:
+            yield from self._scanner.skip(_FENCE)  # only once, or it would take the opener of a code block too
         yield from self._skip_closers()
         return is_whole
 
@@ -59,40 +62,36 @@ class CallReader:
         return is_whole
 
     def _read_named(self) -> Reads[bool]:
+        """A name alone is no call: prose about calls has names too. Markup or arguments must follow it."""
         scanner, call, notation = self._scanner, self._call, self._dialect.notation
         name = yield from self._read_name()
-        starts = [notation.parameter.opener, "</"] if isinstance(notation, Tags) else ['"', *self._dialect.closers]
-        first = yield from scanner.sees("{", *starts)
-        if not (first and call.start(name)):
+        is_announced = yield from self._skip_to_arguments()
+        if isinstance(notation, Tags) and (yield from scanner.sees(notation.parameter.opener, "</")):
+            return call.start(name) and (yield from XmlReader(self._tags, notation, scanner, call).read_arguments())
+        if (yield from scanner.sees(*self._tags.closers)):
+            return call.start(name) and call.finish(is_whole=not call.declared)
+        if not ((is_announced and call.offers(name)) or (yield from scanner.sees("{"))):
             return False
-        if isinstance(notation, Tags) and first != "{":
-            return (yield from XmlReader(self._tags, notation, scanner, call).read_arguments())
-        if first in self._dialect.closers:
-            return call.finish(is_whole=not call.declared)
-        return (yield from read_json_arguments(scanner, call, self._ends))
+        return call.start(name) and (yield from read_json_arguments(scanner, call, self._ends))
 
     def _read_name(self) -> Reads[str]:
-        """Reads up to the arguments. What stands between, such as an id or a type of content, is skipped."""
-        scanner = self._scanner
-        name = (yield from scanner.run(_NAME)).strip().strip('"')
+        name = (yield from self._scanner.run(_NAME)).strip().strip('"')
         for sign in {":", " "}.intersection(self._after_name):  # as in `NAME:0` and `NAME json`
             name = name if self._call.offers(name) else name.rpartition(sign)[0] or name
-        between = [*pieces(self._after_name), ">", "```", *self._dialect.markers]
-        starts = [*self._dialect.lead, *self._ends, *self._tags.openers]
-        while piece := (yield from scanner.expect(*(each for each in between if each not in starts))):
-            if is_tag(piece) and not self._after_name.endswith(piece):
-                yield from scanner.run(_WORDS)
         return name
 
+    def _skip_to_arguments(self) -> Reads[bool]:
+        """Skips ids, types of content and the like. Returns whether the tag that announces arguments came last."""
+        outer = [*self._dialect.lead, *self._tags.openers, *self._tags.closers, RAW_QUOTE]
+        inner = [piece for piece in (*pieces(self._after_name), *self._dialect.markers) if piece not in outer]
+        is_announced = False
+        while piece := (yield from self._scanner.expect(*inner, ">", _FENCE)):
+            is_announced = is_tag(piece) and self._after_name.endswith(piece)
+            if is_tag(piece) and not is_announced:
+                yield from self._scanner.run(_WORDS)
+        return is_announced
+
     def _skip_closers(self, *others: str) -> Reads[None]:
-        """A fence closes a call only right after its arguments, or it would take the next code block's opener."""
-        scanner, start = self._scanner, self._scanner.at
-        closers = [*others, *filter(is_tag, self._dialect.closers)]
-        if not others and "```" in self._dialect.closers and (yield from scanner.expect("```")):
-            start = scanner.at
-        while True:
-            scanner.at = start
-            if not ((yield from skip_closers(scanner, self._tags)) or (yield from scanner.expect(*closers))):
-                break
-            start = scanner.at
-        scanner.at = start
+        scanner, closers = self._scanner, [*others, *filter(is_tag, self._dialect.closers)]
+        while (yield from skip_closers(scanner, self._tags)) or (yield from scanner.sees(*closers)):
+            yield from scanner.skip(*closers)

@@ -20,7 +20,8 @@ class CallWriter:
     def __init__(self, schemas: Mapping[str, Schema], emit: Callable[[Event], None], *, offered_only: bool) -> None:
         self.n_calls = 0
         self.keys: list[str] = []  # of the latest call, so far
-        self._schemas, self._emit, self._offered_only = schemas, emit, offered_only
+        self.offered_only = offered_only  # a grammar binds the calls, so they name nothing that is not declared
+        self._schemas, self._emit = schemas, emit
         self._schema: Schema = {}
 
     @property
@@ -33,7 +34,7 @@ class CallWriter:
 
     def start(self, name: str) -> bool:
         """False if `name` cannot be called. A tool that was not offered can: the client's error corrects the model."""
-        if not self.offers(name) and (self._offered_only or not _TOOL_NAME.fullmatch(name)):
+        if not self.offers(name) and (self.offered_only or not _TOOL_NAME.fullmatch(name)):
             return False
         self.n_calls += 1
         self._schema, self.keys = self._schemas.get(name, {}), []

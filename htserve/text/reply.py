@@ -121,16 +121,12 @@ class ReplyParser:
         if thought.is_open:
             yield from self._read_thought(thought)
         while (yield from scanner.peek()):
-            if (yield from scanner.sees(thought.tags.gap)):
-                yield from scanner.expect(thought.tags.gap)
+            yield from scanner.skip(thought.tags.gap)
             header = yield from self._read_header(thought, channels)
+            is_verbatim = self._format.verbatim and header.strip() == channels.answer.strip()
             if channels.thought in header:
                 yield from self._read_thought(replace(thought, is_begun=False))
-            elif (
-                dialect
-                and dialect.place != "start"
-                and not (self._format.verbatim and header.strip() == channels.answer.strip())
-            ):
+            elif dialect and dialect.place != "start" and not is_verbatim:
                 yield from self._read_text_and_calls(dialect, end)
             else:
                 yield from scanner.until((end,), self._emit_text)

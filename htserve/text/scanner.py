@@ -86,6 +86,11 @@ class Scanner:
         self.at = start
         return found
 
+    def skip(self, *literals: str) -> Reads[None]:
+        """Like `expect`, but leaves the white space unless one of `literals` follows it."""
+        if (yield from self.sees(*literals)):
+            yield from self.expect(*literals)
+
     def ends_within(self, *literals: str) -> Reads[bool]:
         """Whether the text ends before any of `literals` that may come next is complete. Reads nothing."""
         if (yield from self.sees(*literals)) or not self.ended:

@@ -157,7 +157,7 @@ class XmlReader:
             return end
         if is_argument and name and is_laid_out:
             is_in_example = scanner.text.find(self._function.opener, self._value_at, at) >= 0
-            if self._awaits(name) or not is_in_example:
+            if self._awaits(name) or not (is_in_example or call.offered_only):
                 return at
         # An example that was never closed looks the same as a next call, so neither may finish.
         is_call = opener == self._function.opener and before not in _BEFORE_A_MENTION and call.offers(name.strip('"'))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from htserve.text.formats import DIALECTS, JSON_IN_TAGS, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, QWEN_XML
+from htserve.text.formats import DIALECTS, HARMONY, JSON_IN_TAGS, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, QWEN_XML
 from htserve.text.notations import Tags
 from htserve.text.reply import ReplyFormat
 from tests.text.samples import read_reply
@@ -38,11 +38,9 @@ WRITERS = {
     MISTRAL_LIST: lambda calls: f"[TOOL_CALLS][{', '.join(json_call(*call) for call in calls)}]",
     MISTRAL_NAMED: lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(given)}" for name, given in calls),
 }
-WRITERS |= {
-    dialect: dialect.write for dialect in DIALECTS.values() if dialect not in WRITERS and dialect.between is not None
-}
+for each in DIALECTS.values():  # test_formats.py holds their writers to real samples, and reads their channels
+    WRITERS.setdefault(each, (replace(each, header="", between="\n") if each.header else each).write)
 IN_TAGS = [dialect for dialect in WRITERS if isinstance(dialect.notation, Tags)]
-WRITERS |= {dialect: replace(dialect, header="", between="\n").write for dialect in WRITERS if dialect.header}
 NAMES = {dialect: name for name, dialect in DIALECTS.items()}
 RUN, SAVE = ("run", {"cmd": "ls"}), ("save", {"path": "a.txt", "body": "hi"})
 EDIT = "edit", {"edits": [{"new": "a\nb"}], "line": 12}
@@ -205,7 +203,7 @@ def test_damage_never_finishes_a_call_with_invalid_json_or_leaked_markup(dialect
     n_recovered = 0
     for seed in range(150):
         pick = random.Random(seed)
-        meant = pick.choices([RUN, SAVE, EDIT], k=pick.randint(1, 3))
+        meant = pick.choices([RUN, SAVE, EDIT], k=1 if dialect is HARMONY else pick.randint(1, 3))
         reply = damaged(WRITERS[dialect](meant), dialect, pick)
         is_cut = pick.random() < 0.3
         reply = reply[: pick.randrange(len(reply))] if is_cut else reply
@@ -214,6 +212,7 @@ def test_damage_never_finishes_a_call_with_invalid_json_or_leaked_markup(dialect
         assert UNFINISHED not in [arguments for _, arguments in calls[:-1]], reply
         assert not MARKUP.search(json.dumps(calls)), reply
         for name, arguments in calls:
+            name = name.removesuffix("commentary")  # without its tag, Harmony's channel reads as more of the name
             assert arguments is UNFINISHED or arguments.items() <= dict(meant)[name].items(), reply
         assert dialect is not QWEN_XML or "<tool_call>".startswith(text), reply
         n_recovered += (text, calls) == ("", meant)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from htserve.text.formats import DIALECTS, LLAMA3, MISTRAL_NAMED, QWEN_XML
+from htserve.text.formats import DEEPSEEK_R1, DIALECTS, LLAMA3, MISTRAL_NAMED, QWEN_XML
 from htserve.text.reply import ReplyFormat, ReplyParser
 from htserve.text.thoughts import THOUGHT_TAGS, Thought
 from tests.text.samples import WEATHER, gather, read_reply
@@ -19,6 +19,7 @@ XML = (
 BARE = XML.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
 ARGUMENTS = '{"city": "Oslo", "days": 3}'
 JSON = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
+R1 = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>get_weather\n"
 CALL, PING = ("get_weather", ARGUMENTS), ("ping", "{}")
 
 
@@ -106,6 +107,11 @@ def test_prose_about_calls_is_prose(prose):
             "Sure.",
             [CALL, PING],
         ),
+        (MISTRAL_NAMED, "[TOOL_CALLS]ping[ARGS]null", "", [PING]),
+        (MISTRAL_NAMED, "[TOOL_CALLS]ping[ARGS]now", "", [("ping", "{")]),
+        (MISTRAL_NAMED, f"[TOOL_CALLS]get_weather{ARGUMENTS}", "", [CALL]),
+        (DEEPSEEK_R1, f"So.{R1}```\n{ARGUMENTS}```<｜tool▁call▁end｜>\n```\na\n```", "So.```\na\n```", [CALL]),
+        (DEEPSEEK_R1, f"{R1}{ARGUMENTS}<｜tool▁calls▁end｜>", "", [CALL]),
         (MISTRAL_NAMED, f"[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", "", [CALL]),
     ],
 )
@@ -163,6 +169,11 @@ def test_the_schema_types_a_bare_value(schema, written, value):
 def test_a_call_to_a_tool_that_was_not_offered_is_passed_on_unless_a_grammar_binds_the_reply(dialect, reply):
     assert parse(reply, dialect, schemas={"ping": {}}) == ("", "", [CALL])
     assert parse(reply, dialect, schemas={"ping": {}}, offered_only=True) == ("", reply, [])
+
+
+def test_under_a_grammar_an_undeclared_key_is_part_of_the_value():
+    reply = XML.replace("Oslo", "Oslo\n<parameter=other>\n1")
+    assert json.loads(parse(reply, offered_only=True)[2][0][1]) == {"city": "Oslo\n<parameter=other>\n1", "days": 3}
 
 
 def test_an_example_at_the_token_limit_is_no_call():
