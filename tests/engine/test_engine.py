@@ -151,6 +151,7 @@ async def test_a_slow_grammar_is_compiled_once_and_holds_up_only_its_own_request
     (switches / "slow-compile").unlink()
     assert await waiting == [answer(constrained("slow"))] * 7
     await sleeping
+    await until(lambda: (switches / "compiled-1").exists() and len(compilations(switches, 1)) > 1)  # none waits for it
     assert compilations(switches, 0) == compilations(switches, 1) == [("quick", "1"), ("slow", "2")]
     await engine.stop()
 
