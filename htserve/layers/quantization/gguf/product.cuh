@@ -18,7 +18,8 @@ DEV float4 operator*(float a, float4 b) { return make_float4(a * b.x, a * b.y, a
   void *y, int y_columns, int n_tokens, int gated, float x_scale, const u64 *x_squares, int x_length, float eps, \
       float *stream, int stream_stride, const float *norm, u64 *y_squares, u64 *n_saturated
 #define PRODUCT \
-  Product{y, y_columns, n_tokens, x_scale, x_squares, x_length, eps, stream, stream_stride, norm, y_squares, n_saturated}
+  Product{y, y_columns, n_tokens, x_scale, x_squares, x_length, eps, stream, stream_stride, norm, y_squares, \
+          n_saturated}
 
 // A warp stores one C fragment at a time: a row of tiles times a group of 8 tokens. `y` is fp32 [n_tokens, columns], or
 // tiled activations if the product is gated, or is added to a `stream` and normed: see TiledLinear.add_and_norm.
