@@ -8,7 +8,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from htserve.cli import serve
+from htserve.planning import room
 from tests.builders.synthetic import build_quick
 from tests.offload.spilling import spilling
 from tests.serving import serving
@@ -58,6 +58,6 @@ def test_replies_are_the_same_through_sleep_and_a_restart(tmp_path, split):
 
 
 if __name__ == "__main__":
-    make_plan = serve.make_plan
-    with mock.patch.object(serve, "make_plan", lambda *given, **named: spilling(make_plan(*given, **named), 1.0)):
+    make_plan = room.make_plan
+    with mock.patch.object(room, "make_plan", lambda *given, **named: spilling(make_plan(*given, **named), 1.0)):
         runpy.run_module("htserve", run_name="__main__")
