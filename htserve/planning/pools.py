@@ -1,5 +1,6 @@
 """Fits the state and KV pools into the memory that a split leaves."""
 
+import bisect
 import functools
 import math
 from collections import Counter
@@ -41,7 +42,7 @@ def fit(problem: Problem, split: Split) -> Fit:
     if leanest.room_tokens < problem.goal_tokens:
         return leanest
     fit_preset = functools.cache(functools.partial(_fit_preset, problem, split, needs))
-    is_steady = problem.spills != "layers" and problem.revision != FIRST_REVISION and not problem.asked_tokens
+    is_steady = problem.spills == "nothing" and problem.revision != FIRST_REVISION and not problem.asked_tokens
     least = _steady_context(problem, fit_preset) if is_steady else problem.goal_tokens
     for preset in roomier:
         enough = min(preset.enough_tokens, figures.TOLERATED_ROOM * leanest.room_tokens)
@@ -133,7 +134,7 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
         for index, cache in enumerate(caches)
     )
     room_tokens = n_pages * n_tokens
-    pools = chunk_tokens, max_running, n_slots, n_pages, room_tokens, min(room_tokens, problem.wanted_context)
+    pools = chunk_tokens, max_running, n_slots, n_pages, room_tokens, min(room_tokens, problem.most_context)
     return Fit(split, ranks, *pools, tightest, spare[tightest])
 
 
@@ -144,21 +145,34 @@ def _offloads(
     spare: dict[Card | None, int],
     page_bytes: Counter[Card | None],
 ) -> list[Offload]:
-    """Ranks on one card spill by the size of their weights, and all share the RAM by what they have to spill."""
+    """Ranks on one card spill by the size of their weights.
+
+    Each gets the RAM that it needs for the most pages that all can reach, and of the rest by what it has to spill.
+    """
     if problem.spills == "nothing":
         return [Offload()] * len(needs)
-    n_pages = math.ceil(problem.spill_tokens / page_tokens(split))
+    ram_bytes, embedding_only = problem.pinnable_bytes(len(needs)), problem.spills == "embedding"
     weights: Counter[Card | None] = Counter()
     for card, rank in zip(split.cards, needs, strict=True):
         weights[card] += rank.layout.n_bytes
-    excesses = [
-        max(0, math.ceil((n_pages * page_bytes[card] - spare[card]) * rank.layout.n_bytes / weights[card]))
-        for card, rank in zip(split.cards, needs, strict=True)
-    ]
-    ram_bytes = problem.pinnable_bytes(len(needs))
+
+    def excesses(n_pages: int) -> list[int]:
+        return [
+            max(0, math.ceil((n_pages * page_bytes[card] - spare[card]) * rank.layout.n_bytes / weights[card]))
+            for card, rank in zip(split.cards, needs, strict=True)
+        ]
+
+    def least_ram(n_pages: int) -> list[float]:
+        pairs = zip(needs, excesses(n_pages), strict=True)
+        return [rank.spill.least_ram(excess, embedding_only) if n_pages else 0 for rank, excess in pairs]
+
+    goal = math.ceil(problem.spill_tokens / page_tokens(split))
+    reached = bisect.bisect(range(1, goal + 1), ram_bytes, key=lambda n_pages: sum(least_ram(n_pages)))
+    shares, wanted = least_ram(reached), excesses(goal)
+    rest = ram_bytes - sum(shares)
     return [
-        rank.spill(excess, ram_bytes * excess / sum(excesses), problem.spills == "embedding") if excess else Offload()
-        for rank, excess in zip(needs, excesses, strict=True)
+        rank.spill(excess, share + rest * excess / sum(wanted), embedding_only) if excess else Offload()
+        for rank, excess, share in zip(needs, wanted, shares, strict=True)
     ]
 
 

@@ -61,6 +61,11 @@ class Problem(Struct, frozen=True):
         return self.asked_tokens or min(self.wanted_context, usual)
 
     @property
+    def most_context(self) -> int:
+        """A plan that spills stops at its goal, which is all that a card just large enough not to spill has."""
+        return self.wanted_context if self.spills == "nothing" else min(self.wanted_context, self.spill_tokens)
+
+    @property
     def goal_tokens(self) -> int:
         """A KV pool of fewer makes the planner look further."""
         if self.spills != "nothing":

@@ -5,8 +5,9 @@ cross the link at every step.
 """
 
 import bisect
+import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -29,9 +30,18 @@ class _Movable(NamedTuple):
     unit_bytes: int  # without the padding between matrices
 
 
+class _Step(NamedTuple):
+    """The first few of some movables, in RAM."""
+
+    n_taken: int
+    host_bytes: int
+    freed_bytes: int  # of the card, which keeps buffers for them
+
+
 class Spiller:
     def __init__(self, models: Models, assignment: Assignment, layout: Layout) -> None:
         self._models = models
+        self._n_bytes = layout.n_bytes
         held = [_movable(group, len(units), layout) for group, units in assignment if units and group.matrices]
         heads = [it.run for it in held if it.group.kind == "head"]
         self._embeddings = [it for it in held if it.group.kind == "embedding" and it.run not in heads]
@@ -44,6 +54,10 @@ class Spiller:
         whole = [next(groups) for _, groups in groupby(whole, self._position)]
         ffns, mixers = ([it for it in whole if self._position(it) % 2 == odd] for odd in (True, False))
         self._sublayers = _spread(ffns) + _spread(mixers)
+        # A buffer is free again two sublayers after its use, so neighbours need a third to keep the link busy.
+        self._n_buffers = [2] * len(ffns) + [3] * len(mixers)
+        self._expert_steps = _steps(self._experts, [1] * len(self._experts))
+        self._sublayer_steps = _steps(self._sublayers, self._n_buffers)
 
     def __call__(self, n_bytes: int, ram_bytes: float, embedding_only: bool) -> Offload:
         """Frees `n_bytes` of the card, or as many as it can with `ram_bytes`."""
@@ -51,22 +65,40 @@ class Spiller:
         if embedding_only:
             return offload
         experts = _within(self._experts, ram_bytes - offload.host_bytes)
-        offload = _cache_experts(offload, experts, n_bytes - offload.freed_bytes)
-        sublayers = _within(self._sublayers, ram_bytes - offload.host_bytes)
-        return self._stream(offload, sublayers, n_bytes - offload.freed_bytes)
-
-    def _stream(self, offload: Offload, sublayers: Sequence[_Movable], n_bytes: int) -> Offload:
-        best, streamed = offload, list[Streamed]()
-        for sublayer in sublayers:
-            if best.freed_bytes >= offload.freed_bytes + n_bytes:
+        best = offload
+        # Experts need larger buffers on the card than sublayers, so scarce RAM may free more with fewer of them.
+        for n_layers in range(len(experts), -1, -1):
+            cached = _cache_experts(offload, experts[:n_layers], n_bytes - offload.freed_bytes)
+            sublayers = _within(self._sublayers, ram_bytes - cached.host_bytes)
+            streamed = self._stream(cached, len(sublayers), n_bytes - cached.freed_bytes)
+            best = max(best, streamed, key=lambda it: it.freed_bytes)
+            if best.freed_bytes >= n_bytes or len(sublayers) == len(self._sublayers):
                 break
-            bisect.insort(streamed, Streamed(self._position(sublayer), sublayer.run), key=lambda it: it.position)
-            # A buffer is free again two sublayers after its use, so neighbours need a third to keep the link busy.
-            n_buffers = 2 + any(it.position % 2 == 0 for it in streamed)
-            streaming = StreamingPlan(tuple(streamed), n_buffers, max(len(it.run) for it in streamed))
-            candidate = replace(offload, host=(*offload.host, *(it.run for it in streamed)), streaming=streaming)
-            best = max(best, candidate, key=lambda it: it.freed_bytes)
         return best
+
+    def least_ram(self, n_bytes: int, embedding_only: bool) -> float:
+        """With which `n_bytes` are freed. If nothing would do, it is as much as all the weights."""
+        embeddings = accumulate((len(it.run) for it in self._embeddings), initial=0)
+        for taken, with_next in pairwise([*embeddings, math.inf]):
+            needs = [
+                taken + experts.host_bytes + sublayers.host_bytes
+                for experts in self._expert_steps[: 1 if embedding_only else None]
+                for sublayers in [_first_to_free(self._sublayer_steps, n_bytes - taken - experts.freed_bytes)]
+                if taken + experts.freed_bytes + (0 if embedding_only else sublayers.freed_bytes) >= n_bytes
+            ]
+            if needs and min(needs) < with_next:
+                return min(needs)
+        return self._n_bytes
+
+    def _stream(self, offload: Offload, n_sublayers: int, n_bytes: int) -> Offload:
+        """With as few of the first `n_sublayers` as will do."""
+        n_taken = _first_to_free(self._sublayer_steps[: n_sublayers + 1], n_bytes).n_taken
+        if not n_taken:
+            return offload
+        streamed = [Streamed(self._position(it), it.run) for it in self._sublayers[:n_taken]]
+        streamed.sort(key=lambda it: it.position)
+        streaming = StreamingPlan(tuple(streamed), self._n_buffers[n_taken - 1], max(len(it.run) for it in streamed))
+        return replace(offload, host=(*offload.host, *(it.run for it in streamed)), streaming=streaming)
 
     def _position(self, movable: _Movable) -> int:
         group = movable.group
@@ -74,6 +106,21 @@ class Spiller:
         return sublayer_position(
             group.block, group.operator != self._models.block(group.model, group.block).mixer.operator
         )
+
+
+def _steps(movables: Sequence[_Movable], n_buffers: Sequence[int]) -> list[_Step]:
+    """For each count from 0 on, the step of no more movables that frees the most. A buffer holds the largest."""
+    steps, host_bytes, largest = [_Step(0, 0, 0)], 0, 0
+    for index, movable in enumerate(movables):
+        host_bytes, largest = host_bytes + len(movable.run), max(largest, len(movable.run))
+        step = _Step(index + 1, host_bytes, host_bytes - n_buffers[index] * largest)
+        steps.append(max(steps[-1], step, key=lambda it: it.freed_bytes))
+    return steps
+
+
+def _first_to_free(steps: Sequence[_Step], n_bytes: float) -> _Step:
+    """Or the last, if none frees so much."""
+    return steps[bisect.bisect_left(steps, n_bytes, hi=len(steps) - 1, key=lambda it: it.freed_bytes)]
 
 
 def _cache_experts(offload: Offload, layers: Sequence[_Movable], n_bytes: int) -> Offload:

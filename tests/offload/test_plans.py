@@ -39,7 +39,7 @@ def printed(plan):
 @pytest.mark.parametrize("card", ["RTX 4060", "RTX 3060", "RTX 5060 Ti"])
 def test_both_flagships_reach_their_context_with_no_flags(header, card):
     sparse, dense = plan_on(header(shape=QWEN_35B_A3B), card), plan_on(header(), card)
-    assert 32_768 <= sparse.context_length < 40_000 and 16_384 <= dense.context_length < 20_000
+    assert (sparse.context_length, dense.context_length) == (32_768, 16_384)
     assert sparse.drafter == dense.drafter == "mtp"
     assert all(name == "token_embd" or name.endswith("_exps") for name in in_host(sparse.ranks[0]))
     assert "token_embd" in in_host(dense.ranks[0]) and dense.ranks[0].offload.streaming.sublayers

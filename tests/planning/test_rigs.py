@@ -1,5 +1,6 @@
 """The plans that the owners of common rigs would choose."""
 
+import math
 import random
 from collections import Counter
 from itertools import pairwise
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from htserve.errors import UserError
 from htserve.planning import Options, find_cards, host, make_plan, parse_cards
 from htserve.planning.cards import KNOWN_CARDS
-from htserve.planning.figures import GIB, MIB
+from htserve.planning.figures import FRONT_RAM_BYTES, GIB, MIB, RANK_RAM_BYTES
 from htserve.planning.plan import Sharing
 from htserve.scheduling.chunks import MAX_STEP_SECONDS, cut
 from tests.builders.synthetic import QWEN_35B_A3B, Shape
@@ -155,10 +156,10 @@ def test_a_cpu_plan_keeps_within_a_containers_limit(header, monkeypatch):
         make_plan(checkpoint, [], Options())
 
 
-def context(checkpoint, cards, options):
+def context(checkpoint, cards, options, ram_bytes=math.inf):
     """0 if it is refused. A plan must fit."""
     try:
-        plan = make_plan(checkpoint, cards, options)
+        plan = make_plan(checkpoint, cards, options, ram_bytes=ram_bytes)
     except UserError:
         return 0
     used = Counter()
@@ -166,6 +167,8 @@ def context(checkpoint, cards, options):
         used[rank.card] += rank.budget.total
     assert all(n_bytes <= card.free_bytes - card.headroom_bytes for card, n_bytes in used.items())
     assert plan.context_length <= plan.n_pages * plan.page_tokens
+    pinned = sum(rank.offload.host_bytes for rank in plan.ranks)
+    assert not pinned or FRONT_RAM_BYTES + len(plan.ranks) * RANK_RAM_BYTES + pinned <= ram_bytes
     return plan.context_length
 
 
@@ -191,17 +194,41 @@ def any_model(rng, header):
     return header(**rng.choice([{}, {"shape": QWEN_35B_A3B}, {"shape": QWEN_9B}]))
 
 
+@pytest.mark.parametrize("cpu_offload_gb", [0, None])
 @pytest.mark.parametrize("seed", range(6))
-def test_for_one_split_more_memory_or_no_drafts_never_give_less_context(header, seed):
+def test_for_one_split_more_memory_or_no_drafts_never_give_less_context(header, seed, cpu_offload_gb):
     rng, n_cards = random.Random(seed), 1 + seed % 3 // 2
     checkpoint = any_model(rng, header)
     split = {rng.choice(["rank_tp_ratio", "rank_layer_ratio"]): (1,) * n_cards}
-    options = Options(cpu_offload_gb=0, kv_cache_dtype=rng.choice(["f16", "q8_0"]), **split)
+    options = Options(cpu_offload_gb=cpu_offload_gb, kv_cache_dtype=rng.choice(["f16", "q8_0"]), **split)
     rigs = list(growing_rig(rng, checkpoint, n_cards, [150 * n_cards] * 14 + [600 * n_cards] * 8))
     contexts = [context(checkpoint, cards, options) for cards in rigs]
     assert contexts == sorted(contexts) and len(set(contexts)) > 4
     for cards, with_drafts in rng.sample(list(zip(rigs, contexts, strict=True)), 6):
         assert context(checkpoint, cards, replace(options, speculative_algorithm="none")) >= with_drafts
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_for_one_split_in_scarce_ram_more_of_either_or_no_drafts_never_give_less_context(header, seed):
+    """From a rig that is just refused, in steps smaller than a layer."""
+    rng, n_cards = random.Random(seed), 1 + seed % 3
+    checkpoint = header(shape=QWEN_35B_A3B) if seed % 2 else header()
+    split = {rng.choice(["rank_tp_ratio", "rank_layer_ratio"]): (1,) * n_cards}
+    options, without_drafts = Options(**split), Options(speculative_algorithm="none", **split)
+    share = (checkpoint.files[0].stat().st_size >> 20) // n_cards
+    cards = parse_cards(",".join(f"RTX 3090:{share + rng.randint(-1500, 500)}" for _ in range(n_cards)))
+    ram_bytes = FRONT_RAM_BYTES + n_cards * RANK_RAM_BYTES
+    for step in 4 * GIB, 2 * GIB, GIB, GIB // 2, GIB // 4:
+        ram_bytes += step * (context(checkpoint, cards, options, ram_bytes + step) == 0)
+    contexts = []
+    for _ in range(12):
+        if (index := rng.randrange(2 * n_cards)) < n_cards:
+            cards[index] = replace(cards[index], free_bytes=cards[index].free_bytes + rng.randint(1, 120) * MIB)
+        else:
+            ram_bytes += rng.randint(1, 120 * n_cards) * MIB
+        contexts.append(context(checkpoint, cards, options, ram_bytes))
+    assert contexts == sorted(contexts) and contexts[0] < contexts[-1]
+    assert context(checkpoint, cards, without_drafts, ram_bytes) >= contexts[-1]
 
 
 @pytest.mark.parametrize("seed", range(4))
