@@ -49,11 +49,12 @@ def choose(problem: Problem, cards: Cards, fixed: bool) -> Choice:
             break
     best = max(tried, key=lambda candidate: (held_tokens(problem, candidate), candidate.spare_bytes))
     cramped = dict.fromkeys({split for split in splits if split not in hopeful} | {it.split for it in tried}, useful)
-    most_seconds = figures.ROOMIER_SLOWDOWN * seconds[best.split]
+    least_seconds = seconds[best.split]
     for split in hopeful[len(tried) :]:
-        if seconds[split] <= most_seconds and figures.ROOMIER_GAIN * best.context <= problem.wanted_context:
+        gains = [gain for slowdown, gain in figures.ROOMIER_TRADES if seconds[split] <= slowdown * least_seconds]
+        if gains and (enough := min(gains) * best.context) <= problem.wanted_context:
             tried.append(rival := fit(problem, split))
-            if rival.context >= figures.ROOMIER_GAIN * best.context and held_tokens(problem, rival) >= useful:
+            if rival.context >= enough and held_tokens(problem, rival) >= useful:
                 best = rival
                 cramped |= {it.split: best.context for it in tried if held_tokens(problem, it) >= useful}
     return Choice(best, list(_reasons(best.split, {split: seconds[split] for split in splits}, cramped)))
@@ -163,7 +164,7 @@ def _reasons(chosen: Split, ranked: dict[Split, float], cramped: dict[Split, int
     leaders = {(len(split.cards) == 1, split.pipeline_parallel): split for split in reversed(ranked)}
     widest = max(ranked, key=lambda split: len(split.cards))
     for rival, seconds in ranked.items():
-        if rival == chosen or (rival != widest and rival not in leaders.values()):
+        if _name(rival) == _name(chosen) or (rival != widest and rival not in leaders.values()):
             continue
         slower = seconds / ranked[chosen] - 1
         if rival in cramped:

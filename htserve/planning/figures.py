@@ -81,7 +81,7 @@ SHARE_STATES = 16  # and of this many recurrent states
 SHARE_OVERHEAD_BYTES = 1408 * MIB  # beside the reserve, the workspace and passes, which do not follow the share
 TURN_PROMPT_TOKENS, TURN_REPLY_TOKENS = 2000, 500  # splits are compared by the time of such a turn
 GAIN_PER_CARD = 1.05  # what one more card must bring
-ROOMIER_SLOWDOWN, ROOMIER_GAIN = 1.15, 1.5  # a split may take this much longer if it has this much more context
+ROOMIER_TRADES = ((1.15, 1.5), (1.32, 2.25))  # a split may take this much longer if it has this much more context
 
 # The cost model
 

@@ -111,6 +111,15 @@ def test_two_3090s_give_the_sparse_model_its_whole_context(header, plan_on):
     assert (len(plan.ranks), plan.context_length) == (2, 262_144)
 
 
+@pytest.mark.parametrize(("link", "expected"), [(24, "tensors"), (12, "tensors"), (6, "layers"), (3, "layers")])
+def test_a_5090_with_a_third_of_the_context_does_not_leave_two_3080s_idle(header, link, expected):
+    cards = parse_cards(f"RTX 5090@24,RTX 3080:20480@{link},RTX 3080:20480@{link}")
+    plan = make_plan(header(quant="Q6_K"), cards, Options())
+    assert kind(plan) == expected and plan.context_length > 250_000
+    chosen = plan.reasons[0].removeprefix("Chose ").partition(",")[0]
+    assert not any(reason.startswith(f"Not {chosen}:") for reason in plan.reasons)
+
+
 @pytest.mark.parametrize("name", ["RTX 4060 Laptop", "RTX 2080 Ti"])
 def test_a_laptop_and_a_turing_card_get_a_plan(header, name):
     assert make_plan(header(shape=QWEN_9B), parse_cards(name), Options()).context_length >= 16_384
