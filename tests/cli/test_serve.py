@@ -79,6 +79,7 @@ def test_a_request_made_while_loading_is_served_and_a_signal_ends_everything(mod
     assert model.name in htserve("status", "--hibernate-dir", tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_a_signal_while_loading_leaves_no_rank_and_waits_for_no_stalled_client(model):
     with serving(model, *CPU, ready=False) as server, socket.socket() as stalled:
         stalled.connect(("127.0.0.1", httpx.URL(server.url).port))
@@ -88,6 +89,7 @@ def test_a_signal_while_loading_leaves_no_rank_and_waits_for_no_stalled_client(m
     assert not is_alive(rank["pid"])
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_template_that_runs_away(model, tmp_path):
     (tmp_path / "template").write_text(LOOPS + "{{ messages }}")
     with (

@@ -261,6 +261,7 @@ async def test_a_lost_rank_fails_requests_and_is_replaced(switches, monkeypatch,
     await engine.stop()
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_a_long_step_is_a_stall_on_a_gpu_only(switches, monkeypatch):
     monkeypatch.setattr(ranks, "STALL_SECONDS", 3)
@@ -276,6 +277,7 @@ async def test_a_long_step_is_a_stall_on_a_gpu_only(switches, monkeypatch):
     await asyncio.gather(cpu.stop(), gpu.stop())
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_cpu_ranks_that_deadlock_are_replaced(switches, monkeypatch):
     monkeypatch.setattr(ranks, "STALL_SECONDS", 3)

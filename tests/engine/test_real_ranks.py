@@ -28,6 +28,7 @@ async def started(model, **options):
     return engine
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_ranks_come_back_from_a_kill_and_a_stall_with_the_same_answers(model, monkeypatch, caplog):
     engine = await started(model, rank_tp_ratio=(2, 1))

@@ -115,6 +115,7 @@ async def test_a_request_finishes_before_its_model_goes_and_those_behind_it_are_
         await tickets[0].wait()
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_five_models_alternate_under_eight_clients_and_kills(switches, monkeypatch):
     monkeypatch.setattr(switching, "MAX_TURN_MS", 50)

@@ -6,6 +6,7 @@ import itertools
 import os
 import resource
 import signal
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
@@ -23,6 +24,7 @@ from htserve.hibernate.store import Store
 from htserve.planning.plan import Parking
 from tests.distributed.ranks import run_ranks
 from tests.hibernate.rig import Rig, files_in
+from tests.tiers import slow_except
 
 
 @contextmanager
@@ -59,8 +61,11 @@ def kill_at_every_stage(_, model, root, ratio, first_time):
         caches["new"] = rig.converse(seed=2)
         if not (child := os.fork()):
             try:
+                torch.set_num_threads(1)  # rebuilds torch's pool after the fork, which the ranks would race to do
                 with at_write(stage, lambda: os.kill(os.getpid(), signal.SIGKILL)):
                     rig.order("park")
+            except Exception:
+                traceback.print_exc()
             finally:
                 os._exit(0)
         killed = os.WIFSIGNALED(os.waitpid(child, 0)[1])
@@ -73,7 +78,7 @@ def kill_at_every_stage(_, model, root, ratio, first_time):
     return found
 
 
-@pytest.mark.parametrize(("ratio", "earlier"), [((1,), "none"), ((2, 1), "old")])
+@pytest.mark.parametrize(("ratio", "earlier"), slow_except([((1,), "none"), ((2, 1), "old")], ((1,), "none")))
 def test_a_kill_at_any_stage(model, tmp_path, ratio, earlier):
     (found,) = run_ranks(1, kill_at_every_stage, model, tmp_path, ratio, earlier == "none")
     assert [name for name, _ in itertools.groupby(found)] == [earlier, "new"]

@@ -145,6 +145,7 @@ def test_a_card_that_is_taken_gives_503_and_a_later_request_succeeds(model):
         assert complete(server, PROMPT)[0] == expected
 
 
+@pytest.mark.slow
 def test_a_model_that_changes_under_a_sleeping_server(model, folder):
     def health():
         return httpx.get(f"{server.url}/health", trust_env=False).status_code

@@ -109,7 +109,7 @@ def assert_all_match(ranks, expected, tolerance):
     ("joined", "kv_dtype", "split"),
     [
         (False, "f16", {}),
-        (True, "q8_0", {"rank_tp_ratio": (3, 0.01, 2)}),
+        pytest.param(True, "q8_0", {"rank_tp_ratio": (3, 0.01, 2)}, marks=pytest.mark.slow),
         (False, "q8_0", {"rank_tp_ratio": (0.01, 3, 2), "rank_kv_ratio": (1, 4, 3)}),
     ],
 )
@@ -144,6 +144,7 @@ def test_latent_attention_matches_its_twin_on_equal_projections(tmp_path, gpu, k
     assert_all_match(results[1:], results[0], 5e-3)
 
 
+@pytest.mark.slow
 def test_4_bit_latents_under_context_parallelism_match_one_rank(tmp_path, gpu):
     path = tmp_path / "model.gguf"
     models.build("deepseek2", path, rope="yarn", quantized=True, mtp=False, config=REAL_LATENT)

@@ -13,6 +13,7 @@ from tests.comparing import max_error
 from tests.driving import Driver
 from tests.models.logprobs import KERNELS, TWINS
 from tests.models.sparse import Routing, same_experts
+from tests.tiers import slow_except
 
 N_DRAFTS = 2
 
@@ -82,7 +83,7 @@ class PlainMtp:
         return y
 
 
-@pytest.mark.parametrize("on_kernels", [False, True])
+@pytest.mark.parametrize("on_kernels", slow_except([False, True], False))
 def test_drafts_have_the_logits_of_the_plain_layer(tmp_path, gpu, routers, on_kernels):
     """The layer's cache is filled by prefill chunks and by verified windows, and its second draft follows its first."""
     path, calls = tmp_path / "model.gguf", []

@@ -18,7 +18,7 @@ def test_twins_match_transformers(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(["llama-linear", "mistral3", "qwen2", "qwen3", "qwen35"], "mistral3", "qwen2", "qwen35")
+    "name", slow_except(["llama-linear", "mistral3", "qwen2", "qwen3", "qwen35"], "mistral3", "qwen35")
 )
 def test_kernels_match_transformers(tmp_path, gpu, name):
     """The long prompt goes through cuBLAS, and the short ones share a pass of the fixed-order kernel."""

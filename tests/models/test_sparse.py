@@ -37,9 +37,7 @@ def test_twins_match_transformers(tmp_path, routers, name):
 
 @pytest.mark.parametrize(
     "name",
-    slow_except(
-        ["mixtral", "qwen3moe", "qwen35moe", "deepseek-v3", "deepseek-v2-lite"], "mixtral", "qwen35moe", "deepseek-v3"
-    ),
+    slow_except(["mixtral", "qwen3moe", "qwen35moe", "deepseek-v3", "deepseek-v2-lite"], "mixtral", "deepseek-v3"),
 )
 def test_kernels_match_transformers(tmp_path, gpu, routers, name):
     """The long prompt's activations are row-major, and the short ones share a pass of tiled ones."""

@@ -6,7 +6,6 @@ from tests.builders import models
 from tests.builders.seeded import prompt_of
 from tests.models.logprobs import SERVED, complete, completion_error, serving_split
 from tests.models.sparse import same_experts
-from tests.tiers import slow_except
 
 SPLITS = {
     "qwen3moe": ("qwen3moe", "--rank-tp-ratio", "2,1,1"),
@@ -22,7 +21,8 @@ def assert_completion_matches(model, routers, prompt, completion):
         assert completion_error(model, prompt, completion) < SERVED
 
 
-@pytest.mark.parametrize("name", slow_except(SPLITS, "qwen35moe"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SPLITS)
 def test_a_split_gives_the_models_logprobs(tmp_path, routers, name):
     case, *flags = SPLITS[name]
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[case])

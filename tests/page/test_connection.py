@@ -4,6 +4,7 @@ import base64
 import threading
 from urllib.parse import urlsplit
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.page.driving import turns
@@ -73,6 +74,7 @@ def test_a_server_that_stops_and_comes_back_with_a_key(new_tab, model):
         assert turns(front) == [("user", "First"), ("user", "Second")]
 
 
+@pytest.mark.slow
 def test_a_frozen_server_is_not_called_ready(tab, front, monkeypatch):
     thawed, meter = threading.Event(), front.service.meter
     monkeypatch.setattr(type(meter), "tokens", property(lambda _, tokens=meter.tokens: thawed.wait() and tokens))

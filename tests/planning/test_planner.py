@@ -17,6 +17,7 @@ from htserve.planning.cards import KNOWN_CARDS
 from htserve.planning.plan import Plan
 from tests.builders.synthetic import QWEN_35B_A3B, Shape
 from tests.planning.resident import Options
+from tests.tiers import slow_except
 
 RIG = parse_cards("RTX 5090,RTX 3080:20480,RTX 3080:20480")
 GIB = 1 << 30
@@ -54,7 +55,7 @@ def check_memory(plan, options):
     assert plan.buckets[-1] == plan.max_running == (options.max_running_requests or plan.max_running) < plan.n_slots
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", slow_except(range(50), *range(1, 9)))
 def test_no_card_is_overfilled_and_a_split_that_a_refusal_names_fits(header, seed):
     rng = random.Random(seed)
     checkpoint = header(**rng.choice([{}, {"quant": "Q6_K"}, {"shape": QWEN_35B_A3B}]))

@@ -28,7 +28,7 @@ def serving_split(path, *flags):
     return serving(path, *placed(*flags), "--max-running-requests", 4)
 
 
-@pytest.mark.parametrize("name", slow_except(SPLITS, "kv", "layers"))
+@pytest.mark.parametrize("name", slow_except(SPLITS, "kv"))
 def test_a_split_gives_the_models_logprobs(tmp_path, name):
     case, *flags = SPLITS[name]
     model = models.build(path=tmp_path / "model.gguf", **models.CASES[case])

@@ -45,6 +45,7 @@ def test_a_run_is_cut_at_an_end_token_or_the_limit(quick, plain):
         assert [step.chosen for step in hit.logprobs] == pytest.approx([s.chosen for s in cold.logprobs], abs=0.01)
 
 
+@pytest.mark.slow
 def test_kernels_cut_a_run_at_an_end_token_or_the_context(quick, gpu):
     driver = Driver(quick, gpu, context_length=16, speculative_algorithm="mtp")
     whole = driver.generate(PROMPT[:5], 11).tokens

@@ -7,9 +7,10 @@ from htserve.checkpoint.tiles import tiled_bytes
 from htserve.layers.quantization.gguf import Activations
 from tests.comparing import relative_error
 from tests.layers.quantization.matrices import random_rows, random_weights
+from tests.tiers import slow_except
 
 
-@pytest.mark.parametrize("type", BLOCKS)
+@pytest.mark.parametrize("type", slow_except(BLOCKS, "Q8_0", "Q4_K", "Q6_K", "IQ2_S", "IQ4_XS"))
 def test_every_type_matches_the_gguf_package(type, gpu, tmp_path):
     n_rows, n_columns = 37, 512 + {1: 5, 32: 96, 64: 64, 256: 256}[BLOCKS[type].size]
     weights, (expected,) = random_weights(tmp_path, gpu, [(type, n_rows)], n_columns)
