@@ -1,6 +1,7 @@
 """The front's handle on the ranks: start, watch, stop, submit, cancel."""
 
-from htserve.engine.engine import MAX_WAITING, Engine, State
+from htserve.engine.engine import Engine, State
 from htserve.engine.generation import Generation, QueueFull, Unavailable
+from htserve.engine.requests import MAX_WAITING
 
 __all__ = ["MAX_WAITING", "Engine", "Generation", "QueueFull", "State", "Unavailable"]

@@ -13,11 +13,12 @@ from typing import Any, Literal
 from msgspec.structs import astuple, replace
 from zmq import ZMQError
 
-from htserve.engine.generation import Generation, QueueFull, Unavailable
+from htserve.engine.generation import Generation, Unavailable
 from htserve.engine.journal import Journal, ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.prognosis import Prognosis
 from htserve.engine.ranks import LinkFailure, Ranks
+from htserve.engine.requests import Requests
 from htserve.engine.switching import Residence
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
@@ -39,9 +40,7 @@ from htserve.messages import (
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import ToFront
 
-MAX_WAITING = 256  # requests beyond those that are running
 MAX_RESTARTS = 3  # in a row
-LEAST_REPLY_TOKENS = 1024  # that a KV pool which has shrunk must leave a request, unless it asks for fewer
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
 BACKOFF_SECONDS = 3.0  # the wait after a restart that failed; it grows by as much each time
 IDLE_CHECK_SECONDS = 1.0  # a request may shorten the idle time while it is being waited out
@@ -80,9 +79,8 @@ class Engine:
         self._usual_idle_seconds = self._idle_seconds = sleep_idle_seconds or math.inf
         self._supervisor: asyncio.Task[None] | None = None
         self._ranks: Ranks | None = None
-        self._ids = itertools.count()
-        self._generations: dict[int, Generation] = {}
-        self._held: dict[int, Submit] = {}  # of those, the ones not yet sent, as while the ranks load or wake
+        self._requests = Requests(plan.max_running, self._send)
+        self._control_ids = itertools.count()
         self._answers: dict[int, asyncio.Future[None]] = {}
         self._turn = asyncio.Lock()  # held while the ranks change state; requests queue behind it
         self._settled = asyncio.Event()  # the ranks have loaded, or none are being started
@@ -91,7 +89,7 @@ class Engine:
         self._resting = self.on_demand  # it went to sleep, and no ranks have been ready since
         self._last_failure = ""  # why the latest ranks were lost
         self._ready_at: float | None = None
-        self._active_at = time.monotonic()
+        self._changed_at = time.monotonic()  # when it last changed state, or was told to
         self._earlier_load = Load()  # the totals of ranks that are gone
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -113,7 +111,11 @@ class Engine:
     @property
     def sleeps_in(self) -> float:
         """The seconds until it goes to sleep if no request comes, which may be infinite."""
-        return self._idle_seconds - (0 if self._generations else time.monotonic() - self._active_at)
+        return self._idle_seconds - self._idle_for
+
+    @property
+    def _idle_for(self) -> float:
+        return 0 if self._requests else time.monotonic() - max(self._changed_at, self._requests.active_at)
 
     def spawn(self) -> None:
         """Starts the processes, so that they load while the caller does its own imports."""
@@ -165,14 +167,9 @@ class Engine:
         """Queues a request under an id of the engine's choosing, waking the ranks if they sleep."""
         if self._end:
             raise Unavailable(self._end)
-        if len(self._generations) >= self.plan.max_running + MAX_WAITING:
-            raise QueueFull(f"{MAX_WAITING} requests are already waiting, which is the limit. Try again shortly.")
-        submit = replace(submit, id=next(self._ids))
-        generation = self._generations[submit.id] = Generation(submit.id, self._cancel)
-        self._active_at = time.monotonic()
-        if not self._held:
+        generation = self._requests.hold(submit)
+        if len(self._requests.held) == 1:
             self._run(self._release_held())
-        self._held[submit.id] = submit
         return generation
 
     async def sleep(self) -> None:
@@ -216,7 +213,7 @@ class Engine:
             if not self._ranks:  # they died asleep, and it takes ranks to park
                 await self._wake()
             await self._order(action)
-        self._active_at = time.monotonic()
+        self._changed_at = time.monotonic()
 
     async def _park(self) -> None:
         async with self._turn:
@@ -265,7 +262,7 @@ class Engine:
         async with self._journal.recording(action):
             if not (ranks := self._ranks) or self.state == "loading":
                 raise Unavailable(self._last_failure)
-            control = Control(next(self._ids), action, self._model.stamps)
+            control = Control(next(self._control_ids), action, self._model.stamps)
             answer = self._answers[control.id] = asyncio.get_running_loop().create_future()
             ranks.send(control)
             try:
@@ -277,75 +274,53 @@ class Engine:
             self._resting = action != "wake"
             self.state = "asleep" if self._resting else "ready"
 
-    async def _release_held(self) -> None:
-        async with self._turn:
-            try:
-                if self._held:
-                    await self._reach("wake")
-                    await self._fit_held()
-            except Unavailable as error:
-                self._fail(list(self._held), str(error))
-            if self._held:
-                assert self._ranks
-                self._ranks.send(Arrivals(list(self._held.values())))
-                self._held.clear()
-
-    async def _fit_held(self) -> None:
-        """After a wake that found memory taken. A request that needs it makes the ranks try for it once more."""
-
-        def room(submit: Submit) -> int:
-            return self.n_pages * self.plan.page_tokens - len(submit.prompt)
-
-        def too_long() -> list[int]:
-            held = self._held.items() if self.load.missing_pages else ()
-            return [id for id, submit in held if room(submit) < min(submit.max_tokens, LEAST_REPLY_TOKENS)]
-
-        if too_long():
-            await self._reach("sleep")
-            await self._reach("wake")
-        if self.load.missing_pages:
-            self._fail(
-                too_long(),
-                f"Another program holds some of the memory, which leaves {self.n_pages * self.plan.page_tokens:,} "
-                "tokens for a prompt and its reply. Close that program and try again.",
-            )
-            for id, submit in self._held.items():
-                self._held[id] = replace(submit, max_tokens=min(submit.max_tokens, room(submit)))
-
     async def _sleep_when_idle(self) -> None:
         while True:
             async with self._turn:
-                seconds = self._idle_seconds
-                if self.state != "ready" or self._generations:
-                    self._active_at = time.monotonic()
-                elif time.monotonic() >= self._active_at + seconds:
-                    self._active_at = time.monotonic()
-                    self.log.info("No request has come for %g s.", seconds)
+                if self.state != "ready":
+                    self._changed_at = time.monotonic()
+                elif not self._requests and self.sleeps_in <= 0:
+                    self._changed_at = time.monotonic()
+                    self.log.info("No request has come for %g s.", self._idle_seconds)
                     try:
                         await self._reach("sleep")
                     except Unavailable as error:
                         self.log.warning("Could not go to sleep: %s", error)
-            await asyncio.sleep(min(max(0.05, self._active_at + seconds - time.monotonic()), IDLE_CHECK_SECONDS))
+            await asyncio.sleep(min(max(0.05, self.sleeps_in), IDLE_CHECK_SECONDS))
 
     # Requests
 
-    def _cancel(self, cancel: Cancel) -> None:
-        unfinished = self._forget(cancel.id) is not None
-        if self._held.pop(cancel.id, None) is None and self._ranks and (unfinished or cancel.n_kept is not None):
-            self._ranks.send(cancel)
+    async def _release_held(self) -> None:
+        async with self._turn:
+            try:
+                if self._requests.held:
+                    await self._reach("wake")
+                    await self._fit_held()
+            except Unavailable as error:
+                self._requests.fail(self._requests.held, str(error))
+            self._requests.release()
 
-    def _forget(self, id: int) -> Generation | None:
-        self._active_at = time.monotonic()
-        return self._generations.pop(id, None)
+    async def _fit_held(self) -> None:
+        """After a wake that found memory taken. A request that needs it makes the ranks try for it once more."""
+        if self.load.missing_pages and self._requests.too_long(self.n_pages * self.plan.page_tokens):
+            await self._reach("sleep")
+            await self._reach("wake")
+        if self.load.missing_pages:
+            n_tokens = self.n_pages * self.plan.page_tokens
+            self._requests.fail(
+                self._requests.too_long(n_tokens),
+                f"Another program holds some of the memory, which leaves {n_tokens:,} tokens for a prompt and its "
+                "reply. Close that program and try again.",
+            )
+            self._requests.shorten(n_tokens)
 
-    def _fail(self, ids: list[int], reason: str) -> None:
-        for id in ids:
-            self._generations[id].end(Unavailable(reason))
-            self._cancel(Cancel(id))
+    def _send(self, message: Arrivals | Cancel) -> None:
+        if self._ranks:
+            self._ranks.send(message)
 
     def _refuse_all(self, reason: str) -> None:
         self._end = self._end or reason
-        self._fail(list(self._generations), reason)
+        self._requests.fail(self._requests.sent + self._requests.held, reason)
         self._settled.set()
 
     def _give_up(self, reason: str) -> None:
@@ -386,7 +361,7 @@ class Engine:
                 await self._model.verify()
                 self.spawn()
             assert self._ranks
-            return await self._ranks.watch(self._receive, lambda: len(self._generations) > len(self._held))
+            return await self._ranks.watch(self._receive, lambda: bool(self._requests.sent))
         except LinkFailure as failure:
             self.log.warning("%s", failure)
             self.plan = replace(self.plan, sockets=True)  # for all later ranks too
@@ -405,7 +380,7 @@ class Engine:
         self._earlier_load = self.load
         if not self._end:
             self._settled.clear()
-        self._fail([id for id in self._generations if id not in self._held], reason)
+        self._requests.fail(self._requests.sent, reason)
         for answer in self._answers.values():
             if not answer.done():
                 answer.set_exception(Unavailable(reason))
@@ -418,11 +393,7 @@ class Engine:
                 self.load = _with_totals(message.load, self._earlier_load)
                 self._journal.follow(message.load)
                 for output in message.outputs:
-                    if generation := self._generations.get(output.id):
-                        generation.deliver(output)
-                        if output.finish or output.error is not None:
-                            generation.end()
-                            self._forget(output.id)
+                    self._requests.deliver(output)
             case Done() if (answer := self._answers.get(message.id)) and not answer.done():
                 if message.error is None:
                     answer.set_result(None)
@@ -434,7 +405,7 @@ class Engine:
                 self._model.require_untouched()  # the file may have been replaced while they started
                 self._model.start_hashing()  # only now, so that it takes no time from loading
                 self.state, self.boot, self._resting = "ready", message.boot, False
-                self._ready_at = self._active_at = time.monotonic()
+                self._ready_at = self._changed_at = time.monotonic()
                 self._settled.set()
             case Fetched():
                 self.fetched = Fetched(*map(operator.add, astuple(self.fetched), astuple(message)))

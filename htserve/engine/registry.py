@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from htserve.engine.engine import MAX_WAITING, Engine
-from htserve.engine.generation import QueueFull, Unavailable
+from htserve.engine.engine import Engine
+from htserve.engine.generation import Unavailable
+from htserve.engine.requests import require_place
 from htserve.engine.switching import Move, Switcher, Tenant
 from htserve.errors import UserError
 from htserve.planning.room import Bytes, footprint
@@ -61,8 +62,7 @@ class Registry:
             raise Unavailable(SHUTTING_DOWN)
         if self._engines.get(name) is not engine:
             raise Unavailable(f"The file of {name} has just been replaced. Try again.")
-        if self._switcher.n_requests(name) >= engine.plan.max_running + MAX_WAITING:
-            raise QueueFull(f"{MAX_WAITING} requests are already waiting, which is the limit. Try again shortly.")
+        require_place(self._switcher.n_requests(name), engine.plan.max_running)
         request = next(self._ids)
         verdict = self._verdicts[request] = asyncio.get_running_loop().create_future()
         self._switcher.arrive(request, name)
