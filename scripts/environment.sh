@@ -10,8 +10,10 @@ check_driver() {
     fi
     echo "The NVIDIA driver is for CUDA $cuda, and PyTorch needs 13. Update it to 580 or later, or pass --device cpu." >&2
     if [[ ${cuda%.*} -eq 12 && ${cuda#*.} -ge 4 ]]; then
-        printf 'Or first run: python3 -m venv %q && %q install %s\n' "$root/.venv" "$root/.venv/bin/pip" \
-            "torch==2.11.0+cu128 --index-url https://download.pytorch.org/whl/cu128" >&2
+        local python
+        printf -v python %q "$root/.venv/bin/python"
+        printf 'Or first run: python3 -m venv %q && %s\n' "$root/.venv" \
+            "$python -m pip install uv && $python -m uv pip install --torch-backend cu128 torch==2.11.0+cu128" >&2
     fi
     return 1
 }

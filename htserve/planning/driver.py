@@ -10,9 +10,9 @@ from htserve.errors import UserError
 
 MIN_CUDA = (12, 4)  # the first with cuFuncGetParamInfo
 # By the major version of CUDA, within which any driver runs any build. 2.11 is the last for CUDA 12 with the RTX 50.
-TORCH_BUILDS = {
-    12: "torch==2.11.0+cu128 --index-url https://download.pytorch.org/whl/cu128",
-    13: "--force-reinstall torch",
+INSTALL_TORCH = {
+    12: "{python} -m pip install uv && {python} -m uv pip install --torch-backend cu128 torch==2.11.0+cu128",
+    13: "{python} -m pip install --force-reinstall torch",
 }
 
 
@@ -27,10 +27,10 @@ def check_driver(version: int) -> None:
     built_for = torch_cuda()
     if built_for and int(built_for.partition(".")[0]) <= major:
         return
+    command = INSTALL_TORCH[min(major, max(INSTALL_TORCH))].format(python=shlex.quote(sys.executable))
     raise UserError(
         f"PyTorch is built for {f'CUDA {built_for}' if built_for else 'the CPU only'}, and the NVIDIA driver is for "
-        f"CUDA {major}.{minor}. {'Update the driver, pass' if built_for else 'Pass'} --device cpu, or run: "
-        f"{shlex.quote(sys.executable)} -m pip install {TORCH_BUILDS[min(major, max(TORCH_BUILDS))]}"
+        f"CUDA {major}.{minor}. {'Update the driver, pass' if built_for else 'Pass'} --device cpu, or run: {command}"
     )
 
 

@@ -99,7 +99,7 @@ def test_no_driver_is_no_cards_but_a_broken_one_is_said(monkeypatch):
     ("driver", "torch", "complaint"),
     [
         (12020, "12.6", r"for CUDA 12\.2, and htserve needs 12\.4"),
-        (12080, "13.0", r"-m pip install torch==2\.11\.0\+cu128 --index-url \S+/whl/cu128$"),
+        (12080, "13.0", r"-m uv pip install --torch-backend cu128 torch==2\.11\.0\+cu128$"),
         (13010, None, "the CPU only.*-m pip install --force-reinstall torch$"),
         (12040, "12.8", None),
         (13000, "13.2", None),
@@ -118,7 +118,7 @@ def test_a_driver_that_cannot_run_torch_gets_the_command_that_mends_it(monkeypat
 @pytest.mark.parametrize(
     ("cuda", "flags", "expected"),
     [
-        ("12.8", [], "install torch==2.11.0+cu128"),
+        ("12.8", [], "--torch-backend cu128 torch==2.11.0+cu128"),
         ("12.2", [], "Update it to 580"),
         ("12.2", ["--device", "cpu"], "python3 was called"),
         ("13.0", [], "python3 was called"),
