@@ -290,6 +290,7 @@ async def test_cpu_ranks_that_deadlock_are_replaced(switches, monkeypatch):
     await engine.stop()
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_ranks_that_keep_failing_are_given_up(switches, caplog):
     engine = await started()
@@ -304,6 +305,7 @@ async def test_ranks_that_keep_failing_are_given_up(switches, caplog):
     await engine.stop()
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_a_request_that_waits_for_a_restart_fails_with_it(switches):
     engine = await started()

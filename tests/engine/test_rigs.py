@@ -101,6 +101,7 @@ async def test_a_failed_link_test_falls_back_to_sockets(faults, monkeypatch, cap
     await engine.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "complaint", "n_fallbacks"),
     [(["link-hangs", "sockets-hang"], "did not arrive", 1), (["link-passes", "bad-file"], "has changed", 0)],

@@ -55,7 +55,8 @@ def model(tmp_path_factory):
     return build_quick(tmp_path_factory.mktemp("model") / "model.gguf", n_embd=256, ffn=10240)
 
 
-@pytest.mark.parametrize("ratio", [pytest.param((1,), marks=pytest.mark.slow), (2, 1, 1)], ids=["one rank", "tensors"])
+@pytest.mark.slow
+@pytest.mark.parametrize("ratio", [(1,), (2, 1, 1)], ids=["one rank", "tensors"])
 def test_restored_buffers_hash_equal_to_cold_ones(model, folder, tmp_path, ratio):
     device, cards = ("cuda", ("0",) * len(ratio)) if has_card() else ("cpu", None)
     plan = plan_for(model, gpu=has_card(), rank_tp_ratio=ratio, rank_gpu_id=cards, speculative_algorithm="mtp")

@@ -24,7 +24,6 @@ from htserve.hibernate.store import Store
 from htserve.planning.plan import Parking
 from tests.distributed.ranks import run_ranks
 from tests.hibernate.rig import Rig, files_in
-from tests.tiers import slow_except
 
 
 @contextmanager
@@ -78,7 +77,8 @@ def kill_at_every_stage(_, model, root, ratio, first_time):
     return found
 
 
-@pytest.mark.parametrize(("ratio", "earlier"), slow_except([((1,), "none"), ((2, 1), "old")], ((1,), "none")))
+@pytest.mark.slow
+@pytest.mark.parametrize(("ratio", "earlier"), [((1,), "none"), ((2, 1), "old")])
 def test_a_kill_at_any_stage(model, tmp_path, ratio, earlier):
     (found,) = run_ranks(1, kill_at_every_stage, model, tmp_path, ratio, earlier == "none")
     assert [name for name, _ in itertools.groupby(found)] == [earlier, "new"]

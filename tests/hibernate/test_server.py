@@ -72,6 +72,7 @@ def test_a_conversation_goes_on_after_a_restart(model, folder, split):
     assert len(list(folder.glob("snapshot-*/*.weights"))) == len(cold["ranks"]), "a clean shutdown parks"
 
 
+@pytest.mark.slow
 def test_an_idle_server_sleeps_through_polls_and_parks_at_exit(model, folder):
     with serving(model, *flags(), "--hibernate-dir", folder, "--sleep-idle-seconds", 0.2) as server:
         complete(server, PROMPT)

@@ -14,6 +14,7 @@ from htserve.specs import QueryTemperature
 from htserve.specs.span import Span
 from tests.comparing import relative_error
 from tests.layers.contexts import batch_of, context_pair, live_rows, mixer_of
+from tests.tiers import slow_except
 
 SHAPES = {
     "27b": {"n_heads": 6, "n_kv_heads": 1, "head_dim": 256},
@@ -79,7 +80,7 @@ def test_kernels_match_twins(tmp_path, gpu, shape, kv_dtype, share):
         assert relative_error(got, expected) < 3e-3
 
 
-@pytest.mark.parametrize("kv_dtype", ["f16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("kv_dtype", slow_except(["f16", "q8_0", "q4_0"], "f16"))
 def test_a_row_has_the_same_bits_in_any_window(tmp_path, gpu, kv_dtype):
     """The context gives every split several tiles, and the window crosses the boundary of a tile and of a page."""
     torch.manual_seed(0)

@@ -10,6 +10,7 @@ from transformers import generation
 from htserve.layers.sampler import Sampler, draw
 from htserve.messages import Admit, Constraint, Sampling
 from tests.layers.contexts import context_pair
+from tests.tiers import slow_except
 
 N_VOCAB = 1000
 
@@ -35,6 +36,7 @@ def sample(ctx, logits, drafts, masks=None):
     return picks.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampling",
     [
@@ -90,7 +92,7 @@ def test_ties_go_to_the_lowest_token_and_nan_never_wins(contexts):
         assert 0 <= sample(ctx, torch.full_like(logits, torch.nan), [[]])[0] < N_VOCAB
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", slow_except(range(6), 0, 1))
 def test_kernels_match_the_twin(contexts, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     for index in range(4):

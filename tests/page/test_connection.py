@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 from tests.page.driving import turns
 from tests.server.scripted import scripted_front
 
+pytestmark = pytest.mark.slow
+
 KEY = "sé€cret"
 
 
@@ -74,7 +76,6 @@ def test_a_server_that_stops_and_comes_back_with_a_key(new_tab, model):
         assert turns(front) == [("user", "First"), ("user", "Second")]
 
 
-@pytest.mark.slow
 def test_a_frozen_server_is_not_called_ready(tab, front, monkeypatch):
     thawed, meter = threading.Event(), front.service.meter
     monkeypatch.setattr(type(meter), "tokens", property(lambda _, tokens=meter.tokens: thawed.wait() and tokens))

@@ -5,6 +5,8 @@ from playwright.sync_api import expect
 
 from tests.page.driving import PHONE
 
+pytestmark = pytest.mark.slow
+
 LONG_NAME = "unsloth/Qwen3-Coder-30B-A3B-Instruct-GGUF:UD-Q4_K_XL"
 PARAGRAPHS = "A paragraph.\n\n" * 40
 SMALL_CONTROLS = """() => [...document.querySelectorAll("button, input, textarea, summary, nav a")]

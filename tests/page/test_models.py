@@ -4,10 +4,13 @@ answer for it where they need more."""
 import base64
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.page.driving import turns
 from tests.server.scripted import scripted_library
+
+pytestmark = pytest.mark.slow
 
 SEEING = {"id": "seeing", "status": {"value": "unloaded"}, "architecture": {"input_modalities": ["text", "image"]}}
 SEEN = 'data: {"choices": [{"delta": {"content": "A square."}, "finish_reason": "stop"}]}\n\n'

@@ -9,6 +9,8 @@ from htserve.planning import Options, make_plan, parse_cards
 from htserve.server.gauges import Gauges
 from tests.builders.synthetic import QWEN_35B_A3B
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 BAR_SHARES = """memory => [...memory.querySelectorAll(".bar")]
     .map(bar => [...bar.children].map(part => part.offsetWidth / bar.offsetWidth))"""

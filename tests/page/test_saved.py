@@ -1,9 +1,12 @@
 """What the browser keeps."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.page.driving import PHONE, Tab, turns
 from tests.server.scripted import wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def titles(tab):

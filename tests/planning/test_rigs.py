@@ -17,6 +17,7 @@ from htserve.planning.plan import Sharing
 from htserve.scheduling.chunks import MAX_STEP_SECONDS, cut
 from tests.builders.synthetic import QWEN_35B_A3B, Shape
 from tests.planning.nvml import Device, install, rtx_3060, rtx_5090
+from tests.tiers import slow_except
 
 QWEN_9B = Shape(32, 4096, 12288, 16, 4, 256, 16, 32, 128, 248_320, 262_144)
 SUMMED_BYTES = 128 * 5120 * 4  # for a token of the 27B
@@ -204,7 +205,7 @@ def any_model(rng, header):
 
 
 @pytest.mark.parametrize("cpu_offload_gb", [0, None])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", slow_except(range(6), 0))
 def test_for_one_split_more_memory_or_no_drafts_never_give_less_context(header, seed, cpu_offload_gb):
     rng, n_cards = random.Random(seed), 1 + seed % 3 // 2
     checkpoint = any_model(rng, header)
@@ -217,6 +218,7 @@ def test_for_one_split_more_memory_or_no_drafts_never_give_less_context(header, 
         assert context(checkpoint, cards, replace(options, speculative_algorithm="none")) >= with_drafts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_for_one_split_in_scarce_ram_more_of_either_or_no_drafts_never_give_less_context(header, seed):
     """From a rig that is just refused, in steps smaller than a layer."""
@@ -240,7 +242,7 @@ def test_for_one_split_in_scarce_ram_more_of_either_or_no_drafts_never_give_less
     assert context(checkpoint, cards, without_drafts, ram_bytes) >= contexts[-1]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", slow_except(range(4), 1))
 def test_left_to_itself_the_planner_never_loses_a_goal_that_less_memory_reached(header, seed):
     rng, offloads = random.Random(seed), seed % 2
     checkpoint = any_model(rng, header)

@@ -128,6 +128,7 @@ def check(checkpoint, options):
     check_shares(plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_every_architecture_under_random_splits(case, name):
     rng = random.Random(name)

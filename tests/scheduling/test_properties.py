@@ -10,6 +10,7 @@ from htserve.messages import Cancel, Constraint, Sampling
 from htserve.planning.plan import PrefillCost
 from htserve.scheduling.image import CacheImage
 from tests.scheduling.simulation import N_VOCAB, Device, Rig, answer, make_plan
+from tests.tiers import slow_except
 
 
 def random_plan(rng):
@@ -92,7 +93,9 @@ def random_rig(rng):
     return Rig(plan, Device(plan, rng.random(), acceptance=rng.choice([0, 0.6, 1])))
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 25) for start in range(0, 100, 25)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", slow_except([range(start, start + 25) for start in range(0, 100, 25)], range(25)), ids=str
+)
 def test_random_traffic_gets_the_right_tokens_and_leaks_nothing(seeds):
     n_preempted = n_hits = 0
     for seed in seeds:

@@ -5,12 +5,11 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 
-from tests.tiers import slow_except
-
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
-@pytest.mark.parametrize("mode", slow_except(GenerationMode, GenerationMode.NEGATIVE))
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", list(GenerationMode))
 def test_no_request_is_a_server_error(front, mode):
     description = front.http.get("/openapi.json").json()
     api = schemathesis.openapi.from_dict(description)

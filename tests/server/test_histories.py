@@ -40,6 +40,7 @@ def send(front, path, history, **fields):
     return front.prompt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "kind", "role"),
     [

@@ -42,7 +42,7 @@ def plain(quick):
     return replies(Driver(quick), 80, together=False)
 
 
-@pytest.mark.parametrize(("algorithm", "depth"), slow_except(DRAFTERS, ("mtp", 3), ("ngram", 4)))
+@pytest.mark.parametrize(("algorithm", "depth"), slow_except(DRAFTERS, ("mtp", 3)))
 def test_twins_give_the_same_tokens_with_drafts(quick, plain, algorithm, depth):
     for together in False, True:
         driver = Driver(quick, speculative_algorithm=algorithm, speculative_num_steps=depth)
@@ -88,7 +88,7 @@ def test_mtp_drafts_what_transformers_layers_would(tmp_path, name):
         assert draft == models.draft_logits(model, tokens)[-1].argmax()
 
 
-@pytest.mark.parametrize("on_kernels", [False, True])
+@pytest.mark.parametrize("on_kernels", slow_except([False, True], False))
 def test_a_shortlist_limits_the_drafts_and_follows_the_conversation(tmp_path, monkeypatch, gpu, on_kernels):
     """Only its moving quarter holds words, and those are too few for a new reply, though enough to say it again."""
     monkeypatch.setattr("htserve.planning.plan.SHORTLIST_TILES", 20)

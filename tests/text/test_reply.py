@@ -228,6 +228,7 @@ PARTS = [
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 def test_damaged_replies_parse_the_same_in_any_chunks(dialect):
     calls = [XML, f"<tool_call>{JSON}</tool_call>", JSON, f"[TOOL_CALLS][{JSON}]", f"[TOOL_CALLS]ping[ARGS]{ARGUMENTS}"]
