@@ -17,6 +17,7 @@ from htserve.check.findings import Finding
 from htserve.errors import UserError
 from htserve.planning import find_cards
 from htserve.planning.nccl import nccl_environment
+from htserve.planning.nvml import WSL_DEVICE
 from htserve.planning.plan import Card
 
 CHILD_COMMAND = [sys.executable, "-m", "htserve.check"]
@@ -27,7 +28,7 @@ DEADLINE_SECONDS = {"card": 300, "links": 120}  # the first compiles every kerne
 def check(flags: Namespace) -> None:
     if not (cards := find_cards()):
         raise UserError("There is no NVIDIA card to check. See whether nvidia-smi lists one.")
-    system = "WSL2" if Path("/dev/dxg").exists() else platform.system()
+    system = "WSL2" if WSL_DEVICE.exists() else platform.system()
     print(f"htserve {__version__}, Python {platform.python_version()}, {system}, driver {_driver()}", flush=True)
     n_failed = 0
     for title, findings in _sections(cards):

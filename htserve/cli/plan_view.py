@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from htserve.planning.figures import FRONT_RAM_BYTES, GIB, RANK_RAM_BYTES
+from htserve.planning.figures import GIB, server_ram_bytes
 from htserve.planning.plan import Plan, RankPlan
 
 
@@ -100,8 +100,7 @@ def _offloading(plan: Plan) -> Iterator[str]:
         if n_bytes := cache.token_bytes + streaming.host_bytes:
             link = f"{card.link / 1e9:.3g} GB/s ({'measured' if card.link_measured else 'assumed'})"
             yield f"About {n_bytes / 1e6:,.0f} MB a token cross its link of {link}"
-    pinned = sum(rank.offload.host_bytes for rank in plan.ranks)
-    yield f"Needs {(pinned + FRONT_RAM_BYTES + len(plan.ranks) * RANK_RAM_BYTES) / GIB:.1f} GiB of free RAM"
+    yield f"Needs {(plan.pinned_bytes + server_ram_bytes(len(plan.ranks))) / GIB:.1f} GiB of free RAM"
 
 
 def _place(rank: RankPlan) -> str:

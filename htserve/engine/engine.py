@@ -44,6 +44,7 @@ MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
 BACKOFF_SECONDS = 3.0  # the wait after a restart that failed; it grows by as much each time
 IDLE_CHECK_SECONDS = 1.0  # a request may shorten the idle time while it is being waited out
+SHUTTING_DOWN = "The server is shutting down."
 
 State = Literal["loading", "ready", "asleep"]
 
@@ -151,7 +152,7 @@ class Engine:
         Raises `UserError` at the end if the parking failed. Cancel it to skip the parking.
         """
         parks = self.hibernate_dir and self._ranks and self.state != "loading" and not self._end
-        self._refuse_all("The server is shutting down.")
+        self._refuse_all(SHUTTING_DOWN)
         try:
             if parks:
                 async with self._turn:
@@ -161,7 +162,7 @@ class Engine:
         finally:
             for task in self._tasks:
                 task.cancel()
-            await self._drop_ranks("The server is shutting down.")
+            await self._drop_ranks(SHUTTING_DOWN)
 
     def generate(self, submit: Submit) -> Generation:
         """Queues a request under an id of the engine's choosing, waking the ranks if they sleep."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from htserve.engine.engine import Engine
+from htserve.engine.engine import SHUTTING_DOWN, Engine
 from htserve.engine.generation import Unavailable
 from htserve.engine.requests import require_place
 from htserve.engine.switching import Move, Switcher, Tenant
@@ -15,7 +15,6 @@ from htserve.errors import UserError
 from htserve.planning.room import Bytes, footprint
 
 TICK_SECONDS = 0.02  # while requests wait
-SHUTTING_DOWN = "The server is shutting down."
 
 
 class Ticket(NamedTuple):

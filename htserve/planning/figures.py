@@ -95,3 +95,7 @@ DRAFT_EXCHANGES = 4  # in a tensor split: its embedding, its two sublayers and i
 EXPERT_IMBALANCE = 1.3  # a token's experts fall unevenly on the ranks
 ESTIMATED_PROMPT_TOKENS = 4096  # over which an offloaded model's prefill spreads its copies
 STAGE_IDLE = 0.2  # of a prefill, for each stage after the first
+
+
+def server_ram_bytes(n_ranks: int) -> int:
+    return FRONT_RAM_BYTES + n_ranks * RANK_RAM_BYTES

@@ -293,6 +293,10 @@ class Plan(Struct, frozen=True):
         return any(rank.offload.host for rank in self.ranks)
 
     @property
+    def pinned_bytes(self) -> int:
+        return sum(rank.offload.host_bytes for rank in self.ranks)
+
+    @property
     def card_bytes(self) -> int:
         return sum(rank.budget.total for rank in self.ranks if rank.card)
 

@@ -141,7 +141,7 @@ def _decide(problems: Sequence[Problem], cards: Sequence[Card], parked: Sequence
         problem, choice = spilled
     if _fits(problem, choice.fit):
         return problem, choice
-    unlimited = replace(problem, ram_bytes=math.inf, options=replace(options, cpu_offload_gb=None), spills="layers")
+    unlimited = replace(problem.with_ample_ram(), spills="layers")
     ram_would_do = problem.device == "cuda" and _fits(problem, _place(unlimited, cards).fit)
     if ram_would_do and may_spill:
         raise UserError(ram_shortage(problem, choice.fit))

@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from htserve.planning import figures
 from htserve.planning.drafting import Drafting
@@ -82,9 +83,13 @@ class Problem(Struct, frozen=True):
     def usable_bytes(self, card: Card | None) -> int:
         return card.free_bytes - self.headroom_bytes(card) if card else self.host_bytes
 
+    def with_ample_ram(self, cpu_offload_gb: float | None = None) -> "Problem":
+        """Only `cpu_offload_gb` then limits what is offloaded."""
+        return replace(self, ram_bytes=math.inf, options=replace(self.options, cpu_offload_gb=cpu_offload_gb))
+
     def pinnable_bytes(self, n_ranks: int) -> float:
         allowed = self.options.cpu_offload_gb
-        room = self.ram_bytes - figures.FRONT_RAM_BYTES - n_ranks * figures.RANK_RAM_BYTES
+        room = self.ram_bytes - figures.server_ram_bytes(n_ranks)
         return max(0, room if allowed is None or allowed == "auto" else min(room, allowed * figures.GIB))
 
     @property

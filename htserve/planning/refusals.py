@@ -3,9 +3,7 @@
 import bisect
 import math
 
-from msgspec.structs import replace
-
-from htserve.planning.figures import FRONT_RAM_BYTES, GIB, RANK_RAM_BYTES
+from htserve.planning.figures import GIB, server_ram_bytes
 from htserve.planning.pools import Fit, most_room
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split
@@ -59,7 +57,7 @@ def ram_shortage(problem: Problem, failed: Fit) -> str:
     if pinnable == problem.options.cpu_offload_gb:
         limit, advice = f"--cpu-offload-gb allows {pinnable:g}", "Raise it"
     else:
-        processes = (FRONT_RAM_BYTES + n_ranks * RANK_RAM_BYTES) / GIB
+        processes = server_ram_bytes(n_ranks) / GIB
         limit = f"{problem.ram_bytes / GIB:.1f} GiB are available, of which the server itself needs {processes:.1f}"
         advice = "Free some RAM or raise the container's limit"
     if problem.asked_tokens:
@@ -73,8 +71,7 @@ def ram_shortage(problem: Problem, failed: Fit) -> str:
 def ram_advice(problem: Problem, split: Split) -> list[str]:
     """For a plan that fits, but whose context falls short for lack of RAM."""
     tokens = problem.spill_tokens
-    unlimited = replace(problem, ram_bytes=math.inf, options=replace(problem.options, cpu_offload_gb=None))
-    if not most_room(problem, split) < tokens <= most_room(unlimited, split):
+    if not most_room(problem, split) < tokens <= most_room(problem.with_ample_ram(), split):
         return []
     more = _least_offload_gib(problem, split, tokens) - problem.pinnable_bytes(len(split.cards)) / GIB
     return [f"About {math.ceil(10 * more) / 10} GiB more RAM for weights would give {tokens:,} tokens."]
@@ -84,8 +81,7 @@ def _least_offload_gib(problem: Problem, split: Split, n_tokens: int) -> float:
     """Found by trying, since the buffers on the card and the size of a layer both add to what is lacking."""
 
     def suffices(n_tenths: int) -> bool:
-        options = replace(problem.options, cpu_offload_gb=n_tenths / 10)
-        return most_room(replace(problem, ram_bytes=math.inf, options=options), split) >= n_tokens
+        return most_room(problem.with_ample_ram(n_tenths / 10), split) >= n_tokens
 
     return bisect.bisect_left(range(math.ceil(10 * file_bytes(problem.groups) / GIB)), True, key=suffices) / 10
 

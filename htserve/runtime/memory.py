@@ -112,7 +112,7 @@ class Memory:
     def require_ram_for_all_ranks(self) -> None:
         """Before any of them pins: they do so at once, and each alone might find enough."""
         if not self.pinned.resident:
-            _require_ram(sum(rank.offload.host_bytes for rank in self._plan.ranks))
+            _require_ram(self._plan.pinned_bytes)
 
     @contextmanager
     def _pinning(self) -> Iterator[None]:
@@ -123,7 +123,7 @@ class Memory:
             ranks = self._plan.ranks
             n_weights = sum(rank.layout.n_bytes for rank in ranks)
             share = refusal.n_allowed / self._rank.offload.host_bytes  # the other ranks are taken to fare alike
-            allowed = share * sum(rank.offload.host_bytes for rank in ranks)
+            allowed = share * self._plan.pinned_bytes
             largest = n_weights - sum(rank.offload.freed_bytes for rank in ranks) + allowed
             allowed_gib = allowed * 10 // GIB / 10  # rounded up, it would be refused again
             raise OutOfMemory(
