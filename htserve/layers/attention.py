@@ -5,7 +5,8 @@ from torch import Tensor
 from htserve import specs
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
-from htserve.layers.kv_cache import KvCache
+from htserve.layers.kv_cache import KvCache, KvPages
+from htserve.layers.kv_ring import KvRing
 from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta
@@ -18,7 +19,7 @@ class Attention:
     """A rank projects its own heads, and normally caches them too.
 
     Under context parallelism it caches some tokens of every head instead. Then the ranks pool their projections, attend
-    to their own tokens, and merge the results.
+    to their own tokens, and merge the results. A ring does not grow with the context, and so stays with its heads.
     """
 
     finishes_norms = True
@@ -26,22 +27,23 @@ class Attention:
     def __init__(self, ctx: RankContext, spec: specs.Attention, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
         self._ctx, self._spec, self._heads, self._kv_heads = ctx, spec, spec.heads(share.mixer), share.mixer
-        self._context_parallel = ctx.plan.context_parallel
+        self._context_parallel = ctx.plan.context_parallel and not spec.ring_tokens
         self._qkv = ctx.weights.linear(prefix + "attn_qkv") if share.mixer else None
         self._biases = [ctx.optional_vector(f"{prefix}attn_{part}.bias") for part in "qkv"]
         self._output = RowParallelLinear(ctx, prefix + "attn_output")
         n_kv_heads = spec.n_kv_heads if self._context_parallel else len(share.mixer)
-        self._caches = bool(n_kv_heads and ctx.rank.page_share)
-        self._merge = Merge(ctx, spec.head_dim)
-        if self._caches:
-            cache = KvCache(ctx, share, n_kv_heads)
+        self._merge = Merge(ctx, spec.head_dim, ctx.optional_vector(prefix + "attn_sinks.weight"))
+        self._cache: KvCache | None = None
+        if n_kv_heads and (spec.ring_tokens or ctx.rank.page_share):
+            self._cache = cache = KvRing(ctx, share) if spec.ring_tokens else KvPages(ctx, share, n_kv_heads)
             self._rotary = Rotary(ctx, spec, share.index, cache)
             self._attend = PagedAttention(ctx, cache, spec.head_dim, spec.head_dim, spec.scale, spec.window)
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         q, k, v, gates = self._project(x, batch)
-        if self._caches:
-            partial = self._attend(self._rotary(q, k, v, batch), batch)
+        if self._cache:
+            with self._cache.appending(batch):
+                partial = self._attend(self._rotary(q, k, v, batch), batch)
         else:
             partial = self._ctx.empty(1, *q.shape[:2], self._spec.head_dim + 4).fill_(-float("inf"))
         if self._context_parallel:
@@ -52,8 +54,9 @@ class Attention:
     def remember(self, x: Activations, batch: Batch) -> None:
         """Only caches the rows' keys and values."""
         q, k, v, _ = self._project(x, batch)
-        if self._caches:
-            self._rotary(q[:, :0], k, v, batch)
+        if self._cache:
+            with self._cache.appending(batch):
+                self._rotary(q[:, :0], k, v, batch)
 
     def _project(self, x: Activations, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Queries, keys and values of the heads that this rank caches, and its own heads' gates: [rows, heads, dim]."""

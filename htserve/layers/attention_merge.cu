@@ -1,13 +1,14 @@
 // Joins up to 32 splits of a partial: see paged_attention.py. A block takes one head of one row, and a thread two of
-// its columns, so that the loads of all splits overlap. Grid (rows, heads). Macros: VALUE_DIM, THREADS.
+// its columns, so that the loads of all splits overlap. Grid (rows, heads). Macros: VALUE_DIM, THREADS, SINKS.
 #include "layers/floats.cuh"
 #include "layers/quantization/gguf/activations.cuh"
 
 constexpr int PARTIAL = VALUE_DIM + 4, MAX_SPLITS = 32, BATCH = 8;
+constexpr float LN_2 = 0.6931471805599453f;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-merge(const float* partial, i64 split_stride, int row_stride, int n_splits, float* merged, const float* gates,
-      int gate_row_stride, int gate_head_stride, u16* y, int y_columns, int y_tiled) {
+merge(const float* partial, i64 split_stride, int row_stride, int n_splits, float* merged, const float* sinks,
+      const float* gates, int gate_row_stride, int gate_head_stride, u16* y, int y_columns, int y_tiled) {
   const int lane = threadIdx.x % 32, row = blockIdx.x, head = blockIdx.y, column = 2 * threadIdx.x % VALUE_DIM;
   const auto pair = [&](const float* values) { return *reinterpret_cast<const float2*>(values + column); };
   let_next_kernel_start();
@@ -30,6 +31,10 @@ merge(const float* partial, i64 split_stride, int row_stride, int n_splits, floa
     }
   if (2 * threadIdx.x >= VALUE_DIM) return;
 
+  if (SINKS && sinks) {
+    const float share = used ? sigmoid(peak * LN_2 + logf(total) - sinks[head]) : 0.f;
+    sum.x *= share, sum.y *= share;
+  }
   if (gates) sum.x *= sigmoid(gate.x), sum.y *= sigmoid(gate.y);
   if (merged) {
     merged += ((i64)row * gridDim.y + head) * PARTIAL;

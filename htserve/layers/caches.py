@@ -1,8 +1,11 @@
 """Typed views of a rank's KV pool and state pool. specs/caches.py fixes their layout."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from htserve.layers.batch import Batch
 from htserve.planning.plan import LayerShare, Plan
 from htserve.specs import GatedDeltaNet
 from htserve.specs import caches as sizes
@@ -24,11 +27,25 @@ class Caches:
         if last_hidden is not None:
             self.last_hidden[slot] = last_hidden
 
+    def saving(self, share: LayerShare, batch: Batch) -> Iterator[Batch]:
+        """Its rounds. Once one has been run, this layer's part of the states that it ends in is saved."""
+        for part in batch.rounds or [batch]:
+            yield part
+            for save in part.saves:
+                own = slice(share.cache_offset, share.cache_offset + share.cache.slot_bytes(self._plan.kv_dtype))
+                self.slots[save.target, own] = self.slots[save.source, own]
+
     def kv_rows(self, share: LayerShare, n_kv_heads: int, n_tokens: int) -> Tensor:
         """uint8 [n_pages, n_kv_heads, n_tokens, row bytes]."""
+        return self._rows(self.pages, share, n_kv_heads, n_tokens)
+
+    def kv_rings(self, share: LayerShare) -> Tensor:
+        """uint8 [n_slots, KV heads, the ring's tokens, row bytes]."""
+        return self._rows(self.slots, share, len(share.cache.kv_heads), share.cache.ring_tokens)
+
+    def _rows(self, pool: Tensor, share: LayerShare, n_kv_heads: int, n_tokens: int) -> Tensor:
         row_bytes = sizes.kv_row_bytes(share.cache.row_values, self._plan.kv_dtype)
-        heads = _carve(self.pages, share.cache_offset, n_kv_heads, n_tokens * row_bytes)
-        return torch.unflatten(heads, 2, (-1, row_bytes))
+        return torch.unflatten(_carve(pool, share.cache_offset, n_kv_heads, n_tokens * row_bytes), 2, (-1, row_bytes))
 
     def gdn_heads(self, gdn: GatedDeltaNet, share: LayerShare) -> tuple[Tensor, Tensor]:
         """The matrices, fp32 [n_slots, heads, key, value], and the rings, fp16 [n_slots, heads, rows, inputs]."""

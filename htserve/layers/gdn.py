@@ -6,7 +6,6 @@ ring. The next pass starts from the stored state and replays those that were acc
 tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -48,11 +47,10 @@ class Recurrence:
     """The conv, the delta rule and the gated norm. Value head j pairs with key head j % n_key_heads."""
 
     def __init__(self, ctx: RankContext, spec: specs.GatedDeltaNet, share: LayerShare) -> None:
-        self._ctx, self._dim, self._n_taps = ctx, spec.head_dim, spec.n_taps
+        self._ctx, self._share, self._dim, self._n_taps = ctx, share, spec.head_dim, spec.n_taps
         self._n_key_heads = len(share.mixer)
         self._n_heads = spec.count_value_heads(share.mixer)
         self._matrices, self._rings = ctx.caches.gdn_heads(spec, share)
-        self._states = ctx.caches.slots[:, share.cache_offset : share.cache_offset + share.cache.state_bytes]
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
         if ctx.gpu:
@@ -67,14 +65,14 @@ class Recurrence:
         if not ctx.gpu:
             inputs = torch.cat([self._by_head(qkv), beta[..., None], alpha[..., None]], -1).half()
             heads = torch.zeros(batch.n_rows, self._n_heads, self._dim)
-            for part in self._saving(batch):
+            for part in ctx.caches.saving(self._share, batch):
                 for seq in part.live_seqs:
                     heads[seq.live_rows] = self._plain(inputs[seq.live_rows], seq, part)
             return Activations.of(None, rms_norm(heads, self._weights[3], eps).flatten(1) * silu(z), batch.tiled)
 
         (taps, a, dt, norm), slot_stride = self._weights, Long(ctx.caches.n_stored.stride(0))
         outputs, y = ctx.empty(batch.n_rows, n_columns), ctx.activations(batch, n_columns)
-        for part in self._saving(batch):
+        for part in ctx.caches.saving(self._share, batch):
             shared = part.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, slot_stride
             grid = self._dim // BLOCK_COLUMNS, self._n_heads, part.n_seqs
             n_stored = None if part.resumes else ctx.caches.n_stored
@@ -84,13 +82,6 @@ class Recurrence:
                 grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *y.arguments, ctx.gpu.n_saturated
             )
         return y
-
-    def _saving(self, batch: Batch) -> Iterator[Batch]:
-        """Its rounds. Once one has been run, this layer's part of the states that it ends in is saved."""
-        for part in batch.rounds or [batch]:
-            yield part
-            for save in part.saves:
-                self._states[save.target] = self._states[save.source]
 
     def _by_head(self, channels: Tensor) -> Tensor:
         """[n, all q, all k, all v] -> [n, value heads, its q, k and v]."""

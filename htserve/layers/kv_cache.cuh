@@ -1,5 +1,6 @@
 // Where a token's KV lies. See kv_cache.py.
 // Macros: ROW_VALUES, KV_BITS, HADAMARD, PAGE_TOKENS, and [SHARE_START, SHARE_START + SHARE_TOKENS) of every page.
+// With RING, the pages are the slots, and a request has just the one: see kv_ring.py.
 #pragma once
 #include "layers/batch.cuh"
 #include "layers/kv_quants.cuh"
@@ -19,6 +20,9 @@ DEV bool is_cached(int position) { return n_cached(position + 1) > n_cached(posi
 DEV i64 row_offset(i64 page_bytes, int page, int kv_head, int index) {
   return page * page_bytes + (kv_head * SHARE_TOKENS + index % SHARE_TOKENS) * ROW_BYTES;
 }
+
+// The same among the rows that a pass holds apart from a ring.
+DEV i64 fresh_offset(i64 row, int n_kv_heads, int kv_head) { return (row * n_kv_heads + kv_head) * ROW_BYTES; }
 
 // A block, a value in each lane, in the basis that the cache keeps. Queries take it too, which keeps their scores.
 DEV float in_cache_basis(float value) { return HADAMARD ? hadamard(value) : value; }

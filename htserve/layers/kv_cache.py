@@ -1,12 +1,14 @@
-"""One attention layer's part of the KV pool."""
+"""One attention layer's cached keys and values: how a row is stored, and where it lies in the KV pool."""
 
+import contextlib
 import functools
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
 from htserve.cuda import Long
-from htserve.layers.batch import SeqSpan
+from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
 from htserve.layers.kv_quants import QUANTIZERS, hadamard
 from htserve.planning.plan import LayerShare
@@ -14,44 +16,44 @@ from htserve.specs.caches import KV_BLOCK, KV_FORMATS
 from htserve.specs.span import Span
 
 
-class KvCache:
-    """Rows of fp16, or of quants with an fp16 scale for every 32. Of each page it holds the rank's `page_share`.
+class KvCache(ABC):
+    """Rows of fp16, or of quants with an fp16 scale for every 32.
 
     Where the format has a Hadamard transform, `read` undoes it for every row. The kernels instead apply it to the
     queries and undo it on attention's result, which comes to the same.
     """
 
-    def __init__(self, ctx: RankContext, share: LayerShare, n_kv_heads: int) -> None:
-        self.n_kv_heads = n_kv_heads
+    def __init__(self, ctx: RankContext, share: LayerShare, rows: Tensor, page_tokens: int, held: Span) -> None:
+        """rows: uint8 [pages, KV heads, the `held` tokens of a page, row bytes]."""
+        self.rows = rows
+        self.fresh: Tensor | None = None  # uint8 [rows, KV heads, row bytes]: this pass's, if they lie apart
+        _, self.n_kv_heads, _, self.row_bytes = rows.shape
         self.n_values = share.cache.row_values
         self.format = KV_FORMATS[ctx.plan.kv_dtype]
-        self._page_tokens, self._share = ctx.plan.page_tokens, ctx.rank.page_share
-        self._rows = ctx.caches.kv_rows(share, n_kv_heads, len(self._share))
-        self._page_tables = ctx.requests.page_tables
-        self.row_bytes = self._rows.shape[-1]
         # What a kernel needs for kv_cache.cuh.
         self.macros = {
             "ROW_VALUES": self.n_values,
             "KV_BITS": self.format.bits,
             "HADAMARD": self.format.hadamard,
-            "PAGE_TOKENS": self._page_tokens,
-            "SHARE_START": self._share.start,
-            "SHARE_TOKENS": len(self._share),
+            "RING": bool(share.cache.ring_tokens),
+            "PAGE_TOKENS": page_tokens,
+            "SHARE_START": held.start,
+            "SHARE_TOKENS": len(held),
         }
-        self.arguments = (self._rows, Long(self._rows.stride(0)), self._page_tables, self._page_tables.stride(0))
+        page_tables = ctx.requests.page_tables
+        self.arguments = (rows, Long(rows.stride(0)), page_tables, page_tables.stride(0))
 
+    def appending(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        """A pass writes its rows, and attends to them, inside this."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
     def write(self, seq: SeqSpan, values: Tensor) -> None:
         """The plain twin of the kernels' stores. values: fp32 [live rows, KV heads, n_values]."""
-        positions, pages, offsets = self._locate(seq.req_index, seq.position, seq.position + seq.n_live)
-        if len(positions) < seq.n_live:
-            values = values[positions - seq.position]
-        rows = self._encode(values)
-        self._rows[pages, :, offsets, : rows.shape[-1]] = rows
 
+    @abstractmethod
     def read(self, seq: SeqSpan) -> tuple[Tensor, Tensor]:
         """The positions cached here up to the span's end, and their values, fp32 [KV heads, positions, n_values]."""
-        positions, pages, offsets = self._locate(seq.req_index, 0, seq.position + seq.n_live)
-        return positions, self._decode(self._rows.view(torch.float16)[pages, :, offsets].transpose(0, 1))
 
     def _encode(self, values: Tensor) -> Tensor:
         if not self.format.quantized:
@@ -68,6 +70,27 @@ class KvCache:
         quants = rows[..., :scales_at].view(torch.uint8).unflatten(-1, (n_blocks, -1))
         blocks = QUANTIZERS[self.format.bits].unpack(quants) * rows[..., scales_at : scales_at + n_blocks, None].float()
         return (hadamard(blocks) if self.format.hadamard else blocks).flatten(-2)
+
+
+class KvPages(KvCache):
+    """Of each page it holds the rank's `page_share`."""
+
+    def __init__(self, ctx: RankContext, share: LayerShare, n_kv_heads: int) -> None:
+        self._page_tokens, self._share = ctx.plan.page_tokens, ctx.rank.page_share
+        self._page_tables = ctx.requests.page_tables
+        rows = ctx.caches.kv_rows(share, n_kv_heads, len(self._share))
+        super().__init__(ctx, share, rows, self._page_tokens, self._share)
+
+    def write(self, seq: SeqSpan, values: Tensor) -> None:
+        positions, pages, offsets = self._locate(seq.req_index, seq.position, seq.position + seq.n_live)
+        if len(positions) < seq.n_live:
+            values = values[positions - seq.position]
+        rows = self._encode(values)
+        self.rows[pages, :, offsets, : rows.shape[-1]] = rows
+
+    def read(self, seq: SeqSpan) -> tuple[Tensor, Tensor]:
+        positions, pages, offsets = self._locate(seq.req_index, 0, seq.position + seq.n_live)
+        return positions, self._decode(self.rows.view(torch.float16)[pages, :, offsets].transpose(0, 1))
 
     def _locate(self, req_index: int, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
         positions, page_numbers, offsets = _cached_places(start, stop, self._page_tokens, self._share)

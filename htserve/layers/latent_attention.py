@@ -9,7 +9,7 @@ from torch import Tensor
 from htserve import specs
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
-from htserve.layers.kv_cache import KvCache
+from htserve.layers.kv_cache import KvPages
 from htserve.layers.latent_rotary import LatentRotary
 from htserve.layers.norm import Norm
 from htserve.layers.paged_attention import Merge, PagedAttention
@@ -35,7 +35,7 @@ class LatentAttention:
         self._caches = bool((self._context_parallel or share.mixer) and ctx.rank.page_share)
         self._merge = Merge(ctx, spec.kv_rank)
         if self._caches:
-            cache = KvCache(ctx, share, 1)
+            cache = KvPages(ctx, share, 1)
             self._rotary = LatentRotary(ctx, spec.rope, share.index, cache)
             self._attend = PagedAttention(ctx, cache, cache.n_values, spec.kv_rank, spec.scale)
 

@@ -4,7 +4,7 @@
 // each cached row once. Split s takes tiles s, s + n_splits, ... counted from the request's first token, and a tile
 // that a query may not see adds exact zeros. So a query's bits depend on neither its window nor its neighbours.
 //
-// Latent attention's rows are too long for one warp's registers. With HALVED, two warps share 16 queries: each takes
+// A key of over 256 values is too long for one warp's registers. With HALVED, two warps share 16 queries: each takes
 // half of the key, they add their scores, and each takes half of the value.
 //
 // Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, TILE (16 or 32 tokens), STAGES, WINDOW (a sliding one's tokens, or 0), and
@@ -35,16 +35,19 @@ DEV void add_partners_scores(float (&scores)[TILE / 8][4]) {
   }
 }
 
-// Streams one split's tiles through shared memory, STAGES - 1 ahead of their use.
+// Streams one split's tiles through shared memory, STAGES - 1 ahead of their use. A ring's tile may start with tokens
+// that later ones have replaced. No query sees those.
 struct Tiles {
   const u8* pages;
   i64 page_bytes;
   const int* page_table;
+  const u8* fresh;
+  SeqSpan seq;
   int n_tokens, step;
   int index, page;  // this lane's token in the next tile to request; its page is looked up a tile ahead
   int n_requested = 0, n_taken = 0;
 
-  DEV void look_up() { page = index < n_tokens ? page_table[index / SHARE_TOKENS] : -1; }
+  DEV void look_up() { page = RING ? seq.slot : index < n_tokens ? page_table[index / SHARE_TOKENS] : -1; }
 
   DEV void request() {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first = index - lane;
@@ -58,6 +61,8 @@ struct Tiles {
         const int token = i + warp;
         // A tile lies in one page if the rank's share of a page is whole tiles.
         const u8* row = SHARE_TOKENS % TILE ? row_of(token) : first_row + i * ROW_BYTES;
+        if (const int ahead = first + token - seq.position; RING && fresh && ahead >= 0 && first + token < n_tokens)
+          row = fresh + fresh_offset(seq.first_row + ahead, gridDim.y, blockIdx.y);
         UNROLL for (int at = 0; at < ROW_BYTES; at += 512)
           if (at + 16 * lane < ROW_BYTES)
             copy_async16(stage + token * STAGE_PITCH + at + 16 * lane, row + at + 16 * lane, first + token < n_tokens);
@@ -69,9 +74,10 @@ struct Tiles {
   }
 
   DEV const u16* take() {
-    wait_copies<STAGES - 2>();
+    if (STAGES == 1) __syncthreads(), request();  // its one stage must have been used up
+    wait_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
     __syncthreads();
-    request();
+    if (STAGES > 1) request();
     const u8* stage = dynamic_shared<u8>() + n_taken++ % STAGES * TILE * STAGE_PITCH;
     if (!QUANTIZED) return reinterpret_cast<const u16*>(stage);
 
@@ -153,7 +159,7 @@ struct Queries {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const u8* pages, i64 page_bytes,
-       const int* page_tables, int table_stride, int n_splits, float* partial, i64 split_stride) {
+       const int* page_tables, int table_stride, const u8* fresh, int n_splits, float* partial, i64 split_stride) {
   const int lane = threadIdx.x % 32, t = lane % 4, per_row = n_heads / gridDim.y, split = blockIdx.x % n_splits;
   // The last queries see the most tokens, so they start first.
   const int block_first = (gridDim.x - 1 - blockIdx.x) / n_splits * QUERIES;
@@ -167,7 +173,8 @@ attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const 
   const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
   const int step = n_splits * TILE;
   const int start = n_expired(seq.position + block_first / per_row) / step * step + split * TILE;
-  Tiles tiles = {pages, page_bytes, page_tables + seq.req_index * table_stride, block_tokens, step, start + lane};
+  const int* page_table = page_tables + seq.req_index * table_stride;
+  Tiles tiles = {pages, page_bytes, page_table, fresh, seq, block_tokens, step, start + lane};
   tiles.look_up();
   // Tiles that earlier passes cached can be on their way before this pass's queries are ready.
   if (start + (STAGES - 2) * step + TILE > n_cached(seq.position)) wait_for_previous_kernel();

@@ -19,7 +19,8 @@ from htserve.planning.figures import MAX_ATTENTION_SPLITS
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MERGE_SOURCE = Path(__file__).with_name("attention_merge.cu")
-TILES = (32, 16)  # tokens that a block takes at once: the first of which shared memory holds two stages
+# The tokens that a block takes at once, and the fewest stages of them: the first pair that shared memory holds.
+STAGINGS = ((32, 2), (16, 2), (16, 1))
 MAX_STAGES = 3
 WARPS = 8  # each takes 16 pairs of row and query head; those that a short window leaves idle still fetch tiles
 WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a longer one
@@ -43,13 +44,13 @@ class PagedAttention:
 
     def _staging(self, shared_limit: int) -> tuple[int, int, int]:
         """A tile's tokens, the stages of its pipeline, and their dynamic shared memory."""
-        for tile in TILES:
+        for tile, least_stages in STAGINGS:
             tile_bytes = tile * (2 * self._cache.n_values + 16)
             widened = self._cache.format.quantized  # from its stage into one more tile, of fp16
             stage_bytes, fixed_bytes = (tile * self._cache.row_bytes, tile_bytes) if widened else (tile_bytes, 0)
             scores_bytes = self._halved * WARPS * 16 * tile * 4
             n_stages = min(MAX_STAGES, (shared_limit - scores_bytes - fixed_bytes) // stage_bytes)
-            if n_stages >= 2:
+            if n_stages >= least_stages:
                 return tile, n_stages, fixed_bytes + n_stages * stage_bytes
         raise AssertionError("the specs allow no longer row than fits")
 
@@ -66,7 +67,7 @@ class PagedAttention:
         partial = self._ctx.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
         self._kernel(
             (n_groups * n_splits, n_kv_heads, batch.n_seqs), 32 * WARPS, batch.seqs, queries, n_heads,
-            self._scale, *self._cache.arguments, n_splits, partial, Long(partial.stride(0)),
+            self._scale, *self._cache.arguments, self._cache.fresh, n_splits, partial, Long(partial.stride(0)),
             shared_bytes=self._shared_bytes,
         )  # fmt: skip
         return partial
@@ -95,24 +96,30 @@ class PagedAttention:
 class Merge:
     """Joins the splits of a partial, in their order."""
 
-    def __init__(self, ctx: RankContext, value_dim: int) -> None:
-        self._ctx, self._value_dim = ctx, value_dim
+    def __init__(self, ctx: RankContext, value_dim: int, sinks: Tensor | None = None) -> None:
+        """A head's sink is one more score in its softmax, for a value of zero."""
+        self._ctx, self._value_dim, self._sinks = ctx, value_dim, sinks
         self._threads = -(-value_dim // 64) * 32
-        self._kernel = ctx.gpu and ctx.gpu.kernel(MERGE_SOURCE, "merge", VALUE_DIM=value_dim, THREADS=self._threads)
+        macros = {"VALUE_DIM": value_dim, "THREADS": self._threads, "SINKS": sinks is not None}
+        self._kernel = ctx.gpu and ctx.gpu.kernel(MERGE_SOURCE, "merge", **macros)
 
     def __call__(self, partial: Tensor, gates: Tensor | None, batch: Batch) -> Activations:
         """The heads' results side by side, times sigmoid(gates), which are fp32 [rows, heads, value_dim]."""
         if not self._kernel:
-            values = self.to_one_split(partial)[..., : self._value_dim]
+            merged = self.to_one_split(partial)
+            values = merged[..., : self._value_dim]
+            if self._sinks is not None:
+                values = values * (merged[..., self._value_dim] * math.log(2) - self._sinks).sigmoid()[..., None]
             return Activations.of(None, (values if gates is None else values * gates.sigmoid()).flatten(1), batch.tiled)
         y = self._ctx.activations(batch, partial.shape[2] * self._value_dim)
-        self._launch(partial, None, gates, *((0, 0) if gates is None else gates.stride()[:2]), *y.arguments)
+        gate_strides = (0, 0) if gates is None else gates.stride()[:2]
+        self._launch(partial, None, self._sinks, gates, *gate_strides, *y.arguments)
         return y
 
     def to_one_split(self, partial: Tensor) -> Tensor:
         if self._kernel:
             merged = self._ctx.empty(*partial.shape[1:])
-            self._launch(partial, merged, None, 0, 0, None, 0, 0)
+            self._launch(partial, merged, None, None, 0, 0, None, 0, 0)
             return merged
         totals = partial[..., self._value_dim, None]
         seen = partial.where(totals != -torch.inf, 0)

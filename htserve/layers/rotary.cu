@@ -9,7 +9,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 rotary(const SeqSpan* seqs, const int* rope_positions, const float* q, const float* k, const float* v, int row_stride,
        int q_head_stride, int n_heads, int n_kv_heads, const float* q_norm, const float* k_norm, float eps,
        const float* frequencies, float magnitude, float temperature_scale, int temperature_length, u8* pages,
-       i64 page_bytes, const int* page_tables, int table_stride, u16* queries) {
+       i64 page_bytes, const int* page_tables, int table_stride, u8* fresh, u16* queries) {
   __shared__ float staged[WARPS][DIM];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.z * WARPS + warp;
   const bool is_query = head < n_heads, is_value = head >= n_heads + n_kv_heads;
@@ -18,7 +18,7 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const float* q, const flo
   const SeqSpan seq = seqs[blockIdx.y];
   const int row = seq.first_row + blockIdx.x, position = seq.position + blockIdx.x;
   const bool needed = (int)blockIdx.x < seq.n_live && kv_head < n_kv_heads && (is_query || is_cached(position));
-  const int page = needed ? page_tables[seq.req_index * table_stride + position / PAGE_TOKENS] : 0;
+  const int page = RING ? seq.slot : needed ? page_tables[seq.req_index * table_stride + position / PAGE_TOKENS] : 0;
   const int rope_position = needed ? rope_positions[row] : 0;
   const float* weight = is_value ? nullptr : is_query ? q_norm : k_norm;
   float weights[DIM / 32], sines[TURNS], cosines[TURNS];
@@ -55,7 +55,8 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const float* q, const flo
     UNROLL for (int i = 0; i < DIM / 32; i++)
       queries[((i64)row * n_heads + head) * DIM + 32 * i + lane] = to_half(temperature * in_cache_basis(x[i]));
   } else {
-    u8* cached = pages + row_offset(page_bytes, page, kv_head, n_cached(position));
+    u8* cached = RING && fresh ? fresh + fresh_offset(row, n_kv_heads, kv_head)
+                               : pages + row_offset(page_bytes, page, kv_head, n_cached(position));
     UNROLL for (int i = 0; i < DIM / 32; i++) store_block(cached, is_value * DIM + 32 * i, x[i]);
   }
 }

@@ -37,7 +37,7 @@ class Rotary:
             (batch.width, batch.n_seqs, -(-(n_heads + 2 * n_kv_heads) // WARPS)), 32 * WARPS, batch.seqs,
             batch.rope_positions, q, k, v, k.stride(0), q.stride(1), n_heads, n_kv_heads, self._q_norm, self._k_norm,
             self._ctx.target.eps, self._frequencies, self._rope.magnitude, self._temperature.scale,
-            self._temperature.length, *self._cache.arguments, queries,
+            self._temperature.length, *self._cache.arguments, self._cache.fresh, queries,
         )  # fmt: skip
         return queries
 

@@ -35,6 +35,8 @@ FIRST_CONTEXT = 12_288  # up to here, context comes before any comfort and befor
 CPU_CONTEXT = 8192
 MAX_CONTEXTS: dict[Device, int] = {"cuda": 8, "cpu": 2}  # the KV pool stops growing at this many whole contexts
 
+RING_POOL_BYTES, LEAST_RING_SLOTS = 3584 * MIB, 4  # a preset's slots are cut down until their rings fit, but no further
+
 
 class PoolPreset(NamedTuple):
     chunk_tokens: int

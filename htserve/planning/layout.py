@@ -78,8 +78,8 @@ def lay_out_caches(models: Models, assignment: Assignment, shape: CacheShape, n_
         mixer = block.mixer.operator
         (group, units), (_, ffn_units) = (held[model, index, type(each)] for each in (mixer, block.ffn.operator))
         cache = mixer.cache(units, shape.max_window)
-        layers.append(LayerShare(model, index, units, ffn_units, cache, page_bytes if cache.row_values else slot_bytes))
+        layers.append(LayerShare(model, index, units, ffn_units, cache, page_bytes if cache.is_paged else slot_bytes))
         paged = mixer.cache(group.all_units, shape.max_window) if shape.context_parallel else cache
         page_bytes += n_tokens * paged.token_bytes(shape.kv_dtype)
-        slot_bytes += cache.state_bytes
+        slot_bytes += cache.slot_bytes(shape.kv_dtype)
     return CacheLayout(tuple(layers), page_bytes, slot_bytes)

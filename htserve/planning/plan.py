@@ -67,7 +67,7 @@ class LayerShare(Struct, frozen=True):
     mixer: Span
     ffn: Span
     cache: CacheShare
-    cache_offset: int  # bytes into a page for KV, and into a slot for a state
+    cache_offset: int  # bytes into a page for KV, and into a slot for a state or a ring
 
 
 def sublayer_position(block: int, is_ffn: bool) -> int:
@@ -276,8 +276,8 @@ class Plan(Struct, frozen=True):
 
     @property
     def recurrent(self) -> bool:
-        """Whether a request has a state beside its KV, which a prefix hit then needs too."""
-        return any(share.cache.state_bytes for rank in self.ranks for share in rank.layers)
+        """Whether a request has a state or rings beside its pages, which a prefix hit then needs too."""
+        return any(share.cache.slot_bytes(self.kv_dtype) for rank in self.ranks for share in rank.layers)
 
     @property
     def n_shortlist_tiles(self) -> int:

@@ -87,11 +87,10 @@ def _needs(problem: Problem, split: Split) -> list[RankNeeds]:
 
 def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], preset: PoolPreset) -> Fit:
     models, n_tokens = problem.models, page_tokens(split)
-    max_running = problem.options.max_running_requests or preset.max_running
+    max_running, n_slots = _slots(problem, preset)
     chunk_tokens = (
         min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
     )
-    n_slots = max_running + (preset.n_saved_states if any(cache.state_bytes for cache in problem.caches) else 0)
     shape = CacheShape(problem.options.kv_cache_dtype, bool(split.kv_ratio), problem.max_window)
 
     # CPU ranks have None for a card, and share the host's memory as co-located ranks share a card's.
@@ -136,6 +135,15 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
     room_tokens = n_pages * n_tokens
     pools = chunk_tokens, max_running, n_slots, n_pages, room_tokens, min(room_tokens, problem.most_context)
     return Fit(split, ranks, *pools, tightest, spare[tightest])
+
+
+def _slots(problem: Problem, preset: PoolPreset) -> tuple[int, int]:
+    """How many requests may run, and the slots that they share with the saved states."""
+    most = problem.most_slots
+    max_running = problem.options.max_running_requests or min(preset.max_running, most)
+    if not any(cache.slot_bytes(problem.options.kv_cache_dtype) for cache in problem.caches):
+        return max_running, max_running
+    return max_running, max(max_running, min(max_running + preset.n_saved_states, most))
 
 
 def _offloads(

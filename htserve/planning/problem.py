@@ -108,7 +108,13 @@ class Problem(Struct, frozen=True):
         """Of every operator, whole."""
         return [group.operator.cache(group.all_units, self.max_window) for group in self.groups if group.operator]
 
+    @property
+    def most_slots(self) -> int:
+        """One slot's sliding windows can outweigh ten thousand tokens of context."""
+        ring_bytes = sum(cache.ring_bytes(self.options.kv_cache_dtype) for cache in self.caches)
+        return max(figures.LEAST_RING_SLOTS, figures.RING_POOL_BYTES // max(ring_bytes, 1))
+
     def cache_bytes(self, n_tokens: int, n_states: int) -> int:
         """Of all ranks together, if nothing were cached twice."""
-        dtype = self.options.kv_cache_dtype
-        return sum(n_tokens * cache.token_bytes(dtype) + n_states * cache.state_bytes for cache in self.caches)
+        dtype, n_states = self.options.kv_cache_dtype, min(n_states, self.most_slots)
+        return sum(n_tokens * cache.token_bytes(dtype) + n_states * cache.slot_bytes(dtype) for cache in self.caches)

@@ -124,7 +124,7 @@ def _traffic(problem: Problem, split: Split) -> Traffic:
         return Traffic(0, 0, 0, 0)
     if split.pipeline_parallel:  # a stage writes its rows, and the next one reads them
         return Traffic(n_ranks * figures.EXCHANGE_SECONDS, (n_ranks - 1) * 4 * row_bytes, n_ranks * row_bytes, 0)
-    n_attention = sum(bool(cache.kv_heads) for cache in problem.caches) - bool(problem.models.draft)
+    n_attention = sum(cache.is_paged for cache in problem.caches) - bool(problem.models.draft)
     n_sums = 2 * problem.target.n_layers + (2 * n_attention if split.kv_ratio else 0)
     return Traffic(
         latency=n_sums * (n_ranks - 1) * figures.EXCHANGE_SECONDS,

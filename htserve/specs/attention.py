@@ -1,18 +1,18 @@
 """Grouped-query attention. A unit is a KV head with its query heads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from htserve.specs.caches import CacheShare
+from htserve.specs.caches import CacheShare, ring_tokens
 from htserve.specs.header import LANES, Header
-from htserve.specs.operator import Operator
+from htserve.specs.operator import Operator, Product, peak_bytes
 from htserve.specs.reader import TensorReader, block_step
 from htserve.specs.rope import Rope, read_rope
 from htserve.specs.span import Span
 from htserve.specs.tensors import TensorGroup, UnitSlice
 
-HEAD_DIMS = range(LANES, 256 + 1, LANES)  # what the kernels are built for
+HEAD_DIMS = range(LANES, 512 + 1, LANES)  # what the kernels are built for
 
 
 class QueryTemperature(Struct, frozen=True):
@@ -32,6 +32,8 @@ class Attention(Operator, frozen=True):
     temperature: QueryTemperature = QueryTemperature()
     qk_norm: bool = False
     biases: bool = False  # the file may have them
+    sinks: bool = False  # each head has a learned score in its softmax, with no value
+    lends_kv: bool = False  # later blocks attend to its rows, so that it keeps them all whatever its window
     gated: bool = False  # each query head is followed by as many gate rows
 
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
@@ -40,12 +42,14 @@ class Attention(Operator, frozen=True):
         widths = {"attn_q": queries * (1 + self.gated), "attn_k": dim, "attn_v": dim}
         cuts = {name: [UnitSlice(width)] for name, width in widths.items()}
         qkv = tensors.fusable("attn_qkv", cuts, n_units, ".weight", tensors.n_embd)
-        biases = {}
+        vectors = {}
         if self.biases and (tensors.has("attn_q.bias") or tensors.has("attn_qkv.bias")):
-            biases = tensors.fusable("attn_qkv", cuts, n_units, ".bias")
+            vectors = tensors.fusable("attn_qkv", cuts, n_units, ".bias")
+        if self.sinks:
+            vectors["attn_sinks.weight"] = tensors.cut("attn_sinks.weight", [UnitSlice(queries // dim)], n_units)
         output = tensors.by_columns("attn_output", n_units, UnitSlice(queries))
         matrices = {"attn_qkv": list(qkv.values()), "attn_output": [output]}
-        yield tensors.sharded(self, n_units, block_step(output, queries), matrices, biases)
+        yield tensors.sharded(self, n_units, block_step(output, queries), matrices, vectors)
         if self.qk_norm:
             yield tensors.norms({"attn_q_norm": dim, "attn_k_norm": dim})
 
@@ -53,15 +57,24 @@ class Attention(Operator, frozen=True):
         per_unit = self.n_heads // self.n_kv_heads
         return Span(units.start * per_unit, units.stop * per_unit)
 
+    @property
+    def ring_tokens(self) -> int:
+        return ring_tokens(self.window) if self.window and not self.lends_kv else 0
+
     def cache(self, units: Span, max_window: int) -> CacheShare:
         """A row is the key, then the value."""
-        return CacheShare(kv_heads=units, row_values=2 * self.head_dim)
+        return CacheShare(kv_heads=units, row_values=2 * self.head_dim, ring_tokens=self.ring_tokens)
+
+    def token_bytes(self, products: Sequence[Product]) -> int:
+        """Before a ring, the keys and values wait as fp16 at most."""
+        return peak_bytes(products) + (2 * products[0].n_outputs if self.ring_tokens else 0)
 
     def partial_bytes(self, units: Span) -> int:
         return 4 * len(self.heads(units)) * self.head_dim
 
     def pair_flops(self, units: Span) -> int:
-        return 4 * len(self.heads(units)) * self.head_dim
+        """A window's pairs do not grow with the context, and cost little beside the projections."""
+        return 0 if self.window else 4 * len(self.heads(units)) * self.head_dim
 
 
 def read_attention(gguf: Header, *, interleaved: bool = False, yarn_magnitude: float | None = None) -> Attention:

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
+from msgspec import structs
 
+from htserve.models import qwen35
+from htserve.specs import read_attention
 from tests.builders import seeded
 from tests.builders import writer as gguf_writer
 
@@ -32,6 +35,11 @@ class Shape:
 
 QWEN_27B = Shape(64, 5120, 17408, 24, 4, 256, 16, 48, 128, 248_320, 262_144)
 QWEN_35B_A3B = Shape(40, 2048, 512, 16, 2, 256, 16, 32, 128, 248_320, 262_144, n_experts=256)
+
+
+def change_attention(monkeypatch, **fields):
+    """From now on, in this process, these files are read as if their attention had such a spec."""
+    monkeypatch.setattr(qwen35, "read_attention", lambda header: structs.replace(read_attention(header), **fields))
 
 
 def build_quick(path, *, noise=0.1, seed=0, ends=False, template=gguf_writer.TEMPLATE, metadata=None, **shape):

@@ -1,23 +1,28 @@
 """The attention kernels against their twins, on scattered pages."""
 
+import random
+
 import gguf
 import pytest
 import torch
 from msgspec.structs import replace
 from torch.nn.functional import scaled_dot_product_attention
 
-from htserve.layers.kv_cache import KvCache
+from htserve.layers.kv_cache import KvPages
 from htserve.layers.kv_quants import Q4
+from htserve.layers.kv_ring import KvRing
 from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.rotary import Rotary, rotate
 from htserve.specs import QueryTemperature
 from htserve.specs.span import Span
+from tests.builders.synthetic import change_attention
 from tests.comparing import relative_error
 from tests.layers.contexts import batch_of, context_pair, live_rows, mixer_of
 from tests.tiers import slow_except
 
 SHAPES = {
     "27b": {"n_heads": 6, "n_kv_heads": 1, "head_dim": 256},
+    "gemma": {"n_heads": 8, "n_kv_heads": 1, "head_dim": 512},
     "smol": {"n_heads": 9, "n_kv_heads": 3, "head_dim": 64},
     "least": {"n_heads": 5, "n_kv_heads": 1, "head_dim": 32},
     "ungrouped": {"n_heads": 2, "n_kv_heads": 2, "head_dim": 96},
@@ -25,16 +30,19 @@ SHAPES = {
 
 
 class Layer:
-    def __init__(self, ctx, **changes):
+    def __init__(self, ctx, sinks=None, **changes):
         self.ctx, self.spec = ctx, replace(mixer_of(ctx, 3), **changes)
         share, dim = ctx.rank.layers[3], self.spec.head_dim
-        cache = KvCache(ctx, share, self.spec.n_kv_heads)
+        self.cache = cache = (
+            KvRing(ctx, share) if share.cache.ring_tokens else KvPages(ctx, share, self.spec.n_kv_heads)
+        )
         self.rotary = Rotary(ctx, self.spec, share.index, cache)
         self.attend = PagedAttention(ctx, cache, dim, dim, self.spec.scale, self.spec.window)
-        self.merge = Merge(ctx, dim)
+        self.merge = Merge(ctx, dim, None if sinks is None else sinks.to(ctx.requests.device))
         tables = ctx.requests.page_tables
         tables[:2] = torch.randperm(tables[:2].numel(), generator=torch.Generator().manual_seed(0)).view(2, -1)
         ctx.caches.pages.fill_(255)  # NaN, wherever nothing was written
+        ctx.caches.slots.fill_(255)
 
     def inputs(self, n_rows):
         return torch.randn(n_rows, 2 * self.spec.n_heads + 2 * self.spec.n_kv_heads, self.spec.head_dim)
@@ -42,10 +50,11 @@ class Layer:
     def __call__(self, inputs, batch, attend=True):
         sizes = [self.spec.n_heads] * 2 + [self.spec.n_kv_heads] * 2
         q, gates, k, v = inputs.to(self.ctx.requests.device, copy=True).split(sizes, 1)
-        queries = self.rotary(q, k, v, batch)
-        if not attend:
-            return None
-        partial = self.attend(queries, batch)
+        with self.cache.appending(batch):
+            queries = self.rotary(q, k, v, batch)
+            if not attend:
+                return None
+            partial = self.attend(queries, batch)
         if not batch.decoding:
             partial = self.merge.to_one_split(partial)[None]
         return self.merge(partial, gates, batch).to_float().cpu()
@@ -62,9 +71,20 @@ class Layer:
         ("27b", "q4_0", None),
         ("ungrouped", "q4_0", Span(5, 42)),
         ("least", "q4_0", Span(7, 39)),
+        pytest.param("gemma", "f16", None, marks=pytest.mark.slow),
     ],
 )
 def test_kernels_match_twins(tmp_path, gpu, shape, kv_dtype, share):
+    compare_with_twins(tmp_path, gpu, shape, kv_dtype, share)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_dtype", ["f16", "q8_0"])
+def test_heads_of_512_pass_through_one_stage_in_64_kb(tmp_path, turing, kv_dtype):
+    compare_with_twins(tmp_path, turing, "gemma", kv_dtype)
+
+
+def compare_with_twins(tmp_path, gpu, shape, kv_dtype, share=None):
     torch.manual_seed(0)
     changes = {"page_share": share} if share else None
     twin, kernel = map(Layer, context_pair(tmp_path, gpu, SHAPES[shape], changes, kv_cache_dtype=kv_dtype))
@@ -163,5 +183,43 @@ def test_a_sliding_window_and_a_query_temperature_match_torch(tmp_path, gpu, win
     for layer in twin, kernel:
         layer(inputs[:n_cached], batch_of(layer.ctx, [(0, 0, n_cached)]), attend=False)
         for start, stop, width in (n_cached, n_rows - 4, None), (n_rows - 4, n_rows, 4):
+            got = layer(inputs[start:stop], batch_of(layer.ctx, [(0, start, stop - start)], width))
+            assert relative_error(got, expected[start:stop]) < 3e-3
+
+
+@pytest.mark.parametrize(("window", "kv_dtype"), slow_except([(48, "f16"), (1, "q8_0"), (70, "q4_0")], (48, "f16")))
+def test_a_ring_gives_the_bits_of_pages_that_keep_every_token(tmp_path, gpu, monkeypatch, window, kv_dtype):
+    """Two requests go round their rings, by chunks longer than those and by windows whose drafts are rejected."""
+    rng, layers = random.Random(window), []
+    torch.manual_seed(0)
+    for lends_kv in True, False:
+        change_attention(monkeypatch, window=window, lends_kv=lends_kv)
+        layers += map(Layer, context_pair(tmp_path, gpu, SHAPES["ungrouped"], kv_cache_dtype=kv_dtype))
+    assert [bool(layer.ctx.rank.page_bytes) for layer in layers] == [True, True, False, False]
+    lengths = [0, 0]
+    for longest, width in (9, None), (8, 8), (150, None), *[(8, 8)] * 3, (40, None), (1, 1):
+        spans = [(index, lengths[index], rng.randint((longest + 1) // 2, longest)) for index in rng.sample([0, 1], 2)]
+        batches = [batch_of(layer.ctx, spans, width) for layer in layers]
+        inputs, live = layers[0].inputs(batches[0].n_rows), live_rows(batches[0])
+        twin, kernel, ring_twin, ring_kernel = (
+            it(inputs, batch)[live] for it, batch in zip(layers, batches, strict=True)
+        )
+        assert torch.equal(ring_kernel, kernel) and relative_error(ring_twin, twin) < 1e-5
+        for index, _, n_rows in spans:
+            lengths[index] += 1 if width else n_rows
+
+
+def test_a_sink_is_one_more_score_with_no_value(tmp_path, gpu):
+    torch.manual_seed(0)
+    sinks = torch.tensor([-60.0, -1, 0, 3, 60])
+    twin, kernel = (Layer(ctx, sinks) for ctx in context_pair(tmp_path, gpu, SHAPES["least"]))
+    inputs, whole = twin.inputs(70), batch_of(twin.ctx, [(0, 0, 70)])
+    q, gates, k, v = inputs.clone().split([5, 5, 1, 1], 1)
+    q, k = (rotate(torch.rms_norm(x, [32], None, twin.ctx.target.eps), whole, twin.spec.rope) for x in (q, k))
+    scores = torch.einsum("qhd,kd->hqk", q, k[:, 0]) * 32**-0.5 + torch.full((70, 70), -torch.inf).triu(1)
+    weights = torch.cat([scores, sinks[:, None, None].expand(5, 70, 1)], 2).softmax(2)[..., :-1]
+    expected = (torch.einsum("hqk,kd->qhd", weights, v[:, 0]) * gates.sigmoid()).flatten(1)
+    for layer in twin, kernel:
+        for start, stop, width in (0, 66, None), (66, 70, 4):
             got = layer(inputs[start:stop], batch_of(layer.ctx, [(0, start, stop - start)], width))
             assert relative_error(got, expected[start:stop]) < 3e-3

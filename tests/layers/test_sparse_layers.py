@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from htserve.distributed import Communicator
-from htserve.layers.kv_cache import KvCache
+from htserve.layers.kv_cache import KvPages
 from htserve.layers.latent_attention import LatentAttention
 from htserve.layers.latent_rotary import LatentRotary
 from htserve.layers.moe.layer import MixtureOfExperts
@@ -132,7 +132,7 @@ def test_latent_attention_matches_its_twin_on_equal_projections(tmp_path, gpu, k
     for device in None, gpu:
         torch.manual_seed(0)
         (ctx,) = contexts_of(path, device, kv_cache_dtype=kv_dtype)
-        spec, cache = mixer_of(ctx, LAYER), KvCache(ctx, ctx.rank.layers[LAYER], 1)
+        spec, cache = mixer_of(ctx, LAYER), KvPages(ctx, ctx.rank.layers[LAYER], 1)
         rotary, merge = LatentRotary(ctx, spec.rope, LAYER, cache), Merge(ctx, kv_rank)
         attend = PagedAttention(ctx, cache, cache.n_values, kv_rank, spec.scale)
         results.append([])

@@ -8,7 +8,7 @@ from htserve.messages import Admit, Chunk, Decode, Prefill, Sampling, Step
 from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
 from htserve.text.masks import MaskFactory
-from tests.builders.synthetic import QWEN_27B, build_header
+from tests.builders.synthetic import QWEN_27B, build_header, change_attention
 from tests.driving import plan_for
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu
 from tests.tiers import slow_except
@@ -19,7 +19,19 @@ SETTINGS = [(QWEN_27B, "f16", "mtp"), (QWEN_27B, "q8_0", "ngram"), (QWEN_27B, "q
 @pytest.mark.parametrize("arch", slow_except(CONSUMER_ARCHS, "sm_75"))
 @pytest.mark.parametrize(("shape", "kv_dtype", "drafter"), slow_except(SETTINGS, SETTINGS[0]))
 def test_a_step_compiles_and_launches(tmp_path, arch, shape, kv_dtype, drafter):
-    path, gpu = build_header(tmp_path / "model.gguf", shape, n_layers=4, n_vocab=1024), CompilingGpu(arch)
+    launch_steps(build_header(tmp_path / "model.gguf", shape, n_layers=4, n_vocab=1024), arch, kv_dtype, drafter)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", CONSUMER_ARCHS)
+def test_so_do_rings_and_heads_of_512(tmp_path, monkeypatch, arch):
+    change_attention(monkeypatch, window=1024)
+    path = build_header(tmp_path / "model.gguf", QWEN_27B, n_layers=4, n_vocab=1024, n_heads=12, head_dim=512)
+    launch_steps(path, arch, "f16", "mtp")
+
+
+def launch_steps(path, arch, kv_dtype, drafter):
+    gpu = CompilingGpu(arch)
     plan = plan_for(path, gpu, kv_cache_dtype=kv_dtype, speculative_algorithm=drafter, speculative_num_steps=7)
     ctx = Memory(plan, plan.ranks[0], gpu).context(Communicator.solo())
     ctx.batches.window = zeroed(ctx.batches.window)
