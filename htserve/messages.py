@@ -43,11 +43,12 @@ class Submit(Message, frozen=True):
 
     id: int
     prompt: list[int]
-    max_tokens: int
+    max_tokens: int  # 0 only reads the prompt
     sampling: Sampling = Sampling()
     end_tokens: list[int] = []
     constraint: Constraint | None = None
     branch_points: list[int] = []  # lengths of the prompt's prefixes that later requests are likely to share
+    scores: bool = False  # wants the logprobs of the prompt's own tokens, with `Sampling.top_logprobs`
 
 
 class Arrivals(Message, frozen=True):
@@ -153,6 +154,7 @@ class Output(Struct, frozen=True):
     n_cached: int = 0  # prompt tokens that came from the prefix cache
     finish: Literal["stop", "length"] | None = None
     error: str | None = None  # the request ends here, through a fault of its own such as its grammar
+    scores: list[Logprobs] | None = None  # in the first output: of the prompt's tokens, from its second on
 
 
 class Load(Struct, frozen=True):
@@ -241,8 +243,9 @@ class Chunk(Struct, frozen=True):
     req_index: int
     start: int
     stop: int
-    samples: bool  # it reaches the end of the admitted tokens, so the first new token is drawn
+    samples: bool  # it reaches the end of the admitted tokens, and the first new token is drawn
     saves: list[SaveState] = []  # by length; no two of a step have one slot
+    scores: bool = False  # each row gives the logprobs of the admitted token after it
 
 
 class Prefill(Message, frozen=True):
@@ -282,10 +285,12 @@ class SeqOutput(Struct, frozen=True):
     n_drafted: int = 0  # drafts that were really offered
     logprobs: list[Logprobs] | None = None
     error: str | None = None
+    scores: list[Logprobs] = []
+    is_past_prompt: bool = True  # or more chunks follow, and it has only scores
 
 
 class StepResult(Struct, frozen=True):
-    outputs: list[SeqOutput]  # one for each decoded request and each chunk that samples
+    outputs: list[SeqOutput]  # one for each decoded request and each whose chunk scores or is its last
     seconds: float  # the device's time in this step
     stalled_seconds: float  # the device's time between the previous step and this one
     miss_seconds: float = 0.0  # of `seconds`, for fetching the experts that decoding missed

@@ -16,7 +16,7 @@ from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Admit, Chunk, MapPages, Sampling
 from htserve.planning import Options, find_cards, make_plan
 from htserve.runtime.memory import Memory
-from htserve.runtime.model import Commit, Model
+from htserve.runtime.model import Model
 from htserve.specs.caches import KV_FORMATS
 from htserve.text.tokenizer import load_tokenizer
 
@@ -40,7 +40,7 @@ def perplexity(checkpoint: Checkpoint, windows: list[list[int]], gpu: Gpu | None
     for tokens in windows:
         requests.admit(Admit(0, 0, tokens, len(tokens), 0, len(tokens) + 1, Sampling(), [], None))
         batch, _, _ = ctx.batches.prefill([Chunk(0, 0, WINDOW, False)], tiled)
-        logprobs.append(model.logprobs(Commit(model.forward(batch), requests.upload(tokens[1:]), None))[:, 0, 1])
+        logprobs.append(model.logprobs(model.forward(batch), requests.upload(tokens[1:]))[:, 0, 1])
     return torch.cat(logprobs).mean().neg().exp().item()
 
 

@@ -25,6 +25,7 @@ class Reply:
     logprobs: list = field(default_factory=list)
     n_cached: int = 0
     finish: str | None = None
+    scores: list | None = None
 
 
 def plan_for(path, gpu=None, changes=None, **options):
@@ -53,12 +54,12 @@ class Driver:
         self.scheduler = Scheduler(self.plan)
         self._wants_logprobs = {}  # by id
 
-    def submit(self, prompt, max_tokens, end_tokens=(), constraint=None, branch_points=(), **sampling):
+    def submit(self, prompt, max_tokens, end_tokens=(), constraint=None, branch_points=(), scores=False, **sampling):
         """Greedy unless it is given a temperature. Logprobs are always computed, since they show a NaN."""
         id = len(self._wants_logprobs) + 1
         self._wants_logprobs[id] = "top_logprobs" in sampling
         sampling = Sampling(**{"temperature": 0.0, "top_logprobs": 0} | sampling)
-        fields = list(prompt), max_tokens, sampling, list(end_tokens), constraint, list(branch_points)
+        fields = list(prompt), max_tokens, sampling, list(end_tokens), constraint, list(branch_points), scores
         self.scheduler.submit(Submit(id, *fields))
         return id
 
@@ -76,6 +77,7 @@ class Driver:
                 assert_finite([step.chosen for step in output.logprobs or []])
                 reply.logprobs += (self._wants_logprobs[output.id] and output.logprobs) or []
                 reply.n_cached, reply.finish = output.n_cached, output.finish
+                reply.scores = reply.scores or output.scores
         return replies
 
     def generate(self, prompt, max_tokens, **fields):

@@ -45,8 +45,10 @@ class RequestTable:
         penalties = (sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty)
         adjusted = penalties != (0, 0, 1) or bool(sampling.logit_bias)
         temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
+        # The row at `length` draws a token. A request that wants none has no such row.
+        length = len(request.tokens) - (request.limit > len(request.tokens))
         fields = (
-            *(len(request.tokens) - 1, request.limit, request.slot, adjusted, request.constraint is not None),
+            *(length, request.limit, request.slot, adjusted, request.constraint is not None),
             *(min(sampling.top_k, 2**31 - 1), temperature, sampling.top_p, sampling.min_p, *penalties, sampling.seed),
             *(request.rope_offset, 0),
             (request.end_tokens + [-1] * MAX_END_TOKENS)[:MAX_END_TOKENS],

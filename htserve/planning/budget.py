@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from htserve.checkpoint.tiles import tiled_bytes
 from htserve.planning import figures
 from htserve.planning.layout import lay_out_weights
-from htserve.planning.plan import Budget, Part
+from htserve.planning.plan import Budget, Part, Plan
 from htserve.planning.problem import Problem
 from htserve.planning.spill import Spiller
 from htserve.planning.splits import Assignment, Split
@@ -22,6 +22,17 @@ def buckets(max_running: int) -> tuple[int, ...]:
 
 def page_tokens(split: Split) -> int:
     return figures.CONTEXT_PARALLEL_PAGE_TOKENS if split.kv_ratio else figures.PAGE_TOKENS
+
+
+def logprob_rows(plan: Plan) -> int:
+    """How many rows' logits fit at once: a decode step's, or what a prefill pass's temporaries leave to its prompts.
+
+    Ranks that share the head must agree on it, so the tightest decides.
+    """
+    streams = (plan.pass_chunks + 1) * plan.chunk_tokens * 4 * plan.target.n_embd
+    spare = min(rank.budget.activations for rank in plan.ranks) - streams - figures.PREFILL_SPARE_BYTES // 2
+    fitting = spare // ((1 + figures.LOGPROBS_COPIES) * 4 * plan.target.n_vocab)
+    return max(min(fitting, plan.chunk_tokens), plan.max_running * plan.max_window)
 
 
 class RankNeeds:

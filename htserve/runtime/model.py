@@ -15,6 +15,7 @@ from htserve.layers.sampler import Sampler
 from htserve.layers.verification import Verifier
 from htserve.layers.vocabulary import Head
 from htserve.messages import MAX_TOP_LOGPROBS
+from htserve.planning.budget import logprob_rows
 from htserve.speculative import make_drafter
 
 
@@ -36,6 +37,7 @@ class Model:
         self._drafter = make_drafter(ctx) if is_last else None
         self._sample = Sampler(ctx)
         self._verify = Verifier(ctx)
+        self._n_tile_rows = logprob_rows(ctx.plan)
 
     def draft(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         if self._drafter:
@@ -63,14 +65,17 @@ class Model:
             self._pp.broadcast(picks, self._last_stage)
         return Commit(hidden, picks, self._verify(batch, picks, hidden if self._drafter else None))
 
-    def logprobs(self, commit: Commit) -> Tensor:
-        """See `Head.logprobs`. Few requests ask, so the head runs again rather than every graph keeping its logits."""
-        if self._head and commit.hidden is not None:
-            table = self._head.logprobs(commit.hidden, commit.picks)
-        else:
-            table = self._ctx.empty(commit.picks.shape[0], 1 + MAX_TOP_LOGPROBS, 2, dtype=torch.float64)
-        self._pp.broadcast(table, self._last_stage)
-        return table
+    def logprobs(self, hidden: Tensor | None, picks: Tensor) -> Tensor:
+        """See `Head.logprobs`. Few requests ask, so the head runs again rather than every graph keeping its logits.
+
+        A chunk's logits would take gigabytes, so its rows go through the head a tile at a time.
+        """
+        table = self._ctx.empty(len(picks), 1 + MAX_TOP_LOGPROBS, 2, dtype=torch.float64)
+        if self._head and hidden is not None:
+            for start in range(0, len(picks), self._n_tile_rows):
+                tile = slice(start, start + self._n_tile_rows)
+                table[tile] = self._head.logprobs(hidden[tile], picks[tile])
+        return self._pp.broadcast(table, self._last_stage)
 
     def rehearse(self, batch: Batch) -> Tensor:
         """Runs padding through every kind of layer, so that libraries load their kernels for this many rows."""

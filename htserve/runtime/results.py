@@ -2,9 +2,10 @@
 
 import functools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from htserve.errors import UserError
@@ -51,12 +52,25 @@ class HostRequestState:
 
 
 @dataclass
+class Reading:
+    """What a request gets from its chunks of a pass, apart from a token."""
+
+    is_past_prompt: bool = False
+    scores: list[Tensor] = field(default_factory=list)  # see `Head.logprobs`
+
+    def added_to(self, output: SeqOutput) -> SeqOutput:
+        scores = [logprobs for table in self.scores for logprobs in _logprobs(table)]
+        return replace(output, scores=scores, is_past_prompt=self.is_past_prompt)
+
+
+@dataclass
 class PendingStep:
     """A step that has been launched, and whose results the host has not read yet."""
 
     requests: list[HostRequestState | None]  # of each sequence; None where it samples no token
     outcomes: Tensor
     logprobs: Tensor | None
+    readings: dict[int, Reading]  # by req_index
     start: Event
     end: Event
 
@@ -64,17 +78,24 @@ class PendingStep:
     def outputs(self) -> list[SeqOutput]:
         """Waits for the step, and advances its requests' grammars."""
         self.end.wait()
-        return [self._output(request, seq) for seq, request in enumerate(self.requests) if request]
+        outputs = {it.req_index: self._output(it, seq) for seq, it in enumerate(self.requests) if it}
+        for req_index, reading in self.readings.items():
+            outputs[req_index] = reading.added_to(outputs.get(req_index) or SeqOutput(req_index, []))
+        return list(outputs.values())
 
     def _output(self, request: HostRequestState, seq: int) -> SeqOutput:
         n_tokens, n_drafted, window = self.outcomes.numpy().view(OUTCOME)[seq, 0].item()
         tokens, logprobs = window[:n_tokens].tolist(), None
         if self.logprobs is not None and request.top_logprobs is not None:
             rows = self.logprobs.unflatten(0, (len(self.outcomes), -1))[seq, :n_tokens, : 1 + request.top_logprobs]
-            logprobs = [Logprobs(row[0][1], [(int(token), odds) for token, odds in row[1:]]) for row in rows.tolist()]
+            logprobs = _logprobs(rows)
         if request.matcher:
             try:
                 request.matcher.advance(tokens)
             except UserError as error:
                 request.fail(error)
         return SeqOutput(request.req_index, tokens, n_drafted, logprobs, request.error)
+
+
+def _logprobs(table: Tensor) -> list[Logprobs]:
+    return [Logprobs(row[0][1], [(int(token), odds) for token, odds in row[1:]]) for row in table.tolist()]

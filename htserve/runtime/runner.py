@@ -1,20 +1,33 @@
 """Carries out the scheduler's steps on one rank, running ahead of their results."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from htserve.distributed import Communicator
 from htserve.errors import UserError
 from htserve.layers.context import RankContext
 from htserve.layers.vocabulary import own_tiles
-from htserve.messages import Admit, Change, CopyPage, CopySlot, Decode, ListTiles, MapPages, Prefill, Step, StepResult
+from htserve.messages import (
+    Admit,
+    Change,
+    Chunk,
+    CopyPage,
+    CopySlot,
+    Decode,
+    ListTiles,
+    MapPages,
+    Prefill,
+    Step,
+    StepResult,
+)
 from htserve.planning.options import MAX_DRAFTS
 from htserve.runtime.decoding import DecodeStep, Inputs
 from htserve.runtime.model import Commit, Model
-from htserve.runtime.results import Event, HostRequestState, PendingStep, download
+from htserve.runtime.results import Event, HostRequestState, PendingStep, Reading, download
 from htserve.runtime.traffic import Traffic
 from htserve.text.masks import MaskFactory
 
@@ -59,18 +72,19 @@ class Runner:
             batch = self._ctx.batches.padding(n_rows, self._ctx.weights.prefers_tiled(n_rows))
             hidden = self._model.rehearse(batch)
             n_rows //= 2
-        self._model.logprobs(self._model.commit(batch, hidden, self._inputs.masks))
+        self._model.logprobs(hidden, self._model.commit(batch, hidden, self._inputs.masks).picks)
 
     def launch(self, step: Step) -> None:
         start = Event(self._requests.device)
         for change in step.setup:
             self._apply(change)
-        requests, commit = self._prefill(step.work) if isinstance(step.work, Prefill) else self._decode(step.work)
+        work, readings = step.work, defaultdict[int, Reading](Reading)
+        requests, commit = self._prefill(work, readings) if isinstance(work, Prefill) else self._decode(work)
         wants_logprobs = any(request and request.top_logprobs is not None for request in requests)
-        logprobs = download(self._model.logprobs(commit)) if wants_logprobs else None
+        logprobs = download(self._model.logprobs(commit.hidden, commit.picks)) if wants_logprobs else None
         outcomes = download(commit.outcomes)
         self.traffic.mark()
-        self._pending.append(PendingStep(requests, outcomes, logprobs, start, Event(self._requests.device)))
+        self._pending.append(PendingStep(requests, outcomes, logprobs, readings, start, Event(self._requests.device)))
 
     def collect(self) -> StepResult:
         pending, previous_end = self._pending.popleft(), self._last_end
@@ -102,14 +116,16 @@ class Runner:
             except UserError as error:
                 request.fail(error)
 
-    def _prefill(self, work: Prefill) -> tuple[list[HostRequestState | None], Commit]:
+    def _prefill(self, work: Prefill, readings: dict[int, Reading]) -> tuple[list[HostRequestState | None], Commit]:
         requests = [self._host_states[chunk.req_index] if chunk.samples else None for chunk in work.chunks]
-        parts = []
-        for index, chunks in enumerate([*([chunk] for chunk in work.earlier), work.chunks]):
+        turns, parts = [*([chunk] for chunk in work.earlier), work.chunks], []
+        for index, chunks in enumerate(turns):
             tiled = self._ctx.weights.prefers_tiled(sum(chunk.stop - chunk.start for chunk in chunks))
             parts.append(self._ctx.batches.prefill(chunks, tiled, resumes=index > 0))
         batches = [batch for batch, _, _ in parts]
-        for (batch, ends, end_rows), hidden in zip(parts, self._model.forward_together(batches), strict=True):
+        states = self._model.forward_together(batches)
+        for chunks, (batch, ends, end_rows), hidden in zip(turns, parts, states, strict=True):
+            self._read(chunks, hidden, readings)
             samples = batch is batches[-1] and any(requests)
             if samples and any(request and request.matcher for request in requests):
                 self._fill_masks(requests, [[]] * len(requests))
@@ -118,6 +134,19 @@ class Runner:
             hidden = None if hidden is None else hidden.index_select(0, end_rows)
             commit = self._model.commit(ends, hidden, self._inputs.masks, samples)
         return requests, commit
+
+    def _read(self, chunks: Sequence[Chunk], hidden: Tensor | None, readings: dict[int, Reading]) -> None:
+        """Takes from the chunks' rows what they want, other than a sample."""
+        first_row = 0
+        for chunk in chunks:
+            admit = self._requests.admitted[chunk.req_index]
+            if chunk.scores or chunk.stop == len(admit.tokens):
+                readings[chunk.req_index].is_past_prompt = chunk.stop == len(admit.tokens)
+            if chunk.scores and (n_rows := min(chunk.stop, len(admit.tokens) - 1) - chunk.start):
+                followers = self._requests.history[chunk.req_index, chunk.start + 1 :][:n_rows]
+                table = self._model.logprobs(None if hidden is None else hidden[first_row:][:n_rows], followers)
+                readings[chunk.req_index].scores.append(download(table[:, : 1 + (admit.sampling.top_logprobs or 0)]))
+            first_row += chunk.stop - chunk.start
 
     def _decode(self, work: Decode) -> tuple[list[HostRequestState | None], Commit]:
         requests: list[HostRequestState | None] = [self._host_states[req_index] for req_index in work.req_indices]

@@ -43,10 +43,10 @@ class Admission:
             return setup
         self._changed = False
         for request in list(islice(self.waiting, len(self._free_indices))):
-            match = self.cache.match(request.tokens)
+            match = self.cache.match(request.tokens[: request.n_reusable + 1])
             n_cached = (match.states[-1].length if match.states else 0) if self._recurrent else match.length
             shared = [(other, common_length(other.request.tokens, request.tokens)) for other in self.prefilling()]
-            if any(self._will_offer(other, min(n, len(request.tokens) - 1), n_cached) for other, n in shared):
+            if any(self._will_offer(other, min(n, request.n_reusable), n_cached) for other, n in shared):
                 continue
             chunk_ends = self._chunk_ends(request, match, n_cached, max((n for _, n in shared), default=0))
             if not self._start(request, match, n_cached, chunk_ends, setup):
@@ -70,7 +70,8 @@ class Admission:
             if length and priority and (slot := self.cache.take_slot(length, priority)) is not None:
                 self.cache.keep_state(active.lease, length, slot, priority)
                 saves.append(SaveState(length, slot))
-        return Chunk(active.req_index, start, stop, not active.chunk_ends, saves)
+        samples = not active.chunk_ends and active.request.submit.max_tokens > 0
+        return Chunk(active.req_index, start, stop, samples, saves, scores=active.request.scores is not None)
 
     def release(self, active: RunningRequest, *, is_sound: bool = True) -> None:
         """Leaves its tokens in the cache, and its slot too if that is known to hold exactly those."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from htserve.messages import Submit
+from htserve.messages import Logprobs, Submit
 from htserve.scheduling.cache import Lease
 from htserve.scheduling.chunks import ChunkEnd
 from htserve.scheduling.depth import Acceptance
@@ -15,10 +15,16 @@ class Request:
     tokens: list[int]  # the prompt, and the output that has come back from the device
     n_cached: int | None = None  # at its first admission
     acceptance: Acceptance = field(default_factory=Acceptance)
+    scores: list[Logprobs] | None = None  # so far, while its prompt is being scored
 
     @property
     def limit(self) -> int:
         return len(self.submit.prompt) + self.submit.max_tokens
+
+    @property
+    def n_reusable(self) -> int:
+        """The most tokens that may come from the prefix cache. Scores take every row, and a sample the last."""
+        return len(self.tokens) - 1 if self.scores is None else 0
 
 
 @dataclass(eq=False, slots=True)

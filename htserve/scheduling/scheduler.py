@@ -32,7 +32,7 @@ N_REMEMBERED = 256  # finished requests whose cached answer a late stop string c
 
 
 class Launched(NamedTuple):
-    sampled: dict[int, RunningRequest]  # the requests that get tokens from it, by req_index
+    served: dict[int, RunningRequest]  # the requests that get an output from it, by req_index
     n_drafts: int | None  # None for a prefill
 
 
@@ -81,7 +81,7 @@ class Scheduler:
         )
 
     def submit(self, submit: Submit) -> None:
-        self.admission.enqueue(Request(submit, list(submit.prompt)))
+        self.admission.enqueue(Request(submit, list(submit.prompt), scores=[] if submit.scores else None))
 
     def cancel(self, cancel: Cancel) -> None:
         if active := self.admission.running.get(cancel.id):
@@ -137,13 +137,14 @@ class Scheduler:
 
         takers = self._takers(candidates)
         chunks = _without_overwritten_saves([self.admission.advance(active) for active in takers])
-        sampled = {}
+        served = {}
         for chunk, active in zip(chunks, takers, strict=True):
             self._shortlist.follow_prompt(active.request.tokens[chunk.start : chunk.stop])
+            if chunk.scores or not active.chunk_ends:
+                served[active.req_index] = active
             if chunk.samples:
-                sampled[active.req_index] = active
                 active.n_steps_ahead = active.n_tokens_ahead = 1
-        self._launched.append(Launched(sampled, None))
+        self._launched.append(Launched(served, None))
         self._n_decodes_owed += 1 + sum(chunk.stop - chunk.start for chunk in chunks) // PREFILL_TOKENS_PER_DECODE
         self._n_prefills_in_a_row += 1
         n_earlier = takers.count(takers[0]) - 1
@@ -202,27 +203,37 @@ class Scheduler:
     def _preempt(self, active: RunningRequest) -> None:
         """Preemption by recomputation: its pages stay in the prefix cache until they are needed."""
         self.admission.release(active)
+        if active.request.scores:
+            active.request.scores.clear()
         self.admission.waiting.appendleft(active.request)
         self._n_preempted += 1
 
     # Taking results
 
     def complete(self, result: StepResult) -> list[Output]:
-        sampled, n_drafts = self._launched.popleft()
+        served, n_drafts = self._launched.popleft()
         if n_drafts is None:
             self._depth.record_break()
         else:
             self._busy_seconds += result.seconds
             self._stalled_seconds += result.stalled_seconds if self._completed_decode else 0.0
             if all(got.tokens for got in result.outputs):  # a request that had ended would make the step look cheap
-                self._depth.record_time(len(sampled), n_drafts, result.seconds, result.miss_seconds)
+                self._depth.record_time(len(served), n_drafts, result.seconds, result.miss_seconds)
         self._completed_decode = n_drafts is not None
 
         outputs = []
         for got in result.outputs:
-            active = sampled[got.req_index]
-            if self.admission.running.get(active.request.submit.id) is active:
+            active = served[got.req_index]
+            request = active.request
+            if self.admission.running.get(request.submit.id) is not active:
+                continue
+            if request.scores is None:
                 outputs.append(self._take(active, got, n_drafts))
+                continue
+            request.scores += got.scores
+            if got.is_past_prompt:
+                outputs.append(replace(self._take(active, got, n_drafts), scores=request.scores))
+                request.scores = None
         return outputs
 
     def _take(self, active: RunningRequest, got: SeqOutput, n_drafts: int | None) -> Output:
@@ -231,6 +242,9 @@ class Scheduler:
         if got.error is not None:
             self.admission.release(active, is_sound=False)
             return Output(id, [], n_cached=n_cached, error=got.error)
+        if not request.submit.max_tokens:
+            self._finish(active)
+            return Output(id, [], n_cached=n_cached, finish="length")
 
         request.tokens += got.tokens
         self._shortlist.follow_output(got.tokens)

@@ -21,9 +21,9 @@ class Tokens(Struct, frozen=True):
     generated: int = 0
 
     def plus(self, reply: Reply) -> "Tokens":
-        if not (n_generated := reply.n_generated):  # how much of its prompt was cached is not known yet
+        if reply.first_at == reply.started_at:  # how much of its prompt was cached is not known yet
             return self
-        return Tokens(self.prompt + reply.n_prompt, self.cached + reply.n_cached, self.generated + n_generated)
+        return Tokens(self.prompt + reply.n_prompt, self.cached + reply.n_cached, self.generated + reply.n_generated)
 
 
 class Meter(Collector):
@@ -63,7 +63,7 @@ class Meter(Collector):
             self._first.observe(reply.prompt_seconds)
             self._whole.observe(reply.last_at - reply.started_at)
             facts.append(f"first after {reply.prompt_seconds:.2f} s")
-        if reply.decode_seconds:
+        if reply.n_generated and reply.decode_seconds:
             facts.append(f"{(reply.n_generated - 1) / reply.decode_seconds:.1f} tok/s")
         if (load := self._engine.load).drafted:
             facts.append(f"{load.accepted} of {load.drafted} drafts accepted since start")

@@ -49,8 +49,9 @@ class Delta:
 class Choice:
     """Turns one generation's tokens into blocks. Without a parser, all of it is text."""
 
-    def __init__(self, index: int, detokenizer: Detokenizer, parser: ReplyParser | None) -> None:
-        self.index = index
+    def __init__(self, index: int, prompt: list[int], detokenizer: Detokenizer, parser: ReplyParser | None) -> None:
+        self.index, self.prompt = index, prompt
+        self.scores: list[Logprobs] = []  # if they were asked for: of the prompt's tokens, from its second on
         self.blocks: list[Block] = []
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
@@ -82,7 +83,7 @@ class Choice:
         self.tokens += tokens
         self.logprobs += logprobs
         if first:
-            self.n_cached = output.n_cached
+            self.n_cached, self.scores = output.n_cached, output.scores or []
         if any(block.kind == "reasoning" for block, _ in pieces):
             self.n_reasoning = len(self.tokens)
         self.finish = self._reason_to_stop() if finish == "stop" else finish
@@ -144,8 +145,8 @@ class Reply:
     def decode_seconds(self) -> float:
         return self.last_at - self.first_at
 
-    def add(self, generation: Source, detokenizer: Detokenizer, parser: ReplyParser | None) -> None:
-        self.choices.append(Choice(len(self.choices), detokenizer, parser))
+    def add(self, generation: Source, prompt: list[int], detokenizer: Detokenizer, parser: ReplyParser | None) -> None:
+        self.choices.append(Choice(len(self.choices), prompt, detokenizer, parser))
         self._generations.append(generation)
         self._readers.append(asyncio.create_task(self._read(generation, self.choices[-1])))
 

@@ -142,9 +142,11 @@ class Service:
                 limit = settings.token_limit(self.engine.plan.context_length - len(job.tokens))
                 for sampling in samplings:
                     readers = job.readers()
-                    submit = Submit(0, job.tokens, limit, sampling, end_tokens, job.constraint, job.branch_points)
+                    fields = limit, sampling, end_tokens, job.constraint, job.branch_points, settings.scores
+                    submit = Submit(0, job.tokens, *fields)
                     start = partial(self._generate, submit, job.budget, settings.idle_seconds)
-                    reply.add(QueuedGeneration(self._take_ticket(), start) if self._take_ticket else start(), *readers)
+                    source = QueuedGeneration(self._take_ticket(), start) if self._take_ticket else start()
+                    reply.add(source, job.tokens, *readers)
         except Exception:
             reply.close()
             raise

@@ -4,6 +4,8 @@ import random
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from htserve.messages import Admit, CopyPage, CopySlot, Decode, Logprobs, MapPages, SeqOutput, StepResult, Submit
 from htserve.planning.plan import Budget, LayerShare, Layout, Plan, RankPlan
 from htserve.scheduling.scheduler import Scheduler
@@ -63,6 +65,11 @@ def answer(submit, n_vocab=N_VOCAB):
     return output
 
 
+def scores_of(tokens):
+    """A token's score stands for it and all before it."""
+    return [Logprobs(digest, []) for digest in prefix_hashes(tokens)[1:]]
+
+
 @dataclass
 class DeviceRequest:
     admit: Admit
@@ -96,14 +103,17 @@ class Device:
         else:
             chunks = step.work.chunks
             assert len(step.work.earlier) < self.plan.pass_chunks
+            scores = []
             for earlier in step.work.earlier:
                 assert [chunk.req_index for chunk in chunks] == [earlier.req_index]
-                assert not self._prefill([earlier])
+                for output in self._prefill([earlier]):
+                    assert not output.is_past_prompt
+                    scores += output.scores
             slots = [save.slot for chunk in (*step.work.earlier, *chunks) for save in chunk.saves]
             assert len(set(slots)) == len(slots)
             req_indices = [chunk.req_index for chunk in chunks]
             assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.plan.chunk_tokens
-            outputs = self._prefill(chunks)
+            outputs = [replace(output, scores=scores + output.scores) for output in self._prefill(chunks)]
         assert len({self.requests[number].admit.slot for number in req_indices}) == len(req_indices) > 0
         self.results.append(StepResult(outputs, self.seconds(step.work), 0.001))
         assert len(self.results) <= max(2, len(self.plan.ranks) + 1)
@@ -114,7 +124,9 @@ class Device:
     def _set_up(self, order):
         match order:
             case Admit():
-                assert 0 <= order.req_index < self.plan.max_running and order.n_cached < len(order.tokens) < order.limit
+                assert (
+                    0 <= order.req_index < self.plan.max_running and order.n_cached < len(order.tokens) <= order.limit
+                )
                 assert self.plan.recurrent or order.slot == order.req_index
                 self.requests[order.req_index] = DeviceRequest(
                     order, list(order.tokens), prefix_hashes(order.tokens), order.n_cached
@@ -125,7 +137,9 @@ class Device:
                 request = self.requests[order.req_index]
                 assert order.first == len(request.table) and min(order.pages) >= 0
                 request.table += order.pages
-                assert (len(request.table) - 1) * self.plan.page_tokens < request.admit.limit - 1
+                assert (len(request.table) - 1) * self.plan.page_tokens < max(
+                    request.admit.limit - 1, len(request.admit.tokens)
+                )
             case CopyPage():
                 self.pages[order.target] = list(self.pages[order.source])
             case CopySlot():
@@ -136,18 +150,23 @@ class Device:
         for chunk in chunks:  # a pass's chunks run side by side, so none may need what another writes
             request = self.requests[chunk.req_index]
             assert request.n_consumed == chunk.start < chunk.stop <= len(request.admit.tokens)
-            assert chunk.samples == (chunk.stop == len(request.admit.tokens))
+            assert chunk.samples == (chunk.stop == len(request.admit.tokens) < request.admit.limit)
             self._read(request)
         for chunk in chunks:
             self._consume(self.requests[chunk.req_index], chunk.stop)
             for save in chunk.saves:
                 assert self.plan.recurrent and chunk.start < save.length <= chunk.stop
                 self.slots[save.slot] = self.requests[chunk.req_index].hashes[save.length - 1]
-        return [
-            self._output(chunk.req_index, [self._sample(self.requests[chunk.req_index])])
-            for chunk in chunks
-            if chunk.samples
-        ]
+        return [output for chunk in chunks if (output := self._chunk_output(chunk))]
+
+    def _chunk_output(self, chunk):
+        request = self.requests[chunk.req_index]
+        is_last = chunk.stop == len(request.admit.tokens)
+        if not (is_last or chunk.scores):
+            return None
+        output = self._output(chunk.req_index, [self._sample(request)] if chunk.samples else [])
+        scores = scores_of(request.admit.tokens)[chunk.start : chunk.stop] if chunk.scores else []
+        return replace(output, scores=scores, is_past_prompt=is_last)
 
     def _decode(self, number, n_drafts):
         request, tokens = self.requests[number], []

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from htserve.messages import Cancel, Constraint, Sampling
 from htserve.planning.plan import PrefillCost
 from htserve.scheduling.image import CacheImage
-from tests.scheduling.simulation import N_VOCAB, Device, Rig, answer, make_plan
+from tests.scheduling.simulation import N_VOCAB, Device, Rig, answer, make_plan, scores_of
 from tests.tiers import slow_except
 
 
@@ -44,11 +44,12 @@ def submit_at_random(rig, rng):
     prompt = prompt[: room - 1]
     rig.submit(
         prompt,
-        min(rng.choice([1, 2, 10, 60, room]), room - len(prompt)),
+        min(rng.choice([0, 1, 2, 10, 60, 60, room, room]), room - len(prompt)),
         sampling=Sampling(seed=rng.randrange(2), top_logprobs=rng.choice([None, 0])),
         end_tokens=rng.choice([[], [], [7]]),
         constraint=Constraint("a dead end") if rng.random() < 0.04 else None,
         branch_points=[rng.randint(0, len(prompt)) for _ in range(rng.randrange(4))],
+        scores=rng.random() < 0.15,
     )
 
 
@@ -79,13 +80,16 @@ def drive(rig, rng):
         assert all(output.n_cached == outputs[0].n_cached < len(submit.prompt) for output in outputs)
         if submit.sampling.top_logprobs is not None:
             assert [-logprobs.chosen for output in outputs for logprobs in output.logprobs or []] == tokens
+        if outputs:
+            assert outputs[0].scores == (scores_of(submit.prompt) if submit.scores else None)
+            assert all(output.scores is None for output in outputs[1:])
         if submit.id in cancelled:
             assert tokens == expected[: cancelled[submit.id]]
         elif outputs[-1].error:
             assert submit.constraint and tokens == expected[: len(tokens)]
         else:
             assert tokens == expected
-            assert outputs[-1].finish == ("stop" if tokens[-1] in submit.end_tokens else "length")
+            assert outputs[-1].finish == ("stop" if tokens and tokens[-1] in submit.end_tokens else "length")
 
 
 def random_rig(rng):

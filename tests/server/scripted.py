@@ -122,13 +122,17 @@ class ScriptedRanks:
         if self.ending == "stop":
             tokens = tokens + submit.end_tokens[:1] if submit.end_tokens else itertools.cycle(tokens)
         tokens, sizes = list(itertools.islice(tokens, submit.max_tokens)), itertools.cycle([1, 2, 3])
+        scores = [Logprobs(-token, []) for token in submit.prompt[1:]] if submit.scores else None
+        if not submit.max_tokens:
+            await self._say(Output(submit.id, [], finish="length", scores=scores))
         while tokens:
             size, n_top = next(sizes), submit.sampling.top_logprobs
             run, tokens, finish = tokens[:size], tokens[size:], None
             if not tokens and self.ending == "stop":
                 finish = "stop" if run[-1] in submit.end_tokens else "length"
             odds = [Logprobs(-0.5, [(token, -0.5), (0, float("-inf"))][:n_top]) for token in run]
-            await self._say(Output(submit.id, run, None if n_top is None else odds, N_CACHED, finish))
+            await self._say(Output(submit.id, run, None if n_top is None else odds, N_CACHED, finish, scores=scores))
+            scores = None
         if self.ending == "error":
             await self._say(Output(submit.id, [], error="The grammar is too complex."))
 

@@ -207,6 +207,21 @@ def test_several_prompts_echoed_and_streamed(front):
     assert (last["choices"], last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == ([], 2, 20)
 
 
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_an_echo_has_the_prompts_logprobs_before_the_replys(front, max_tokens):
+    front.ranks.script = "XYZ"
+    fields = {"prompt": "ABC", "echo": True, "logprobs": 0, "max_tokens": max_tokens}
+    (choice,) = front.http.post("/v1/completions", json=fields).json()["choices"]
+    text, logprobs = "ABCXY"[: 3 + max_tokens], choice["logprobs"]
+    assert (choice["text"], choice["finish_reason"], logprobs["tokens"]) == (text, "length", list(text))
+    expected = [-token for token in front.tokenizer.encode("BC")] + [-0.5] * max_tokens
+    assert logprobs["token_logprobs"] == [None, *expected]
+    assert logprobs["top_logprobs"] == [None, *(dict([pair]) for pair in zip(text[1:], expected, strict=True))]
+    assert logprobs["text_offset"] == list(range(len(text)))
+    parts = [part["choices"][0]["logprobs"]["token_logprobs"] for part in chunks(front, **fields)]
+    assert [logprob for part in parts for logprob in part] == [None, *expected]
+
+
 def test_a_failure_is_a_status_or_else_the_streams_last_event(front):
     front.ranks.ending = "error"
     with pytest.raises(openai.BadRequestError, match="too complex"):

@@ -49,7 +49,7 @@ def nested(depth):
         ("/v1/completions", {"prompt": [1, N_VOCAB]}, 400, "unknown token"),
         ("/v1/completions", {"prompt": [1, "a"]}, 400, "mixture"),
         ("/v1/completions", {"prompt": ["a", "b"], "n": 100}, 400, "at most 128"),
-        ("/v1/completions", {"echo": True, "logprobs": 1}, 400, "echo"),
+        ("/v1/completions", {"max_tokens": 0}, 400, "at least 1"),
         ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "input_schema"),
         ("/v1/responses", {"input": [{"content": "Hi"}]}, 400, "needs the role"),
         ("/v1/responses", {"tools": [{"type": "function"}]}, 400, "needs a name"),

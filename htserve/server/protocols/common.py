@@ -75,9 +75,9 @@ class CompletionFields(SamplingFields, kw_only=True):
     regex: str | None = None
     grammar: Annotated[str, Meta(description="Lark or GBNF.")] | None = None
 
-    def settings(self, max_tokens: int | None, top_logprobs: int | None) -> Settings:
+    def settings(self, max_tokens: int | None, top_logprobs: int | None, *, echo: bool = False) -> Settings:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return Settings(self, max_tokens, tuple(stops), self.n, top_logprobs)
+        return Settings(self, max_tokens, tuple(stops), self.n, top_logprobs, echo=echo)
 
     def output_format(self) -> OutputFormat | None:
         formats: list[OutputFormat | None] = [

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
 from htserve.errors import UserError
+from htserve.messages import Logprobs
 from htserve.server.intake import read_body
 from htserve.server.models import Offered
 from htserve.server.protocols.common import LOWEST_LOGPROB, CompletionFields, CompletionFrames, TopLogprobs
@@ -46,10 +47,8 @@ async def completions(request: Request, models: Offered) -> Response:
     service = await models.service(body.model)
     if body.suffix:
         raise UserError("suffix is not supported. Write the model's fill-in-the-middle tokens into the prompt.")
-    if body.echo and body.logprobs is not None:
-        raise UserError("The logprobs of a prompt are not computed. Leave out echo or logprobs.")
     max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None and body.n_predict is None else body.max_tokens
-    settings = body.settings(max_tokens, body.logprobs)
+    settings = body.settings(max_tokens, body.logprobs, echo=body.echo)
     reply = await service.complete("completions", body.prompts(), body.output_format(), settings)
     return await answer(reply, CompletionWriter(reply, body, service), stream=body.stream)
 
@@ -77,19 +76,23 @@ class CompletionWriter(CompletionFrames):
         return choice | {"token_ids": delta.tokens} if body.return_token_ids else choice
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
+        """An echo starts with the prompt's. Its first token follows nothing, and so has none."""
+        echoes = self._body.echo and delta.first
+        tokens = delta.choice.prompt + delta.tokens if echoes else delta.tokens
+        steps = [None, *delta.choice.scores, *delta.logprobs] if echoes else delta.logprobs
         offsets = []
-        for token in delta.tokens:
+        for token in tokens:
             offsets.append(self._offsets[delta.choice.index])
             self._offsets[delta.choice.index] += len(self._tokenizer.token_bytes(token).decode(errors="replace"))
         return {
-            "tokens": [self._key(token) for token in delta.tokens],
-            "token_logprobs": [max(LOWEST_LOGPROB, step.chosen) for step in delta.logprobs],
-            "top_logprobs": [
-                {self._key(top): max(LOWEST_LOGPROB, logprob) for top, logprob in [*step.top, (token, step.chosen)]}
-                for token, step in zip(delta.tokens, delta.logprobs, strict=True)
-            ],
+            "tokens": [self._key(token) for token in tokens],
+            "token_logprobs": [step and max(LOWEST_LOGPROB, step.chosen) for step in steps],
+            "top_logprobs": [step and self._top(token, step) for token, step in zip(tokens, steps, strict=True)],
             "text_offset": offsets,
         }
+
+    def _top(self, token: int, step: Logprobs) -> dict[str, float]:
+        return {self._key(top): max(LOWEST_LOGPROB, logprob) for top, logprob in [*step.top, (token, step.chosen)]}
 
     def _key(self, token: int) -> str:
         """Part of a character is spelled in escapes, so that two such tokens do not share a key."""
