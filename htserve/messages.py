@@ -96,6 +96,7 @@ class Loading(Message, frozen=True):
 
 class Ready(Message, frozen=True):
     boot: Literal["cold", "restored"]
+    prefixes: list[int] = []  # the hashes of the restored pages, by which requests find this replica
 
 
 class Heartbeat(Message, frozen=True):

@@ -67,6 +67,8 @@ def placed(*flags):
     """`flags`, and those that put every rank on the first card, or on the CPU if there is none."""
     import torch  # slow, and most tests do without
 
-    ratios = [ratio for flag, ratio in itertools.pairwise(flags) if flag in ("--rank-tp-ratio", "--rank-layer-ratio")]
-    n_ranks = ratios[0].count(",") + 1 if ratios else 1
+    given = dict(itertools.pairwise(map(str, flags)))
+    n_ranks = int(given.get("--dp-size", 1))
+    for flag in "--rank-tp-ratio", "--rank-layer-ratio":
+        n_ranks *= given.get(flag, "").count(",") + 1
     return *flags, *(("--rank-gpu-id", ",".join("0" * n_ranks)) if torch.cuda.is_available() else ("--device", "cpu"))

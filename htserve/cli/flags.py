@@ -155,6 +155,7 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--accumulation-dtype", choices=["auto", "f32"], help="auto lets prefill sum in fp16 where that is faster")
 
     add = parser.add_argument_group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.").add_argument
+    add("--dp-size", type=values.count, metavar="N", help="run N replicas of the model, each on its own cards")
     add("--rank-gpu-id", type=values.names, metavar="IDS", help="each rank's card, by nvidia-smi's index or by UUID")
     add("--rank-tp-ratio", type=values.ratio_or_auto, metavar="RATIO", help="shares of every layer (default: auto)")
     add("--rank-vocab-ratio", type=values.ratio, metavar="RATIO", help="shares of the embedding and the head")

@@ -1,6 +1,6 @@
 """A plan as people read it, and as `htserve plan --json` gives it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,18 @@ from rich.text import Text
 
 from htserve.planning.figures import GIB, server_ram_bytes
 from htserve.planning.plan import Plan, RankPlan
+
+
+def print_replicas(plans: Sequence[Plan], console: Console) -> None:
+    for index, plan in enumerate(plans):
+        if len(plans) > 1:
+            console.print(Text("\n" * (index > 0) + f"Replica {index}", "bold"))
+        print_plan(plan, console)
+
+
+def replicas_json(plans: Sequence[Plan]) -> dict[str, Any]:
+    """The first's summary, so that a script that knows of no replicas reads on."""
+    return plan_json(plans[0]) | ({"replicas": list(map(plan_json, plans))} if len(plans) > 1 else {})
 
 
 def print_plan(plan: Plan, console: Console) -> None:

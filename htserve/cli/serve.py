@@ -19,14 +19,15 @@ from htserve.checkpoint import Checkpoint, Metadata, open_checkpoint, resolve
 from htserve.checkpoint.files import model_name
 from htserve.cli.flags import KEY_VARIABLE
 from htserve.cli.llama_flags import KEY_VARIABLES
-from htserve.cli.plan_view import plan_json, print_plan
+from htserve.cli.plan_view import print_replicas, replicas_json
 from htserve.cli.recipes import catalog_of, recipe_of
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
-from htserve.planning import find_cards, make_plan, parse_cards
+from htserve.planning import Options, find_cards, make_plan, parse_cards
 from htserve.planning.figures import GIB
 from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Card, Parking, Plan, Sharing
+from htserve.planning.replicas import plan_replicas, replica_advice
 from htserve.planning.room import Room
 from htserve.server.catalog import Recipe
 
@@ -40,12 +41,12 @@ log = logging.getLogger("htserve")
 
 def plan(flags: Namespace) -> None:
     recipe = recipe_of(vars(flags))
-    checkpoint, planned = _planned(flags, recipe, flags.cards)
+    checkpoint, planned = _planned(flags, recipe, flags.cards, advises=True)
     _check_front(checkpoint.metadata, recipe.template)
     if flags.json:
-        print(json.dumps(plan_json(planned), indent=2))
+        print(json.dumps(replicas_json(planned), indent=2))
     else:
-        print_plan(planned, Console())
+        print_replicas(planned, Console())
 
 
 def serve(flags: Namespace) -> None:
@@ -77,7 +78,8 @@ def _one_model(flags: Namespace, url: str) -> tuple["Models", Callable[[], None]
 
     from htserve.engine import Engine
 
-    engine = Engine(replace(planned, parking=_parking(flags)), flags.hibernate_dir, recipe.sleep_idle_seconds)
+    plans = [replace(each, parking=_parking(flags)) for each in planned]
+    engine = Engine(plans, flags.hibernate_dir, recipe.sleep_idle_seconds)
     engine.spawn()
 
     from htserve.server.models import OneModel
@@ -90,7 +92,7 @@ def _one_model(flags: Namespace, url: str) -> tuple["Models", Callable[[], None]
     chat = Chat(checkpoint, tokenizer, recipe.template)
     service = Service(name, engine, tokenizer, chat, recommended_sampling(checkpoint.metadata))
     service.defaults = recipe.defaults
-    print_plan(planned, Console())
+    print_replicas(planned, Console())
     return OneModel(service), lambda: log.info("%s is ready at %s (%s start)", name, url, engine.boot)
 
 
@@ -118,17 +120,24 @@ def _parking(flags: Namespace) -> Parking:
     return Parking(weights=bool(flags.model), budget_bytes=budget_bytes)
 
 
-def _planned(flags: Namespace, recipe: Recipe, cards: str | None = None) -> tuple[Checkpoint, Plan]:
+def _planned(
+    flags: Namespace, recipe: Recipe, cards: str | None = None, advises: bool = False
+) -> tuple[Checkpoint, list[Plan]]:
+    """A plan for each replica. `cards` are another machine's, whose RAM is taken to be enough."""
     options = recipe.options
 
     def cards_now() -> list[Card]:
         return [] if options.device == "cpu" else parse_cards(cards) if cards else find_cards()
 
-    def plan_for(checkpoint: Checkpoint, parked: Sequence[Sharing] = ()) -> Plan:
-        found = cards_now()
-        if cards:  # another machine's, whose RAM is taken to be enough
-            return make_plan(checkpoint, found, options, parked)
-        return Room(found, available_host_bytes()).plan(checkpoint, options, parked)
+    def plan_for(checkpoint: Checkpoint, parked: Sequence[Sharing] = ()) -> list[Plan]:
+        def plan_one(room: Room, own: Options) -> Plan:
+            return make_plan(checkpoint, room.cards, own, parked) if cards else room.plan(checkpoint, own, parked)
+
+        room = Room(cards_now(), available_host_bytes())
+        first, *others = plan_replicas(room, options, plan_one)
+        if advises and (advice := replica_advice(room, options, first, plan_one)):
+            first = replace(first, reasons=(*first.reasons, advice))
+        return [first, *others]
 
     def before_download(checkpoint: Checkpoint) -> None:
         plan_for(checkpoint)

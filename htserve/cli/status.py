@@ -31,6 +31,10 @@ def _server_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     detail = f"{loading['stage']} {loading['fraction']:.0%}" if loading else f"{report['boot'] or 'no'} start"
     yield "Model", f"{report['model']}, {report['context_length']:,} tokens of context"
     yield "State", f"{report['state']} ({detail})"
+    replicas = report.get("replicas", [])
+    for index, replica in enumerate(replicas if len(replicas) > 1 else []):
+        requests = f"{replica['running']} running, {replica['waiting']} waiting"
+        yield f"Replica {index}", f"{replica['state']}: {replica['fault'] or requests}"
     for rank in report["ranks"]:
         sizes = f"{size(rank['weight_bytes'])} of weights, {size(sum(rank['budget'].values()))} planned"
         yield f"Rank {rank['index']}", f"{rank['name']}: {sizes}, pid {rank['pid']}"

@@ -16,11 +16,12 @@ DONE: dict[Action, str] = {"sleep": "Went to sleep", "wake": "Woke", "hibernate"
 
 
 class ModelLog(logging.LoggerAdapter[logging.Logger]):
-    """In a library, each line starts with its model's name."""
+    """Each line starts with its model's name in a library, and with its replica's number if there are several."""
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self, name: str | None = None, replica: int | None = None) -> None:
         super().__init__(logging.getLogger("htserve"))
-        self._prefix = f"[{name}] " if name else ""
+        labels = [label for label in (name, replica is not None and f"replica {replica}") if label]
+        self._prefix = f"[{', '.join(labels)}] " if labels else ""
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         super().log(level, f"%s{msg}", self._prefix, *args, **kwargs)

@@ -16,7 +16,7 @@ class PinnedModel:
     """A file's stamp shows cheaply that nothing has happened to it. Once something has, its hash decides."""
 
     def __init__(self, plan: Plan, store: Store | None) -> None:
-        self._plan, self._store = plan, store
+        self._evicts, self._store = plan.offloads, store
         self._first = {path: stamp_of(path) for path in map(Path, plan.files)}
         self._latest = dict(self._first)
         self._hashes: dict[tuple[Path, Stamp], asyncio.Task[str | None]] = {}
@@ -46,14 +46,14 @@ class PinnedModel:
                     raise changed(path)
                 self._latest[path] = stamp
 
-    async def is_parked(self) -> bool:
+    async def is_parked(self, plan: Plan) -> bool:
         """Whether a snapshot has every rank's weights, so that waking needs no model file."""
         if not self._store:
             return False
         files = [
             ModelFile(path.name, stamp, await self._hash(path, stamp) or "") for path, stamp in self._first.items()
         ]
-        return await asyncio.to_thread(self._store.has_weights, Identity.of(self._plan, files))
+        return await asyncio.to_thread(self._store.has_weights, Identity.of(plan, files))
 
     async def _hash(self, path: Path, stamp: Stamp) -> str | None:
         return await asyncio.shield(self._hashing(path, stamp))
@@ -73,7 +73,7 @@ class PinnedModel:
                 if (file.name, file.stamp) == (path.name, stamp):
                     return file.hash
             starts = range(0, stamp.n_bytes, CHUNK_BYTES)
-            evict = self._plan.offloads
+            evict = self._evicts
             return joined([await asyncio.to_thread(_hash_chunk, path, stamp, start, evict) for start in starts])
         except (OSError, UserError):
             return None

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from htserve.engine.pinning import PinnedModel
 from htserve.errors import UserError
+from htserve.planning.plan import Plan
 
 FAILED_WAKE_SECONDS = 30.0  # then it is forgotten, or a proxy that heeds /health would never let a request try again
 VERDICT_SECONDS = 0.5  # a health check waits no longer for a hash
@@ -15,8 +16,8 @@ VERDICT_SECONDS = 0.5  # a health check waits no longer for a hash
 class Prognosis:
     """`has_ranks` matters since only ranks that are running can wake from a snapshot alone."""
 
-    def __init__(self, model: PinnedModel) -> None:
-        self._model = model
+    def __init__(self, model: PinnedModel, plan: Plan) -> None:
+        self._model, self._plan = model, plan
         self._failure, self._failed_at = "", -math.inf
 
     async def fault(self, *, has_ranks: bool) -> str | None:
@@ -38,5 +39,5 @@ class Prognosis:
                 try:
                     await self._model.verify()
                 except UserError as error:
-                    return None if has_ranks and await self._model.is_parked() else str(error)
+                    return None if has_ranks and await self._model.is_parked(self._plan) else str(error)
         return None

@@ -167,7 +167,7 @@ def _spawn(plan: Plan, rank: RankPlan, folder: Path, hibernate_dir: Path | None)
 def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
     if rank.card:
         return {"CUDA_VISIBLE_DEVICES": rank.card.uuid} | nccl_environment(plan.sockets)  # before torch is imported
-    n_threads = max(1, len(os.sched_getaffinity(0)) // len(plan.ranks))
+    n_threads = max(1, len(os.sched_getaffinity(0)) // plan.n_ranks_beside(rank))
     # Threads that spin while they wait are five times slower as soon as another program takes one core.
     defaults = {"OMP_NUM_THREADS": str(n_threads), "OMP_WAIT_POLICY": "passive"}
     return {name: os.environ.get(name) or value for name, value in defaults.items()} | {"CUDA_VISIBLE_DEVICES": ""}

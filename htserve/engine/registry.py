@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from htserve.engine.engine import SHUTTING_DOWN, Engine
+from htserve.engine.engine import Engine
 from htserve.engine.generation import Unavailable
+from htserve.engine.replica import SHUTTING_DOWN
 from htserve.engine.requests import require_place
 from htserve.engine.switching import Move, Switcher, Tenant
 from htserve.errors import UserError
@@ -43,7 +44,7 @@ class Registry:
 
     async def add(self, name: str, engine: Engine) -> None:
         await engine.start()
-        self._engines[name], self._switcher.tenants[name] = engine, Tenant(footprint(engine.plan))
+        self._engines[name], self._switcher.tenants[name] = engine, Tenant(footprint(*engine.plans))
 
     async def retire(self, name: str) -> bool:
         """Parks a model and forgets it, unless it is in use."""
@@ -61,7 +62,7 @@ class Registry:
             raise Unavailable(SHUTTING_DOWN)
         if self._engines.get(name) is not engine:
             raise Unavailable(f"The file of {name} has just been replaced. Try again.")
-        require_place(self._switcher.n_requests(name), engine.plan.max_running)
+        require_place(self._switcher.n_requests(name), engine.max_running)
         request = next(self._ids)
         verdict = self._verdicts[request] = asyncio.get_running_loop().create_future()
         self._switcher.arrive(request, name)

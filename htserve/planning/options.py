@@ -4,12 +4,14 @@ import math
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from htserve.errors import UserError
 from htserve.planning.plan import Ratio
 from htserve.specs.caches import KvDtype
 
 MAX_RANKS = 8
+MAX_REPLICAS = 8
 MAX_RUNNING = 64
 MAX_DRAFTS = 7
 
@@ -25,6 +27,7 @@ class Options(Struct, frozen=True, kw_only=True):
     cpu_offload_gb: float | Literal["auto"] | None = None  # unlike None, "auto" leaves a snapshot's older plan
     gguf_kernels: Literal["htserve", "sgl"] = "htserve"
     accumulation_dtype: Literal["auto", "f32"] = "auto"
+    dp_size: int = 1
     rank_gpu_id: tuple[str, ...] | None = None  # nvidia-smi's indices or UUIDs
     rank_tp_ratio: Ratio | Literal["auto"] | None = None  # "auto" means the same as None
     rank_vocab_ratio: Ratio | None = None
@@ -49,12 +52,30 @@ class Options(Struct, frozen=True, kw_only=True):
     def n_ranks(self) -> int | None:
         return next((len(entries) for entries in (self.rank_gpu_id, *self.ratios.values()) if entries), None)
 
+    @property
+    def replicas(self) -> list["Options"]:
+        """Those of each replica alone. Slashes cut --rank-gpu-id, or else it is cut into equal runs."""
+        if not self.rank_gpu_id:
+            return [replace(self, dp_size=1)] * self.dp_size
+        ids, n_each = self.rank_gpu_id, max(1, len(self.rank_gpu_id) // self.dp_size)
+        runs = [ids[start : start + n_each] for start in range(0, len(ids), n_each)]
+        if "/" in (listed := ",".join(ids)):
+            runs = [tuple(name.strip() for name in run.split(",")) for run in listed.split("/")]
+        if len(runs) != self.dp_size or sum(map(len, runs)) < len(ids):
+            raise UserError(
+                f"--rank-gpu-id {listed} does not make the {self.dp_size} of --dp-size. Give each replica as many "
+                "cards, or put a slash between two replicas, as in --dp-size 2 --rank-gpu-id 0/1,2."
+            )
+        return [replace(self, dp_size=1, rank_gpu_id=run) for run in runs]
+
     def check(self) -> None:
         self._check_counts()
-        self._check_ranks()
+        for replica in self.replicas:
+            replica._check_ranks()
 
     def _check_counts(self) -> None:
         limits = {
+            "--dp-size": (self.dp_size, 1, MAX_REPLICAS),
             "--context-length": (self.context_length, 2, math.inf),
             "--max-total-tokens": (self.max_total_tokens, 2, math.inf),
             "--max-running-requests": (self.max_running_requests, 1, MAX_RUNNING),

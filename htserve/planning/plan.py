@@ -269,6 +269,7 @@ class Plan(Struct, frozen=True):
     pass_chunks: int = 1  # a prompt's chunks that may go through each layer before the next, and so share its copy
     ratio: Ratio = (1,)  # of the tensors, or of the layers if `pipeline_parallel`
     parking: Parking = Parking()
+    n_replicas: int = 1  # that share the host, this one included
 
     @property
     def target(self) -> ModelSpec:
@@ -283,6 +284,10 @@ class Plan(Struct, frozen=True):
     def n_shortlist_tiles(self) -> int:
         """Of the head, for a draft model to draft from; none unless that is under half of it."""
         return SHORTLIST_TILES if self.models.draft and row_tiles(self.target.n_vocab) > 2 * SHORTLIST_TILES else 0
+
+    def n_ranks_beside(self, rank: RankPlan) -> int:
+        """That share its host's cores, itself and those of other replicas included."""
+        return self.n_replicas * len(self.ranks)
 
     def bucket(self, batch_size: int) -> int:
         """The size that a decode batch of so many is padded to."""

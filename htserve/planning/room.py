@@ -35,17 +35,18 @@ class Room:
     """As they were free with no model loaded. So a model's plan does not depend on which others happen to run."""
 
     cards: Sequence[Card]
-    ram_bytes: int
+    ram_bytes: float
+    host_bytes: int | None = None  # for ranks on the CPU; None is all that the machine has
 
     @property
     def capacity(self) -> Bytes:
         cards = {card.uuid: card.free_bytes - card.headroom_bytes for card in self.cards}
-        return cards | {RAM: self.ram_bytes - FRONT_RAM_BYTES}
+        return cards | {RAM: int(self.ram_bytes) - FRONT_RAM_BYTES}
 
     def plan(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:
         """For a model that has all of it. A link is measured only if weights or sums would cross it."""
         cards = () if options.device == "cpu" else self.cards
-        plan = make_plan(checkpoint, cards, options, parked, ram_bytes=self.ram_bytes)
+        plan = make_plan(checkpoint, cards, options, parked, self.host_bytes, self.ram_bytes)
         if plan.leans_on_links:
             plan = make_plan(checkpoint, [*map(with_measured_link, cards)], options, parked, ram_bytes=self.ram_bytes)
         return plan
@@ -64,11 +65,11 @@ class Room:
         return whole
 
 
-def footprint(plan: Plan) -> Footprint:
+def footprint(*replicas: Plan) -> Footprint:
     """A sleeping rank keeps its process and its pinned weights, and its cache is counted in RAM as if it were full."""
     running: Counter[str] = Counter()
     asleep: Counter[str] = Counter()
-    for rank in plan.ranks:
+    for rank in (rank for plan in replicas for rank in plan.ranks):
         budget, pool = rank.budget, rank.card.uuid if rank.card else RAM
         running[pool] += budget.total
         asleep[pool] += budget.reserve + budget.graphs + budget.tables

@@ -1,7 +1,16 @@
 """The prefix tree as a snapshot stores it. The order of the fields is part of the format on disk."""
 
+from collections.abc import Iterator, Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
+
+
+def prefix_hashes(tokens: Sequence[int], page_tokens: int) -> Iterator[int]:
+    """One for each whole page, of all tokens up to its end. Python hashes integers alike in every process."""
+    prefix = 0
+    for stop in range(page_tokens, len(tokens) + 1, page_tokens):
+        yield (prefix := hash((prefix, *tokens[stop - page_tokens : stop])))
 
 
 class PageImage(Struct, frozen=True, array_like=True):
@@ -30,6 +39,13 @@ class CacheImage(Struct, frozen=True):
     @property
     def slots(self) -> list[int]:
         return [state.slot for state in self.states]
+
+    def prefix_hashes(self) -> list[int]:
+        """Of each node, as the function of that name gives them for a prompt."""
+        hashes: list[int] = []
+        for node in self.nodes:
+            hashes.append(hash((0 if node.parent is None else hashes[node.parent], *node.tokens)))
+        return hashes
 
     def fitted(self, n_pages: int, n_slots: int) -> "CacheImage":
         """As much as pools of these sizes hold, renumbered: what was in `pages[i]` belongs in page i; slots alike."""

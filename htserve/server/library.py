@@ -22,6 +22,7 @@ from htserve.hibernate.model_files import part_stamps
 from htserve.hibernate.store import Store
 from htserve.messages import Stamp
 from htserve.planning.plan import Parking, Plan
+from htserve.planning.replicas import plan_replicas
 from htserve.planning.room import Room
 from htserve.server.catalog import Catalog, Offer, pick
 from htserve.server.errors import ApiError
@@ -38,7 +39,7 @@ class _Known:
     """What has been made of a model's files, as they were under these stamps."""
 
     stamps: dict[Path, Stamp]
-    plan: Plan | None = None
+    plans: Sequence[Plan] = ()  # of its replicas
     fault: str | None = None
     service: Service | None = None
 
@@ -124,7 +125,7 @@ class Library(Models):
     def _listing(self, offer: Offer) -> Listing:
         known = self._known.get(offer.model, _Known({}))
         engine = known.service.engine if known.service else None
-        return Listing(offer.name, offer.file, known.plan, engine, known.fault, offer.aliases)
+        return Listing(offer.name, offer.file, known.plans, engine, known.fault, offer.aliases)
 
     async def _study(self, offer: Offer, *, opens: bool) -> _Known:
         """Plans the model, and with `opens` gives it a service. One that is in use stays as it is."""
@@ -136,10 +137,10 @@ class Library(Models):
                     known.service.close()
                 known = self._known[offer.model] = _Known(stamps)
             try:
-                if not (known.plan or known.fault):
-                    known.plan = await asyncio.to_thread(self._plan, offer)
-                if opens and known.plan and not (known.service or known.fault):
-                    service = await asyncio.to_thread(self._open, offer, known.plan)
+                if not (known.plans or known.fault):
+                    known.plans = await asyncio.to_thread(self._plan, offer)
+                if opens and known.plans and not (known.service or known.fault):
+                    service = await asyncio.to_thread(self._open, offer, known.plans)
                     await self._registry.add(offer.model, service.engine)
                     known.service = service
             except UserError as error:
@@ -150,17 +151,20 @@ class Library(Models):
                 ModelLog(offer.model).exception("It cannot be served.")
             return known
 
-    def _plan(self, offer: Offer) -> Plan:
+    def _plan(self, offer: Offer) -> list[Plan]:
         checkpoint = open_checkpoint(offer.file)
         parked = Store(self._hibernate_dir).splits(checkpoint.files) if self._hibernate_dir else ()
-        plan = self._room.plan_beside_a_sleeper(checkpoint, offer.recipe.options, parked)
-        return replace(plan, parking=self._parking)
+        plans = plan_replicas(
+            self._room, offer.recipe.options, lambda room, own: room.plan_beside_a_sleeper(checkpoint, own, parked)
+        )
+        return [replace(plan, parking=self._parking) for plan in plans]
 
-    def _open(self, offer: Offer, plan: Plan) -> Service:
+    def _open(self, offer: Offer, plans: Sequence[Plan]) -> Service:
+        plan = plans[0]
         checkpoint = Checkpoint.from_files(plan.files)
         tokenizer, sampling = load_tokenizer(checkpoint), recommended_sampling(checkpoint.metadata)
         chat = Chat(checkpoint, tokenizer, offer.recipe.template)
-        engine = Engine(plan, self._hibernate_dir, offer.recipe.sleep_idle_seconds, offer.model)
+        engine = Engine(plans, self._hibernate_dir, offer.recipe.sleep_idle_seconds, offer.model)
         engine.log.info("%s", " ".join([f"Planned with {plan.context_length:,} tokens of context.", *plan.reasons]))
         take_ticket = partial(self._registry.ticket, offer.model, engine)
         return Service(offer.model, engine, tokenizer, chat, sampling, take_ticket)

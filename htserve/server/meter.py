@@ -1,6 +1,6 @@
 """Counts what is served: for the log, for `/status` and for Prometheus."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -8,9 +8,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from htserve.engine import Engine
+from htserve.engine.replica import Replica
 from htserve.server.reply import Reply
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+REPLICA_GAUGES: list[tuple[str, str, Callable[[Replica], float]]] = [
+    ("ready", "1 while a replica serves", lambda replica: replica.condition == "ready"),
+    ("requests", "Requests in its hands, running or waiting", lambda replica: len(replica.requests)),
+]
 
 
 class Tokens(Struct, frozen=True):
@@ -94,6 +99,11 @@ class Meter(Collector):
             ("asleep", "1 while the cards are handed back", self._engine.state == "asleep"),
         ]:
             yield GaugeMetricFamily(f"htserve_{name}", meaning, value)
+        for name, meaning, read in REPLICA_GAUGES:
+            family = GaugeMetricFamily(f"htserve_replica_{name}", meaning, labels=["replica"])
+            for index, replica in enumerate(self._engine.replicas):
+                family.add_metric([str(index)], read(replica))
+            yield family
 
 
 class Meters(Collector):

@@ -17,7 +17,7 @@ ModelState = Literal[State, "parked", "broken"]
 class Listing(NamedTuple):
     name: str
     file: Path
-    plan: Plan | None  # None until something has needed it, as is the next
+    plans: Sequence[Plan]  # of its replicas; none until something has needed them, and likewise the next
     engine: Engine | None
     fault: str | None = None  # why it is broken
     aliases: tuple[str, ...] = ()
@@ -82,8 +82,8 @@ class OneModel(Models):
         return self._service
 
     async def listings(self, *, planned: bool = False) -> list[Listing]:
-        plan = self._engine.plan
-        return [Listing(self._service.model, Path(plan.files[0]), plan, self._engine)]
+        engine = self._engine
+        return [Listing(self._service.model, Path(engine.plan.files[0]), engine.plans, engine)]
 
     def n_queued(self, service: Service) -> int:
         return 0

@@ -124,7 +124,7 @@ def _model_card(listing: Listing, models: Models) -> dict[str, object]:
     card |= {"type": "model", "display_name": name, "lifecycle": "active"}
     card |= {"created_at": datetime.fromtimestamp(created, UTC), "architecture": MODALITIES}
     card |= {"status": {"value": listing.state, "fault": listing.fault}, "aliases": listing.aliases}
-    if plan := listing.plan:
-        card["max_model_len"] = plan.context_length
-        card["fit"] = {"card_bytes": plan.card_bytes, "ram_bytes": plan.ram_bytes}
+    if plans := listing.plans:
+        card["max_model_len"] = plans[0].context_length
+        card["fit"] = {"card_bytes": sum(it.card_bytes for it in plans), "ram_bytes": sum(it.ram_bytes for it in plans)}
     return card

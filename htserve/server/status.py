@@ -1,15 +1,19 @@
 """What `/status` says."""
 
 import asyncio
+import itertools
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
 
 from htserve import __version__
-from htserve.engine import Engine
+from htserve.engine import Engine, State
+from htserve.engine.readings import total
+from htserve.engine.replica import Replica
 from htserve.hibernate.store import Parked, Store
 from htserve.messages import Fetched
-from htserve.planning.plan import Budget, DrafterKind, RankPlan
+from htserve.planning.plan import Budget, DrafterKind
 from htserve.server.gauges import Gauges, read_gauges
 from htserve.server.meter import Tokens
 from htserve.server.models import ModelState, state_of
@@ -24,7 +28,8 @@ class LoadingStatus(Struct):
 
 
 class RankStatus(Struct):
-    index: int
+    index: int  # through all replicas
+    replica: int
     name: str
     uuid: str  # the card's, or "cpu-N"
     pid: int | None  # None between two sets of ranks
@@ -55,6 +60,14 @@ class KvStatus(Struct):
     cached_tokens: int
 
 
+class ReplicaStatus(Struct):
+    state: Literal[State, "failed"]
+    fault: str | None  # why it has been given up, or would fail to wake
+    running: int
+    waiting: int
+    kv: KvStatus
+
+
 class OffloadStatus(Struct):
     hit_rate: float | None  # of the expert cache in decoding, once it has been asked
     fetched_bytes: int
@@ -68,6 +81,7 @@ class Status(Struct):
     boot: Literal["cold", "restored"] | None
     context_length: int
     max_running_requests: int
+    replicas: list[ReplicaStatus]
     ranks: list[RankStatus]
     speculation: SpeculationStatus
     load: LoadStatus
@@ -81,16 +95,20 @@ class Status(Struct):
 def loading_status(engine: Engine) -> LoadingStatus | None:
     if engine.state != "loading":
         return None
-    if len(engine.loading) < len(engine.plan.ranks):
+    loading = [replica for replica in engine.replicas if replica.condition == "loading"] or engine.replicas
+    reports = [report for replica in loading for report in replica.readings.loading.values()]
+    if len(reports) < sum(len(replica.plan.ranks) for replica in loading):
         return LoadingStatus("starting", 0.0)
-    last = min(engine.loading.values(), key=lambda report: report.fraction)
+    last = min(reports, key=lambda report: report.fraction)
     return LoadingStatus(last.stage, last.fraction)
 
 
 async def status_of(service: Service, n_queued: int) -> Status:
     engine, plan = service.engine, service.engine.plan
     parked = await asyncio.to_thread(Store(engine.hibernate_dir).parked) if engine.hibernate_dir else []
-    gauges = {uuid: await asyncio.to_thread(read_gauges, uuid) for uuid in set(plan.sharing.uuids)}
+    uuids = {uuid for each in engine.plans for uuid in each.sharing.uuids}
+    gauges = {uuid: await asyncio.to_thread(read_gauges, uuid) for uuid in uuids}
+    replicas = [await _replica_status(replica) for replica in engine.replicas]
     load = engine.load
     return Status(
         version=__version__,
@@ -99,12 +117,13 @@ async def status_of(service: Service, n_queued: int) -> Status:
         loading=loading_status(engine),
         boot=engine.boot,
         context_length=plan.context_length,
-        max_running_requests=plan.max_running,
-        ranks=[_rank_status(rank, engine.pids, gauges) for rank in plan.ranks],
+        max_running_requests=engine.max_running,
+        replicas=replicas,
+        ranks=list(_rank_statuses(engine, gauges)),
         speculation=SpeculationStatus(plan.drafter, load.drafted, load.accepted),
         load=LoadStatus(load.running, load.waiting + n_queued, load.preempted, load.busy_seconds, load.stalled_seconds),
-        kv=KvStatus(*(n * plan.page_tokens for n in (engine.n_pages, load.used_pages, load.cached_pages))),
-        offload=_offload_status(engine.fetched) if plan.offloads else None,
+        kv=total(replica.kv for replica in replicas),
+        offload=_offload_status(engine.fetched) if any(each.offloads for each in engine.plans) else None,
         tokens=service.meter.tokens,
         saturated_values=engine.n_saturated,
         parked=parked,
@@ -115,16 +134,26 @@ def _offload_status(fetched: Fetched) -> OffloadStatus:
     return OffloadStatus(1 - fetched.n_missed / fetched.n_chosen if fetched.n_chosen else None, fetched.n_bytes)
 
 
-def _rank_status(rank: RankPlan, pids: list[int], gauges: dict[str, Gauges]) -> RankStatus:
-    card = rank.card
-    return RankStatus(
-        index=rank.index,
-        name=card.name if card else "CPU",
-        uuid=card.uuid if card else rank.key,
-        pid=pids[rank.index] if pids else None,
-        weight_bytes=rank.layout.n_bytes,
-        host_bytes=rank.offload.host_bytes,
-        card_bytes=card.total_bytes if card else None,
-        budget=rank.budget,
-        gauges=gauges[card.uuid] if card else None,
-    )
+async def _replica_status(replica: Replica) -> ReplicaStatus:
+    fault, load = replica.supervisor.end or await replica.fault(), replica.load
+    kv = KvStatus(*(n * replica.plan.page_tokens for n in (replica.n_pages, load.used_pages, load.cached_pages)))
+    return ReplicaStatus(replica.condition, fault, load.running, load.waiting, kv)
+
+
+def _rank_statuses(engine: Engine, gauges: dict[str, Gauges]) -> Iterator[RankStatus]:
+    indices = itertools.count()
+    for number, replica in enumerate(engine.replicas):
+        for rank, pid in itertools.zip_longest(replica.plan.ranks, replica.pids):
+            card = rank.card
+            yield RankStatus(
+                index=next(indices),
+                replica=number,
+                name=card.name if card else "CPU",
+                uuid=card.uuid if card else rank.key,
+                pid=pid,
+                weight_bytes=rank.layout.n_bytes,
+                host_bytes=rank.offload.host_bytes,
+                card_bytes=card.total_bytes if card else None,
+                budget=rank.budget,
+                gauges=gauges[card.uuid] if card else None,
+            )

@@ -28,7 +28,8 @@ class Residency:
     def __init__(self, rank, hibernate_dir, device):
         self.rank, self.hibernate_dir, self.model_files, self.asleep = rank, hibernate_dir, device.model_files, False
         self.device, self.n_pages = device, device.plan.n_pages
-        self.snapshot = hibernate_dir and hibernate_dir / f"{device.plan.target.architecture}-{rank}.pickle"
+        self.key = device.plan.ranks[rank].key
+        self.snapshot = hibernate_dir and hibernate_dir / f"{device.plan.target.architecture}-{self.key}.pickle"
 
     def boot(self):
         if not (self.snapshot and self.snapshot.exists()):
@@ -41,7 +42,7 @@ class Residency:
         self.asleep, self.image = True, image
 
     def wake(self):
-        if is_on("memory-taken"):
+        if is_on("memory-taken") or is_on(f"memory-taken-{self.key}"):
             raise UserError("Another program holds the memory.")
         assert self.asleep
         self.model_files.require_unchanged()
@@ -100,7 +101,7 @@ class Worker(simulation.Device):
         self.model_files, self.grammars = ModelFiles(plan.files), Grammars(rank)
         self.residency = Residency(rank, hibernate_dir, self)
         report(Loading(rank, "weights", 0.5))
-        if is_on("bad-file") or is_on(f"bad-{plan.target.architecture}"):
+        if any(is_on(f"bad-{name}") for name in ("file", plan.target.architecture, self.residency.key)):
             raise UserError("The file has changed.")
 
     def launch(self, step):

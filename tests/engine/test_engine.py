@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from htserve.engine import MAX_WAITING, Engine, QueueFull, Unavailable, ranks
-from htserve.engine.engine import MAX_RESTARTS
+from htserve.engine.supervisor import MAX_RESTARTS
 from htserve.errors import UserError
 from htserve.messages import Constraint, Sampling, Submit
 from htserve.runtime.grammars import N_SPARE_GRAMMARS
@@ -36,7 +36,7 @@ def in_event_loop(test):
 def switches(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(ranks, "RANK_COMMAND", (sys.executable, "-m", "tests.engine.simulated_rank", str(tmp_path)))
-    monkeypatch.setattr("htserve.engine.engine.BACKOFF_SECONDS", 0.1)
+    monkeypatch.setattr("htserve.engine.supervisor.BACKOFF_SECONDS", 0.1)
     return tmp_path
 
 
@@ -325,7 +325,7 @@ from tests.engine.test_engine import started
 async def main():
     ranks.RANK_COMMAND = sys.argv[1:]
     engine = await started(n_ranks=2)
-    while len(engine.loading) < 2:
+    while len(engine.replicas[0].readings.loading) < 2:
         await asyncio.sleep(0.01)
     print(*engine.pids, flush=True)
     await engine.failed()

@@ -77,7 +77,7 @@ async def test_a_folder_that_is_removed_while_the_ranks_start_is_noticed(switche
 @in_event_loop
 async def test_a_bug_in_the_engine_ends_the_server(switches, monkeypatch):
     engine = await started()
-    monkeypatch.setattr("htserve.engine.engine.Ranks", None)
+    monkeypatch.setattr("htserve.engine.supervisor.Ranks", None)
     await kill_rank(engine)
     assert "TypeError" in await engine.failed()
     await engine.stop()

@@ -52,7 +52,7 @@ async def test_ranks_come_back_from_a_kill_and_a_stall_with_the_same_answers(mod
 @pytest.mark.slow
 @in_event_loop
 async def test_a_model_that_has_gone_ends_the_restarts_with_that_reason(model, monkeypatch, caplog):
-    monkeypatch.setattr("htserve.engine.engine.MAX_RESTARTS", 1)
+    monkeypatch.setattr("htserve.engine.supervisor.MAX_RESTARTS", 1)
     engine = await started(model)
     model.unlink()
     os.kill(engine.pids[0], signal.SIGKILL)

@@ -39,8 +39,8 @@ def test_three_cards_with_offload(new_tab, front, header, monkeypatch):
     cards = parse_cards("RTX 3070,RTX 3060,RTX 4060:6144")
     plan = make_plan(header(shape=QWEN_35B_A3B), cards, Options(rank_tp_ratio=(1, 1, 1)))
     assert any(rank.offload.host_bytes and rank.budget.expert_cache for rank in plan.ranks)
-    monkeypatch.setattr(front.engine, "plan", plan)
-    monkeypatch.setattr(front.engine, "fetched", Fetched(n_chosen=100, n_missed=7, n_bytes=5 * GIB))
+    monkeypatch.setattr(front.supervisor, "plan", plan)
+    monkeypatch.setattr(front.supervisor.readings, "fetched", Fetched(n_chosen=100, n_missed=7, n_bytes=5 * GIB))
     monkeypatch.setattr(front.ranks, "pids", (1, 2, 3))
     monkeypatch.setattr("htserve.server.status.read_gauges", lambda uuid: Gauges(5 * GIB, 0.8, int(uuid[-1]), None))
     tab = new_tab().open(front.url)
@@ -64,7 +64,9 @@ def test_three_cards_with_offload(new_tab, front, header, monkeypatch):
 
 def test_the_cache_is_shown_as_used_and_total(tab, front, monkeypatch):
     plan = front.engine.plan
-    monkeypatch.setattr(front.engine, "load", Load(running=2, used_pages=3, cached_pages=5, drafted=10, accepted=7))
+    monkeypatch.setattr(
+        front.supervisor.readings, "_latest", Load(running=2, used_pages=3, cached_pages=5, drafted=10, accepted=7)
+    )
     held, total = 8 * plan.page_tokens, plan.n_pages * plan.page_tokens
     expect(tab.page.locator("#cache .headline")).to_have_text(f"{held:,} of {total:,}")
     expect(tab.figure("In use")).to_have_text(f"{3 * plan.page_tokens:,}")
@@ -112,7 +114,7 @@ def test_sleep_during_a_reply_says_what_it_waits_for(tab, front, monkeypatch):
     front.ranks.ending = "hang"
     tab.send("Hi")
     expect(tab.answers).to_have_text("Hello there.")
-    monkeypatch.setattr(front.engine, "load", Load(running=1))
+    monkeypatch.setattr(front.supervisor.readings, "_latest", Load(running=1))
     tab.button("Sleep").click()
     expect(tab.state).to_have_text("going to sleep")
     expect(tab.page.locator("#power-note")).to_have_text("Letting 1 request finish first.")

@@ -161,7 +161,8 @@ class Front(Clients):
         self.tokenizer = load_tokenizer(checkpoint)
         self.ranks = ScriptedRanks(self.tokenizer)
         self.engine = Engine(make_plan(checkpoint, [], Options()))
-        self.engine._ranks = self.ranks
+        self.supervisor = self.engine.replicas[0].supervisor
+        self.supervisor.ranks = self.ranks
         chat, defaults = Chat(checkpoint, self.tokenizer), recommended_sampling(checkpoint.metadata)
         self.service = Service("scripted", self.engine, self.tokenizer, chat, defaults)
 
@@ -215,5 +216,5 @@ def scripted_library(config):
         return ranks
 
     library = Library(catalog_of(flags), Room([], 1 << 40), flags.models_max, None, Parking())
-    with patch("htserve.engine.engine.Ranks", start_ranks), in_a_thread(library, listener):
+    with patch("htserve.engine.supervisor.Ranks", start_ranks), in_a_thread(library, listener):
         yield clients

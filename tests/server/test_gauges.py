@@ -8,7 +8,7 @@ from htserve.planning import Options, make_plan, parse_cards
 
 def test_status_has_each_cards_gauges_or_null_for_those_that_it_lacks(front, header, monkeypatch):
     cards = [replace(card, uuid=f"GPU-{card.name}") for card in parse_cards("RTX 5090,RTX 3090")]
-    monkeypatch.setattr(front.engine, "plan", make_plan(header(), cards, Options(rank_tp_ratio=(1, 1))))
+    monkeypatch.setattr(front.supervisor, "plan", make_plan(header(), cards, Options(rank_tp_ratio=(1, 1))))
     monkeypatch.setattr(front.ranks, "pids", (1, 2))
 
     def milliwatts(device):

@@ -120,9 +120,9 @@ def test_a_stalled_reader_holds_nobody_up_and_loses_nothing(front):
 
 def test_health_reports_progress_until_the_server_can_serve(front, monkeypatch):
     assert front.http.get("/health").status_code == 200
-    monkeypatch.setattr(front.engine, "state", "loading")
+    monkeypatch.setattr(front.supervisor, "state", "loading")
     assert front.http.get("/health").json()["loading"] == {"stage": "starting", "fraction": 0}
-    monkeypatch.setattr(front.engine, "loading", {0: Loading(0, "weights", 0.25)})
+    monkeypatch.setattr(front.supervisor.readings, "loading", {0: Loading(0, "weights", 0.25)})
     reply = front.http.get("/health")
     assert (reply.status_code, reply.json()["loading"]) == (503, {"stage": "weights", "fraction": 0.25})
 

@@ -37,7 +37,7 @@ async def props(service: Named) -> Response:
     return Json(
         {
             "default_generation_settings": {"n_ctx": plan.context_length, "params": params},
-            "total_slots": plan.max_running,
+            "total_slots": service.engine.max_running,
             "model_alias": service.model,
             "model_path": Path(plan.files[0]).name,
             "modalities": {"vision": False, "audio": False},

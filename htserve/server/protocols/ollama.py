@@ -286,7 +286,7 @@ def _seconds(keep_alive: float | str | None) -> float | None:
 def _tag(listing: Listing) -> dict[str, Any]:
     """Its digest changes with the file, but is no hash of the content, which would take minutes for a library."""
     stamps = list(part_stamps(listing.file).values())
-    family = listing.plan.target.architecture if listing.plan else ""
+    family = listing.plans[0].target.architecture if listing.plans else ""
     details = {"format": "gguf", "family": family, "families": [family] if family else []}
     return {
         "name": listing.name,
@@ -299,10 +299,9 @@ def _tag(listing: Listing) -> dict[str, Any]:
 
 
 def _use(engine: Engine) -> dict[str, Any]:
-    plan = engine.plan
     return {
-        "size": plan.card_bytes + plan.ram_bytes,
-        "size_vram": plan.card_bytes,
-        "context_length": plan.context_length,
+        "size": sum(plan.card_bytes + plan.ram_bytes for plan in engine.plans),
+        "size_vram": sum(plan.card_bytes for plan in engine.plans),
+        "context_length": engine.plan.context_length,
         "expires_at": datetime.now(UTC) + timedelta(seconds=min(engine.sleeps_in, FOR_EVER_SECONDS)),
     }
