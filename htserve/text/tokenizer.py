@@ -18,6 +18,7 @@ from htserve.text.vocabulary import (
     named_token,
     tokenizer_model,
 )
+from htserve.text.wordpiece import wordpiece_backend
 from htserve.text.words import WordRule, word_rule
 
 SLICE_CHARS = 1 << 16
@@ -37,15 +38,24 @@ class Tokenizer:
     """Safe to share between threads."""
 
     def __init__(self, metadata: Metadata) -> None:
-        rule = word_rule(metadata)
-        self.vocabulary = load_vocabulary(metadata)
+        rule, is_bert = word_rule(metadata), tokenizer_model(metadata) == "bert"
+        self.metadata, self.vocabulary = metadata, load_vocabulary(metadata)
         self.n_vocab = len(self.vocabulary.pieces)
         self.end_tokens = find_end_tokens(metadata, self.vocabulary)
         self.bos, self.eos = named_token(metadata, "bos"), named_token(metadata, "eos")
-        self.adds_space = tokenizer_model(metadata) == "llama" and metadata.boolean(KEY + "add_space_prefix", True)
-        self._adds_bos = metadata.boolean(KEY + "add_bos_token", rule.adds_bos)
+        if is_bert:
+            self.bos, self.eos = map(self.vocabulary.literals.get, ("[CLS]", "[SEP]"))
+        self.adds_space = is_bert or (
+            tokenizer_model(metadata) == "llama" and metadata.boolean(KEY + "add_space_prefix", True)
+        )
+        self._adds_bos = is_bert or metadata.boolean(KEY + "add_bos_token", rule.adds_bos)
+        self.adds_eos = is_bert or metadata.boolean(KEY + "add_eos_token", False)  # only to a text that is pooled
         literals = _literal_tokens(metadata, self.vocabulary.literals)
-        self._backend = _build_backend(metadata, rule, literals, adds_space=self.adds_space)
+        backend = wordpiece_backend(metadata, self.vocabulary) if is_bert else _bpe(metadata, rule, self.adds_space)
+        backend.add_tokens(literals)
+        unguard = normalizers.Replace(Regex(quoting.GUARD_PATTERN), "")
+        backend.normalizer = normalizers.Sequence([unguard, backend.normalizer])
+        self._backend = backend
 
     def encode(self, text: str, *, add_bos: bool = True, limit: int | None = None) -> list[int]:
         """Tokenizes a raw prompt, in which control tokens count. Releases the GIL.
@@ -112,17 +122,13 @@ def _literal_tokens(metadata: Metadata, literals: Iterable[str]) -> list[AddedTo
     ]
 
 
-def _build_backend(
-    metadata: Metadata, rule: WordRule, literals: list[AddedToken], *, adds_space: bool
-) -> tokenizers.Tokenizer:
+def _bpe(metadata: Metadata, rule: WordRule, adds_space: bool) -> tokenizers.Tokenizer:
     merges = load_merges(metadata)
     model = tokenizers.models.BPE(
         merges.ids, merges.pairs, byte_fallback=not rule.is_byte_level, ignore_merges=rule.whole_words
     )
     backend = tokenizers.Tokenizer(model)
-    backend.add_tokens(literals)
-
-    steps: list[normalizers.Normalizer] = [normalizers.Replace(Regex(quoting.GUARD_PATTERN), "")]
+    steps: list[normalizers.Normalizer] = []
     cuts: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Split(Regex(each), "isolated") for each in rule.patterns]
     if metadata.boolean(KEY + "normalizer.nfc", False):
         steps.append(normalizers.NFC())

@@ -6,6 +6,7 @@ import unicodedata
 
 import pytest
 import sentencepiece
+from tokenizers import BertWordPieceTokenizer
 
 from htserve.errors import UserError
 from htserve.text import vocabulary
@@ -129,7 +130,7 @@ def test_hopeless_text_is_refused_with_an_estimate(tokenizer, unit):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"pre": "klingon"}, "'klingon'"), ({"model": "bert"}, "'bert'"), ({"token_type": [1]}, "1 token types")],
+    [({"pre": "klingon"}, "'klingon'"), ({"model": "rwkv"}, "'rwkv'"), ({"token_type": [1]}, "1 token types")],
 )
 def test_bad_vocabularies_are_refused(bpe_fields, tmp_path, change, words):
     with pytest.raises(UserError, match=words):
@@ -169,3 +170,16 @@ def test_the_tokens_that_end_a_file_end_a_text(bpe_fields, tmp_path):
     file = write_vocabulary(tmp_path / "fim.gguf", bpe_fields | fields | {"fim_sep_token_id": first + 3})
     ends = load_tokenizer(file).end_tokens
     assert sorted(token - first for token in ends if token >= first) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("lowercase", [True, False])
+def test_wordpiece_gives_the_tokens_of_berts_own_tokenizer(tmp_path, lowercase):
+    corpus = ["Héllo, unbelievable worlds! [x] 你好 naïve 1984's", "The quick brown fox\tjumps over the lazy dog."]
+    reference = BertWordPieceTokenizer(lowercase=lowercase)
+    reference.train_from_iterator(corpus, 90, min_frequency=1, show_progress=False)
+    pieces = sorted(reference.get_vocab(), key=reference.token_to_id)
+    spelled = pieces[:5] + [piece[2:] if piece.startswith("##") else f"▁{piece}" for piece in pieces[5:]]
+    fields = {"model": "bert", "tokens": spelled, "token_type": [3] * 5 + [1] * (len(pieces) - 5)}
+    tokenizer = load_tokenizer(write_vocabulary(tmp_path / "v.gguf", fields | {"normalizer.lowercase": lowercase}))
+    for text in *corpus, "HÉLLO\u200b lazyfox\0 🦩 [SEP]", "":
+        assert tokenizer.encode(text) == [reference.token_to_id("[CLS]"), *reference.encode(text).ids]
