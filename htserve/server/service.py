@@ -20,10 +20,12 @@ from htserve.server.settings import Settings, overridden
 from htserve.text.chat import Chat, ThinkingBudget
 from htserve.text.conversation import Conversation, OutputFormat
 from htserve.text.detokenizer import Detokenizer
+from htserve.text.infill import Gap, infill_prompt
 from htserve.text.reply import ReplyParser
 from htserve.text.tokenizer import PromptTooLong, Tokenizer
 
 MAX_CHOICES = 128
+MIDDLE_SHARE = 0.25  # of the context: the most that an infill's prompt is cut to leave for the reply
 MAX_COUNTED_TOKENS = 1 << 21  # for the routes that only count, which must answer beyond the context too
 
 
@@ -98,15 +100,29 @@ class Service:
         if len(prompts) * settings.n > MAX_CHOICES:
             raise UserError(f"One request may ask for at most {MAX_CHOICES} completions. Send several requests.")
 
-        def readers() -> tuple[Detokenizer, None]:
-            return Detokenizer(self.tokenizer, settings.stop), None
-
         def prepare() -> list[_Job]:
+            readers = partial(self._text_readers, settings)
             constraint = self._chat.constrain(output_format) if output_format else None
             return [_Job(self._prompt_tokens(prompt), [], constraint, readers) for prompt in prompts]
 
         jobs = await (self._grammar_lane if output_format else self._plain_lane).run(prompts, prepare)
         return await self._start(protocol, jobs, settings)
+
+    async def infill(
+        self, protocol: str, gap: Gap, settings: Settings, output_format: OutputFormat | None = None
+    ) -> tuple[Reply, bool]:
+        """Editors send all that they have, so the prompt is cut to fit. Also returns whether it was."""
+        context = self.engine.plan.context_length
+        room = context - max(settings.token_limit(int(MIDDLE_SHARE * context)), 1)
+
+        def prepare() -> tuple[_Job, bool]:
+            constraint = self._chat.constrain(output_format) if output_format else None
+            tokens, branch_points, is_truncated = infill_prompt(self.tokenizer, gap, room)
+            readers = partial(self._text_readers, settings)
+            return _Job(self._prompt_tokens(tokens), branch_points, constraint, readers), is_truncated
+
+        job, is_truncated = await (self._grammar_lane if output_format else self._plain_lane).run(gap, prepare)
+        return await self._start(protocol, [job], settings), is_truncated
 
     async def render(self, conversation: Conversation) -> list[int]:
         return await self._counting_lane.run(
@@ -120,6 +136,9 @@ class Service:
 
     async def detokenize(self, tokens: list[int]) -> str:
         return await self._counting_lane.run(tokens, lambda: self.tokenizer.decode(tokens))
+
+    def _text_readers(self, settings: Settings) -> tuple[Detokenizer, None]:
+        return Detokenizer(self.tokenizer, settings.stop), None
 
     def _prompt_tokens(self, prompt: str | list[int]) -> list[int]:
         tokens = self.tokenizer.encode(prompt, limit=self._max_prompt) if isinstance(prompt, str) else prompt

@@ -62,15 +62,12 @@ class Settings:
     n: int = 1
     top_logprobs: int | None = None
     idle_seconds: float | None = None  # after which the model then sleeps, if the request says
-    echo: bool = False  # the answer repeats the prompt, so it needs no token of its own
+    scores: bool = False  # wants the prompt's logprobs
+    least_tokens: int = 1  # of a limit; 0 where reading the prompt is of use by itself
 
     def __post_init__(self) -> None:
-        if 0 in (self.max_tokens, self.fields.n_predict) and not self.echo:
+        if 0 in (self.max_tokens, self.fields.n_predict) and self.least_tokens:
             raise UserError("The token limit must be at least 1.")
-
-    @property
-    def scores(self) -> bool:
-        return self.echo and self.top_logprobs is not None
 
     def token_limit(self, room: int) -> int:
         """Agents ask for tens of thousands of tokens whatever the context, so a generous limit is clamped."""

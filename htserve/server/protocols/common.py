@@ -77,7 +77,8 @@ class CompletionFields(SamplingFields, kw_only=True):
 
     def settings(self, max_tokens: int | None, top_logprobs: int | None, *, echo: bool = False) -> Settings:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return Settings(self, max_tokens, tuple(stops), self.n, top_logprobs, echo=echo)
+        scores, least = echo and top_logprobs is not None, 0 if echo else 1
+        return Settings(self, max_tokens, tuple(stops), self.n, top_logprobs, scores=scores, least_tokens=least)
 
     def output_format(self) -> OutputFormat | None:
         formats: list[OutputFormat | None] = [
@@ -106,7 +107,7 @@ class CompletionFrames:
             "total_tokens": reply.n_prompt + reply.n_generated,
             "prompt_tokens_details": {"cached_tokens": reply.n_cached},
         }
-        return self._head | {"choices": choices, "usage": usage, "timings": _timings(reply)}
+        return self._head | {"choices": choices, "usage": usage, "timings": timings(reply)}
 
     def begin(self) -> bytes:
         return b""
@@ -115,8 +116,8 @@ class CompletionFrames:
         return COMMENT
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
-        timings = {"timings": _timings(self._reply)} if choice["finish_reason"] else {}
-        return event(self._head | {"choices": [choice]} | timings)
+        ending = {"timings": timings(self._reply)} if choice["finish_reason"] else {}
+        return event(self._head | {"choices": [choice]} | ending)
 
     def end(self) -> bytes:
         return (event(self.document([])) if self._include_usage else b"") + DONE
@@ -125,11 +126,12 @@ class CompletionFrames:
         return event(error.for_openai()) + DONE
 
 
-def _timings(reply: Reply) -> dict[str, float]:
+def timings(reply: Reply) -> dict[str, float]:
     """llama-server's, from which its clients show the speed."""
     n_read, n_written = reply.n_prompt - reply.n_cached, reply.n_generated
+    n_later = max(n_written - 1, 0)  # the first token ends the prompt
     reading = _phase("prompt", n_read, n_read, reply.prompt_seconds)
-    writing = _phase("predicted", n_written, n_written - 1, reply.decode_seconds)  # the first token ends the prompt
+    writing = _phase("predicted", n_written, n_later, reply.decode_seconds)
     return {"cache_n": reply.n_cached} | reading | writing
 
 

@@ -16,6 +16,7 @@ from htserve.server.schema import takes
 from htserve.server.service import Service
 from htserve.server.settings import TokenLimit
 from htserve.server.wire import answer
+from htserve.text.infill import Gap
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -27,7 +28,7 @@ class CompletionRequest(CompletionFields, kw_only=True):
     max_tokens: TokenLimit | None = None
     logprobs: TopLogprobs | None = None
     echo: bool = False
-    suffix: Annotated[str, Meta(description="Refused unless it is empty.")] = ""
+    suffix: Annotated[str, Meta(description="The text after the gap that the model is to fill.")] = ""
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -40,16 +41,23 @@ class CompletionRequest(CompletionFields, kw_only=True):
             raise UserError("A prompt is text, a list of token ids, or a list of such prompts, but not a mixture.")
         return prompts or [tokens]
 
+    def gap(self) -> Gap:
+        prefix, *others = self.prompts()
+        if others or not isinstance(prefix, str) or self.echo:
+            raise UserError("suffix goes with one prompt, as text, and without echo.")
+        return Gap(prefix, self.suffix)
+
 
 @router.post("/v1/completions", openapi_extra=takes(CompletionRequest))
 async def completions(request: Request, models: Offered) -> Response:
     body = await read_body(request, CompletionRequest)
     service = await models.service(body.model)
-    if body.suffix:
-        raise UserError("suffix is not supported. Write the model's fill-in-the-middle tokens into the prompt.")
     max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None and body.n_predict is None else body.max_tokens
     settings = body.settings(max_tokens, body.logprobs, echo=body.echo)
-    reply = await service.complete("completions", body.prompts(), body.output_format(), settings)
+    if body.suffix:
+        reply, _ = await service.infill("completions", body.gap(), settings, body.output_format())
+    else:
+        reply = await service.complete("completions", body.prompts(), body.output_format(), settings)
     return await answer(reply, CompletionWriter(reply, body, service), stream=body.stream)
 
 

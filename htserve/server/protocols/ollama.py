@@ -28,6 +28,7 @@ from htserve.server.service import Service
 from htserve.server.settings import ModelName, SamplingFields, Settings, Stop, Stops
 from htserve.server.wire import Json, answer
 from htserve.text.conversation import Conversation, JsonSchema, Message, Role
+from htserve.text.infill import Gap, can_infill
 
 VERSION = "0.12.0"  # clients decide by it which of Ollama's features to use; htserve's own is in /status
 NDJSON = "application/x-ndjson"
@@ -100,8 +101,8 @@ class GenerateRequest(OllamaRequest, kw_only=True):
     prompt: str = ""
     system: str = ""
     raw: Annotated[bool, Meta(description="The prompt goes through no template.")] = False
-    images: Annotated[list[str], Meta(description="Refused, as are the next three.")] = []
     suffix: str = ""
+    images: Annotated[list[str], Meta(description="Refused, as are the next two.")] = []
     template: str = ""
     context: list[int] = []
 
@@ -134,11 +135,13 @@ async def generate(request: Request, models: Offered) -> Response:
     service = await models.service(body.model)
     if body.images:
         raise UserError(NO_IMAGES)
-    if body.suffix or body.template or body.context:
-        raise UserError("suffix, template and context are not supported. Send a raw prompt, or use /api/chat.")
-    if not body.prompt:
+    if body.template or body.context:
+        raise UserError("template and context are not supported. Send a raw prompt, or use /api/chat.")
+    if not (body.prompt or body.suffix):
         return await _load_or_unload(service, body)
-    if body.raw:
+    if body.suffix:
+        reply, _ = await service.infill("ollama", Gap(body.prompt, body.suffix), body.settings(), body.output_format)
+    elif body.raw:
         reply = await service.complete("ollama", [body.prompt], body.output_format, body.settings())
     else:
         system = [Message("system", body.system)] if body.system else []
@@ -167,7 +170,7 @@ async def show(request: Request, models: Offered) -> Response:
     tag, plan, traits = _tag(await listing_of(service, models)), service.engine.plan, service.traits
     family = plan.target.architecture
     thinks = traits.thought_tags and service.defaults.thinking is not False  # clients turn on what a model can do
-    able = {"completion": True, "tools": traits.dialect, "thinking": thinks}
+    able = {"completion": True, "tools": traits.dialect, "thinking": thinks, "insert": can_infill(service.tokenizer)}
     about = {
         "template": service.template,
         "model_info": {"general.architecture": family, f"{family}.context_length": plan.context_length},
