@@ -1,21 +1,19 @@
 """Chooses the cards and the split when the user has not, and says why."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from htserve.planning import figures
-from htserve.planning.options import MAX_RANKS
-from htserve.planning.plan import Card, Ratio
+from htserve.planning.candidates import Cards, candidates
+from htserve.planning.cards import when_idle
 from htserve.planning.pools import Fit, fit, held_tokens
 from htserve.planning.problem import Problem
 from htserve.planning.speed import turn_seconds
-from htserve.planning.splits import Split, apportion
+from htserve.planning.splits import Split
+from htserve.planning.stages import Stages
 from htserve.specs.tensors import file_bytes
-
-Cards = tuple[Card, ...]
 
 
 class Choice(NamedTuple):
@@ -24,126 +22,105 @@ class Choice(NamedTuple):
 
 
 def choose(problem: Problem, cards: Cards, fixed: bool) -> Choice:
-    """The fastest split with room for a useful context, or one nearly as fast with much more.
-
-    With `fixed`, `cards` are the ranks' own, in order.
-    """
-    splits = list(
-        dict.fromkeys(split for chosen in _card_sets(cards, fixed) for split in _splits(problem, chosen, fixed))
-    )
-    if len(splits) == 1:
+    """With `fixed`, `cards` are the ranks' own, in order."""
+    if len(splits := candidates(problem, cards, fixed)) == 1:
         return Choice(fit(problem, splits[0]), [])
-
     if problem.spills != "nothing":
         return _choose_spilling(problem, splits)
+    if problem.asked_tokens:
+        return _choose_holding(problem, cards, fixed, problem.asked_tokens)
+    return _choose_steadily(problem, cards, fixed)
 
-    seconds = {split: turn_seconds(problem, split) for split in splits}
-    splits.sort(key=lambda split: seconds[split] * figures.GAIN_PER_CARD ** len(split.cards))
-    least_bytes = file_bytes(problem.groups) + problem.cache_bytes(problem.least_tokens, 1)
-    hopeful = [split for split in splits if _free_bytes(split) > least_bytes] or [max(splits, key=_free_bytes)]
-    useful = max(problem.least_tokens, min(problem.wanted_context, figures.USEFUL_CONTEXT))
-    tried = []
-    for split in hopeful:
-        tried.append(fit(problem, split))
-        if held_tokens(problem, tried[-1]) >= useful:
-            break
-    best = max(tried, key=lambda candidate: (held_tokens(problem, candidate), candidate.spare_bytes))
-    cramped = dict.fromkeys({split for split in splits if split not in hopeful} | {it.split for it in tried}, useful)
+
+def _choose_steadily(problem: Problem, cards: Cards, fixed: bool) -> Choice:
+    """The split that is best when the cards are idle, or another if that one has lost most of its context.
+
+    Were the best split chosen by free memory, a little more would let a faster one with less context take over. This
+    way the context is the greater of two that never fall as memory grows.
+    """
+    idle = {card: when_idle(card) for card in cards}
+    usual, reasons = _choose_best(problem, candidates(problem, tuple(map(idle.__getitem__, cards)), fixed))
+    own = tuple(next(card for card in cards if idle[card] == each) for each in usual.split.cards)
+    kept = fit(problem, replace(usual.split, cards=own))
+    wanted = max(int(figures.KEPT_CONTEXT * usual.context), min(usual.context, figures.USEFUL_CONTEXT))
+    if kept.context >= wanted:
+        return Choice(kept, reasons)
+    context = max(min(wanted, Stages(problem, cards).context()), problem.least_tokens)
+    if kept.context >= context:
+        return Choice(kept, reasons)
+    chosen, reasons = _choose_holding(problem, cards, fixed, context)
+    if chosen.context > context:
+        reasons.append(f"Other programs hold memory. This split also fits --context-length {chosen.context}.")
+    return Choice(replace(chosen, context=min(chosen.context, context)), reasons)
+
+
+def _choose_holding(problem: Problem, cards: Cards, fixed: bool, n_tokens: int) -> Choice:
+    """The fastest split with room for so many tokens, or else the roomiest."""
+    seconds = _ranked(problem, candidates(problem, cards, fixed, n_tokens))
+    tried = _try_until(problem, _hopeful(problem, list(seconds)), n_tokens)
+    cramped = _cramped(problem, seconds, tried, n_tokens)
+    if held_tokens(problem, tried[-1]) < n_tokens and not (fixed or problem.options.rank_vocab_ratio):
+        packed = Stages(problem, cards).splits(n_tokens)
+        seconds |= _ranked(problem, packed)
+        tried += _try_until(problem, packed, n_tokens)
+    best = _roomiest(problem, tried)
+    return Choice(best, list(_reasons(best.split, seconds, cramped)))
+
+
+def _choose_best(problem: Problem, splits: list[Split]) -> Choice:
+    """The fastest split with room for a useful context, or one nearly as fast with much more."""
+    seconds = _ranked(problem, splits)
+    hopeful, useful = _hopeful(problem, list(seconds)), min(problem.wanted_context, figures.USEFUL_CONTEXT)
+    tried = _try_until(problem, hopeful, useful)
+    best, cramped = _roomiest(problem, tried), _cramped(problem, seconds, tried, useful)
     least_seconds = seconds[best.split]
     for split in hopeful[len(tried) :]:
         gains = [gain for slowdown, gain in figures.ROOMIER_TRADES if seconds[split] <= slowdown * least_seconds]
         if gains and (enough := min(gains) * best.context) <= problem.wanted_context:
             tried.append(rival := fit(problem, split))
-            if rival.context >= enough and held_tokens(problem, rival) >= useful:
+            if rival.context >= max(enough, useful):
                 best = rival
-                cramped |= {it.split: best.context for it in tried if held_tokens(problem, it) >= useful}
-    return Choice(best, list(_reasons(best.split, {split: seconds[split] for split in splits}, cramped)))
+                cramped |= {it.split: best.context for it in tried if it.context >= useful}
+    return Choice(best, list(_reasons(best.split, seconds, cramped)))
 
 
 def _choose_spilling(problem: Problem, splits: list[Split]) -> Choice:
     """A split's speed now depends on how much it spills, so all are fitted before they are compared."""
     fits = {split: fit(problem, split) for split in splits}
-    seconds = {split: turn_seconds(problem, split, fits[split]) for split in splits}
-    splits.sort(key=lambda split: seconds[split] * figures.GAIN_PER_CARD ** len(split.cards))
-    goal = problem.spill_tokens
-    best = max(splits, key=lambda split: (min(fits[split].room_tokens, goal), min(fits[split].spare_bytes, 0)))
+    seconds, goal = _ranked(problem, splits, fits), problem.spill_tokens
+    best = max(seconds, key=lambda split: (min(fits[split].room_tokens, goal), min(fits[split].spare_bytes, 0)))
     cramped = {split: goal for split in splits if fits[split].room_tokens < goal}
-    return Choice(fits[best], list(_reasons(best, {split: seconds[split] for split in splits}, cramped)))
+    return Choice(fits[best], list(_reasons(best, seconds, cramped)))
 
 
-def _card_sets(cards: Cards, fixed: bool) -> Iterator[Cards]:
-    if fixed:
-        yield cards
-        return
-    fastest = sorted(cards, key=lambda card: (-card.bandwidth, -card.free_bytes))
-    largest = sorted(fastest, key=lambda card: -card.free_bytes)
-    yield from ((card,) for card in fastest)
-    for n_cards in range(2, min(len(cards), MAX_RANKS) + 1):
-        yield tuple(fastest[:n_cards])
-        yield tuple(card for card in fastest if card in largest[:n_cards])
+def _ranked(problem: Problem, splits: list[Split], fits: Mapping[Split, Fit] = {}) -> dict[Split, float]:
+    """The seconds of a turn, best first."""
+    seconds = {split: turn_seconds(problem, split, fits.get(split)) for split in splits}
+    return dict(sorted(seconds.items(), key=lambda item: item[1] * figures.GAIN_PER_CARD ** len(item[0].cards)))
 
 
-def _splits(problem: Problem, cards: Cards, fixed: bool) -> Iterator[Split]:
-    options = problem.options
-    if len(cards) == 1:
-        yield Split(cards, (1,))
-        return
-    by_tensors = Split(cards, (), vocab_ratio=options.rank_vocab_ratio)
-    if not options.rank_kv_ratio:
-        n_tokens = max(problem.least_tokens, min(problem.wanted_context, figures.SHARE_CONTEXT))
-        yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, n_tokens))
-        if not options.rank_vocab_ratio and len(cards) <= problem.target.n_layers:
-            stages = cards if fixed else cards[::-1]  # the fastest card is last, where the head and the drafter run
-            for room in n_tokens, max(n_tokens, problem.wanted_context):
-                yield Split(stages, _layer_ratio(problem, stages, room), pipeline_parallel=True)
-    if options.rank_kv_ratio or problem.asked_tokens:
-        yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, 0), kv_ratio=options.rank_kv_ratio or "auto")
+def _hopeful(problem: Problem, splits: list[Split]) -> list[Split]:
+    """Those that are worth fitting."""
+    least_bytes = file_bytes(problem.groups) + problem.cache_bytes(problem.least_tokens, 1)
+    return [split for split in splits if _free_bytes(split) > least_bytes] or [max(splits, key=_free_bytes)]
 
 
-def _tensor_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
-    """Percentages that follow bandwidth as far as each card's memory lets them."""
-    demand = file_bytes(problem.groups) + problem.cache_bytes(n_tokens, figures.SHARE_STATES)
-    caps = [room / demand for room in _rooms(problem, cards)]
-    speeds = [card.bandwidth / cards.count(card) for card in cards]
-    shares, left = [0.0] * len(cards), min(1.0, sum(caps))
-    ranks = sorted(range(len(cards)), key=lambda rank: caps[rank] / speeds[rank])  # those that fill first
-    for position, rank in enumerate(ranks):
-        shares[rank] = min(caps[rank], left * speeds[rank] / sum(speeds[later] for later in ranks[position:]))
-        left -= shares[rank]
-    if max(shares) < 1.01 * min(shares):
-        return (1,) * len(cards)
-    percentages = apportion(100, shares, least=1)
-    return tuple(percentage // math.gcd(*percentages) for percentage in percentages)
+def _try_until(problem: Problem, splits: list[Split], n_tokens: int) -> list[Fit]:
+    tried = []
+    for split in splits:
+        tried.append(fit(problem, split))
+        if held_tokens(problem, tried[-1]) >= n_tokens:
+            break
+    return tried
 
 
-def _layer_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
-    """Layers for each stage. Stages decode one after another, so the fastest cards are filled first."""
-    n_layers = problem.target.n_layers
-    trunk = [group for group in problem.groups if group.model == "target" and group.block is not None]
-    embedding = file_bytes(problem.groups[:1])
-    ending = file_bytes(problem.groups[1 + len(trunk) :]) + (embedding if problem.models.draft else 0)
-    rooms = _rooms(problem, cards)
-    rooms[0] -= embedding
-    rooms[-1] -= ending
-    demand = file_bytes(trunk) + problem.cache_bytes(n_tokens, figures.SHARE_STATES)
-    shares = [max(room, 1) / demand for room in rooms]
-    if sum(shares) > 1:
-        left = 1.0
-        for speed in sorted({card.bandwidth for card in cards}, reverse=True):
-            equals = [rank for rank, card in enumerate(cards) if card.bandwidth == speed]
-            cap = sum(shares[rank] for rank in equals)
-            for rank in equals:
-                shares[rank] *= min(1.0, left / cap)
-            left -= min(left, cap)
-    return tuple(apportion(n_layers, shares, least=1))
+def _roomiest(problem: Problem, fits: list[Fit]) -> Fit:
+    return max(fits, key=lambda candidate: (held_tokens(problem, candidate), candidate.spare_bytes))
 
 
-def _rooms(problem: Problem, cards: Cards) -> list[float]:
-    """Each rank's bytes for weights and caches, roughly."""
-    reserve_mib = problem.options.rank_auto_reserve_mib
-    reserve = figures.CUDA_CONTEXT_BYTES + figures.NCCL_BYTES if reserve_mib is None else reserve_mib * figures.MIB
-    frees = [problem.usable_bytes(card) / cards.count(card) for card in cards]
-    return [max(free - reserve - figures.SHARE_OVERHEAD_BYTES, free / 10, 1) for free in frees]
+def _cramped(problem: Problem, ranked: dict[Split, float], tried: list[Fit], n_tokens: int) -> dict[Split, int]:
+    untried = set(_hopeful(problem, list(ranked))) - {each.split for each in tried}
+    return {split: n_tokens for split in ranked if split not in untried}
 
 
 def _free_bytes(split: Split) -> int:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+from msgspec.structs import replace
+
 from htserve.errors import UserError
 from htserve.planning.figures import MIB
 from htserve.planning.plan import Card
@@ -100,11 +102,19 @@ def parse_cards(text: str) -> list[Card]:
         if at and not (re.fullmatch(r"\d{1,3}(\.\d+)?", link) and float(link)):
             raise UserError(f"--cards gives the {name} the link {link!r}. Give GB/s, as in {name}@25.")
         usual_mib, gigabytes_per_second = KNOWN_CARDS[name]
-        total = (int(size) if colon else usual_mib) * MIB
-        free = int(total * (1 - DRIVER_SHARE))
+        mib = int(size) if colon else usual_mib  # with fewer than usual, other programs have the rest
+        total, free = max(mib, usual_mib) * MIB, _idle_bytes(mib * MIB)
         rates = gigabytes_per_second * 1e9, float(link) * 1e9 if at else USUAL_LINK
         cards.append(Card(index, f"GPU-planned-{index}", name, total, free, *rates))
     return cards
+
+
+def when_idle(card: Card) -> Card:
+    return replace(card, free_bytes=_idle_bytes(card.total_bytes))
+
+
+def _idle_bytes(total_bytes: int) -> int:
+    return int(total_bytes * (1 - DRIVER_SHARE))
 
 
 def pick_card(cards: Sequence[Picked], name: str) -> Picked | None:

@@ -81,6 +81,7 @@ USEFUL_CONTEXT = 32_768  # a slower split is preferred to one that holds less
 SHARE_CONTEXT = 65_536  # a card's share is capped so that its part of this much KV fits
 SHARE_STATES = 16  # and of this many recurrent states
 SHARE_OVERHEAD_BYTES = 1408 * MIB  # beside the reserve, the workspace and passes, which do not follow the share
+KEPT_CONTEXT = 0.5  # of the idle cards' context: their split is given up only to keep this much, or a useful one
 TURN_PROMPT_TOKENS, TURN_REPLY_TOKENS = 2000, 500  # splits are compared by the time of such a turn
 GAIN_PER_CARD = 1.05  # what one more card must bring
 ROOMIER_TRADES = ((1.15, 1.5), (1.32, 2.25))  # a split may take this much longer if it has this much more context

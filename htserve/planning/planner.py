@@ -174,7 +174,7 @@ def _first_with_room(problems: Sequence[Problem], cards: Sequence[Card]) -> tupl
         except _Unplaceable as fault:
             advice = _other_split(problems, cards) or "Change the ratios, or leave them out."
             raise UserError(f"{fault} {advice}") from None
-        if choice.fit.room_tokens >= problem.goal_tokens:
+        if held_tokens(problem, choice.fit) >= problem.goal_tokens:
             break
     if problem is not problems[0]:  # a little more memory would bring the MTP layer back, with only the goal
         choice = choice._replace(fit=replace(choice.fit, context=min(choice.fit.context, problem.goal_tokens)))

@@ -43,7 +43,7 @@ def fit(problem: Problem, split: Split) -> Fit:
         return leanest
     fit_preset = functools.cache(functools.partial(_fit_preset, problem, split, needs))
     is_steady = problem.spills == "nothing" and problem.revision != FIRST_REVISION and not problem.asked_tokens
-    least = _steady_context(problem, fit_preset) if is_steady else problem.goal_tokens
+    least = steady_context(problem, lambda each: fit_preset(each).room_tokens) if is_steady else problem.goal_tokens
     for preset in roomier:
         enough = min(preset.enough_tokens, figures.TOLERATED_ROOM * leanest.room_tokens)
         if fit_preset(preset).room_tokens >= max(enough, least):
@@ -54,7 +54,7 @@ def fit(problem: Problem, split: Split) -> Fit:
     return replace(chosen, context=least) if is_steady else chosen
 
 
-def _steady_context(problem: Problem, fit_preset: Callable[[PoolPreset], Fit]) -> int:
+def steady_context(problem: Problem, room_tokens: Callable[[PoolPreset], int]) -> int:
     """A context that never shrinks as memory grows.
 
     Under each preset it stops at a ceiling, and waits there until memory pays for the next preset with as much.
@@ -63,7 +63,7 @@ def _steady_context(problem: Problem, fit_preset: Callable[[PoolPreset], Fit]) -
     for preset in figures.POOL_PRESETS[problem.device]:
         if context >= ceiling:
             break
-        context = max(context, min(fit_preset(preset).room_tokens, ceiling))
+        context = max(context, min(room_tokens(preset), ceiling))
         ceiling = min(ceiling, max(int(figures.CEILING * preset.enough_tokens), problem.goal_tokens))
     return context
 
@@ -87,10 +87,8 @@ def _needs(problem: Problem, split: Split) -> list[RankNeeds]:
 
 def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], preset: PoolPreset) -> Fit:
     models, n_tokens = problem.models, page_tokens(split)
-    max_running, n_slots = _slots(problem, preset)
-    chunk_tokens = (
-        min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
-    )
+    max_running, n_slots = slots(problem, preset)
+    chunk = chunk_tokens(split, preset)
     shape = CacheShape(problem.options.kv_cache_dtype, bool(split.kv_ratio), problem.max_window)
 
     # CPU ranks have None for a card, and share the host's memory as co-located ranks share a card's.
@@ -98,7 +96,7 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
     budgets = []
     for card, rank in zip(split.cards, needs, strict=True):
         slot_bytes = lay_out_caches(models, rank.assignment, shape, n_tokens).slot_bytes
-        budgets.append(rank.budget(chunk_tokens, max_running, n_slots * slot_bytes))
+        budgets.append(rank.budget(chunk, max_running, n_slots * slot_bytes))
         spare[card] -= budgets[-1].total
 
     shares = _page_shares(split, spare)
@@ -133,11 +131,15 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
         for index, cache in enumerate(caches)
     )
     room_tokens = n_pages * n_tokens
-    pools = chunk_tokens, max_running, n_slots, n_pages, room_tokens, min(room_tokens, problem.most_context)
+    pools = chunk, max_running, n_slots, n_pages, room_tokens, min(room_tokens, problem.most_context)
     return Fit(split, ranks, *pools, tightest, spare[tightest])
 
 
-def _slots(problem: Problem, preset: PoolPreset) -> tuple[int, int]:
+def chunk_tokens(split: Split, preset: PoolPreset) -> int:
+    return min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
+
+
+def slots(problem: Problem, preset: PoolPreset) -> tuple[int, int]:
     """How many requests may run, and the slots that they share with the saved states."""
     most = problem.most_slots
     max_running = problem.options.max_running_requests or min(preset.max_running, most)

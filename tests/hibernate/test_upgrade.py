@@ -1,14 +1,19 @@
-"""What the first release parked, today's code restores. Both are driven only through the command and HTTP."""
+"""What the first release parked, today's code restores."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.builders import models
 from tests.builders.seeded import prompt_of
+from tests.builders.synthetic import build_quick
+from tests.comparing import max_error
 from tests.models.logprobs import SERVED, complete, completion_error
 from tests.serving import ROOT, placed, serving
 
@@ -24,7 +29,7 @@ def first_release(tmp_path_factory):
     if subprocess.run(["git", "cat-file", "-e", f"{FIRST_RELEASE}^{{commit}}"], cwd=ROOT).returncode:
         pytest.skip(f"this checkout lacks commit {FIRST_RELEASE}: fetch the whole history")
     folder = tmp_path_factory.mktemp("first-release")
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "htserve"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "htserve", "tests/emulator"], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     python, env = [sys.executable, "-P"], os.environ | {"PYTHONPATH": str(folder)}  # -P: not the working directory's
     found = subprocess.check_output([*python, "-c", "import htserve; print(htserve.__file__)"], cwd=ROOT, env=env)
@@ -53,3 +58,22 @@ def test_a_conversation_goes_on_after_an_upgrade(tmp_path, folder, first_release
         completion = complete(server, next_turn)
     assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] == len(first_turn) - 1
     assert completion_error(model, next_turn, completion) < SERVED
+
+
+def test_so_does_one_on_the_one_of_two_3090s_that_the_first_release_chose(tmp_path, folder, first_release):
+    shape = {"n_layers": 8, "n_embd": 32, "ffn": 32, "n_kv_heads": 8, "head_dim": 256, "context_length": 262_144}
+    path = build_quick(tmp_path / "model.gguf", noise=1, **shape)
+
+    def start(env, folder, prompt):
+        script = Path(__file__).with_name("two_3090s.py")
+        command = [sys.executable, "-P", script, path, folder, json.dumps(prompt)]
+        return json.loads(subprocess.check_output(command, env=env))
+
+    today, prompt = os.environ | {"PYTHONPATH": str(ROOT)}, prompt_of(60)
+    first = start(first_release["env"], folder, prompt)
+    shutil.copytree(folder, tmp_path / "copy")
+    next_turn = [*prompt, *first["tokens"], 500, 501]
+    then, now = start(first_release["env"], tmp_path / "copy", next_turn), start(today, folder, next_turn)
+    assert (then["ranks_afresh"], now["ranks_afresh"]) == (1, 2)
+    assert (now["boot"], now["n_cached"], now["tokens"]) == ("restored", 62, then["tokens"])
+    assert max_error(now["logprobs"], then["logprobs"]) < 0.02

@@ -20,7 +20,11 @@ def placement(plan):
 
 @pytest.mark.parametrize(
     ("cards", "options"),
-    [(PAIR, {}), (TWINS, {}), (PAIR, {"rank_tp_ratio": (3, 2), "rank_kv_ratio": "auto"})],
+    [
+        (PAIR, {"context_length": 32_768}),
+        (TWINS, {"context_length": 32_768}),
+        (PAIR, {"rank_tp_ratio": (3, 2), "rank_kv_ratio": "auto"}),
+    ],
 )
 def test_a_browser_on_one_card_does_not_move_the_split(header, cards, options):
     parked = make_plan(header(), cards, Options(**options))
@@ -30,6 +34,12 @@ def test_a_browser_on_one_card_does_not_move_the_split(header, cards, options):
     assert placement(plan) == placement(parked) and plan.sharing == parked.sharing
     assert all(rank.budget.total <= rank.card.free_bytes for rank in plan.ranks)
     assert "Kept the snapshot's split" in plan.reasons[0]
+
+
+@pytest.mark.parametrize("cards", [PAIR, TWINS])
+def test_nor_does_it_without_a_snapshot_or_flags(header, cards):
+    idle, busy = (make_plan(header(), each, Options()) for each in (cards, less(cards, 200, 0)))
+    assert placement(busy) == placement(idle)
 
 
 @pytest.mark.parametrize(

@@ -242,11 +242,28 @@ def test_for_one_split_in_scarce_ram_more_of_either_or_no_drafts_never_give_less
     assert context(checkpoint, cards, without_drafts, ram_bytes) >= contexts[-1]
 
 
-@pytest.mark.parametrize("seed", slow_except(range(4), 1))
-def test_left_to_itself_the_planner_never_loses_a_goal_that_less_memory_reached(header, seed):
-    rng, offloads = random.Random(seed), seed % 2
+def test_a_3090_that_gains_memory_beside_a_3060_in_a_slow_slot_loses_no_context(header):
+    plans = [make_plan(header(), parse_cards(f"3060@3,3090:{mib}"), Options()) for mib in (21_000, 22_000)]
+    assert [(kind(plan), plan.context_length) for plan in plans] == [("layers", 32_768), ("alone", 40_960)]
+    assert any("also fits --context-length" in reason for reason in plans[0].reasons)
+
+
+@pytest.mark.parametrize("seed", slow_except(range(6), 0))
+def test_left_to_itself_the_planner_never_gives_less_context_for_more_memory(header, seed):
+    """From cards that the model does not fit to idle ones, in steps of all sizes."""
+    rng, n_cards, n_steps = random.Random(seed), 2 + seed % 3, 16
     checkpoint = any_model(rng, header)
-    goal = 16_384 if offloads and checkpoint is not header(shape=QWEN_35B_A3B) else 32_768
-    options = Options(cpu_offload_gb=None if offloads else 0)
-    reached = [context(checkpoint, cards, options) >= goal for cards in growing_rig(rng, checkpoint, 2, [1024] * 7)]
-    assert reached == sorted(reached) and reached[-1]
+    options = Options(cpu_offload_gb=rng.choice([0, None]), kv_cache_dtype=rng.choice(["f16", "q8_0"]))
+    n_bytes, idle = checkpoint.files[0].stat().st_size, []
+    while not 1.3 * n_bytes + 2 * n_cards * GIB < sum(card.free_bytes for card in idle) < 4 * n_bytes + 12 * GIB:
+        names = (f"{rng.choice(list(KNOWN_CARDS))}@{rng.choice([1, 6, 24])}" for _ in range(n_cards))
+        idle = [replace(card, headroom_bytes=rng.choice([0, 0, GIB])) for card in parse_cards(",".join(names))]
+    share = (n_bytes + n_cards * GIB) / sum(card.free_bytes for card in idle)
+    cards, contexts = [replace(card, free_bytes=int(share * card.free_bytes)) for card in idle], []
+    for step in range(n_steps):
+        index = rng.randrange(n_cards)
+        gain = int((idle[index].free_bytes - cards[index].free_bytes) * rng.random() ** 2 * (step + 4) / (n_steps + 4))
+        cards[index] = replace(cards[index], free_bytes=cards[index].free_bytes + gain)
+        contexts.append(context(checkpoint, cards, options))
+    contexts.append(context(checkpoint, idle, options))
+    assert contexts == sorted(contexts) and contexts[0] < contexts[-1]
