@@ -48,7 +48,10 @@ def convert(model, folder):
     for tensor in model.state_dict(keep_vars=True).values():
         tensor.data = tensor.data.clone()  # safetensors refuses views
     model.save_pretrained(folder / "hf")
-    vocabulary = json.dumps(tokenizer_keys(model.config.vocab_size) | {"tokenizer.chat_template": TEMPLATE})
+    keys = tokenizer_keys(model.config.get_text_config().vocab_size)
+    tokenizer = {"model": {"vocab": keys["tokenizer.ggml.tokens"]}, "added_tokens": []}  # Gemma's counts them there
+    (folder / "hf/tokenizer.json").write_text(json.dumps(tokenizer))
+    vocabulary = json.dumps(keys | {"tokenizer.chat_template": TEMPLATE})
     arguments = converter, folder / "hf", "--outtype", "f32", "--outfile", path
     subprocess.run([sys.executable, "-B", "-c", CONVERT, *arguments], input=vocabulary, text=True, check=True)
     return path

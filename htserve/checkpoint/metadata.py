@@ -56,6 +56,9 @@ class Metadata:
     def strings(self, key: str) -> list[str]:
         return self._decode(key, "string", array=True)
 
+    def is_list(self, key: str) -> bool:
+        return self._field(key).length is not None
+
     def length(self, key: str) -> int:
         """An array's length, without decoding it."""
         length = self._field(key).length

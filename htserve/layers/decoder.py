@@ -16,7 +16,7 @@ from htserve.layers.ffn import FeedForward
 from htserve.layers.gdn import GatedDeltaNet
 from htserve.layers.latent_attention import LatentAttention
 from htserve.layers.moe.layer import MixtureOfExperts
-from htserve.layers.norm import Norm
+from htserve.layers.norm import Norm, PostNorm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, Residual
 from htserve.layers.vocabulary import Embedding
@@ -41,11 +41,15 @@ OPERATORS: dict[type, Callable[[RankContext, Any, LayerShare], Operator]] = {
 
 class Sublayer:
     def __init__(self, ctx: RankContext, spec: specs.Sublayer, share: LayerShare) -> None:
-        self.norm = Norm(ctx, f"blk.{share.index}.{spec.norm}")
+        prefix = f"blk.{share.index}."
+        self.norm = Norm(ctx, prefix + spec.norm)
         self.operator = OPERATORS[type(spec.operator)](ctx, spec.operator, share)
+        scale = spec.stream_scale and prefix + spec.stream_scale
+        self._post_norm = PostNorm(ctx, prefix + spec.post_norm, spec.post_eps, scale) if spec.post_norm else None
 
     def __call__(self, x: Residual, batch: Batch) -> None:
-        x += self.operator(self.norm(x, batch, fuse=self.operator.finishes_norms), batch)
+        delta = self.operator(self.norm(x, batch, fuse=self.operator.finishes_norms), batch)
+        x += self._post_norm(delta) if self._post_norm else delta
 
 
 class Block:

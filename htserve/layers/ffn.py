@@ -15,9 +15,9 @@ class FeedForward:
     finishes_norms = True
 
     def __init__(self, ctx: RankContext, spec: specs.FeedForward, share: LayerShare) -> None:
-        prefix = f"blk.{share.index}."
-        self._gate_up = ctx.weights.linear(prefix + "ffn_gate_up", spec.activation) if share.ffn else None
-        self._down = RowParallelLinear(ctx, prefix + "ffn_down")
+        gate_up = f"blk.{share.index}.ffn_gate_up"
+        self._gate_up = ctx.weights.linear(gate_up, spec.activation) if gate_up in ctx.weights else None
+        self._down = RowParallelLinear(ctx, f"blk.{share.index}.ffn_down")
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         return self._down(self._gate_up.gated(x) if self._gate_up else None, batch)

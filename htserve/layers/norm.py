@@ -1,16 +1,19 @@
 """The RMS norm, which also makes the residual stream's last addition."""
 
+import functools
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from htserve.cuda.kernel import Argument
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.residual import Delta, Projection, Residual, evaluate
+from htserve.layers.residual import Delta, Normed, Projection, Residual, evaluate
 
 SOURCE = Path(__file__).with_suffix(".cu")
+NO_NORM = None, 0.0, None, None, 0, 0, None  # the kernel's arguments from `weight` on
 
 
 class Norm:
@@ -18,7 +21,7 @@ class Norm:
         self._ctx = ctx
         self._weight = ctx.weights.vector(f"{name}.weight")
         self._n_columns = self._weight.shape[0]
-        self._threads = min(1024, -(-self._n_columns // 256) * 32)
+        self._threads = _count_threads(self._n_columns)
         self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rms_norm", COLUMNS=self._n_columns, THREADS=self._threads)
 
     def __call__(self, x: Residual, batch: Batch, fuse: bool = True) -> Activations:
@@ -39,11 +42,40 @@ class Norm:
         self._launch(x.values, x.take_pending(), y, None, 0, 0)
         return y
 
-    def _launch(self, x: Tensor, delta: Delta | None, *outputs: Tensor | int | None) -> None:
+    def _launch(self, x: Tensor, delta: Delta | Normed | None, *outputs: Tensor | int | None) -> None:
         assert self._kernel and self._ctx.gpu
-        pending = None if delta is None else evaluate(delta)
-        inputs = x, x.stride(0), pending, self._weight, self._ctx.target.eps
-        self._kernel((len(x),), self._threads, *inputs, *outputs, self._ctx.gpu.n_saturated)
+        norm = self._weight, self._ctx.target.eps, *outputs, self._ctx.gpu.n_saturated
+        if isinstance(delta, Normed):
+            delta.add(x, *norm)
+        else:
+            self._kernel((len(x),), self._threads, x, x.stride(0), None if delta is None else evaluate(delta), *norm)
+
+
+class PostNorm:
+    """Norms a sublayer's result. The stream's next norm does that in its own launch."""
+
+    def __init__(self, ctx: RankContext, name: str, eps: float | None = None, stream_scale: str | None = None) -> None:
+        self._weight, self._eps = ctx.weights.vector(f"{name}.weight"), eps or ctx.target.eps
+        self._scale = ctx.weights.vector(f"{stream_scale}.weight") if stream_scale else None
+        n_columns = len(self._weight)
+        self._threads = _count_threads(n_columns)
+        self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rms_norm", COLUMNS=n_columns, THREADS=self._threads, POST=1)
+
+    def __call__(self, delta: Delta) -> Normed:
+        return Normed(functools.partial(self._add, evaluate(delta)))
+
+    def _add(self, delta: Tensor, x: Tensor, *norm: Argument) -> None:
+        if self._kernel:
+            own = self._weight, self._eps, self._scale
+            self._kernel((len(x),), self._threads, x, x.stride(0), delta, *own, *norm or NO_NORM)
+            return
+        x += rms_norm(delta, self._weight, self._eps)
+        if self._scale is not None:
+            x *= self._scale
+
+
+def _count_threads(n_columns: int) -> int:
+    return min(1024, -(-n_columns // 256) * 32)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,5 +1,6 @@
 """The residual stream. An addition is deferred, so that it can be fused with the norm that follows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,6 +24,13 @@ class Projection:
 Delta = Tensor | Projection  # fp32 [rows, n_embd], already summed over the ranks
 
 
+@dataclass(frozen=True)
+class Normed:
+    """A delta that is still to be normed. `add(stream, *norm)` adds it, and can make the stream's next norm too."""
+
+    add: Callable[..., None]
+
+
 def evaluate(delta: Delta) -> Tensor:
     return delta.linear.product(delta.x) if isinstance(delta, Projection) else delta
 
@@ -32,22 +40,20 @@ class Residual:
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
-        self._pending: Delta | None = None
+        self._pending: Delta | Normed | None = None
         self._counters: list[Tensor] = []
 
-    def __iadd__(self, delta: Delta) -> Self:
+    def __iadd__(self, delta: Delta | Normed) -> Self:
         self.settle()
         self._pending = delta
         return self
 
-    def take_pending(self) -> Delta | None:
+    def take_pending(self) -> Delta | Normed | None:
         pending, self._pending = self._pending, None
         return pending
 
     def settle(self) -> Tensor:
-        if (pending := self.take_pending()) is not None:
-            self.values += evaluate(pending)
-        return self.values
+        return _add(self.values, self.take_pending())
 
     def shrink(self) -> None:
         """Frees a waiting operand while other chunks take their turn. A deferred product is small, and stays."""
@@ -56,10 +62,18 @@ class Residual:
 
     def copy(self) -> Tensor:
         """Leaves the addition waiting, so that looking at the stream does not change how the next norm rounds."""
-        return self.values.clone() if self._pending is None else self.values + evaluate(self._pending)
+        return _add(self.values.clone(), self._pending)
 
     def new_counters(self) -> Tensor:
         """int64 [rows] of zeros."""
         if not self._counters:
             self._counters = list(self.values.new_zeros(N_COUNTERS, len(self.values), dtype=torch.int64))
         return self._counters.pop()
+
+
+def _add(stream: Tensor, delta: Delta | Normed | None) -> Tensor:
+    if isinstance(delta, Normed):
+        delta.add(stream)
+    elif delta is not None:
+        stream += evaluate(delta)
+    return stream

@@ -23,7 +23,10 @@ class Embedding:
             x = self._rows.lookup(tokens, ctx.rank.vocab.start).contiguous()
         else:
             x = ctx.zeros(tokens.shape[0], ctx.target.n_embd)
-        return ctx.tp.all_reduce(x)
+        x, target = ctx.tp.all_reduce(x), ctx.target
+        if target.embedding_norm:
+            x = torch.rms_norm(x, x.shape[1:], eps=target.eps)
+        return x if target.embedding_scale == 1 else x.mul_(target.embedding_scale)
 
 
 def own_tiles(tiles: list[int], vocab: Span) -> NDArray[np.int32]:
@@ -45,9 +48,9 @@ class Head:
             return self._ctx.empty(n_rows, 0)
         x = Activations.of(self._ctx.gpu, hidden, tiled=True)
         if shortlist is None:
-            return self._rows(x)[0]
+            return self._capped(self._rows(x)[0])
         logits = self._ctx.empty(n_rows, row_tiles(n_tokens) + 1, TILE_ROWS).fill_(-torch.inf)
-        logits[:, shortlist] = self._rows.select(shortlist, x).view(n_rows, -1, TILE_ROWS)
+        logits[:, shortlist] = self._capped(self._rows.select(shortlist, x)).view(n_rows, -1, TILE_ROWS)
         return logits.flatten(1)[:, :n_tokens]
 
     def logprobs(self, hidden: Tensor, picks: Tensor) -> Tensor:
@@ -66,3 +69,9 @@ class Head:
         tokens = torch.cat([picks[:, None], tokens.flatten(1).gather(1, order[:, :MAX_TOP_LOGPROBS])], 1)
         logprobs = torch.cat([picked.amax(1), best[:, :MAX_TOP_LOGPROBS]], 1) - totals.logsumexp(1)
         return torch.stack([tokens, logprobs], 2)
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        scale, cap = self._ctx.target.logit_scale, self._ctx.target.logit_cap
+        if cap:
+            return logits.mul_(scale / cap).tanh_().mul_(cap)
+        return logits if scale == 1 else logits.mul_(scale)

@@ -7,7 +7,7 @@ from htserve.specs.header import Header
 from htserve.specs.mla import LatentAttention, read_latent_attention
 from htserve.specs.model import Block, Models, ModelSpec, Mtp, Sublayer
 from htserve.specs.moe import Experts, block_ffn, read_experts
-from htserve.specs.rope import Rope, read_rope
+from htserve.specs.rope import Rope, read_local_rope, read_rope
 
 __all__ = [
     "Attention",
@@ -28,5 +28,6 @@ __all__ = [
     "read_experts",
     "read_gdn",
     "read_latent_attention",
+    "read_local_rope",
     "read_rope",
 ]

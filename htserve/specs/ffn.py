@@ -17,12 +17,15 @@ MIN_TILES = 8  # an FFN with fewer is cut inside tiles, where its type allows: p
 class FeedForward(Operator, frozen=True):
     activation: Activation = "swiglu"
     suffix: str = ""  # of its tensors' names
+    fused: bool = False  # ffn_up holds the gate's rows, and then its own
 
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
         suffix = self.suffix
         width = ffn_width(tensors, f"ffn_down{suffix}")
         down = tensors.by_columns(f"ffn_down{suffix}", width, UnitSlice(1))
-        gate_up = [tensors.by_rows(f"ffn_{part}{suffix}", width, 1, tensors.n_embd) for part in ("gate", "up")]
+        cuts = {f"ffn_{part}{suffix}": [UnitSlice(1)] for part in ("gate", "up")}
+        fused = "ffn_up" if self.fused else f"ffn_gate_up{suffix}"
+        gate_up = list(tensors.fusable(fused, cuts, width, ".weight", tensors.n_embd).values())
         step = TILE_COLUMNS if width >= MIN_TILES * TILE_COLUMNS else max(LANES, block_step(down, 1))
         yield tensors.sharded(self, width, step, {f"ffn_gate_up{suffix}": gate_up, f"ffn_down{suffix}": [down]})
 

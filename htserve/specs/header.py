@@ -2,11 +2,14 @@
 
 import functools
 import math
+from typing import TypeVar
 
 from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
 
 LANES = 32  # of a warp: the kernels take widths in multiples of this
+
+Value = TypeVar("Value")
 
 
 class Header:
@@ -14,6 +17,7 @@ class Header:
         self.checkpoint, self.metadata, self.tensors = checkpoint, checkpoint.metadata, checkpoint.tensors
         self.architecture = self.metadata.string("general.architecture")
         self.keys_read: set[str] = set()
+        self.tensors_read: set[str] = set()  # folded into a spec, or known to be spare, so that no rank loads them
 
     @functools.cached_property
     def n_blocks(self) -> int:
@@ -38,10 +42,31 @@ class Header:
         return f"{self.architecture}.{key}"
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 31) -> int:
-        value = self.metadata.integer(self._read(key), default)
-        if not least <= value <= most:
-            raise self.damaged(f"{self.full(key)} is {value:,}")
-        return value
+        """One number, or a list that gives the same for each layer, but for zeros where it does not apply."""
+        if self.is_list(key):
+            value, *others = set(self.metadata.integers(self._read(key))) - {0} or {0}
+            if others:
+                raise self.unsupported(f"layers that differ in {self.full(key)}")
+        else:
+            value = self.metadata.integer(self._read(key), default)
+        return self._within(key, value, least, most)
+
+    def count_in(self, index: int, key: str, default: int | None = None) -> int:
+        """For a key whose value may differ between layers."""
+        if not self.is_list(key):
+            return self.count(key, default)
+        return self._within(key, self._per_layer(key, self.metadata.integers(self._read(key)))[index], 1, 1 << 31)
+
+    def is_list(self, key: str) -> bool:
+        return key in self and self.metadata.is_list(self.full(key))
+
+    def windows(self, period: int) -> list[int | None]:
+        """Each layer's sliding window. Unless the file says otherwise, the last of every `period` layers has none."""
+        window, key = self.count("attention.sliding_window", 0, least=0) or None, "attention.sliding_window_pattern"
+        if self.is_list(key):
+            return [window if slides else None for slides in self._per_layer(key, self.booleans(key))]
+        period = self.count(key, period, least=0)
+        return [None if period and (index + 1) % period == 0 else window for index in range(self.n_layers)]
 
     def amount(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         """A positive number or, where `zero` says that files write it for "unset", zero."""
@@ -67,6 +92,16 @@ class Header:
             f"{self.metadata.source} is a {self.architecture} model with {feature}, which htserve does not run. "
             "Use another model; docs/models.md lists those that work."
         )
+
+    def _within(self, key: str, value: int, least: int, most: int) -> int:
+        if not least <= value <= most:
+            raise self.damaged(f"{self.full(key)} is {value:,}")
+        return value
+
+    def _per_layer(self, key: str, values: list[Value]) -> list[Value]:
+        if len(values) < self.n_layers:
+            raise self.damaged(f"{self.full(key)} has {len(values)} entries for {self.n_layers} layers")
+        return values
 
     def _read(self, key: str) -> str:
         self.keys_read.add(key)

@@ -13,17 +13,23 @@ from htserve.specs.header import Header
 from htserve.specs.mla import LatentAttention
 from htserve.specs.moe import Experts
 from htserve.specs.reader import TensorReader
-from htserve.specs.rope import FACTORS_TENSOR
 from htserve.specs.tensors import ModelName, TensorGroup
 
 MAX_CONTEXT = 1 << 22
 
 
 class Sublayer(Struct, frozen=True):
-    """x += operator(norm(x))."""
+    """x = (x + post_norm(operator(norm(x)))) * stream_scale. The strings name tensors of the block."""
 
     operator: Attention | LatentAttention | GatedDeltaNet | FeedForward | Experts
-    norm: str  # its tensor's name in the block
+    norm: str
+    post_norm: str | None = None
+    post_eps: float | None = None  # if it is not the model's
+    stream_scale: str | None = None  # only with a post-norm
+
+    @property
+    def norms(self) -> list[str]:
+        return [self.norm, self.post_norm] if self.post_norm else [self.norm]
 
 
 class Block(Struct, frozen=True):
@@ -31,7 +37,8 @@ class Block(Struct, frozen=True):
     ffn: Sublayer
 
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
-        yield tensors.norms(dict.fromkeys((self.mixer.norm, self.ffn.norm), tensors.n_embd))
+        sizes = dict.fromkeys((*self.mixer.norms, *self.ffn.norms), tensors.n_embd)
+        yield tensors.norms(sizes | {each.stream_scale: 1 for each in (self.mixer, self.ffn) if each.stream_scale})
         yield from self.mixer.operator.groups(tensors)
         yield from self.ffn.operator.groups(tensors)
 
@@ -69,6 +76,10 @@ class ModelSpec(Struct, frozen=True):
     eps: float
     blocks: dict[int, Block]
     mtp: Mtp | None = None  # the drafter that comes with the file
+    embedding_scale: float = 1.0
+    embedding_norm: bool = False  # an RMS norm without weights
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # if set, the scaled logits become cap * tanh(logit / cap)
 
     @classmethod
     def of(cls, gguf: Header, block: Callable[[int], Block], *, mtp: bool = False) -> Self:
@@ -120,7 +131,7 @@ class Models(Struct, frozen=True):
         """In the order of the forward pass. A tensor that none of them claims makes the file be refused."""
         target = self.target
         groups = [*target.groups(gguf), *(self.draft.groups(gguf, target.n_vocab) if self.draft else ())]
-        claimed = {FACTORS_TENSOR, *(name for group in groups for name in group.tensors)}
+        claimed = {*gguf.tensors_read, *(name for group in groups for name in group.tensors)}
         loaded = {group.block for group in groups}
         n_blocks = max(gguf.n_blocks, target.mtp.index + 1 if target.mtp else 0)
         unloaded = tuple(f"blk.{index}." for index in range(n_blocks) if index not in loaded)

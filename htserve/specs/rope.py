@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from htserve.specs.header import Header
 
-FACTORS_TENSOR = "rope_freqs.weight"  # how Llama 3's scaling is stored
+FACTORS_TENSOR = "rope_freqs.weight"  # how Llama 3's scaling is stored, and the pairs that Gemma 4 leaves unturned
 
 
 class Rope(Struct, frozen=True):
@@ -17,6 +17,9 @@ class Rope(Struct, frozen=True):
     magnitude: float = 1.0  # multiplies cos and sin
 
 
+NO_ROPE = Rope((0.0,), interleaved=False)
+
+
 def read_rope(
     gguf: Header,
     head_dim: int,
@@ -24,13 +27,11 @@ def read_rope(
     base: float | None = None,
     interleaved: bool = False,
     yarn_magnitude: float | None = None,
+    factors: str = FACTORS_TENSOR,
 ) -> Rope:
     """`base` replaces the file's, for layers that have their own. `yarn_magnitude` replaces that of YaRN's paper."""
-    n_dims = gguf.count("rope.dimension_count", head_dim, most=head_dim)
     base = base or gguf.amount("rope.freq_base", 10_000.0)
-    if n_dims % 2 or base <= 1:
-        raise gguf.damaged(f"RoPE turns {n_dims} dimensions with the base {base}")
-    n_pairs, factor = n_dims // 2, _factor(gguf)
+    n_pairs, factor = _count_pairs(gguf, "rope.dimension_count", head_dim, base), _factor(gguf)
     magnitude = gguf.amount("rope.scaling.attn_factor", 1.0)
     stretched = [1.0] * n_pairs  # how far each pair follows the factor
     if _scaling(gguf) == "yarn":
@@ -38,9 +39,16 @@ def read_rope(
         magnitude *= yarn_magnitude or _yarn_magnitude(gguf)
     frequencies = (
         base ** (-pair / n_pairs) / divisor * (1 - stretched[pair] + stretched[pair] / factor)
-        for pair, divisor in enumerate(_divisors(gguf, n_pairs))
+        for pair, divisor in enumerate(_divisors(gguf, factors, n_pairs))
     )
     return Rope(tuple(frequencies), interleaved, magnitude)
+
+
+def read_local_rope(gguf: Header, head_dim: int, default_base: float, *, interleaved: bool = False) -> Rope:
+    """Of sliding-window layers, which no scaling applies to."""
+    base = gguf.amount("rope.freq_base_swa", default_base)
+    n_pairs = _count_pairs(gguf, "rope.dimension_count_swa", head_dim, base)
+    return Rope(tuple(base ** (-pair / n_pairs) for pair in range(n_pairs)), interleaved)
 
 
 def yarn_mscale(gguf: Header, multiplier: float = 0.1) -> float:
@@ -50,6 +58,13 @@ def yarn_mscale(gguf: Header, multiplier: float = 0.1) -> float:
 
 def original_context(gguf: Header) -> int:
     return gguf.count("rope.scaling.original_context_length", gguf.count("context_length"))
+
+
+def _count_pairs(gguf: Header, key: str, head_dim: int, base: float) -> int:
+    n_dims = gguf.count(key, head_dim, most=head_dim)
+    if n_dims % 2 or base <= 1:
+        raise gguf.damaged(f"RoPE turns {n_dims} dimensions with the base {base}")
+    return n_dims // 2
 
 
 def _scaling(gguf: Header) -> str:
@@ -88,13 +103,14 @@ def _yarn_magnitude(gguf: Header) -> float:
     return stated if stated >= 1 else stated * usual
 
 
-def _divisors(gguf: Header, n_pairs: int) -> list[float]:
-    tensor = gguf.tensors.get(FACTORS_TENSOR)
+def _divisors(gguf: Header, name: str, n_pairs: int) -> list[float]:
+    tensor = gguf.tensors.get(name)
     if tensor is None:
         return [1.0] * n_pairs
+    gguf.tensors_read.add(name)
     if (tensor.type, tensor.shape) != ("F32", (n_pairs,)):
-        raise gguf.damaged(f"{FACTORS_TENSOR} is not {n_pairs} F32 values")
-    divisors: list[float] = gguf.checkpoint.data(FACTORS_TENSOR).view("<f4").tolist()
+        raise gguf.damaged(f"{name} is not {n_pairs} F32 values")
+    divisors: list[float] = gguf.checkpoint.data(name).view("<f4").tolist()
     if not all(divisor > 0 for divisor in divisors):
-        raise gguf.damaged(f"{FACTORS_TENSOR} is not all positive")
+        raise gguf.damaged(f"{name} is not all positive")
     return divisors

@@ -138,7 +138,7 @@ def build(
         getattr(transformers, name)(**fields), attn_implementation="eager", experts_implementation="eager"
     )
     if mtp and architecture in ("qwen35", "qwen35moe", "deepseek2"):
-        _add_mtp(model, mtp_vocabulary)
+        add_mtp(model, mtp_vocabulary)
     model.eval().requires_grad_(False)
     randomize(model, architecture, seed)
     write_gguf(model, architecture, path, **layout)
@@ -160,7 +160,7 @@ def draft_logits(model, tokens):
     return (mtp.head or model.lm_head)(mtp(inputs_embeds=mtp.fc(joined), use_cache=False).last_hidden_state)[0]
 
 
-def _add_mtp(model, own_vocabulary):
+def add_mtp(model, own_vocabulary):
     """transformers has no such layer, but a model of one attention block with its final norm is most of it."""
     config = copy.deepcopy(model.config)
     config.num_hidden_layers, config.layer_types, config.first_k_dense_replace = 1, ["full_attention"], 0

@@ -8,7 +8,7 @@ of its own. The model then weighs and runs those experts itself, and the logprob
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from tests.comparing import assert_finite
@@ -38,13 +38,16 @@ class Routing:
 @contextmanager
 def same_experts(model, log, tolerance):
     """Within this, `model` follows the choices in `log`, and raises AssertionError at one that no near tie explains."""
-    routers = [module for name, module in model.model.named_modules() if name.endswith("mlp.gate")]
+    routers = [module for name, module in model.model.named_modules() if name.endswith(("mlp.gate", ".router"))]
     routing = Routing(log, tolerance) if routers else None
 
     def follow(router, inputs, _):
-        logits, experts = routing.find(linear(inputs[0].flatten(0, -2), router.weight))
-        assert _same_sets(_choice(router, logits), experts), "an expert was chosen that is not among the top k"
-        with _ForcedTopK(len(router.weight), experts):
+        with _Overruled() as own:
+            router.forward(*inputs)
+        logits, experts = routing.find(own.logits)
+        with _Overruled(logits=logits):  # what it takes for the engine's logits, by its own rules on groups and biases
+            assert _same_sets(router.forward(*inputs)[2], experts), "an expert was chosen that is not among the top k"
+        with _Overruled(experts=experts):
             result = router.forward(*inputs)
         assert torch.equal(result[2], experts), "this router does not choose by torch.topk"
         return result
@@ -55,27 +58,21 @@ def same_experts(model, log, tolerance):
         yield
 
 
-def _choice(router, logits):
-    """The experts that `router` takes for these logits, by its own rules on groups and biases."""
-    weight = router.weight
-    router.weight = torch.nn.Parameter(torch.eye(*weight.shape), requires_grad=False)
-    try:
-        return router.forward(pad(logits, (0, weight.shape[1] - len(weight))))[2]
-    finally:
-        router.weight = weight
-
-
 def _same_sets(left, right):
     return torch.equal(left.sort().values, right.sort().values)
 
 
-class _ForcedTopK(TorchFunctionMode):
-    """A top k over all experts gives `experts`. One over groups is left as it is."""
+class _Overruled(TorchFunctionMode):
+    """A router's product gives `logits`, and its top k over all experts gives `experts`. One over groups is left."""
 
-    def __init__(self, n_experts, experts):
-        self._shape, self._experts = (len(experts), n_experts), experts
+    def __init__(self, logits=None, experts=None):
+        self.logits, self._experts = logits, experts
 
     def __torch_function__(self, function, types, arguments=(), options=None):
-        if function is torch.topk and arguments[0].shape == self._shape:
+        if function is torch.topk and self._experts is not None and arguments[0].shape == self.logits.shape:
             return arguments[0].gather(1, self._experts), self._experts
-        return function(*arguments, **options or {})
+        result = function(*arguments, **options or {})
+        if function is linear:
+            self.logits = result if self.logits is None else self.logits
+            return self.logits
+        return result

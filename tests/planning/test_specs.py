@@ -85,7 +85,7 @@ def plan_with(tmp_path, keys, options=None, **shape):
         ({"block_count": 4_000_000_000}, "block_count is 4,000,000,000"),
         ({"block_count": 9}, "lacks the tensor blk.4"),
         ({"block_count": 3}, "the tensor 'blk.3"),
-        ({"attention.head_count": [8, 8]}, "should be one integer"),
+        ({"attention.head_count": [8, 4, 8, 8]}, "layers that differ in qwen35.attention.head_count"),
         ({"attention.layer_norm_rms_epsilon": float("nan")}, "is nan"),
         ({"context_length": None}, "context_length is missing"),
     ],

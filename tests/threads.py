@@ -1,0 +1,64 @@
+"""A split whose ranks are threads of the test, which costs no start-up. Each runs its own copy of the scheduler."""
+
+import queue
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from htserve.checkpoint import open_checkpoint
+from htserve.distributed import Communicator
+from htserve.runtime.runner import Runner
+from htserve.scheduling.scheduler import Scheduler
+from htserve.text.masks import MaskFactory
+from tests.driving import Driver, load_context, plan_for
+
+PATIENCE_SECONDS = 60
+
+
+class ThreadCommunicator(Communicator):
+    def __init__(self, rank, size, mailboxes):
+        self.rank, self.size, self._mailboxes = rank, size, mailboxes
+
+    def all_reduce(self, x):
+        return x.copy_(sum(self.all_gather(x)))
+
+    def all_gather(self, x):
+        for other in range(self.size):
+            self._mailboxes["all", self.rank, other].put(x.clone())
+        return torch.stack([self._take("all", other) for other in range(self.size)])
+
+    def broadcast(self, x, source):
+        return x.copy_(self.all_gather(x)[source])
+
+    def send(self, x, to):
+        self._mailboxes["one", self.rank, to].put(x.clone())
+
+    def receive(self, x, source):
+        return x.copy_(self._take("one", source))
+
+    def _take(self, kind, source):
+        return self._mailboxes[kind, source, self.rank].get(timeout=PATIENCE_SECONDS)
+
+
+class Rank(Driver):
+    def __init__(self, path, plan, world):
+        tp, pp = (Communicator.solo(), world) if plan.pipeline_parallel else (world, Communicator.solo())
+        self.plan, self.ctx = plan, replace(load_context(path, plan, rank=world.rank), tp=tp)
+        self.runner = Runner(self.ctx, pp, MaskFactory(open_checkpoint(path)))
+        self.scheduler, self._wants_logprobs = Scheduler(plan), {}
+
+
+def generate_split(path, prompt, max_tokens, sampling, **options):
+    """The reply of CPU ranks, split as `options` say."""
+    plan = plan_for(path, **options)
+    n_ranks, mailboxes = len(plan.ranks), defaultdict(queue.SimpleQueue)
+    assert n_ranks > 1
+    drivers = [Rank(path, plan, ThreadCommunicator(rank, n_ranks, mailboxes)) for rank in range(n_ranks)]
+    with ThreadPoolExecutor(n_ranks) as threads:
+        replies = [threads.submit(driver.generate, prompt, max_tokens, **sampling) for driver in drivers]
+    errors = [error for reply in replies if (error := reply.exception())]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, queue.Empty))  # the cause, not those who waited for it
+    return replies[0].result()
