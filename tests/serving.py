@@ -68,7 +68,6 @@ def placed(*flags):
     import torch  # slow, and most tests do without
 
     given = dict(itertools.pairwise(map(str, flags)))
-    n_ranks = int(given.get("--dp-size", 1))
-    for flag in "--rank-tp-ratio", "--rank-layer-ratio":
-        n_ranks *= given.get(flag, "").count(",") + 1
+    shares, n_stages = given.get("--rank-tp-ratio", "1"), given.get("--rank-layer-ratio", "").count(",") + 1
+    n_ranks = int(given.get("--dp-size", 1)) * len(re.split("[,/]", shares)) * (1 if "/" in shares else n_stages)
     return *flags, *(("--rank-gpu-id", ",".join("0" * n_ranks)) if torch.cuda.is_available() else ("--device", "cpu"))

@@ -34,7 +34,7 @@ def check_links(folder: Path, index: int, cards: list[Card]) -> Iterator[Finding
     """Connects as a server's stages do, which sends known values down every path."""
     gpu, plan = Gpu(), plan_sample(HYBRID.write(_own(folder, index)), cards[index])
     ranks = tuple(replace(plan.ranks[0], index=rank, card=card) for rank, card in enumerate(cards))
-    group = connect(replace(plan, ranks=ranks, pipeline_parallel=True), index, folder, gpu)
+    group = connect(replace(plan, ranks=ranks, pipeline_parallel=True), index, folder, gpu).pp
     yield Finding("Messages", True, "sums, gathers, broadcasts and sends arrive whole")
     yield from measure_sums(group, gpu.device)
 

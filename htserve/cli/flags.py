@@ -157,7 +157,7 @@ def _add_serving_flags(parser: Parser) -> None:
     add = parser.add_argument_group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.").add_argument
     add("--dp-size", type=values.count, metavar="N", help="run N replicas of the model, each on its own cards")
     add("--rank-gpu-id", type=values.names, metavar="IDS", help="each rank's card, by nvidia-smi's index or by UUID")
-    add("--rank-tp-ratio", type=values.ratio_or_auto, metavar="RATIO", help="shares of every layer (default: auto)")
+    add("--rank-tp-ratio", type=values.stage_ratios, metavar="RATIO", help="shares of every layer (default: auto)")
     add("--rank-vocab-ratio", type=values.ratio, metavar="RATIO", help="shares of the embedding and the head")
     add(
         "--rank-kv-ratio",
@@ -165,7 +165,9 @@ def _add_serving_flags(parser: Parser) -> None:
         metavar="RATIO",
         help="shares of the KV cache; auto fills every card",
     )
-    add("--rank-layer-ratio", type=values.ratio, metavar="RATIO", help="split by whole layers instead")
+    add(
+        "--rank-layer-ratio", type=values.ratio, metavar="RATIO", help="stages of whole layers, alone or with the above"
+    )
     add("--rank-auto-reserve-mib", type=values.whole, metavar="MIB", help="the memory to leave free for each rank")
 
     add = parser.add_argument_group("speculation", "It never changes the output.").add_argument

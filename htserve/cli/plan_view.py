@@ -58,7 +58,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "files": list(plan.files),
         "architecture": plan.target.architecture,
         "device": plan.device,
-        "split": "layers" if plan.pipeline_parallel else "tensors" if len(plan.ranks) > 1 else "none",
+        "split": _split_kind(plan),
         "kv_spread": plan.context_parallel,
         "kv_cache_dtype": plan.kv_dtype,
         "context_length": plan.context_length,
@@ -119,9 +119,17 @@ def _place(rank: RankPlan) -> str:
     return f"{rank.card.index}: {rank.card.name}" if rank.card else f"CPU {rank.index}"
 
 
+def _split_kind(plan: Plan) -> str:
+    if plan.pipeline_parallel:
+        return "grid" if plan.stage_ratios else "layers"
+    return "tensors" if len(plan.ranks) > 1 else "none"
+
+
 def _split(plan: Plan) -> str:
     if plan.pipeline_parallel:
-        return f" in stages of {', '.join(str(len(rank.layers_of('target'))) for rank in plan.ranks)}"
+        n_layers = ", ".join(str(len(plan.ranks[stage.start].layers_of("target"))) for stage in plan.stages)
+        widths = ", ".join(str(len(stage)) for stage in plan.stages)
+        return f" in stages of {n_layers}" + f", split by tensors over {widths} ranks" * bool(plan.stage_ratios)
     if len(plan.ranks) == 1:
         return ""
     return f" split by tensors{', KV spread' if plan.context_parallel else ''}"

@@ -68,6 +68,10 @@ def ratio_or_auto(text: str) -> tuple[float, ...] | str:
     return text if text == "auto" else ratio(text)
 
 
+def stage_ratios(text: str) -> tuple[tuple[float, ...], ...] | tuple[float, ...] | str:
+    return tuple(map(ratio, text.split("/"))) if "/" in text else ratio_or_auto(text)
+
+
 def tokens(text: str) -> int:
     """As models' cards give a context: 128k is 131,072."""
     if match := re.fullmatch(r"(\d{1,9})([km])", text.lower()):

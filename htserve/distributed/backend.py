@@ -1,6 +1,7 @@
 """A group over torch.distributed: gloo between CPU ranks, NCCL between cards."""
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,11 +16,11 @@ _gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_
 
 
 class BackendCommunicator(Communicator):
-    """Tensors cross through the process group `backend`. Hosts talk through the default one, None, which is gloo's."""
+    """Of the ranks in `members`. Tensors cross through the process group `backend`, and bytes through `gloo`."""
 
-    def __init__(self, backend: Any) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._backend = backend
+    def __init__(self, members: Sequence[int], backend: Any, gloo: Any) -> None:
+        self.rank, self.size = members.index(dist.get_rank()), len(members)
+        self._members, self._backend, self._gloo = members, backend, gloo
         self._sends: defaultdict[int, deque[tuple[Any, Tensor]]] = defaultdict(deque)
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ class BackendCommunicator(Communicator):
         return gathered
 
     def broadcast(self, x: Tensor, source: int) -> Tensor:
-        dist.broadcast(_bytes(x), source, group=self._backend)
+        dist.broadcast(_bytes(x), self._members[source], group=self._backend)
         return x
 
     def send(self, x: Tensor, to: int) -> None:
@@ -46,10 +47,10 @@ class BackendCommunicator(Communicator):
         if len(sends) == MAX_SENDS_IN_FLIGHT:
             sends.popleft()[0].wait()  # with NCCL the stream waits, not the host
         copy = _bytes(x).clone()
-        sends.append((dist.isend(copy, to, group=self._backend), copy))
+        sends.append((dist.isend(copy, self._members[to], group=self._backend), copy))
 
     def receive(self, x: Tensor, source: int) -> Tensor:
-        dist.recv(_bytes(x), source, group=self._backend)
+        dist.recv(_bytes(x), self._members[source], group=self._backend)
         return x
 
     def flush(self) -> None:
@@ -59,9 +60,10 @@ class BackendCommunicator(Communicator):
 
     def share(self, data: bytes) -> list[bytes]:
         lengths = torch.empty(self.size, 1, dtype=torch.int64, device="cpu")
-        dist.all_gather(list(lengths), lengths.new_tensor([len(data)]))
+        dist.all_gather(list(lengths), lengths.new_tensor([len(data)]), group=self._gloo)
         rows = torch.empty(self.size, int(lengths.max()) + 1, dtype=torch.uint8, device="cpu")
-        dist.all_gather(list(rows), torch.frombuffer(bytearray(data.ljust(rows.shape[1])), dtype=torch.uint8))
+        own = torch.frombuffer(bytearray(data.ljust(rows.shape[1])), dtype=torch.uint8)
+        dist.all_gather(list(rows), own, group=self._gloo)
         return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths.flatten().tolist(), strict=True)]
 
 

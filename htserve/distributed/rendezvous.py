@@ -3,7 +3,7 @@
 import mmap
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from htserve.distributed.backend import BackendCommunicator
 from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES, CardCommunicator
 from htserve.distributed.communicator import Communicator
 from htserve.distributed.exchange import DEADLINE_SECONDS, Exchange, SharedMemory, shared_bytes
+from htserve.distributed.grid import Grid, Pipeline
 from htserve.errors import UserError
 from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Plan
@@ -23,16 +24,14 @@ HOST_DEADLINE = timedelta(hours=2)  # a peer may be reading a slow disk; it is t
 NCCL_DEADLINE = timedelta(minutes=2)
 
 
-def connect(
-    plan: Plan, rank: int, folder: Path, gpu: Gpu | None, on_test: Callable[[], None] = lambda: None
-) -> Communicator:
+def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None, on_test: Callable[[], None] = lambda: None) -> Grid:
     """Waits for every rank. `folder` is private to this set of processes, and all traffic stays on loopback.
 
     `on_test` is called once all have arrived and compiled, before the first message that may hang.
     """
     size = len(plan.ranks)
     if size == 1:
-        return Communicator.solo()
+        return Grid(*[Communicator.solo()] * 3)
     os.environ.update(nccl_environment(sockets=False))  # whoever starts ranks on sockets has said so there already
     cards = [other.card.uuid for other in plan.ranks if other.card]
     if len(set(cards)) < len(cards):
@@ -41,19 +40,37 @@ def connect(
     store.set_timeout(HOST_DEADLINE)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=HOST_DEADLINE)
 
-    device = gpu.device if gpu else torch.device("cpu")
-    backend = BackendCommunicator(
-        dist.new_group(backend="nccl", timeout=NCCL_DEADLINE) if device.type == "cuda" else None
-    )
-    group: Communicator = backend
+    world, stages = BackendCommunicator(range(size), None, None), plan.stages
+    (tp,) = filter(None, [_group(plan, stage, gpu) for stage in stages])
+    firsts = _group(plan, [stage.start for stage in stages], gpu)
     if gpu:
-        memory, deadline = SharedMemory(_map_together(backend), gpu), DEADLINE_SECONDS + plan.link_allowance
-        group = CardCommunicator(Exchange(rank, size, memory, gpu, deadline), backend)
         gpu.finish()
-    group.agree(True)
+    world.agree(True)
     on_test()
-    check_link(group, device, plan.pipeline_parallel)
-    return group
+    device = gpu.device if gpu else torch.device("cpu")
+    for group, sends in (tp, False), (firsts, True):
+        if group and group.size > 1:
+            check_link(group, device, sends)
+        world.agree(True)
+    (stage,) = (index for index, members in enumerate(stages) if rank in members)
+    return Grid(world, tp, firsts if firsts and tp.size == 1 else Pipeline(stage, len(stages), firsts, tp))
+
+
+def _group(plan: Plan, members: Sequence[int], gpu: Gpu | None) -> Communicator | None:
+    """Every rank must take part in making it, and those that are not members get None."""
+    is_member, ranks = dist.get_rank() in members, list(members)
+    if len(ranks) == 1:
+        return Communicator.solo() if is_member else None
+    gloo = None if len(ranks) == len(plan.ranks) else dist.new_group(ranks, backend="gloo", timeout=HOST_DEADLINE)
+    on_cards = gpu and gpu.device.type == "cuda"
+    tensors = dist.new_group(ranks, backend="nccl", timeout=NCCL_DEADLINE) if on_cards else gloo
+    if not is_member:
+        return None
+    backend = BackendCommunicator(ranks, tensors, gloo)
+    if not gpu:
+        return backend
+    memory, deadline = SharedMemory(_map_together(backend), gpu), DEADLINE_SECONDS + plan.link_allowance
+    return CardCommunicator(Exchange(backend.rank, backend.size, memory, gpu, deadline), backend)
 
 
 def check_link(group: Communicator, device: torch.device, pipeline_parallel: bool) -> None:

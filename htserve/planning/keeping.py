@@ -69,7 +69,7 @@ def _in_place_of(fresh: Split, sharing: Sharing, options: Options) -> Split | No
         return None
     if (sharing.pipeline_parallel, bool(sharing.kv_ratio)) != (fresh.pipeline_parallel, bool(fresh.kv_ratio)):
         return None
-    if options.n_ranks and cards != fresh.cards:
+    if sharing.stage_ratios != fresh.stage_ratios or (options.n_ranks and cards != fresh.cards):
         return None
     if {"--rank-tp-ratio", "--rank-layer-ratio"} & options.ratios.keys() and sharing.ratio != fresh.ratio:
         return None

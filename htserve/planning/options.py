@@ -1,7 +1,7 @@
 """What the user may ask of a plan, and the checks that need no hardware."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ class Options(Struct, frozen=True, kw_only=True):
     accumulation_dtype: Literal["auto", "f32"] = "auto"
     dp_size: int = 1
     rank_gpu_id: tuple[str, ...] | None = None  # nvidia-smi's indices or UUIDs
-    rank_tp_ratio: Ratio | Literal["auto"] | None = None  # "auto" means the same as None
+    rank_tp_ratio: Ratio | tuple[Ratio, ...] | Literal["auto"] | None = None  # perhaps for each stage; "auto" is None
     rank_vocab_ratio: Ratio | None = None
     rank_kv_ratio: Ratio | Literal["auto"] | None = None  # "auto" shares by the memory left; None follows the heads
     rank_layer_ratio: Ratio | None = None
@@ -38,10 +38,24 @@ class Options(Struct, frozen=True, kw_only=True):
     speculative_num_steps: int | None = None
 
     @property
+    def stage_ratios(self) -> tuple[Ratio, ...] | None:
+        """Of a grid. One tensor ratio holds for every stage."""
+        if not (self.rank_layer_ratio and self._tp_ratios):
+            return None
+        return self._tp_ratios * (len(self.rank_layer_ratio) if len(self._tp_ratios) == 1 else 1)
+
+    @property
+    def _tp_ratios(self) -> tuple[Ratio, ...]:
+        given: Any = self.rank_tp_ratio
+        return () if given in (None, "auto") else given if given and isinstance(given[0], tuple) else (given,)
+
+    @property
     def ratios(self) -> dict[str, Ratio]:
-        """The ratios that were given in numbers, by flag."""
+        """The ratios that were given in numbers, by flag. A grid's has the shares of one stage after another."""
+        if stage_ratios := self.stage_ratios:
+            return {"--rank-tp-ratio": sum(stage_ratios, ())}
         given = {
-            "--rank-tp-ratio": self.rank_tp_ratio,
+            "--rank-tp-ratio": self._tp_ratios[0] if self._tp_ratios else None,
             "--rank-vocab-ratio": self.rank_vocab_ratio,
             "--rank-kv-ratio": self.rank_kv_ratio,
             "--rank-layer-ratio": self.rank_layer_ratio,
@@ -91,7 +105,13 @@ class Options(Struct, frozen=True, kw_only=True):
             raise UserError("--context-length is more than --max-total-tokens. Lower the one or raise the other.")
 
     def _check_ranks(self) -> None:
-        for flag, ratio in self.ratios.items():
+        n_stages = len(self.rank_layer_ratio or (1,))
+        if len(self._tp_ratios) not in (0, 1, n_stages):
+            raise UserError(
+                f"The slashes in --rank-tp-ratio make {len(self._tp_ratios)} stages. Give --rank-layer-ratio as many "
+                "entries."
+            )
+        for flag, ratio in (self.ratios | {"--rank-layer-ratio": self.rank_layer_ratio or ()}).items():
             if not all(0 < weight < math.inf for weight in ratio):
                 raise UserError(f"{flag} takes positive numbers, one for each rank, such as 2,1,1.")
         lengths = {flag: len(ratio) for flag, ratio in self.ratios.items()}
@@ -100,10 +120,8 @@ class Options(Struct, frozen=True, kw_only=True):
         for flag, length in lengths.items():
             if not 1 <= length <= MAX_RANKS:
                 raise UserError(f"{flag} has {length} entries. Give one for each rank, 1 to {MAX_RANKS}.")
-        if self.rank_layer_ratio and (len(self.ratios) > 1 or self.rank_kv_ratio):
-            raise UserError(
-                "--rank-layer-ratio splits by layers, and the other ratios within every layer. Give it alone."
-            )
+        if self.rank_layer_ratio and (self.rank_vocab_ratio or self.rank_kv_ratio):
+            raise UserError("--rank-layer-ratio goes with no other ratio than --rank-tp-ratio. Leave the others out.")
         if self.device == "cpu" and self.rank_gpu_id:
             raise UserError("--rank-gpu-id names cards, but --device is cpu. A ratio alone makes several CPU ranks.")
         if self.device == "cpu" and self.gguf_kernels == "sgl":

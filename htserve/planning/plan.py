@@ -1,6 +1,7 @@
 """The frozen result of planning: every slice, offset and byte budget. Ranks load it and decide nothing."""
 
 import math
+from itertools import accumulate, pairwise
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -19,6 +20,12 @@ Ratio = tuple[Annotated[float, Meta(gt=0)], ...]
 SHORTLIST_TILES = 4096  # rows of tiles, of 16 tokens each
 SOCKET_LINK = 1e9  # bytes a second that NCCL is taken to move over loopback
 FIRST_REVISION, REVISION = 1, 2  # of the planner's rules; keeping.py says what they are for
+
+
+def stages_of(n_ranks: int, pipeline_parallel: bool, stage_ratios: tuple[Ratio, ...] | None) -> list[range]:
+    """The ranks of each stage. A tensor split is one stage."""
+    widths = list(map(len, stage_ratios)) if stage_ratios else [1] * n_ranks if pipeline_parallel else [n_ranks]
+    return [range(start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
 
 
 class Part(Struct, frozen=True):
@@ -152,6 +159,7 @@ class Card(Struct, frozen=True):
     link: float  # from pinned host memory, in bytes a second
     slot_link: float | None = None  # what its slot should carry, once `link` is a measurement
     headroom_bytes: int = 0  # of the free ones, which a plan leaves to a desktop or to Windows
+    node: int = 0
 
     @property
     def link_measured(self) -> bool:
@@ -212,9 +220,11 @@ class Sharing(Struct, frozen=True, omit_defaults=True):
     kv_ratio: Ratio | None  # the tokens of a page that each rank caches, under context parallelism
     offloads: bool = False
     revision: int = FIRST_REVISION
+    stage_ratios: tuple[Ratio, ...] | None = None
 
     def __post_init__(self) -> None:
-        if len({len(entries) for entries in (self.uuids, self.kv_ratio) if entries} | {len(self.ratio)}) > 1:
+        n_ranks = sum(map(len, self.stage_ratios or [self.ratio]))
+        if any(entries and len(entries) != n_ranks for entries in (self.uuids, self.kv_ratio)):
             raise ValueError("its split needs one entry for each rank")
 
 
@@ -237,6 +247,7 @@ class RankPlan(Struct, frozen=True):
     layout: Layout
     budget: Budget
     offload: Offload = Offload()
+    node: int = 0  # its host, by --node-rank
 
     def layers_of(self, model: ModelName) -> list[LayerShare]:
         return [share for share in self.layers if share.model == model]
@@ -247,7 +258,7 @@ class Plan(Struct, frozen=True):
     models: Models
     device: Device
     ranks: tuple[RankPlan, ...]
-    pipeline_parallel: bool  # ranks are stages that hold whole layers, not shares of every layer
+    pipeline_parallel: bool  # ranks form stages, each with some of the layers
     context_parallel: bool  # a rank caches all KV heads of its `page_share`, not its own heads of every token
     kv_dtype: KvDtype
     context_length: int
@@ -268,12 +279,22 @@ class Plan(Struct, frozen=True):
     prefill_cost: PrefillCost = PrefillCost()
     pass_chunks: int = 1  # a prompt's chunks that may go through each layer before the next, and so share its copy
     ratio: Ratio = (1,)  # of the tensors, or of the layers if `pipeline_parallel`
+    stage_ratios: tuple[Ratio, ...] | None = None  # of the tensors within each stage, if any has several ranks
     parking: Parking = Parking()
     n_replicas: int = 1  # that share the host, this one included
+    interface: str = "lo"  # on which this host's ranks reach the others
 
     @property
     def target(self) -> ModelSpec:
         return self.models.target
+
+    @property
+    def n_nodes(self) -> int:
+        return self.ranks[-1].node + 1
+
+    @property
+    def stages(self) -> list[range]:
+        return stages_of(len(self.ranks), self.pipeline_parallel, self.stage_ratios)
 
     @property
     def recurrent(self) -> bool:
@@ -287,7 +308,7 @@ class Plan(Struct, frozen=True):
 
     def n_ranks_beside(self, rank: RankPlan) -> int:
         """That share its host's cores, itself and those of other replicas included."""
-        return self.n_replicas * len(self.ranks)
+        return self.n_replicas * sum(other.node == rank.node for other in self.ranks)
 
     def bucket(self, batch_size: int) -> int:
         """The size that a decode batch of so many is padded to."""
@@ -338,4 +359,4 @@ class Plan(Struct, frozen=True):
         kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.context_parallel else None
         uuids = tuple(rank.card.uuid for rank in self.ranks if rank.card)
         revision = self.revision if uuids else FIRST_REVISION  # no rule moves a split on the CPU
-        return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, self.offloads, revision)
+        return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, self.offloads, revision, self.stage_ratios)

@@ -104,6 +104,7 @@ def make_plan(
         prefill_cost=prefill_cost(problem, chosen.split) if device == "cuda" else PrefillCost(),
         pass_chunks=problem.pass_chunks,
         ratio=chosen.split.ratio,
+        stage_ratios=chosen.split.stage_ratios,
     )
 
 
@@ -199,10 +200,10 @@ def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
             raise _Unplaceable(
                 f"{flag} has {len(weights)} entries and {first} has {n_ranks}, but each takes one for each rank."
             )
-    if options.rank_layer_ratio and n_ranks > problem.target.n_layers:
-        raise _Unplaceable(f"--rank-layer-ratio asks for {n_ranks} stages of {problem.target.n_layers} layers.")
+    if (n_stages := len(options.rank_layer_ratio or ())) > problem.target.n_layers:
+        raise _Unplaceable(f"--rank-layer-ratio asks for {n_stages} stages of {problem.target.n_layers} layers.")
 
-    ratio = options.ratios.get("--rank-tp-ratio") or options.rank_layer_ratio
+    ratio = options.rank_layer_ratio if n_stages > 1 else options.ratios.get("--rank-tp-ratio")
     chosen: tuple[Card | None, ...] = (None,) * n_ranks
     if problem.device == "cuda":
         chosen = own = _rank_cards(cards, options)
@@ -210,9 +211,10 @@ def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
             return choose(problem, own, fixed=bool(options.n_ranks or options.rank_kv_ratio))
     if n_ranks == 1:
         return Choice(fit(problem, Split(chosen, (1,))), [])
-    pipeline_parallel = bool(options.rank_layer_ratio)
-    split = Split(chosen, ratio or (1,) * n_ranks, pipeline_parallel, options.rank_vocab_ratio, options.rank_kv_ratio)
-    return Choice(fit(problem, split), [])
+    split = Split(chosen, ratio or (1,) * n_ranks, n_stages > 1, options.rank_vocab_ratio, options.rank_kv_ratio)
+    return Choice(
+        fit(problem, replace(split, stage_ratios=options.stage_ratios if n_ranks > n_stages > 1 else None)), []
+    )
 
 
 def _rank_cards(cards: Sequence[Card], options: Options) -> tuple[Card, ...]:

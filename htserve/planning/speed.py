@@ -9,7 +9,7 @@ from htserve.planning import figures
 from htserve.planning.plan import Card, Offload, PrefillCost, RankPlan, Speed
 from htserve.planning.pools import Fit
 from htserve.planning.problem import Problem
-from htserve.planning.splits import Split, partition
+from htserve.planning.splits import Split, partition, shares
 from htserve.specs.tensors import file_bytes
 
 
@@ -48,7 +48,7 @@ def prefill_cost(problem: Problem, split: Split) -> PrefillCost:
         assert card is not None
         flops = sum(group.operator.pair_flops(units) for group, units in assignment if group.operator)
         pair_seconds[card] += flops / (card.bandwidth * figures.FLOPS_PER_BYTE)
-    n_stages = len(split.cards) if split.pipeline_parallel else 1  # a chunk goes through all of them in turn
+    n_stages = len(split.stages)  # a chunk goes through all of them in turn
     token_bytes = _traffic(problem, split).prefill_row_bytes
     sending = token_bytes / _slowest_link(split, lambda card: card.nominal_link)
     token_seconds = n_stages * (_arithmetic(problem, split).prefill_token + sending)
@@ -85,11 +85,11 @@ class _Costs:
 
     def _copying(self, n_bytes: Callable[[Offload], float]) -> float:
         seconds = [n_bytes(rank.offload) / rank.card.link for rank in self._ranks if rank.card]
-        return sum(seconds) if self._split.pipeline_parallel else max(seconds, default=0.0)
+        return sum(max(seconds[stage.start : stage.stop], default=0.0) for stage in self._split.stages)
 
 
 def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
-    n_ranks = len(split.cards)
+    n_stages = len(split.stages)
     # For each group: the seconds in which each card reads its part of one byte. Co-located ranks take turns.
     paces: dict[int, dict[Card, float]] = defaultdict(lambda: defaultdict(float))
     for card, assignment in zip(split.cards, partition(problem.groups, split, problem.target.n_layers), strict=True):
@@ -98,34 +98,45 @@ def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
             paces[id(group)][card] += len(units) / group.n_units / card.bandwidth
 
     step = 0.0
-    stage_prefill: dict[Card, float] = defaultdict(float)
+    stage_prefill: dict[frozenset[Card], float] = defaultdict(float)
     for group in problem.groups:
         if group.kind == "embedding" or group.model != "target":
             continue
-        card, pace = max(paces[id(group)].items(), key=lambda item: item[1])
-        pace *= group.active_share
-        uneven = group.active_share < 1 and n_ranks > 1 and not split.pipeline_parallel
+        pace = max(paces[id(group)].values()) * group.active_share
+        uneven = group.active_share < 1 and len(split.cards) > n_stages
         step += file_bytes([group]) * pace / figures.BANDWIDTH_REACHED * (figures.EXPERT_IMBALANCE if uneven else 1)
         if group.operator:
             n_weights = sum(math.prod(tensor.shape) for tensor in group.tensors.values())
-            stage_prefill[card] += 2 * n_weights * pace / figures.FLOPS_PER_BYTE
+            stage_prefill[frozenset(paces[id(group)])] += 2 * n_weights * pace / figures.FLOPS_PER_BYTE
             step += figures.SUBLAYER_SECONDS
 
     prefill = sum(stage_prefill.values())
     if split.pipeline_parallel:
-        prefill = min(prefill, max(stage_prefill.values()) * (1 + figures.STAGE_IDLE * (n_ranks - 1)))
+        prefill = min(prefill, max(stage_prefill.values()) * (1 + figures.STAGE_IDLE * (n_stages - 1)))
     return Arithmetic(step, prefill)
 
 
 def _traffic(problem: Problem, split: Split) -> Traffic:
     """Decoding goes through the exchange, which sends an epoch beside every value, and prefill through NCCL."""
-    n_ranks, row_bytes = len(split.cards), 4 * problem.target.n_embd
-    if n_ranks == 1:
-        return Traffic(0, 0, 0, 0)
-    if split.pipeline_parallel:  # a stage writes its rows, and the next one reads them
-        return Traffic(n_ranks * figures.EXCHANGE_SECONDS, (n_ranks - 1) * 4 * row_bytes, n_ranks * row_bytes, 0)
+    n_stages, row_bytes = len(split.stages), 4 * problem.target.n_embd
     n_attention = sum(cache.is_paged for cache in problem.caches) - bool(problem.models.draft)
     n_sums = 2 * problem.target.n_layers + (2 * n_attention if split.kv_ratio else 0)
+    if n_stages == 1:
+        return _summing(n_sums, len(split.cards), row_bytes)
+    # A stage writes its rows, and the next one reads them. Stages decode in turn, and prefill at once.
+    pairs = zip(shares(split.ratio), split.stages, strict=True)
+    within = [_summing(share * n_sums, len(stage), row_bytes) for share, stage in pairs]
+    return Traffic(
+        latency=n_stages * figures.EXCHANGE_SECONDS + sum(stage.latency for stage in within),
+        decode_row_bytes=(n_stages - 1) * 4 * row_bytes + sum(stage.decode_row_bytes for stage in within),
+        prefill_row_bytes=n_stages * row_bytes + max(stage.prefill_row_bytes for stage in within),
+        draft_share=within[-1].draft_share * shares(split.ratio)[-1],
+    )
+
+
+def _summing(n_sums: float, n_ranks: int, row_bytes: int) -> Traffic:
+    if n_ranks == 1:
+        return Traffic(0, 0, 0, 0)
     return Traffic(
         latency=n_sums * (n_ranks - 1) * figures.EXCHANGE_SECONDS,
         decode_row_bytes=n_sums * n_ranks * 2 * row_bytes,  # a rank writes its own, and reads all the others'

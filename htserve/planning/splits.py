@@ -1,4 +1,4 @@
-"""Partitions every group's units among the ranks, for tensor parallelism or pipeline parallelism."""
+"""Partitions every group's units among the ranks, for tensor parallelism, pipeline parallelism, or both."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from htserve.planning.plan import Card, Ratio
+from htserve.planning.plan import Card, Ratio, stages_of
 from htserve.specs.span import Span
 from htserve.specs.tensors import TensorGroup, file_bytes
 
@@ -21,6 +21,11 @@ class Split(Struct, frozen=True):
     pipeline_parallel: bool = False
     vocab_ratio: Ratio | None = None
     kv_ratio: Ratio | Literal["auto"] | None = None
+    stage_ratios: tuple[Ratio, ...] | None = None  # a grid: of the tensors within each stage
+
+    @property
+    def stages(self) -> list[range]:
+        return stages_of(len(self.cards), self.pipeline_parallel, self.stage_ratios)
 
     def flags(self) -> str:
         """What asks for this split."""
@@ -32,13 +37,24 @@ class Split(Struct, frozen=True):
             "--rank-vocab-ratio": self.vocab_ratio,
         }
         words = [f"{flag} {_listed(numbers)}" for flag, numbers in values.items() if numbers]
+        if self.stage_ratios:
+            words.append(f"--rank-tp-ratio {'/'.join(map(_listed, self.stage_ratios))}")
         if self.kv_ratio:
             words.append(f"--rank-kv-ratio {'auto' if self.kv_ratio == 'auto' else _listed(self.kv_ratio)}")
         return " ".join(words)
 
 
 def partition(groups: Sequence[TensorGroup], split: Split, n_layers: int) -> list[Assignment]:
-    return _by_layers(groups, split.ratio, n_layers) if split.pipeline_parallel else _by_tensors(groups, split)
+    if not split.pipeline_parallel:
+        return _by_tensors(groups, split.ratio, split.vocab_ratio)
+    stages = _by_layers(groups, split.ratio, n_layers)
+    if not split.stage_ratios:
+        return stages
+    return [
+        assignment
+        for stage, ratio in zip(stages, split.stage_ratios, strict=True)
+        for assignment in _by_tensors([group for group, _ in stage], ratio)
+    ]
 
 
 def apportion(n_units: int, ratio: Sequence[float], least: int = 0) -> list[int]:
@@ -55,12 +71,12 @@ def consecutive(counts: Sequence[int]) -> list[Span]:
     return [Span(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
-def _by_tensors(groups: Sequence[TensorGroup], split: Split) -> list[Assignment]:
+def _by_tensors(groups: Sequence[TensorGroup], ratio: Ratio, vocab_ratio: Ratio | None = None) -> list[Assignment]:
     """What rounding keeps from a rank in one layer, it is owed in the next layer with that operator.
 
     Operators do not make up for each other: every sublayer ends in a sum over the ranks, so each should be level.
     """
-    n_ranks, rank_shares = len(split.ratio), shares(split.ratio)
+    n_ranks, rank_shares = len(ratio), shares(ratio)
     owed_bytes: dict[type, list[float]] = defaultdict(lambda: [0.0] * n_ranks)
     assignments: list[Assignment] = [[] for _ in range(n_ranks)]
     for group in groups:
@@ -68,7 +84,7 @@ def _by_tensors(groups: Sequence[TensorGroup], split: Split) -> list[Assignment]
         if group.kind == "replicated":
             units = [Span(0, 1)] * n_ranks
         elif group.kind in ("embedding", "head"):
-            units = _units(group, apportion(n_steps, split.vocab_ratio or split.ratio))
+            units = _units(group, apportion(n_steps, vocab_ratio or ratio))
         else:
             step_bytes = file_bytes([group]) / n_steps
             due = [

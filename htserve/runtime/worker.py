@@ -9,7 +9,7 @@ from cuda.bindings import driver
 from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
 from htserve.cuda.calls import checked
-from htserve.distributed import Communicator, connect
+from htserve.distributed import connect
 from htserve.hibernate.model_files import ModelFiles
 from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
 from htserve.planning.plan import Plan
@@ -37,8 +37,8 @@ class Worker:
                 Notice(f"Rank {rank}'s card ends kernels after a few seconds, even one that waits for another rank.")
             )
         memory = Memory(plan, plan.ranks[rank], gpu)
-        ctx = memory.context(Communicator.solo() if plan.pipeline_parallel else self._world)
-        self._runner = Runner(ctx, self._world if plan.pipeline_parallel else Communicator.solo(), self.grammars)
+        ctx = memory.context(self._world.tp)
+        self._runner = Runner(ctx, self._world.pp, self.grammars)
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
             ctx.weights.calibrate(plan.allow_half_sums)

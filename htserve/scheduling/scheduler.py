@@ -38,7 +38,7 @@ class Launched(NamedTuple):
 
 def max_steps_ahead(plan: Plan) -> int:
     """Launched and uncollected: one running on each stage, and one queued."""
-    return 1 + (len(plan.ranks) if plan.pipeline_parallel else 1)
+    return 1 + len(plan.stages)
 
 
 class Scheduler:

@@ -15,18 +15,20 @@ from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES
 from htserve.distributed.exchange import LANES, Exchange, ExchangeTimeout, SharedMemory, shared_bytes
 from htserve.distributed.rendezvous import check_link
 from htserve.errors import UserError
+from htserve.planning.plan import stages_of
 from tests.distributed.ranks import run_ranks
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu, EmulatedGpu
+from tests.tiers import slow_except
 
 SIZES = [0, 1, 2, 511, 513, 2 * LANES + 3, 4 * LANES + 700, MAX_EAGER_EXCHANGE_BYTES // 4 + 5]
 
 
-def join(rank, size, folder, kind):
+def join(rank, size, folder, kind, stage_ratios=None):
     gpu = {"gloo": lambda: None, "emulator": EmulatedGpu, "card": Gpu}[kind]()
     ranks = [SimpleNamespace(card=SimpleNamespace(uuid="one card") if kind == "card" else None)] * size
-    return connect(
-        SimpleNamespace(ranks=ranks, pipeline_parallel=True, link_allowance=0), rank, folder, gpu
-    ), gpu.device if gpu else "cpu"
+    plan = SimpleNamespace(ranks=ranks, stages=stages_of(size, True, stage_ratios), link_allowance=0)
+    grid = connect(plan, rank, folder, gpu)
+    return grid if stage_ratios else grid.pp, gpu.device if gpu else "cpu"
 
 
 def same_bits(a, b):
@@ -70,6 +72,32 @@ def converse(rank, size, folder, kind):
 )
 def test_every_operation_is_exact(tmp_path, kind, size):
     assert run_ranks(size, converse, size, tmp_path, kind) == [([], [b"", b"x", b"xx"], True, False)] * size
+
+
+def pass_through_stages(rank, folder, kind):
+    """Each stage adds the sum of its ranks' numbers, and the last tells all."""
+    grid, device = join(rank, 5, folder, kind, ((1, 1), (1,), (1, 1)))
+    tp, pp, results = grid.tp, grid.pp, []
+    for n in 3, MAX_EAGER_EXCHANGE_BYTES // 4 + 5:
+        x = torch.zeros(n, device=device)
+        if pp.rank:
+            pp.receive(x, pp.rank - 1)
+        x += tp.all_reduce(torch.full_like(x, 10.0**rank))
+        if pp.rank < 2:
+            pp.send(x, pp.rank + 1)
+        results.append((x.unique().tolist(), pp.broadcast(x, 2).unique().tolist()))
+    grid.flush()
+    grid.check()
+    return results, grid.share(bytes([rank]))
+
+
+@pytest.mark.parametrize(
+    "kind", [*slow_except(["gloo", "emulator"], "gloo"), pytest.param("card", marks=pytest.mark.gpu)]
+)
+def test_a_grid_sums_within_stages_and_passes_between_them(tmp_path, kind):
+    everyone = [bytes([rank]) for rank in range(5)]
+    expected = [([([partial], [11111])] * 2, everyone) for partial in (11, 11, 111, 11111, 11111)]
+    assert run_ranks(5, pass_through_stages, tmp_path, kind) == expected
 
 
 def replay_a_graph(rank, folder):

@@ -13,7 +13,9 @@ from htserve.specs import Header
 def spilling(plan, share, ram_bytes=math.inf):
     """The same plan, with this share of each rank's weights taken off its card, or as much as can be."""
     groups = plan.models.groups(Header(Checkpoint.from_files(plan.files)))
-    split = Split(tuple(rank.card for rank in plan.ranks), plan.ratio, plan.pipeline_parallel)
+    split = Split(
+        tuple(rank.card for rank in plan.ranks), plan.ratio, plan.pipeline_parallel, stage_ratios=plan.stage_ratios
+    )
     ranks = []
     for rank, assignment in zip(plan.ranks, partition(groups, split, plan.target.n_layers), strict=True):
         offload = Spiller(plan.models, assignment, rank.layout)(int(share * rank.layout.n_bytes), ram_bytes, False)

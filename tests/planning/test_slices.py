@@ -37,6 +37,9 @@ def random_options(rng, n_layers):
     if not pipeline_parallel:
         ratios = {"rank_tp_ratio": ratio(), "rank_vocab_ratio": rng.choice([None, ratio()])}
         ratios["rank_kv_ratio"] = rng.choice([None, None, "auto", ratio()])
+    elif 1 < n_ranks <= 4 and rng.random() < 0.7:
+        ratios["rank_tp_ratio"] = tuple(ratio()[: rng.randint(1, 8 // n_ranks)] for _ in range(n_ranks))
+        n_ranks = sum(map(len, ratios["rank_tp_ratio"]))
     place = rng.choice([{"device": "cpu"}, {"rank_gpu_id": ("0",) * n_ranks}])
     drafting = {"speculative_algorithm": rng.choice(["auto", "none"]), "kv_cache_dtype": rng.choice(["f16", "q8_0"])}
     return Options(**ratios, **place, **drafting)
@@ -63,13 +66,12 @@ def check_ownership(checkpoint, plan):
         block = int(name.split(".")[1]) if name.startswith("blk.") else None
         if name == "rope_freqs.weight" or (block == plan.target.n_layers and plan.drafter != "mtp"):
             expected = 0
-        elif plan.pipeline_parallel:
-            last_needs_it = plan.drafter == "mtp" or "output.weight" not in owners
-            expected = 1 + (name == "token_embd.weight" and last_needs_it)
-        elif WITH_ANY_HEADS.search(name):
-            expected = sum(bool(rank.layers[block].mixer) for rank in plan.ranks)
+        elif name == "token_embd.weight":
+            expected = 1 + (plan.pipeline_parallel and (plan.drafter == "mtp" or "output.weight" not in owners))
         else:
-            expected = len(plan.ranks) if ON_EVERY_RANK.search(name) else 1
+            sharers = [layer for rank in plan.ranks for layer in rank.layers if layer.index == block]
+            expected = len(sharers or plan.stages[-1]) if ON_EVERY_RANK.search(name) else 1
+            expected = sum(bool(layer.mixer) for layer in sharers) if WITH_ANY_HEADS.search(name) else expected
         assert (counts == expected).all(), name
 
 

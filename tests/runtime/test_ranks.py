@@ -16,6 +16,7 @@ SPLITS = {
     "vocabulary": ("qwen2", "--rank-tp-ratio", "1,4", "--rank-vocab-ratio", "9,1"),
     "kv": ("qwen35", "--rank-tp-ratio", "30,1,1", "--rank-kv-ratio", "1,2,4"),
     "layers": ("qwen35", "--rank-layer-ratio", "1,2,1"),
+    "grid": ("qwen35moe", "--rank-layer-ratio", "1,2", "--rank-tp-ratio", "1/1,2", "--speculative-algorithm", "mtp"),
 }
 REQUESTS = [
     (prompt_of(300), {"temperature": 0}),
