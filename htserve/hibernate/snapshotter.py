@@ -16,6 +16,7 @@ from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Snapshot, Store
 from htserve.hibernate.swap import Cache, SwappedCache, n_tokens
 from htserve.hibernate.together import by_leader, together
+from htserve.hibernate.windows import Rewindowing, parked_plan
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
 from htserve.specs.caches import CACHE_VERSION
@@ -68,7 +69,11 @@ class Snapshotter:
             image = msgpack.decode(snapshot.read(manifest.tree), type=CacheImage)
         except (OSError, DecodeError) as error:
             raise Damaged(f"{manifest.tree.name} cannot be read ({error})") from None
-        return _open(snapshot, image, manifest.shards[self._comm.rank])
+        index, parked = self._comm.rank, parked_plan(self._plan, manifest.cache_layout)
+        swapped = _open(snapshot, image, manifest.shards[index])
+        if parked and parked is not self._plan:
+            return swapped._replace(rewindowing=Rewindowing(self._plan, self._plan.ranks[index], parked.ranks[index]))
+        return swapped
 
     def park(self, weights: Segments | None, cache: Cache | SwappedCache) -> SwappedCache:
         """Publishes a snapshot and returns the cache as it lies there, or raises `UserError` and changes nothing."""
@@ -124,8 +129,8 @@ class Snapshotter:
     def _cache_misfit(self, manifest: Manifest) -> str | None:
         if manifest.cache_version != CACHE_VERSION:
             return "they were parked by a version of htserve whose cache holds other values"
-        if manifest.cache_layout != cache_layout(self._plan):
-            return "they were parked with another split, or other cache or speculation settings"
+        if not parked_plan(self._plan, manifest.cache_layout):
+            return "they were parked with another split, cache type or drafter"
         return None
 
     def _write(self, kind: str, source: Segments | OpenBlob) -> Blob:
@@ -154,6 +159,6 @@ class Snapshotter:
 
 def _open(snapshot: Snapshot, image: CacheImage, shard: Shard) -> SwappedCache:
     with ExitStack() as on_failure:
-        blobs = [OpenBlob(blob, on_failure.enter_context(snapshot.open(blob))) for blob in (shard.pages, shard.slots)]
+        pages, slots = (OpenBlob(it, on_failure.enter_context(snapshot.open(it))) for it in (shard.pages, shard.slots))
         on_failure.pop_all()
-    return SwappedCache(image, *blobs)
+    return SwappedCache(image, pages, slots)

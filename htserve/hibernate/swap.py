@@ -9,6 +9,7 @@ from torch import Tensor
 from htserve.cuda.segments import Segments
 from htserve.hibernate.blobs import OpenBlob, write_blob
 from htserve.hibernate.manifest import Damaged
+from htserve.hibernate.windows import Rewindowing
 from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
@@ -30,6 +31,7 @@ class SwappedCache(NamedTuple):
     image: CacheImage
     pages: OpenBlob
     slots: OpenBlob
+    rewindowing: Rewindowing | None = None  # if the slots were parked under another draft depth
 
     @classmethod
     def in_memory(cls, cache: Cache) -> Self:
@@ -40,15 +42,17 @@ class SwappedCache(NamedTuple):
                 file = on_failure.enter_context(os.fdopen(os.memfd_create("htserve-cache"), "r+b"))
                 blobs.append(OpenBlob(write_blob(rows, "the copy in host memory", file), file))
             on_failure.pop_all()
-        return cls(cache.image, *blobs)
+        return cls(cache.image, blobs[0], blobs[1])
 
     def restore(self, pages: Tensor, slots: Tensor) -> CacheImage:
         """Fills the first rows of the pools with as much as they hold, and says what is where. Raises `Damaged`."""
         image = self.image.fitted(len(pages), len(slots))
-        pages, slots = pages[: len(image.nodes)].view(-1), slots[: len(image.states)].view(-1)
+        pages, slots = pages[: len(image.nodes)].view(-1), slots[: len(image.states)]
         try:
             self.pages.read(Segments([pages], pages.device))
-            self.slots.read(Segments([slots], slots.device))
+            if self.rewindowing:
+                return self.rewindowing.read(self.slots, slots, image)
+            self.slots.read(Segments([slots.view(-1)], slots.device))
         except Damaged:
             pages.zero_()  # a NaN would survive being masked
             slots.zero_()

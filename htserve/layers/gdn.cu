@@ -3,8 +3,8 @@
 // Grid (DIM / 32, value heads, sequences). Macros: TAPS, and those of gdn.cuh.
 #include "layers/gdn.cuh"
 
-constexpr int TILE = 8;     // holds any replay, and any window
-constexpr int RECENT = 16;  // a tile and the conv's reach before it
+constexpr int TILE = 8;
+constexpr int RECENT = RING <= 16 ? 16 : RING <= 32 ? 32 : 64;  // the ring, or a tile and the conv's reach before it
 static_assert(TILE + TAPS - 1 <= RECENT && RING <= RECENT);
 
 // Outside the recurrence, LANES threads share a token. Each has some pairs of q's dims, as many of k's, and one of v's.
@@ -111,7 +111,7 @@ recurrence(HEAD_PARAMETERS, int decoding, const int* n_stored, const float* weig
 
   NO_UNROLL for (int start = stored, stop; start < end; start = stop) {
     const bool replays = start < seq.position;
-    stop = replays ? seq.position : min(start + TILE, end);
+    stop = min(start + TILE, replays ? seq.position : end);
     const int position = start + own;
     if (start == seq.position) __syncthreads(), wait_for_previous_kernel();  // new inputs take the oldest ones' place
     if (!replays && position < stop) {

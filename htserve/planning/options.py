@@ -13,7 +13,7 @@ from htserve.specs.caches import KvDtype
 MAX_RANKS = 8
 MAX_REPLICAS = 8
 MAX_RUNNING = 64
-MAX_DRAFTS = 7
+MAX_DRAFTS = 15
 
 
 class Options(Struct, frozen=True, kw_only=True):

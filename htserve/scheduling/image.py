@@ -40,6 +40,12 @@ class CacheImage(Struct, frozen=True):
     def slots(self) -> list[int]:
         return [state.slot for state in self.states]
 
+    def length_of(self, state: StateImage, page_tokens: int) -> int:
+        length, parent = len(state.tail), state.parent
+        while parent is not None:
+            length, parent = length + page_tokens, self.nodes[parent].parent
+        return length
+
     def prefix_hashes(self) -> list[int]:
         """Of each node, as the function of that name gives them for a prompt."""
         hashes: list[int] = []

@@ -12,7 +12,7 @@ def context_pair(folder, gpu, shape, rank_changes=None, **options):
     path = build_quick(folder / "model.gguf", n_embd=32, ffn=32, **shape)
     contexts = []
     for device in None, gpu:
-        plan = plan_for(path, device, speculative_algorithm="mtp", speculative_num_steps=7, **options)
+        plan = plan_for(path, device, **{"speculative_algorithm": "mtp", "speculative_num_steps": 7} | options)
         ranks = (msgspec.structs.replace(plan.ranks[0], **rank_changes or {}),)
         contexts.append(load_context(path, msgspec.structs.replace(plan, ranks=ranks), device))
     return contexts

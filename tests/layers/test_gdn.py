@@ -9,6 +9,7 @@ from htserve.layers.gdn import Recurrence
 from tests.builders import synthetic
 from tests.comparing import relative_error
 from tests.layers.contexts import batch_of, context_pair, mixer_of
+from tests.tiers import slow_except
 
 
 class Layer:
@@ -32,9 +33,10 @@ class Layer:
         return y
 
 
-def layers(folder, gpu, dim):
+def layers(folder, gpu, dim, depth=7):
     torch.manual_seed(0)
-    return map(Layer, context_pair(folder, gpu, {"n_key_heads": 2, "n_value_heads": 6, "gdn_dim": dim}))
+    shape = {"n_key_heads": 2, "n_value_heads": 6, "gdn_dim": dim}
+    return map(Layer, context_pair(folder, gpu, shape, speculative_num_steps=depth))
 
 
 @pytest.mark.parametrize(("dim", "n_taps"), [(32, 9), (64, 2), (128, 4)])
@@ -53,14 +55,15 @@ def test_kernel_matches_twin(tmp_path, gpu, monkeypatch, dim, n_taps):
         assert relative_error(kernel(inputs, spans, width), twin(inputs, spans, width)) < 2e-3
 
 
-def test_replay_gives_the_bits_of_plain_decoding(tmp_path, gpu):
-    _, kernel = layers(tmp_path, gpu, 128)
-    inputs, rng = kernel.inputs(40), random.Random(0)
-    plain = torch.cat([kernel(inputs[row : row + 1], [(0, row, 1)], 1) for row in range(32)])
+@pytest.mark.parametrize(("dim", "depth"), slow_except([(128, 7), (32, 11), (32, 15)], (32, 15)))
+def test_replay_gives_the_bits_of_plain_decoding(tmp_path, gpu, dim, depth):
+    _, kernel = layers(tmp_path, gpu, dim, depth)
+    inputs, rng = kernel.inputs(4 * (depth + 1)), random.Random(0)
+    plain = torch.cat([kernel(inputs[row : row + 1], [(0, row, 1)], 1) for row in range(len(inputs))])
     position = 0
-    while position < 24:
-        width = rng.choice([2, 4, 8])
-        n_accepted = rng.choice([1, width, rng.randint(1, width)])
+    while position < 3 * (depth + 1):
+        width = rng.choice([2, 4, depth + 1]) if position else depth + 1
+        n_accepted = rng.choice([1, width, rng.randint(1, width)]) if position else width
         window = torch.cat([inputs[position : position + n_accepted], kernel.inputs(width - n_accepted)])
         got = kernel(window, [(1, position, width)], width)
         assert torch.equal(got[:n_accepted], plain[position : position + n_accepted])

@@ -9,6 +9,7 @@ from transformers import generation
 
 from htserve.layers.sampler import Sampler, draw
 from htserve.messages import Admit, Constraint, Sampling
+from htserve.planning.options import MAX_DRAFTS
 from tests.layers.contexts import context_pair
 from tests.tiers import slow_except
 
@@ -27,7 +28,7 @@ def admit(ctx, index, sampling, tokens=(1, 2, 3), n_prompt=2, constraint=None):
 def sample(ctx, logits, drafts, masks=None):
     """Request i verifies drafts[i]."""
     requests, width = ctx.requests, len(drafts[0]) + 1
-    padded = requests.upload([(row + [-1] * 7)[:7] for row in drafts])
+    padded = requests.upload([(row + [-1] * MAX_DRAFTS)[:MAX_DRAFTS] for row in drafts])
     batch = ctx.batches.window(requests.upload(range(len(drafts))), padded, 0, width)
     picks = ctx.empty(batch.n_rows, dtype=torch.int32)
     Sampler(ctx)(

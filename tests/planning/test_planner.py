@@ -220,7 +220,7 @@ def test_drafting(header, mtp, options, drafter, depths):
         ({"rank_layer_ratio": (1, 0), "rank_tp_ratio": (1, 1)}, "--rank-layer-ratio takes positive"),
         ({"rank_gpu_id": ("0",), "device": "cpu"}, "--device is cpu"),
         ({"max_running_requests": 65}, "1 to 64"),
-        ({"speculative_num_steps": 8}, "1 to 7"),
+        ({"speculative_num_steps": 16}, "1 to 15"),
         ({"speculative_algorithm": "eagle"}, "auto, none, mtp or ngram"),
         ({"context_length": 300_000}, "at most 262,144"),
         ({"context_length": 9000, "max_total_tokens": 8000}, "more than --max-total-tokens"),

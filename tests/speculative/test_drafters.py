@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from htserve.messages import Admit, Sampling
+from htserve.planning.options import MAX_DRAFTS
 from htserve.speculative.ngram import LONGEST, SHORTEST, Ngram
 from tests.builders import models
 from tests.builders.seeded import prompt_of
@@ -14,7 +15,7 @@ from tests.driving import Driver
 from tests.layers.contexts import context_pair
 from tests.tiers import slow_except
 
-DRAFTERS = [("mtp", 3), ("mtp", 7), ("ngram", 4), ("auto", None)]
+DRAFTERS = [("mtp", 3), ("mtp", 15), ("ngram", 4), ("ngram", 15), ("auto", None)]
 SAMPLINGS = [
     {},
     {"temperature": 0.8, "seed": 1, "top_k": 20, "top_p": 0.9},
@@ -54,8 +55,8 @@ def test_twins_give_the_same_tokens_with_drafts(quick, plain, algorithm, depth):
 def test_kernels_give_the_same_tokens_with_drafts(quick, gpu):
     n_tokens = 200 if gpu.device.type == "cuda" else 12
     plain = replies(Driver(quick, gpu), n_tokens, together=False)
-    for algorithm in "mtp", "ngram":
-        driver = Driver(quick, gpu, speculative_algorithm=algorithm)
+    for algorithm, depth in ("mtp", 3), ("ngram", 15):
+        driver = Driver(quick, gpu, speculative_algorithm=algorithm, speculative_num_steps=depth)
         assert replies(driver, n_tokens, together=True) == plain
         assert driver.scheduler.load.accepted > 0
 
@@ -127,6 +128,6 @@ def test_ngram_copies_the_longest_and_latest_match(tmp_path, gpu):
             histories = [[rng.randrange(n_kinds) for _ in range(length)] for n_kinds in (1, 2, 5, 100)]
             for req_index, tokens in enumerate(histories):
                 ctx.requests.admit(Admit(req_index, req_index, tokens, length, 0, 2048, Sampling(), [], None))
-            drafts = ctx.empty(4, 7, dtype=torch.int32)
+            drafts = ctx.empty(4, MAX_DRAFTS, dtype=torch.int32)
             Ngram(ctx).propose(ctx.requests.upload([0, 1, 2, 3]), drafts, 5, None)
             assert drafts[:, :5].tolist() == [copied(tokens, 5) for tokens in histories]
