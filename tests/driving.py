@@ -1,4 +1,7 @@
-"""One rank in the test's own process: the real scheduler and runner, on the plain twins or on a `gpu`."""
+"""One rank in the test's own process: the real scheduler and runner, on the plain twins or on a `gpu`.
+
+`**ON_CPU` takes the CPU's own kernels instead of the twins.
+"""
 
 import gc
 from dataclasses import dataclass, field
@@ -17,6 +20,7 @@ from htserve.text.masks import MaskFactory
 from tests.comparing import assert_finite
 
 SMALL = {"context_length": 512, "max_total_tokens": 2048, "max_running_requests": 4, "speculative_algorithm": "none"}
+ON_CPU = {"gguf_kernels": "htserve"}
 
 
 @dataclass
@@ -31,7 +35,8 @@ class Reply:
 def plan_for(path, gpu=None, changes=None, **options):
     """`changes` overrule fields of the plan that no option reaches."""
     cards = parse_cards("RTX 3090") if gpu else []
-    plan = make_plan(open_checkpoint(path), cards, Options(device="cuda" if gpu else "cpu", **SMALL | options))
+    device = {"device": "cuda"} if gpu else {"device": "cpu", "gguf_kernels": "twins"}
+    plan = make_plan(open_checkpoint(path), cards, Options(**SMALL | device | options))
     return msgspec.structs.replace(plan, **changes or {})
 
 

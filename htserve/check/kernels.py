@@ -25,6 +25,7 @@ TOLERANCE = 0.01  # of a token's hidden state; rounding to fp16 makes about a te
 def plan_sample(path: Path, card: Card | None) -> Plan:
     options = Options(
         device="cuda" if card else "cpu",
+        gguf_kernels="htserve" if card else "twins",
         context_length=256,
         max_total_tokens=256,
         max_running_requests=1,

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
 
+from htserve.checkpoint.panels import PANELS_VERSION
 from htserve.checkpoint.tiles import REPACK_VERSION
 from htserve.errors import UserError
 from htserve.hibernate.hashing import value_hash
@@ -63,7 +64,7 @@ class Identity(Struct, frozen=True):
             return "the snapshot is from a version of htserve that arranges weights differently"
         if parked.cards != self.cards:
             return f"the snapshot is for other cards or ranks ({', '.join(parked.cards)})"
-        return "the snapshot has another weight layout: a ratio or the drafter has changed"
+        return "the snapshot has another weight layout: a ratio, the drafter or the kernels have changed"
 
 
 class Shard(Struct, frozen=True):
@@ -123,7 +124,8 @@ def _layout_hash(layout: Layout) -> str:
         for part in parts
     }
     vectors = {(vector.offset, vector.tensor, _bounds(*vector.rows)) for vector in layout.vectors.values()}
-    return value_hash((layout.n_bytes, layout.repacked, sorted(parts), sorted(vectors)))
+    arrangement = f"panels {PANELS_VERSION}" if layout.in_panels else layout.repacked
+    return value_hash((layout.n_bytes, arrangement, sorted(parts), sorted(vectors)))
 
 
 def _bounds(*spans: Span) -> tuple[int, ...]:

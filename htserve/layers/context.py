@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from htserve.cpu import Cpu
 from htserve.cuda import Gpu
 from htserve.distributed import Communicator
 from htserve.layers.batch import Batch
@@ -29,7 +30,12 @@ class RankContext:
     requests: RequestTable
     batches: BatchBuilder
     tp: Communicator  # tensor parallel: the ranks that share each of its layers; itself alone, for a pipeline stage
-    gpu: Gpu | None  # None runs the plain twins
+    gpu: Gpu | None
+
+    @property
+    def cpu(self) -> Cpu | None:
+        """With neither this nor a `gpu`, the plain twins run."""
+        return self.weights.cpu
 
     @property
     def target(self) -> ModelSpec:

@@ -4,6 +4,8 @@ A head's keys and values are linear in that row's latent, so they are never form
 multiplied by the key matrix instead, and the attended latent by the value matrix.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from htserve import specs
@@ -15,6 +17,7 @@ from htserve.layers.norm import Norm
 from htserve.layers.paged_attention import Merge, PagedAttention
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.heads import HeadLinear
+from htserve.layers.quantization.gguf.panels.heads import PanelHeadLinear
 from htserve.layers.quantization.gguf.stack import Stack
 from htserve.layers.residual import Delta, Residual
 from htserve.layers.row_parallel import RowParallelLinear
@@ -95,8 +98,7 @@ class Projections:
             keys, values = both.split(spec.nope_dim, spec.value_dim)
         else:
             (keys,), (values,) = (Stack.parts(weights, f"{prefix}attn_{part}_b", n_heads) for part in "kv")
-        self._absorb = HeadLinear(ctx.gpu, keys, transposed=joined)
-        self.values = HeadLinear(ctx.gpu, values)
+        self._absorb, self.values = _by_head(ctx, keys, transposed=joined), _by_head(ctx, values)
 
     def __call__(self, x: Activations, batch: Batch, with_queries: bool) -> tuple[Tensor, Tensor, Tensor]:
         spec, (q, kv) = self._spec, self._input(x)
@@ -108,3 +110,7 @@ class Projections:
         sizes = [spec.nope_dim, spec.rope_dim]
         q_nope, q_rope = q.unflatten(1, (-1, sum(sizes))).split(sizes, 2)
         return self._absorb(q_nope), q_rope, kv
+
+
+def _by_head(ctx: RankContext, stack: Stack, transposed: bool = False) -> Callable[[Tensor], Tensor]:
+    return PanelHeadLinear(ctx.cpu, stack, transposed) if ctx.cpu else HeadLinear(ctx.gpu, stack, transposed)

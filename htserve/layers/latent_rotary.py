@@ -7,6 +7,8 @@ from torch import Tensor
 
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.cpu.attention import CpuLatentRotary
+from htserve.layers.cpu.known import knows
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.norm import rms_norm
 from htserve.layers.rotary import rotate
@@ -25,6 +27,7 @@ class LatentRotary:
         assert self._rope.interleaved
         self._frequencies = torch.tensor(self._rope.frequencies, device=ctx.requests.device)
         self._norm = ctx.weights.vector(f"blk.{index}.attn_kv_a_norm.weight")
+        self._on_cpu = ctx.cpu and knows(rope) and CpuLatentRotary(ctx, rope, cache, self._norm)
         self._kernel = ctx.gpu and ctx.gpu.kernel(
             SOURCE, "latent_rotary", ROPE_DIM=2 * len(self._frequencies), **cache.macros
         )
@@ -32,7 +35,7 @@ class LatentRotary:
     def __call__(self, q_latent: Tensor, q_rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         """fp32 [rows, heads, kv_rank], [rows, heads, rope_dim] and [rows, both]. Returns queries as `Rotary`'s."""
         if not self._kernel:
-            return self._plain(q_latent, q_rope, kv, batch)
+            return (self._on_cpu or self._plain)(q_latent, q_rope, kv, batch)
         n_heads = q_latent.shape[1]
         queries = self._ctx.empty(batch.n_rows, n_heads, self._cache.n_values, dtype=torch.float16)
         self._kernel(

@@ -13,6 +13,7 @@ from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, Normed, Projection, Residual, evaluate
 
 SOURCE = Path(__file__).with_suffix(".cu")
+CPU_SOURCE = Path(__file__).with_name("cpu") / "norm.cpp"
 NO_NORM = None, 0.0, None, None, 0, 0, None  # the kernel's arguments from `weight` on
 
 
@@ -23,6 +24,7 @@ class Norm:
         self._n_columns = self._weight.shape[0]
         self._threads = _count_threads(self._n_columns)
         self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rms_norm", COLUMNS=self._n_columns, THREADS=self._threads)
+        self._on_cpu = ctx.cpu and ctx.cpu.kernel(CPU_SOURCE, "rms_norm")
 
     def __call__(self, x: Residual, batch: Batch, fuse: bool = True) -> Activations:
         """With `fuse`, a deferred `Projection` makes the norm in its epilogue, and the next product finishes it."""
@@ -36,10 +38,15 @@ class Norm:
         return y
 
     def floats(self, x: Residual) -> Tensor:
-        if not self._kernel:
+        if not (self._kernel or self._on_cpu):
             return rms_norm(x.settle(), self._weight, self._ctx.target.eps)
-        y = self._ctx.empty(*x.values.shape)
-        self._launch(x.values, x.take_pending(), y, None, 0, 0)
+        y, delta = self._ctx.empty(*x.values.shape), x.take_pending()
+        if self._on_cpu:
+            if isinstance(delta, Normed):
+                delta.add(x.values)
+            self._on_cpu(x.values, delta if isinstance(delta, Tensor) else None, self._weight, self._ctx.target.eps, y)
+        else:
+            self._launch(x.values, delta, y, None, 0, 0)
         return y
 
     def _launch(self, x: Tensor, delta: Delta | Normed | None, *outputs: Tensor | int | None) -> None:
@@ -60,6 +67,7 @@ class PostNorm:
         n_columns = len(self._weight)
         self._threads = _count_threads(n_columns)
         self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rms_norm", COLUMNS=n_columns, THREADS=self._threads, POST=1)
+        self._on_cpu = ctx.cpu and ctx.cpu.kernel(CPU_SOURCE, "add_normed")
 
     def __call__(self, delta: Delta) -> Normed:
         return Normed(functools.partial(self._add, evaluate(delta)))
@@ -68,10 +76,12 @@ class PostNorm:
         if self._kernel:
             own = self._weight, self._eps, self._scale
             self._kernel((len(x),), self._threads, x, x.stride(0), delta, *own, *norm or NO_NORM)
-            return
-        x += rms_norm(delta, self._weight, self._eps)
-        if self._scale is not None:
-            x *= self._scale
+        elif self._on_cpu:
+            self._on_cpu(x, delta, self._weight, self._eps, self._scale)
+        else:
+            x += rms_norm(delta, self._weight, self._eps)
+            if self._scale is not None:
+                x *= self._scale
 
 
 def _count_threads(n_columns: int) -> int:

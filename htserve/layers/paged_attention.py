@@ -13,6 +13,7 @@ from torch import Tensor
 from htserve.cuda import Long
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.cpu.attention import CpuMerge, CpuPagedAttention
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.quantization.gguf import Activations
 from htserve.planning.figures import MAX_ATTENTION_SPLITS
@@ -35,6 +36,7 @@ class PagedAttention:
         self._key_dim, self._value_dim = key_dim, value_dim
         self._scale = scale * math.log2(math.e)  # weights are powers of two
         self._halved = key_dim > WARP_DIM
+        self._on_cpu = ctx.cpu and CpuPagedAttention(ctx, cache, value_dim, self._scale, window)
         if ctx.gpu:
             tile, n_stages, self._shared_bytes = self._staging(ctx.gpu.target.shared_bytes)
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "TILE": tile, "STAGES": n_stages, **cache.macros}
@@ -58,7 +60,7 @@ class PagedAttention:
         """queries: [rows, heads, key_dim]. Returns a partial."""
         gpu, n_kv_heads = self._ctx.gpu, self._cache.n_kv_heads
         if not gpu:
-            return self._plain(queries, batch)
+            return (self._on_cpu or self._plain)(queries, batch)
         n_rows, n_heads, _ = queries.shape
         n_groups = -(-batch.width * n_heads // (n_kv_heads * (8 if self._halved else 16) * WARPS))
         # Splits fill the card. They fix the order of summation, so in decoding they may not depend on the batch.
@@ -102,9 +104,12 @@ class Merge:
         self._threads = -(-value_dim // 64) * 32
         macros = {"VALUE_DIM": value_dim, "THREADS": self._threads, "SINKS": sinks is not None}
         self._kernel = ctx.gpu and ctx.gpu.kernel(MERGE_SOURCE, "merge", **macros)
+        self._on_cpu = ctx.cpu and CpuMerge(ctx.cpu, sinks)
 
     def __call__(self, partial: Tensor, gates: Tensor | None, batch: Batch) -> Activations:
         """The heads' results side by side, times sigmoid(gates), which are fp32 [rows, heads, value_dim]."""
+        if self._on_cpu:
+            return Activations.of(None, self._on_cpu(partial, gates), batch.tiled)
         if not self._kernel:
             merged = self.to_one_split(partial)
             values = merged[..., : self._value_dim]
@@ -117,6 +122,8 @@ class Merge:
         return y
 
     def to_one_split(self, partial: Tensor) -> Tensor:
+        if self._on_cpu:
+            return self._on_cpu.to_one_split(partial)
         if self._kernel:
             merged = self._ctx.empty(*partial.shape[1:])
             self._launch(partial, merged, None, None, 0, 0, None, 0, 0)

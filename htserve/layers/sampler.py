@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
+from htserve.layers.cpu.sampler import CpuDraw
 from htserve.layers.requests import ONE_GENERATED
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -26,6 +28,7 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 class Sampler:
     def __init__(self, ctx: RankContext) -> None:
         self._ctx = ctx
+        self._draw = CpuDraw(ctx.cpu, ctx.target.n_vocab) if ctx.cpu else _plain_draw
         if ctx.gpu:
             self._score, self._histogram, self._gumbel_argmax, self._choose = (
                 ctx.gpu.kernel(SOURCE, name) for name in ("score", "histogram", "gumbel_argmax", "choose")
@@ -39,7 +42,7 @@ class Sampler:
         """
         ctx, requests, gather = self._ctx, self._ctx.requests, self._ctx.tp.all_gather
         if not ctx.gpu:
-            return self._plain(logits, batch, picks, masks)
+            return self._on_host(logits, batch, picks, masks)
         grid = (BLOCKS, batch.width, batch.n_seqs)
         rows = (batch.seqs, requests.records, logits, logits.stride(0), ctx.rank.vocab.start, logits.shape[1])
         peaks, leaders = ctx.empty(2, batch.n_rows, BLOCKS, dtype=torch.int64)
@@ -55,31 +58,26 @@ class Sampler:
         self._gumbel_argmax(grid, THREADS, *rows, ctx.tp.size, *known, leaders)
         return self._choose((batch.n_rows,), 32, gather(leaders), ctx.tp.size, picks, picks.stride(0))
 
-    def _plain(self, logits: Tensor, batch: Batch, picks: Tensor, masks: Tensor | None) -> None:
-        ctx, vocab = self._ctx, self._ctx.rank.vocab
+    def _on_host(self, logits: Tensor, batch: Batch, picks: Tensor, masks: Tensor | None) -> None:
+        ctx, vocab, records = self._ctx, self._ctx.rank.vocab, self._ctx.requests.host_records
         live = [(i, seq, offset) for i, seq in enumerate(batch.host_seqs) for offset in range(seq.n_live)]
-        scores = torch.zeros(batch.n_rows, ctx.target.n_vocab)
         for index, seq, offset in live:
-            n_drafts = max(seq.position + offset - ctx.requests.host_records[seq.req_index]["length"], 0)
-            drafts = [] if batch.drafts is None else batch.drafts[index, :n_drafts].tolist()
-            row = seq.first_row + offset
-            scores[row, vocab.start : vocab.stop] = self._adjust(logits[row], seq, drafts)
-        ctx.tp.all_reduce(scores)
+            if records[seq.req_index]["adjusted"]:
+                n_drafts = max(seq.position + offset - records[seq.req_index]["length"], 0)
+                drafts = [] if batch.drafts is None else batch.drafts[index, :n_drafts].tolist()
+                logits[seq.first_row + offset] = self._adjust(logits[seq.first_row + offset], seq, drafts)
+        if ctx.tp.size > 1:
+            logits = ctx.tp.all_reduce(pad(logits, (vocab.start, ctx.target.n_vocab - vocab.stop)).contiguous())
 
         picks.zero_()
         for _, seq, offset in live:
-            request, row = ctx.requests.host_records[seq.req_index], seq.first_row + offset
-            allowed = scores[row].nan_to_num(-np.inf, np.inf, -np.inf).double().numpy()
-            if masks is not None and request["constrained"]:
-                bits = np.unpackbits(masks[row].numpy().view(np.uint8), count=len(allowed), bitorder="little")
-                allowed[bits == 0] = -np.inf
-            picks[row] = draw(allowed, request, seq.position + offset + 1)
+            request, row = records[seq.req_index], seq.first_row + offset
+            mask = masks[row] if masks is not None and request["constrained"] else None
+            self._draw(logits[row], mask, request, seq.position + offset + 1, picks[row : row + 1])
 
     def _adjust(self, logits: Tensor, seq: SeqSpan, drafts: list[int]) -> Tensor:
         requests, vocab = self._ctx.requests, self._ctx.rank.vocab
         request = requests.host_records[seq.req_index]
-        if not request["adjusted"]:
-            return logits
         counts = requests.counts[seq.req_index].clone()
         for draft in drafts:
             if vocab.start <= draft < vocab.stop:
@@ -90,6 +88,13 @@ class Sampler:
             generated > 0
         )
         return scores - penalties + requests.biases[seq.req_index]
+
+
+def _plain_draw(scores: Tensor, mask: Tensor | None, request: np.void, position: int, pick: Tensor) -> None:
+    allowed = scores.nan_to_num(-np.inf, np.inf, -np.inf).double().numpy()
+    if mask is not None:
+        allowed[np.unpackbits(mask.numpy().view(np.uint8), count=len(allowed), bitorder="little") == 0] = -np.inf
+    pick[0] = draw(allowed, request, position)
 
 
 def draw(scores: NDArray[np.float64], request: np.void, position: int) -> int:

@@ -40,7 +40,7 @@ class RankNeeds:
         self.problem = problem
         self.split = split
         self.assignment = assignment
-        self.layout = lay_out_weights(assignment, problem.device)
+        self.layout = lay_out_weights(assignment, problem.device, problem.options.gguf_kernels == "twins")
         self.n_blocks = len({group.block for group, _ in assignment} - {None})
         self.vocab = next((units for group, units in assignment if group.kind in ("embedding", "head")), Span())
         self.workspace_bytes = self._workspace_bytes() if problem.device == "cuda" else 0

@@ -1,9 +1,11 @@
 """Lays what a rank holds out in its flat weight buffer, in its KV pages and in its state slots."""
 
 import math
+from collections.abc import Callable
 
 from msgspec import Struct
 
+from htserve.checkpoint.panels import panel_bytes
 from htserve.checkpoint.tiles import tiled_bytes
 from htserve.planning.plan import Device, LayerShare, Layout, Part, Vector
 from htserve.planning.splits import Assignment
@@ -15,8 +17,10 @@ from htserve.specs.tensors import Source, spans
 WEIGHT_ALIGNMENT = 256
 
 
-def lay_out_weights(assignment: Assignment, device: Device) -> Layout:
-    buffer = _Buffer(device)
+def lay_out_weights(assignment: Assignment, device: Device, twins: bool = False) -> Layout:
+    """A card holds tiles. A CPU holds panels, or for the `twins` fp32 matrices."""
+    matrix_bytes = tiled_bytes if device == "cuda" else _float_bytes if twins else panel_bytes
+    buffer = _Buffer(matrix_bytes)
     matrices: dict[str, tuple[Part, ...]] = {}
     vectors: dict[str, Vector] = {}
     for group, units in assignment:
@@ -25,12 +29,16 @@ def lay_out_weights(assignment: Assignment, device: Device) -> Layout:
                 matrices[name] = tuple(buffer.part(source, units) for source in sources)
             for name, source in group.vectors.items():
                 vectors[name] = buffer.vector(source, units)
-    return Layout(matrices, vectors, buffer.n_bytes)
+    return Layout(matrices, vectors, buffer.n_bytes, in_panels=matrix_bytes is panel_bytes)
+
+
+def _float_bytes(type: str, n_rows: int, n_columns: int) -> int:
+    return 4 * n_rows * n_columns
 
 
 class _Buffer:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, matrix_bytes: Callable[[str, int, int], int]) -> None:
+        self.matrix_bytes = matrix_bytes
         self.n_bytes = 0
         self.parts: dict[object, Part] = {}  # so that a tied head lies where the embedding does
 
@@ -39,7 +47,7 @@ class _Buffer:
         key = (tensor.name, rows)
         if key not in self.parts:
             n_rows, n_columns = sum(map(len, rows)), sum(map(len, columns))
-            one = 4 * n_rows * n_columns if self.device == "cpu" else tiled_bytes(tensor.type, n_rows, n_columns)
+            one = self.matrix_bytes(tensor.type, n_rows, n_columns)
             stack = units if source.stacked else None
             n_bytes = one * len(stack) if stack else one
             self.parts[key] = Part(tensor.name, tensor.type, rows, columns, self.take(n_bytes), n_bytes, stack)

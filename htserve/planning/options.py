@@ -25,7 +25,7 @@ class Options(Struct, frozen=True, kw_only=True):
     max_running_requests: int | None = None
     kv_cache_dtype: KvDtype = "f16"
     cpu_offload_gb: float | Literal["auto"] | None = None  # unlike None, "auto" leaves a snapshot's older plan
-    gguf_kernels: Literal["htserve", "sgl"] = "htserve"
+    gguf_kernels: Literal["htserve", "sgl", "twins"] = "htserve"  # no flag asks for the fp32 twins, the tests' oracle
     accumulation_dtype: Literal["auto", "f32"] = "auto"
     dp_size: int = 1
     rank_gpu_id: tuple[str, ...] | None = None  # nvidia-smi's indices or UUIDs

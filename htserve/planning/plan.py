@@ -64,6 +64,7 @@ class Layout(Struct, frozen=True):
     vectors: dict[str, Vector]
     n_bytes: int
     repacked: bool = True  # on a GPU: parts lie in tiles, and not as GGUF's own rows of blocks
+    in_panels: bool = False  # on a CPU: they lie in panels, and not as the twins' fp32 matrices
 
 
 class LayerShare(Struct, frozen=True):
@@ -270,7 +271,7 @@ class Plan(Struct, frozen=True):
     buckets: tuple[int, ...]  # decode batches are padded to one of these sizes; the last is `max_running`
     drafter: DrafterKind
     draft_depths: tuple[int, ...]  # what a step may draft, ascending; a single one when the user fixed it
-    kernels: Literal["htserve", "sgl"] = "htserve"
+    kernels: Literal["htserve", "sgl", "twins"] = "htserve"
     revision: int = REVISION
     sockets: bool = False  # NCCL keeps to loopback, since its faster transports have failed here
     allow_half_sums: bool = True  # in prefill, on a card where calibration finds them faster

@@ -37,7 +37,9 @@ def remedy(problem: Problem, failed: Fit) -> str:
     if failed.tightest and problem.headroom_bytes(failed.tightest):
         return "Use a smaller quantization, or take the desktop's share with --rank-auto-reserve-mib 1000."
     if problem.device == "cpu":
-        return "The CPU holds weights as fp32, whatever the file's type: use a smaller model, or a GPU."
+        return (
+            f"Use a quantization smaller than this {file_bytes(problem.groups) / GIB:.1f} GiB one, or a smaller model."
+        )
     if problem.spills != "nothing":
         return "The other weights would be in RAM already. Free GPU memory, or use a smaller model."
     return f"Use a quantization smaller than this {file_bytes(problem.groups) / GIB:.1f} GiB one, or free GPU memory."

@@ -8,9 +8,11 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from htserve.cpu import Cpu
 from htserve.cuda.calls import checked
 from htserve.layers.batching import BatchBuilder
 from htserve.runtime.model import Commit, Model
+from htserve.runtime.replay import Forward, Replayed
 
 Phase = Callable[[], None]
 
@@ -39,6 +41,7 @@ class DecodeStep:
         self._shortlist = inputs.shortlist
         modes = [] if not depth else [False, True] if len(inputs.shortlist) else [False]
         self._drafting: dict[bool, Phase] = {mode: functools.partial(self._draft, mode) for mode in modes}
+        self.forward: Forward = model.forward
         self.verify: Phase = self._verify
         self.commit: Phase = self._commit
 
@@ -46,6 +49,9 @@ class DecodeStep:
         self._drafting = {mode: _captured(functools.partial(self._draft, mode), pool) for mode in self._drafting}
         self.verify = _captured(self._verify, pool)
         self.commit = _captured(self._commit, pool)
+
+    def record(self, cpu: Cpu) -> None:
+        self.forward = Replayed(cpu, self._model.forward)
 
     def draft(self, shortlisted: bool) -> None:
         if self._depth:
@@ -56,7 +62,7 @@ class DecodeStep:
 
     def _verify(self) -> None:
         self._batch = self._batches.window(self._req_indices, self._drafts, 0, self._depth + 1)
-        self._hidden = self._model.forward(self._batch)
+        self._hidden = self.forward(self._batch)
 
     def _commit(self) -> None:
         self.result = self._model.commit(self._batch, self._hidden, self._masks)

@@ -48,6 +48,9 @@ class Runner:
             for bucket in plan.buckets
             for depth in plan.draft_depths
         }
+        if ctx.cpu and ctx.tp.size == pp.size == 1:  # a tape does not hold collectives
+            for step in self.decode_steps.values():
+                step.record(ctx.cpu)
         self.traffic = Traffic(ctx)
         self._host_states: dict[int, HostRequestState] = {}
         self._pending: deque[PendingStep] = deque()

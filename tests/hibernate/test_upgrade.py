@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 
 from tests.builders import models
 from tests.builders.seeded import prompt_of
@@ -45,7 +46,7 @@ def status(server):
 def test_a_conversation_goes_on_after_an_upgrade(tmp_path, folder, first_release, split):
     """The draft depth and the page size are left to their defaults, which shape the caches."""
     path, prompt = tmp_path / "model.gguf", prompt_of(150)
-    model = models.build(path=path, **models.CASES["qwen35"])
+    model = models.build(path=path, **models.CASES["qwen35"] | {"quantized": torch.cuda.is_available()})
     flags = placed(*SPLITS[split], "--speculative-algorithm", "mtp", "--max-running-requests", 2)
     with serving(path, *flags, "--hibernate-dir", folder, **first_release) as server:
         assert status(server)["boot"] == "cold"
@@ -54,7 +55,8 @@ def test_a_conversation_goes_on_after_an_upgrade(tmp_path, folder, first_release
 
     next_turn = [*first_turn, 500, 501]
     with serving(path, *flags, "--hibernate-dir", folder) as server:
-        assert status(server)["boot"] == "restored", server.log
+        # On a CPU that release parked its weights as fp32, so today's come from the model's file.
+        assert status(server)["boot"] == ("restored" if torch.cuda.is_available() else "cold"), server.log
         completion = complete(server, next_turn)
     assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] == len(first_turn) - 1
     assert completion_error(model, next_turn, completion) < SERVED

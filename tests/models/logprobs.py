@@ -5,7 +5,8 @@ import torch
 
 from tests.builders import models
 from tests.comparing import assert_finite, max_error
-from tests.serving import placed, serving
+from tests.serving import HTSERVE, placed, serving
+from tests.twins import unrounded
 
 TWINS, KERNELS = 0.02, 0.06  # how far a logprob may be off
 SERVED = KERNELS if torch.cuda.is_available() else TWINS
@@ -41,9 +42,10 @@ def completion_error(model, prompt, completion):
     return logprob_error(model, prompt, tokens, steps)
 
 
-def serving_split(path, *flags, **options):
+def serving_split(path, *flags, command=HTSERVE, **options):
     """A fixed depth keeps the windows, and so the CPU's rounding, the same from run to run."""
-    return serving(path, *placed(*flags), "--max-running-requests", 4, "--speculative-num-steps", 3, **options)
+    flags = *placed(*flags), "--max-running-requests", 4, "--speculative-num-steps", 3
+    return serving(path, *flags, command=unrounded(path, command), **options)
 
 
 def complete(server, prompt, **fields):

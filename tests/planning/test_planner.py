@@ -177,8 +177,8 @@ def test_cpu_plans_are_modest_and_bounded_by_the_host(header):
     assert (plan.device, plan.context_length, plan.max_running, plan.chunk_tokens) == ("cpu", 8192, 4, 256)
     assert plan.ranks[0].budget.workspace == 0
     assert make_plan(checkpoint, [], Options(context_length=50_000)).context_length == 50_000
-    with pytest.raises(UserError, match=r"the host has 64\.0 GiB.*fp32"):
-        make_plan(header(), [], Options(), host_bytes=64 * GIB)
+    with pytest.raises(UserError, match=r"the host has 12\.0 GiB.*GiB of it for weights.*smaller than this"):
+        make_plan(header(), [], Options(), host_bytes=12 * GIB)
 
 
 @pytest.mark.parametrize(

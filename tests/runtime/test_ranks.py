@@ -9,6 +9,7 @@ from tests.builders.seeded import prompt_of
 from tests.models.logprobs import SERVED, complete, completion_error
 from tests.serving import placed, serving
 from tests.tiers import slow_except
+from tests.twins import unrounded
 
 SPLITS = {
     "tensors": ("qwen35", "--rank-tp-ratio", "2,1,1"),
@@ -26,7 +27,7 @@ REQUESTS = [
 
 
 def serving_split(path, *flags):
-    return serving(path, *placed(*flags), "--max-running-requests", 4)
+    return serving(path, *placed(*flags), "--max-running-requests", 4, command=unrounded(path))
 
 
 @pytest.mark.parametrize("name", slow_except(SPLITS, "kv"))

@@ -7,6 +7,7 @@ from torch import Tensor
 from htserve import specs
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.cpu.experts import CpuExperts
 from htserve.layers.moe.experts import DirectExperts, GroupedExperts, PlainExperts
 from htserve.layers.moe.router import Router
 from htserve.layers.quantization.gguf import Activations
@@ -31,6 +32,8 @@ class MixtureOfExperts:
         elif ctx.gpu:
             self._decode = DirectExperts(ctx.gpu, ctx.weights, prefix, share.ffn, spec)
             self._prefill = GroupedExperts(ctx.gpu, ctx.weights, prefix, share.ffn, spec)
+        elif ctx.cpu:
+            self._decode = self._prefill = CpuExperts(ctx.cpu, ctx.weights, prefix, share.ffn, spec)
         else:
             self._decode = self._prefill = PlainExperts(ctx.weights, prefix, share.ffn, spec)
 

@@ -1,4 +1,4 @@
-"""Fills a rank's flat buffer from the file: with tiles on a GPU, and with fp32 matrices on the CPU."""
+"""Fills a rank's flat buffer from the file: with tiles on a GPU, panels on a CPU, and fp32 matrices for the twins."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,11 +11,13 @@ from torch import Tensor
 from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS, column_tiles, row_tiles, tiled_bytes
+from htserve.cpu import this_cpu
 from htserve.cuda import Gpu
 from htserve.cuda.staging import BUFFER_BYTES, StagingRing, Transfer, sender
 from htserve.errors import UserError
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.linear import Buffer, floats
+from htserve.layers.quantization.gguf.panels.loading import load_panels
 from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector, to_floats
 from htserve.planning.plan import Layout
 
@@ -33,7 +35,10 @@ def load_weights(
 
     for vector in layout.vectors.values():
         floats(buffer, vector.offset, vector.shape).copy_(torch.from_numpy(read_vector(checkpoint, vector)))
-    if gpu is None:
+    if layout.in_panels:
+        for piece in _reporting(work, progress):
+            load_panels(this_cpu(), piece, buffer)
+    elif gpu is None:
         for piece in _reporting(work, progress):
             _dequantize(piece, buffer)
     elif not layout.repacked:

@@ -17,7 +17,7 @@ from htserve.layers.quantization.gguf.weights import Weights
 
 @dataclass(frozen=True)
 class Stack:
-    """`data` is fp32 [matrices, rows, columns] on the CPU, and uint8 [matrices, rows of tiles, bytes] on a GPU."""
+    """`data` is uint8 [matrices, rows of tiles or panels, bytes], or for the twins fp32 [matrices, rows, columns]."""
 
     data: Tensor
     type: str
@@ -31,7 +31,7 @@ class Stack:
         stacks = []
         for part in weights.layout.matrices[name]:
             n_rows = part.n_rows if part.stack else part.n_rows // n_matrices
-            if weights.gpu:
+            if weights.gpu or weights.cpu:
                 data = weights.buffer[part.offset : part.offset + part.n_bytes].view(n_matrices, row_tiles(n_rows), -1)
             else:
                 data = floats(weights.buffer, part.offset, (n_matrices, n_rows, part.n_columns))

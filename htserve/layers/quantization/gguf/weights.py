@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from htserve.cpu import this_cpu
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf.activations import arrange_kernel
 from htserve.layers.quantization.gguf.calibration import Calibration, GraphStopwatch, PrefillPaths
 from htserve.layers.quantization.gguf.linear import Buffer, Linear, PlainLinear, floats
+from htserve.layers.quantization.gguf.panels.linear import PanelLinear
 from htserve.layers.quantization.gguf.sgl import SglLinear
 from htserve.layers.quantization.gguf.tiled import TiledLinear
 from htserve.planning.plan import Layout
@@ -27,6 +29,7 @@ class Weights:
         """Kernels read the runs `in_host` over the link."""
         self._in_host = in_host
         self.layout, self.buffer, self.workspace, self.gpu = layout, buffer, workspace, gpu
+        self.cpu = this_cpu() if layout.in_panels else None
         self.prefill = PrefillPaths() if layout.repacked else PrefillPaths(SGL_TILED_TOKENS)
         self._linears: dict[str, Linear] = {}
         if gpu is not None:
@@ -43,7 +46,9 @@ class Weights:
         """`activation` is for a matrix of a gate and the part that it gates."""
         if name not in self._linears:
             parts = self.layout.matrices[name]
-            if self.gpu is None:
+            if self.cpu:
+                self._linears[name] = PanelLinear(parts, self.buffer, self.cpu, activation)
+            elif self.gpu is None:
                 self._linears[name] = PlainLinear(parts, self.buffer, activation)
             elif self.layout.repacked:
                 self._linears[name] = TiledLinear(parts, self.buffer, self.workspace, self.gpu, activation)

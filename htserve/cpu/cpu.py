@@ -1,0 +1,75 @@
+"""The processor as a device: its kernels and its threads."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from htserve.cpu.compiler import TARGETS, shared_library, usable_targets
+from htserve.cpu.kernel import Argument, Kernel
+from htserve.cpu.tape import Arena, Tape
+from htserve.cuda.compiler import Unit
+from htserve.errors import UserError
+
+RUNTIME = Path(__file__).with_name("runtime.cpp")
+
+
+class Cpu:
+    """The caller is one of the `n_threads`. While it records, no other may call a kernel."""
+
+    def __init__(self, target: str, n_threads: int) -> None:
+        self.target, self.n_threads = target, n_threads
+        self._libraries: dict[Unit, ctypes.CDLL] = {}
+        self._kernels: dict[tuple[Unit, str], Kernel] = {}
+        runtime = self._load(Unit(RUNTIME, ()))
+        runtime.new_pool.restype = ctypes.c_void_p
+        self._pool = runtime.new_pool(n_threads)
+        self._replay = functools.partial(runtime.replay, ctypes.c_void_p(self._pool))
+        self._arena = Arena()
+        self._tape: Tape | None = None
+        for _ in range(n_threads - 1):
+            threading.Thread(target=runtime.work, args=(ctypes.c_void_p(self._pool),), daemon=True).start()
+
+    def kernel(self, source: Path, name: str) -> Kernel:
+        key = Unit(source, ()), name
+        if key not in self._kernels:
+            self._kernels[key] = Kernel(self.library(source), name, self._pool, self._note)
+        return self._kernels[key]
+
+    def library(self, source: Path, **macros: int | str) -> ctypes.CDLL:
+        return self._load(Unit(source, tuple(macros.items())))
+
+    @contextmanager
+    def recording(self) -> Iterator[Tape]:
+        self._tape = Tape(self._arena, self._replay)
+        try:
+            with self._tape:
+                yield self._tape
+        finally:
+            self._tape = None
+
+    def _load(self, unit: Unit) -> ctypes.CDLL:
+        if unit not in self._libraries:
+            path = shared_library(unit, TARGETS[self.target])
+            try:
+                self._libraries[unit] = ctypes.CDLL(str(path))
+            except OSError as error:
+                raise UserError(
+                    f"Cannot load a compiled kernel: {error}. Delete it if it is damaged, or point XDG_CACHE_HOME "
+                    "at a folder from which programs may run."
+                ) from None
+        return self._libraries[unit]
+
+    def _note(self, address: int, cells: bytes, args: tuple[Argument, ...]) -> None:
+        if self._tape:
+            self._tape.note_call(address, cells, args)
+
+
+@functools.cache
+def this_cpu() -> Cpu:
+    """With its best instruction set, and as many threads as torch has: the engine sets that for each rank."""
+    return Cpu(usable_targets()[0], torch.get_num_threads())

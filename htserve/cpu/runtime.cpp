@@ -1,0 +1,20 @@
+#include "cpu/pool.h"
+
+extern "C" void* aligned_alloc(u64 alignment, u64 n_bytes);
+
+EXPORT Pool* new_pool(int n_threads) {
+  Pool* pool = static_cast<Pool*>(aligned_alloc(alignof(Pool), sizeof(Pool)));
+  *pool = {.n_threads = n_threads};
+  return pool;
+}
+
+EXPORT void work(Pool* pool) { pool->work(); }
+
+struct Call {
+  void (*kernel)(Pool*, const i64*);
+  const i64* cells;
+};
+
+EXPORT void replay(Pool* pool, const Call* calls, int n_calls) {
+  for (int i = 0; i < n_calls; i++) calls[i].kernel(pool, calls[i].cells);
+}

@@ -1,0 +1,81 @@
+"""The CPU's kernels for the parts of attention. Each class is called as the one of that name in layers/ is."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from htserve import specs
+from htserve.cpu import Cpu
+from htserve.cpu.kernel import Argument
+from htserve.layers.batch import Batch
+from htserve.layers.context import RankContext
+from htserve.layers.kv_cache import KvCache
+
+ROTARY, ATTENTION = Path(__file__).with_name("rotary.cpp"), Path(__file__).with_suffix(".cpp")
+DECODE_SPLITS = 8  # which keep many threads busy on few KV heads. Their number fixes the order of summation.
+SHAPE = "ROW_VALUES", "KV_BITS", "HADAMARD", "RING", "PAGE_TOKENS", "SHARE_START"
+
+
+class CacheArguments:
+    """CACHE_PARAMETERS of kv_cache.h."""
+
+    def __init__(self, ctx: RankContext, cache: KvCache) -> None:
+        self._cache, self._page_tables = cache, ctx.requests.page_tables
+        self._shape = torch.tensor([cache.macros[name] for name in SHAPE], dtype=torch.int32)
+
+    def __call__(self) -> tuple[Argument, ...]:
+        return self._cache.rows, self._page_tables, self._shape, self._cache.fresh
+
+
+class CpuRotary:
+    def __init__(self, ctx: RankContext, spec: specs.Attention, cache: KvCache, norms: list[Tensor | None]) -> None:
+        assert ctx.cpu
+        rope, temperature = spec.rope, spec.temperature
+        self._kernel, self._cache = ctx.cpu.kernel(ROTARY, "rotary"), CacheArguments(ctx, cache)
+        self._constants: list[Argument] = [*norms, ctx.target.eps, torch.tensor(rope.frequencies), rope.magnitude]
+        self._constants += rope.interleaved, temperature.scale, temperature.length
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        queries = torch.empty(q.shape)
+        self._kernel(batch.seqs, batch.width, batch.rope_positions, q, k, v, *self._constants, *self._cache(), queries)
+        return queries
+
+
+class CpuLatentRotary:
+    def __init__(self, ctx: RankContext, rope: specs.Rope, cache: KvCache, norm: Tensor) -> None:
+        assert ctx.cpu
+        self._kernel, self._cache = ctx.cpu.kernel(ROTARY, "latent_rotary"), CacheArguments(ctx, cache)
+        self._constants = norm, ctx.target.eps, torch.tensor(rope.frequencies), rope.magnitude
+
+    def __call__(self, q_latent: Tensor, q_rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        queries, rows = torch.empty(*q_latent.shape[:2], kv.shape[1]), (batch.seqs, batch.width, batch.rope_positions)
+        self._kernel(*rows, q_latent, q_rope, kv, *self._constants, *self._cache(), queries)
+        return queries
+
+
+class CpuPagedAttention:
+    def __init__(self, ctx: RankContext, cache: KvCache, value_dim: int, scale: float, window: int | None) -> None:
+        assert ctx.cpu
+        self._kernel, self._cache = ctx.cpu.kernel(ATTENTION, "attend"), CacheArguments(ctx, cache)
+        self._value_dim, self._scale, self._window = value_dim, scale, window or 0
+
+    def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
+        partial = torch.empty(DECODE_SPLITS if batch.decoding else 1, *queries.shape[:2], self._value_dim + 4)
+        self._kernel(batch.seqs, batch.width, queries, self._scale, self._window, *self._cache(), partial)
+        return partial
+
+
+class CpuMerge:
+    def __init__(self, cpu: Cpu, sinks: Tensor | None) -> None:
+        self._kernel, self._sinks = cpu.kernel(ATTENTION, "merge"), sinks
+
+    def __call__(self, partial: Tensor, gates: Tensor | None) -> Tensor:
+        y = torch.empty(*partial.shape[1:3], partial.shape[3] - 4)
+        self._kernel(partial, self._sinks, gates, y)
+        return y.flatten(1)
+
+    def to_one_split(self, partial: Tensor) -> Tensor:
+        merged = torch.empty(partial.shape[1:])
+        self._kernel(partial, None, None, merged)
+        return merged

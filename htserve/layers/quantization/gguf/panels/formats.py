@@ -1,0 +1,34 @@
+"""Compiles a GGUF type's decoder from formats.h, with the tables that the gguf package has for it."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from htserve.cpu import Cpu
+from htserve.layers.quantization.gguf.formats import CODEBOOKS, GRIDS
+
+SOURCE = Path(__file__).with_name("format.cpp")
+
+
+def format_address(cpu: Cpu, type: str) -> int:
+    """Of its `Format`: see format.h."""
+    return ctypes.addressof(ctypes.c_char.in_dll(cpu.library(SOURCE, **type_macros(type)), "format"))
+
+
+@functools.cache
+def type_macros(type: str) -> dict[str, str]:
+    if type not in CODEBOOKS | GRIDS:
+        return {"TYPE": type}
+    from gguf import quants
+
+    if type in CODEBOOKS:
+        return {"TYPE": type, "LEVELS": ",".join(map(str, getattr(quants, CODEBOOKS[type]).kvalues))}
+    owner = getattr(quants, GRIDS[type])
+    owner.init_grid()
+    values, numbers = np.unique(owner.grid.astype(int), return_inverse=True)
+    values = np.pad(values, (0, 8 - len(values)))
+    levels = [*(8 * values + 1), *(8 * values - 1)] if GRIDS[type] == "IQ1_S" else [*values, *-values]
+    entries = numbers.reshape(owner.grid_shape) @ (1 << np.array([0, 8, 16, 24, 4, 12, 20, 28][: owner.grid_shape[1]]))
+    return {"TYPE": type, "LEVELS": ",".join(map(str, levels)), "GRID": ",".join(map(hex, entries))}

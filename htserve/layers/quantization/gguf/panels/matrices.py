@@ -1,0 +1,39 @@
+"""Matrices in panels, as the kernels of matmul.h take them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from htserve.checkpoint.blocks import BLOCKS
+from htserve.checkpoint.panels import column_groups
+from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
+from htserve.cpu import Cpu
+from htserve.layers.quantization.gguf.panels.formats import format_address
+
+SOURCE = Path(__file__).with_name("matmul.cpp")
+QUANTIZED_GROUP_BYTES, FLOAT_GROUP_BYTES = 48, 128  # as in format.h
+
+
+class Panels(NamedTuple):
+    data: Tensor  # uint8 [matrices, ...]
+    type: str
+    n_rows: int
+
+
+class Matrices:
+    """Parts that share an input, and whose results lie side by side, each padded to whole panels."""
+
+    def __init__(self, cpu: Cpu, parts: Sequence[Panels], n_columns: int) -> None:
+        rows = [[format_address(cpu, it.type), it.data.data_ptr(), it.n_rows, it.data.stride(0)] for it in parts]
+        self.table = torch.tensor(rows, dtype=torch.int64)
+        self.width = TILE_ROWS * sum(row_tiles(part.n_rows) for part in parts)
+        self._parts = parts  # the table holds only their addresses
+        forms = {FLOAT_GROUP_BYTES if BLOCKS[part.type].size == 1 else QUANTIZED_GROUP_BYTES for part in parts}
+        self._token_bytes = sum(forms) * column_groups(n_columns)
+
+    def scratch(self, n_tokens: int) -> Tensor:
+        """Where a kernel arranges its input."""
+        return torch.empty(n_tokens, self._token_bytes, dtype=torch.uint8)
