@@ -29,13 +29,14 @@ class Attention:
         self._ctx, self._spec, self._heads, self._kv_heads = ctx, spec, spec.heads(share.mixer), share.mixer
         self._context_parallel = ctx.plan.context_parallel and not spec.ring_tokens
         self._qkv = ctx.weights.linear(prefix + "attn_qkv") if share.mixer else None
-        self._biases = [ctx.optional_vector(f"{prefix}attn_{part}.bias") for part in "qkv"]
+        self._biases = {name: ctx.optional_vector(f"{prefix}{name}.bias") for name in spec.projections}
         self._output = RowParallelLinear(ctx, prefix + "attn_output")
         n_kv_heads = spec.n_kv_heads if self._context_parallel else len(share.mixer)
         self._merge = Merge(ctx, spec.head_dim, ctx.optional_vector(prefix + "attn_sinks.weight"))
         self._cache: KvCache | None = None
         if n_kv_heads and (spec.ring_tokens or ctx.rank.page_share):
-            self._cache = cache = KvRing(ctx, share) if spec.ring_tokens else KvPages(ctx, share, n_kv_heads)
+            keeper = next((it for it in ctx.rank.layers_of(share.model) if it.index == spec.kv_from), share)
+            self._cache = cache = KvRing(ctx, share) if spec.ring_tokens else KvPages(ctx, keeper, n_kv_heads)
             self._rotary = Rotary(ctx, spec, share.index, cache)
             self._attend = PagedAttention(ctx, cache, spec.head_dim, spec.head_dim, spec.scale, spec.window)
 
@@ -60,13 +61,16 @@ class Attention:
 
     def _project(self, x: Activations, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Queries, keys and values of the heads that this rank caches, and its own heads' gates: [rows, heads, dim]."""
-        parts = self._qkv(x) if self._qkv else [self._ctx.empty(batch.n_rows, 0)] * 3
-        for part, bias in zip(parts, self._biases, strict=True):
+        parts = self._qkv(x) if self._qkv else [self._ctx.empty(batch.n_rows, 0)] * len(self._biases)
+        dim, heads = self._spec.head_dim, {}
+        for part, (name, bias) in zip(parts, self._biases.items(), strict=True):
             if bias is not None:
                 part += bias
-        dim = self._spec.head_dim
-        q, k, v = (part.unflatten(1, (part.shape[1] // dim, dim)) for part in parts)
-        q, gates = (q[:, 0::2], q[:, 1::2]) if self._spec.gated else (q, None)
+            heads[name] = part.unflatten(1, (part.shape[1] // dim, dim))
+        q = heads["attn_q"]
+        k = heads.get("attn_k", q[:, :0])
+        v = heads.get("attn_v", k)
+        q, gates = (q[:, 0::2], q[:, 1::2]) if self._spec.gated else (q, heads.get("attn_gate"))
         if self._context_parallel:
             q, k, v = self._pool(q, k, v)
         return q, k, v, gates
@@ -74,7 +78,7 @@ class Attention:
     def _pool(self, *own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Every rank's heads. Each is zero on all ranks but one, so their sum is exact."""
         spec = self._spec
-        sizes = [spec.n_heads, spec.n_kv_heads, spec.n_kv_heads]
+        sizes = [spec.n_heads, *[spec.n_kv_heads if spec.kv_from is None else 0] * 2]
         pooled = self._ctx.zeros(own[0].shape[0], sum(sizes), spec.head_dim)
         q, k, v = pooled.split(sizes, 1)
         for whole, part, span in zip((q, k, v), own, (self._heads, self._kv_heads, self._kv_heads), strict=True):

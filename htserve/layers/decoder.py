@@ -15,10 +15,11 @@ from htserve.layers.context import RankContext
 from htserve.layers.ffn import FeedForward
 from htserve.layers.gdn import GatedDeltaNet
 from htserve.layers.latent_attention import LatentAttention
+from htserve.layers.layer_inputs import LayerEmbedding, LayerInput
 from htserve.layers.moe.layer import MixtureOfExperts
 from htserve.layers.norm import Norm, PostNorm
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.residual import Delta, Residual
+from htserve.layers.residual import Delta, Normed, Residual
 from htserve.layers.vocabulary import Embedding
 from htserve.planning.plan import LayerShare, sublayer_position
 
@@ -48,18 +49,50 @@ class Sublayer:
         self._post_norm = PostNorm(ctx, prefix + spec.post_norm, spec.post_eps, scale) if spec.post_norm else None
 
     def __call__(self, x: Residual, batch: Batch) -> None:
-        delta = self.operator(self.norm(x, batch, fuse=self.operator.finishes_norms), batch)
-        x += self._post_norm(delta) if self._post_norm else delta
+        x += self.delta(x, batch)
+
+    def delta(self, x: Residual, batch: Batch) -> Delta | Normed:
+        return self._post_norm(self.result(x, batch)) if self._post_norm else self.result(x, batch)
+
+    def result(self, x: Residual, batch: Batch) -> Delta:
+        return self.operator(self.norm(x, batch, fuse=self.operator.finishes_norms), batch)
+
+
+class Branches(Sublayer):
+    """See `specs.Branches`."""
+
+    operator: MixtureOfExperts
+
+    def __init__(self, ctx: RankContext, spec: specs.Branches, share: LayerShare) -> None:
+        super().__init__(ctx, spec, share)
+        prefix = f"blk.{share.index}."
+        self._ctx, self._dense = ctx, Sublayer(ctx, spec.dense, share)
+        self._router_norm = Norm(ctx, prefix + "router_norm")
+        self._experts_post_norm = PostNorm(ctx, prefix + spec.experts_post_norm)
+
+    def result(self, x: Residual, batch: Batch) -> Delta:
+        total = Residual(self._ctx.zeros(*x.values.shape))
+        total += self._dense.delta(x, batch)
+        total += self._experts_post_norm(self.operator(self.norm(x, batch), batch, self._router_norm(x, batch)))
+        return total.settle()
 
 
 class Block:
     def __init__(self, ctx: RankContext, share: LayerShare) -> None:
         self.index, self.spec = share.index, ctx.plan.models.block(share.model, share.index)
-        self.mixer, self.ffn = Sublayer(ctx, self.spec.mixer, share), Sublayer(ctx, self.spec.ffn, share)
+        self.mixer, ffn = Sublayer(ctx, self.spec.mixer, share), self.spec.ffn
+        self._ffn = Branches(ctx, ffn, share) if isinstance(ffn, specs.Branches) else Sublayer(ctx, ffn, share)
+        self._layer_input = self.spec.layer_input and LayerInput(ctx, self.spec.layer_input, share.index)
 
     def __call__(self, x: Residual, batch: Batch) -> None:
         self.mixer(x, batch)
         self.ffn(x, batch)
+
+    def ffn(self, x: Residual, batch: Batch) -> None:
+        """All that follows the mixer."""
+        self._ffn(x, batch)
+        if self._layer_input:
+            self._layer_input(x, batch)
 
 
 class Decoder:
@@ -70,6 +103,7 @@ class Decoder:
         self.blocks = [Block(ctx, share) for share in ctx.rank.layers_of("target")]
         self._fence = ctx.gpu and ctx.gpu.kernel(PACKAGE_ROOT / "cuda/fence.cu", "fence")
         self._token_embd = Embedding(ctx) if pp.rank == 0 else None
+        self._layer_embd = LayerEmbedding(ctx) if pp.rank == 0 and ctx.target.n_layer_inputs else None
         self._output_norm = Norm(ctx, "output_norm") if pp.rank == pp.size - 1 else None
 
     def __call__(self, batches: Sequence[Batch], taps: Collection[int] = ()) -> Iterator[list[Tensor]]:
@@ -82,16 +116,19 @@ class Decoder:
         states: list[list[Tensor]] = [[] for _ in batches]
         with self._ctx.offloader.passing(batches) as enter:
             for block in self.blocks:
-                for is_ffn, sublayer in enumerate((block.mixer, block.ffn)):
-                    enter(sublayer_position(block.index, bool(is_ffn)))
-                    self._run(sublayer, streams, batches)
+                enter(sublayer_position(block.index, is_ffn=False))
+                self._run(block.mixer, streams, batches)
+                enter(sublayer_position(block.index, is_ffn=True))
+                self._run(block.ffn, streams, batches)
                 if block.index in taps:
                     for x, tapped in zip(streams, states, strict=True):
                         tapped.append(x.copy())
         for tapped in states:
             yield self._finish(streams.popleft(), tapped)
 
-    def _run(self, sublayer: Sublayer, streams: Iterable[Residual], batches: Sequence[Batch]) -> None:
+    def _run(
+        self, sublayer: Callable[[Residual, Batch], None], streams: Iterable[Residual], batches: Sequence[Batch]
+    ) -> None:
         for x, batch in zip(streams, batches, strict=True):
             if batch.resumes and self._fence:  # a mixer loads the earlier chunks' KV and states before it waits
                 self._fence((1,), 32)
@@ -101,11 +138,15 @@ class Decoder:
 
     def _start(self, batch: Batch) -> Residual:
         if self._token_embd:
-            return Residual(self._token_embd(batch.tokens))
-        return Residual(self._pp.receive(self._ctx.empty(batch.n_rows, self._ctx.target.n_embd), self._pp.rank - 1))
+            embedded = self._token_embd(batch.tokens)
+            return Residual(embedded, self._layer_embd(embedded, batch) if self._layer_embd else None)
+        widths = filter(None, (self._ctx.target.n_embd, self._ctx.target.n_layer_inputs))
+        return Residual(*(self._pp.receive(self._ctx.empty(batch.n_rows, n), self._pp.rank - 1) for n in widths))
 
     def _finish(self, x: Residual, tapped: list[Tensor]) -> list[Tensor]:
         if self._output_norm:
             return [*tapped, self._output_norm.floats(x)]
         self._pp.send(x.settle(), self._pp.rank + 1)
+        if x.layer_inputs is not None:
+            self._pp.send(x.layer_inputs, self._pp.rank + 1)
         return []

@@ -1,4 +1,5 @@
-// Where a Gated DeltaNet value head finds its inputs and its state. Macros: DIM, RING, STATE_BYTES.
+// Where a Gated DeltaNet value head finds its inputs and its state. Macros: DIM, RING, STATE_BYTES, and GROUP:
+// how many neighbouring value heads share a key head, or 0 if they take the key heads in turn.
 #pragma once
 #include "layers/batch.cuh"
 #include "layers/floats.cuh"
@@ -25,6 +26,6 @@ struct Head {
 
   // Of its q, k or v, in a row of `qkv`.
   DEV int first_channel(int kind) const {
-    return (kind * n_key_heads + (kind < 2 ? index % n_key_heads : index)) * DIM;
+    return (kind * n_key_heads + (kind == 2 ? index : GROUP ? index / max(GROUP, 1) : index % n_key_heads)) * DIM;
   }
 };

@@ -44,18 +44,19 @@ class GatedDeltaNet:
 
 
 class Recurrence:
-    """The conv, the delta rule and the gated norm. Value head j pairs with key head j % n_key_heads."""
+    """The conv, the delta rule and the gated norm."""
 
     def __init__(self, ctx: RankContext, spec: specs.GatedDeltaNet, share: LayerShare) -> None:
         self._ctx, self._share, self._dim, self._n_taps = ctx, share, spec.head_dim, spec.n_taps
         self._n_key_heads = len(share.mixer)
         self._n_heads = spec.count_value_heads(share.mixer)
+        self._group = spec.n_value_heads // spec.n_key_heads if spec.grouped else 0
         self._matrices, self._rings = ctx.caches.gdn_heads(spec, share)
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
         if ctx.gpu:
             state_bytes = self._matrices[0, 0].nbytes + self._rings[0, 0].nbytes
-            macros = {"DIM": self._dim, "RING": self._rings.shape[2], "STATE_BYTES": state_bytes}
+            macros = {"DIM": self._dim, "RING": self._rings.shape[2], "STATE_BYTES": state_bytes, "GROUP": self._group}
             self._recurrence = ctx.gpu.kernel(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
             self._finish = ctx.gpu.kernel(FINISH_SOURCE, "finish", **macros)
 
@@ -86,8 +87,9 @@ class Recurrence:
     def _by_head(self, channels: Tensor) -> Tensor:
         """[n, all q, all k, all v] -> [n, value heads, its q, k and v]."""
         q, k, v = channels.unflatten(1, (-1, self._dim)).split([self._n_key_heads] * 2 + [self._n_heads], 1)
-        repeats = self._n_heads // self._n_key_heads
-        return torch.cat([q.repeat(1, repeats, 1), k.repeat(1, repeats, 1), v], -1)
+        heads = torch.arange(self._n_heads)
+        key_heads = heads // self._group if self._group else heads % self._n_key_heads
+        return torch.cat([q[:, key_heads], k[:, key_heads], v], -1)
 
     def _plain(self, new: Tensor, seq: SeqSpan, batch: Batch) -> Tensor:
         (taps, a, dt, _), eps = self._weights, self._ctx.target.eps

@@ -38,8 +38,8 @@ def evaluate(delta: Delta) -> Tensor:
 class Residual:
     """fp32 [rows, n_embd]. `+=` only notes its operand, and the next norm takes it."""
 
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
+    def __init__(self, values: Tensor, layer_inputs: Tensor | None = None) -> None:
+        self.values, self.layer_inputs = values, layer_inputs  # see layer_inputs.py
         self._pending: Delta | Normed | None = None
         self._counters: list[Tensor] = []
 

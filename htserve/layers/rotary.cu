@@ -1,5 +1,5 @@
 // See rotary.py. A warp takes one head of one row: a query, a key or a value. Grid (width, sequences, heads / WARPS).
-// Macros: PAIRS, INTERLEAVED, and those of kv_cache.cuh.
+// Macros: PAIRS, INTERLEAVED, V_NORM, and those of kv_cache.cuh.
 #include "layers/kv_cache.cuh"
 
 constexpr int DIM = ROW_VALUES / 2, WARPS = 4;
@@ -49,6 +49,9 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const float* q, const flo
     }
     __syncwarp();
     UNROLL for (int i = 0; i < DIM / 32; i++) x[i] = staged[warp][32 * i + lane];
+  } else if (V_NORM) {
+    const float scale = rsqrtf(warp_sum(sum) / DIM + eps);
+    UNROLL for (int i = 0; i < DIM / 32; i++) x[i] *= scale;
   }
 
   if (is_query) {

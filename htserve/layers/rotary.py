@@ -19,13 +19,12 @@ WARPS = 4
 class Rotary:
     def __init__(self, ctx: RankContext, spec: specs.Attention, index: int, cache: KvCache) -> None:
         self._ctx, self._cache = ctx, cache
-        self._rope, self._temperature = spec.rope, spec.temperature
+        self._rope, self._temperature, self._v_norm = spec.rope, spec.temperature, spec.v_norm
         self._frequencies = torch.tensor(self._rope.frequencies, device=ctx.requests.device)
         self._q_norm = ctx.optional_vector(f"blk.{index}.attn_q_norm.weight")
         self._k_norm = ctx.optional_vector(f"blk.{index}.attn_k_norm.weight")
-        self._kernel = ctx.gpu and ctx.gpu.kernel(
-            SOURCE, "rotary", PAIRS=len(self._frequencies), INTERLEAVED=int(self._rope.interleaved), **cache.macros
-        )
+        macros = {"PAIRS": len(self._frequencies), "INTERLEAVED": self._rope.interleaved, "V_NORM": spec.v_norm}
+        self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rotary", **macros, **cache.macros)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """q, k, v: fp32 [rows, heads, dim] with one row stride. A GPU returns fp16 queries in the cache's basis."""
@@ -42,11 +41,11 @@ class Rotary:
         return queries
 
     def _plain(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        if self._q_norm is not None and self._k_norm is not None:
-            eps = self._ctx.target.eps
-            q, k = rms_norm(q, self._q_norm, eps), rms_norm(k, self._k_norm, eps)
+        eps = self._ctx.target.eps
+        q, k = (x if norm is None else rms_norm(x, norm, eps) for x, norm in ((q, self._q_norm), (k, self._k_norm)))
+        v = torch.rms_norm(v, v.shape[2:], eps=eps) if self._v_norm else v
         q, k = rotate(torch.cat([q, k], 1), batch, self._rope).split([q.shape[1], k.shape[1]], 1)
-        for seq in batch.live_seqs:
+        for seq in batch.live_seqs if k.shape[1] else ():
             self._cache.write(seq, torch.cat([k[seq.live_rows], v[seq.live_rows]], -1))
         steps = batch.rope_positions[:, None, None] // self._temperature.length
         return q * (1 + self._temperature.scale * steps.log1p()) if self._temperature.scale else q

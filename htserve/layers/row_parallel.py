@@ -4,7 +4,7 @@ from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.tiled import TiledLinear
-from htserve.layers.residual import Delta, Projection
+from htserve.layers.residual import Delta, Projection, evaluate
 
 
 class RowParallelLinear:
@@ -13,8 +13,13 @@ class RowParallelLinear:
     def __init__(self, ctx: RankContext, name: str) -> None:
         self._ctx = ctx
         self._linear = ctx.weights.linear(name) if name in ctx.weights else None
+        self._bias = ctx.optional_vector(f"{name}.bias")
 
     def __call__(self, x: Activations | None, batch: Batch) -> Delta:
+        delta = self._product(x, batch)
+        return delta if self._bias is None else evaluate(delta).add_(self._bias)
+
+    def _product(self, x: Activations | None, batch: Batch) -> Delta:
         ctx = self._ctx
         if not (self._linear and x):
             return ctx.tp.all_reduce(ctx.zeros(batch.n_rows, ctx.target.n_embd))

@@ -12,9 +12,11 @@ from htserve.messages import MAX_TOP_LOGPROBS
 from htserve.specs.span import Span
 
 
-class Embedding:
-    def __init__(self, ctx: RankContext, name: str = "token_embd") -> None:
-        self._ctx = ctx
+class Table:
+    """A row for each token."""
+
+    def __init__(self, ctx: RankContext, name: str, n_columns: int) -> None:
+        self._ctx, self._n_columns = ctx, n_columns
         self._rows = ctx.weights.linear(name) if ctx.rank.vocab else None
 
     def __call__(self, tokens: Tensor) -> Tensor:
@@ -22,8 +24,16 @@ class Embedding:
         if self._rows:
             x = self._rows.lookup(tokens, ctx.rank.vocab.start).contiguous()
         else:
-            x = ctx.zeros(tokens.shape[0], ctx.target.n_embd)
-        x, target = ctx.tp.all_reduce(x), ctx.target
+            x = ctx.zeros(tokens.shape[0], self._n_columns)
+        return ctx.tp.all_reduce(x)
+
+
+class Embedding:
+    def __init__(self, ctx: RankContext, name: str = "token_embd") -> None:
+        self._target, self._table = ctx.target, Table(ctx, name, ctx.target.n_embd)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        x, target = self._table(tokens), self._target
         if target.embedding_norm:
             x = torch.rms_norm(x, x.shape[1:], eps=target.eps)
         return x if target.embedding_scale == 1 else x.mul_(target.embedding_scale)

@@ -5,12 +5,15 @@ from msgspec.structs import replace
 from htserve.specs import Block, Experts, Header, ModelSpec, Sublayer, block_ffn, read_attention, read_gdn
 
 
-def read(gguf: Header, experts: Experts | None = None) -> ModelSpec:
+def read(gguf: Header, experts: Experts | None = None, reordered: bool = True) -> ModelSpec:
+    # Ollama's files say in which order their value heads are, and bundle a vision tower and an unconverted MTP layer.
+    grouped = not gguf.boolean("ssm.v_head_reordered", reordered)
+    gguf.tensors_read.update(name for name in gguf.tensors if name.startswith(("v.", "mtp.")))
     attention = replace(read_attention(gguf), qk_norm=True, gated=True)
     recurrent = _recurrent_layers(gguf)
 
     def block(index: int) -> Block:
-        mixer = read_gdn(gguf) if index in recurrent else attention
+        mixer = replace(read_gdn(gguf), grouped=grouped) if index in recurrent else attention
         return Block(Sublayer(mixer, "attn_norm"), Sublayer(block_ffn(gguf, index, experts), "post_attention_norm"))
 
     return ModelSpec.of(gguf, block, mtp=True)

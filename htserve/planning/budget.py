@@ -29,7 +29,7 @@ def logprob_rows(plan: Plan) -> int:
 
     Ranks that share the head must agree on it, so the tightest decides.
     """
-    streams = (plan.pass_chunks + 1) * plan.chunk_tokens * 4 * plan.target.n_embd
+    streams = (plan.pass_chunks + 1) * plan.chunk_tokens * 4 * plan.target.stream_values
     spare = min(rank.budget.activations for rank in plan.ranks) - streams - figures.PREFILL_SPARE_BYTES // 2
     fitting = spare // ((1 + figures.LOGPROBS_COPIES) * 4 * plan.target.n_vocab)
     return max(min(fitting, plan.chunk_tokens), plan.max_running * plan.max_window)
@@ -57,7 +57,7 @@ class RankNeeds:
         n_decoded = max_running * problem.max_window
         logits = n_decoded * 4 * problem.target.n_vocab
         decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
-        waiting = (problem.pass_chunks - 1) * 4 * problem.target.n_embd  # the streams of a pass's other chunks
+        waiting = (problem.pass_chunks - 1) * 4 * problem.target.stream_values  # the streams of a pass's other chunks
         prefill = chunk_tokens * (self.token_bytes + waiting) + figures.PREFILL_SPARE_BYTES
         activations = max(prefill, decode_step + figures.LOGPROBS_COPIES * logits)
         n_graphs = len(buckets(max_running)) * len(problem.drafting.depths)
@@ -107,7 +107,8 @@ class RankNeeds:
             n_partials += len(self.split.cards)
         n_embd = self.problem.target.n_embd
         in_a_block = widest + 4 * figures.RESIDUAL_COPIES * n_embd + n_partials * self.partial_bytes
-        return max(in_a_block, 4 * figures.MTP_RESIDUAL_COPIES * n_embd)
+        layer_inputs = 4 * 2 * self.problem.target.n_layer_inputs  # they are the sum of two such
+        return max(in_a_block, 4 * figures.MTP_RESIDUAL_COPIES * n_embd) + layer_inputs
 
     def _partial_bytes(self) -> int:
         """A context-parallel rank attends with all heads."""

@@ -44,7 +44,7 @@ def make_plan(
     weights keeps within `ram_bytes`, its processes included.
     """
     options.check()
-    gguf = Header(checkpoint)
+    gguf = Header(checkpoint, options.context_length)
     target = read_model(gguf)
     _check_context(target, options)
     device = _device(cards, options)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from htserve.errors import UserError
 from htserve.planning.plan import Card, Ratio, stages_of
 from htserve.specs.span import Span
 from htserve.specs.tensors import TensorGroup, file_bytes
@@ -79,12 +80,15 @@ def _by_tensors(groups: Sequence[TensorGroup], ratio: Ratio, vocab_ratio: Ratio 
     n_ranks, rank_shares = len(ratio), shares(ratio)
     owed_bytes: dict[type, list[float]] = defaultdict(lambda: [0.0] * n_ranks)
     assignments: list[Assignment] = [[] for _ in range(n_ranks)]
+    given: dict[tuple[int | None, type], list[Span]] = {}
     for group in groups:
         n_steps = math.ceil(group.n_units / group.step)
         if group.kind == "replicated":
             units = [Span(0, 1)] * n_ranks
         elif group.kind in ("embedding", "head"):
             units = _units(group, apportion(n_steps, vocab_ratio or ratio))
+        elif group.follows is not None:
+            units = given[group.follows, type(group.operator)]
         else:
             step_bytes = file_bytes([group]) / n_steps
             due = [
@@ -95,15 +99,20 @@ def _by_tensors(groups: Sequence[TensorGroup], ratio: Ratio, vocab_ratio: Ratio 
             owed_bytes[type(group.operator)] = [
                 (exact - count) * step_bytes for exact, count in zip(due, counts, strict=True)
             ]
-            units = _units(group, counts)
+            units = given[group.block, type(group.operator)] = _units(group, counts)
         for assignment, span in zip(assignments, units, strict=True):
             assignment.append((group, span))
     return assignments
 
 
 def _by_layers(groups: Sequence[TensorGroup], ratio: Ratio, n_layers: int) -> list[Assignment]:
+    """The last stage has every block from the first whose cache another one reads."""
     stage_of = [stage for stage, count in enumerate(apportion(n_layers, ratio, least=1)) for _ in range(count)]
     last = len(ratio) - 1
+    first_lent = min((group.follows for group in groups if group.follows is not None), default=n_layers - 1)
+    if first_lent < last:
+        raise UserError(f"This model's later layers share KV, which leaves room for {first_lent + 1} stages at most.")
+    stage_of = [min(last, max(stage, last - first_lent + index)) for index, stage in enumerate(stage_of)]
     has_draft = any(group.model == "draft" for group in groups)
     assignments: list[Assignment] = [[] for _ in ratio]
     for group in groups:

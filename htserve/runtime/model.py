@@ -79,7 +79,8 @@ class Model:
 
     def rehearse(self, batch: Batch) -> Tensor:
         """Runs padding through every kind of layer, so that libraries load their kernels for this many rows."""
-        x = Residual(self._ctx.zeros(batch.n_rows, self._ctx.target.n_embd))
+        target = self._ctx.target
+        x = Residual(self._ctx.zeros(batch.n_rows, target.n_embd), self._ctx.zeros(batch.n_rows, target.n_layer_inputs))
         for block in {block.spec: block for block in self._decoder.blocks}.values():
             block(x, batch)
         if self._drafter:

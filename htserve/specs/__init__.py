@@ -4,19 +4,22 @@ from htserve.specs.attention import Attention, QueryTemperature, read_attention
 from htserve.specs.ffn import FeedForward
 from htserve.specs.gdn import GatedDeltaNet, read_gdn
 from htserve.specs.header import Header
+from htserve.specs.layer_inputs import LayerInput
 from htserve.specs.mla import LatentAttention, read_latent_attention
-from htserve.specs.model import Block, Models, ModelSpec, Mtp, Sublayer
+from htserve.specs.model import Block, Branches, Models, ModelSpec, Mtp, Sublayer
 from htserve.specs.moe import Experts, block_ffn, read_experts
 from htserve.specs.rope import Rope, read_local_rope, read_rope
 
 __all__ = [
     "Attention",
     "Block",
+    "Branches",
     "Experts",
     "FeedForward",
     "GatedDeltaNet",
     "Header",
     "LatentAttention",
+    "LayerInput",
     "ModelSpec",
     "Models",
     "Mtp",

@@ -9,7 +9,7 @@ from htserve.specs.operator import Operator, Product, peak_bytes
 from htserve.specs.reader import TensorReader, block_step
 from htserve.specs.tensors import TensorGroup, UnitSlice
 
-Activation = Literal["swiglu", "geglu"]  # of the gate and up projections: see layers/glu.py
+Activation = Literal["swiglu", "geglu", "clamped_swiglu"]  # of the gate and up projections: see layers/glu.py
 
 MIN_TILES = 8  # an FFN with fewer is cut inside tiles, where its type allows: padding costs less than imbalance
 

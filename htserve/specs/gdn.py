@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from htserve.specs.caches import CacheShare
 from htserve.specs.header import Header
 from htserve.specs.operator import Operator, Product, peak_bytes
@@ -17,6 +19,7 @@ class GatedDeltaNet(Operator, frozen=True):
     n_value_heads: int
     head_dim: int
     n_taps: int
+    grouped: bool = False  # a key head's value heads are neighbours. Otherwise j belongs to key head j % n_key_heads.
 
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
         n_units, dim, n_embd = self.n_key_heads, self.head_dim, tensors.n_embd
@@ -24,22 +27,32 @@ class GatedDeltaNet(Operator, frozen=True):
         def runs(count: int, width: int) -> list[UnitSlice]:
             return [UnitSlice(width, run * n_units * width) for run in range(count)]
 
-        # Value head j belongs to key head j % n_key_heads, so a unit has one value head in each of several runs.
-        n_runs = self.n_value_heads // n_units
-        qkv, values, scalars = runs(2 + n_runs, dim), runs(n_runs, dim), runs(n_runs, 1)
-        inputs = tensors.fusable("attn_qkv_gate", {"attn_qkv": qkv, "attn_gate": values}, n_units, ".weight", n_embd)
-        gates = {"ssm_beta": scalars, "ssm_alpha": scalars}
-        inputs |= tensors.fusable("ssm_beta_alpha", gates, n_units, ".weight", n_embd)
+        # A unit's value heads are one run, or else it has one in each of several.
+        per_unit = self.n_value_heads // n_units
+        n_runs, per_run = (1, per_unit) if self.grouped else (per_unit, 1)
+        values, scalars = runs(n_runs, per_run * dim), runs(n_runs, per_run)
+        qkv = runs(2, dim) + [UnitSlice(run.width, 2 * n_units * dim + run.start) for run in values]
+        if self.grouped and tensors.has("ssm_in.weight"):
+            q, k, v, z = tensors.interleaved("ssm_in", [dim, dim, per_unit * dim, per_unit * dim], n_units)
+            inputs = [replace(q, rows=q.rows + k.rows + v.rows), z]
+        else:
+            cuts = {"attn_qkv": qkv, "attn_gate": values}
+            inputs = [*tensors.fusable("attn_qkv_gate", cuts, n_units, ".weight", n_embd).values()]
+        if self.grouped and tensors.has("ssm_ba.weight"):
+            inputs += tensors.interleaved("ssm_ba", [per_unit, per_unit], n_units)
+        else:
+            gates = {"ssm_beta": scalars, "ssm_alpha": scalars}
+            inputs += tensors.fusable("ssm_beta_alpha", gates, n_units, ".weight", n_embd).values()
         output = tensors.by_columns("ssm_out", n_units, *values)
         vectors = {
             "ssm_conv1d.weight": tensors.cut("ssm_conv1d.weight", qkv, n_units, self.n_taps),
             "ssm_a": tensors.cut("ssm_a", scalars, n_units),
-            "ssm_dt.bias": tensors.cut("ssm_dt.bias", scalars, n_units),
+            "ssm_dt.bias": tensors.cut("ssm_dt" if tensors.has("ssm_dt") else "ssm_dt.bias", scalars, n_units),
         }
-        step = block_step(output, dim)
+        step = block_step(output, per_run * dim)
         if n_units % step:  # a quant block straddles two runs
             step = n_units
-        yield tensors.sharded(self, n_units, step, {"ssm_in": list(inputs.values()), "ssm_out": [output]}, vectors)
+        yield tensors.sharded(self, n_units, step, {"ssm_in": inputs, "ssm_out": [output]}, vectors)
         yield tensors.norms({"ssm_norm": dim})
 
     def count_value_heads(self, units: Span) -> int:

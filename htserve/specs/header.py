@@ -13,7 +13,8 @@ Value = TypeVar("Value")
 
 
 class Header:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, asked_context: int | None = None) -> None:
+        self.asked_context = asked_context  # by the user; a model's RoPE may depend on it
         self.checkpoint, self.metadata, self.tensors = checkpoint, checkpoint.metadata, checkpoint.tensors
         self.architecture = self.metadata.string("general.architecture")
         self.keys_read: set[str] = set()

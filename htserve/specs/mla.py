@@ -40,6 +40,7 @@ class LatentAttention(Operator, frozen=True):
         else:
             matrices = {"attn_a": [tensors.by_rows("attn_q", n_heads, query_dim, n_embd), compress]}
         if tensors.has("attn_k_b.weight"):
+            tensors.pass_over("attn_kv_b.weight")
             matrices["attn_k_b"] = [tensors.stack("attn_k_b", n_heads, self.kv_rank, self.nope_dim)]
             matrices["attn_v_b"] = [tensors.stack("attn_v_b", n_heads, self.value_dim, self.kv_rank)]
         else:

@@ -10,6 +10,7 @@ from htserve.specs.attention import Attention
 from htserve.specs.ffn import FeedForward
 from htserve.specs.gdn import GatedDeltaNet
 from htserve.specs.header import Header
+from htserve.specs.layer_inputs import LayerInput
 from htserve.specs.mla import LatentAttention
 from htserve.specs.moe import Experts
 from htserve.specs.reader import TensorReader
@@ -18,7 +19,7 @@ from htserve.specs.tensors import ModelName, TensorGroup
 MAX_CONTEXT = 1 << 22
 
 
-class Sublayer(Struct, frozen=True):
+class Sublayer(Struct, frozen=True, tag=True):
     """x = (x + post_norm(operator(norm(x)))) * stream_scale. The strings name tensors of the block."""
 
     operator: Attention | LatentAttention | GatedDeltaNet | FeedForward | Experts
@@ -31,16 +32,42 @@ class Sublayer(Struct, frozen=True):
     def norms(self) -> list[str]:
         return [self.norm, self.post_norm] if self.post_norm else [self.norm]
 
+    def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
+        """Its operator's. The block gathers the norms."""
+        return self.operator.groups(tensors)
+
+
+class Branches(Sublayer, frozen=True, kw_only=True):
+    """Experts beside a dense FFN. Each has its own norms before and after, and `post_norm` takes their sum.
+
+    The router has a third norm of the stream, whose weights are the tensor `ffn_gate_inp.scale`.
+    """
+
+    experts_post_norm: str
+    dense: Sublayer
+
+    @property
+    def norms(self) -> list[str]:
+        return [*super().norms, self.experts_post_norm, *self.dense.norms]
+
+    def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
+        yield tensors.replicated({}, {"router_norm.weight": tensors.vector("ffn_gate_inp.scale", tensors.n_embd)})
+        yield from self.operator.groups(tensors)
+        yield from self.dense.groups(tensors)
+
 
 class Block(Struct, frozen=True):
     mixer: Sublayer
-    ffn: Sublayer
+    ffn: Sublayer | Branches
+    layer_input: LayerInput | None = None
 
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
         sizes = dict.fromkeys((*self.mixer.norms, *self.ffn.norms), tensors.n_embd)
         yield tensors.norms(sizes | {each.stream_scale: 1 for each in (self.mixer, self.ffn) if each.stream_scale})
-        yield from self.mixer.operator.groups(tensors)
-        yield from self.ffn.operator.groups(tensors)
+        yield from self.mixer.groups(tensors)
+        yield from self.ffn.groups(tensors)
+        if self.layer_input:
+            yield from self.layer_input.groups(tensors)
 
 
 class Mtp(Struct, frozen=True):
@@ -80,6 +107,7 @@ class ModelSpec(Struct, frozen=True):
     embedding_norm: bool = False  # an RMS norm without weights
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # if set, the scaled logits become cap * tanh(logit / cap)
+    folded_tensors: tuple[str, ...] = ()  # see `Header.tensors_read`
 
     @classmethod
     def of(cls, gguf: Header, block: Callable[[int], Block], *, mtp: bool = False) -> Self:
@@ -103,15 +131,27 @@ class ModelSpec(Struct, frozen=True):
             eps=gguf.amount("attention.layer_norm_rms_epsilon"),
             blocks=blocks,
             mtp=Mtp(index, block(index)) if has_mtp else None,
+            folded_tensors=tuple(sorted(gguf.tensors_read)),
         )
 
     @property
     def n_layers(self) -> int:
         return len(self.blocks)
 
+    @property
+    def stream_values(self) -> int:
+        """What a token takes from block to block."""
+        return self.n_embd + self.n_layer_inputs
+
+    @property
+    def n_layer_inputs(self) -> int:
+        return sum(block.layer_input.width for block in self.blocks.values() if block.layer_input)
+
     def groups(self, gguf: Header) -> Iterator[TensorGroup]:
         top = TensorReader(gguf, "target")
         yield top.vocabulary("embedding", "token_embd", self.n_vocab)
+        if layer_input := self.blocks[0].layer_input:
+            yield from layer_input.embedding_groups(top, self.n_layers, self.n_vocab)
         for index, block in self.blocks.items():
             yield from block.groups(TensorReader(gguf, "target", index))
         yield top.norms({"output_norm": self.n_embd})
@@ -131,7 +171,7 @@ class Models(Struct, frozen=True):
         """In the order of the forward pass. A tensor that none of them claims makes the file be refused."""
         target = self.target
         groups = [*target.groups(gguf), *(self.draft.groups(gguf, target.n_vocab) if self.draft else ())]
-        claimed = {*gguf.tensors_read, *(name for group in groups for name in group.tensors)}
+        claimed = {*target.folded_tensors, *gguf.tensors_read, *(name for group in groups for name in group.tensors)}
         loaded = {group.block for group in groups}
         n_blocks = max(gguf.n_blocks, target.mtp.index + 1 if target.mtp else 0)
         unloaded = tuple(f"blk.{index}." for index in range(n_blocks) if index not in loaded)

@@ -8,7 +8,7 @@ from htserve.specs.header import Header
 from htserve.specs.operator import Operator, Product, peak_bytes
 from htserve.specs.reader import TensorReader
 from htserve.specs.span import Span
-from htserve.specs.tensors import Source, TensorGroup
+from htserve.specs.tensors import Source, TensorGroup, UnitSlice
 
 Scoring = Literal["softmax", "sigmoid"]
 SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid"}  # by `expert_gating_func`
@@ -27,12 +27,18 @@ class Experts(Operator, frozen=True):
     score_bias: bool = False  # the file may have one
     shared: Literal["none", "plain", "gated"] = "none"
     activation: Activation = "swiglu"
+    biases: bool = False  # of the router's logits, and of each routed expert's three products
+    logit_scale: float = 1.0
 
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
         n_experts, n_embd, width = self.n_experts, tensors.n_embd, ffn_width(tensors, "ffn_down_exps")
         router, vectors = [tensors.whole("ffn_gate_inp", n_experts, n_embd)], {}
         if self.score_bias and tensors.has("exp_probs_b.bias"):
             vectors["exp_probs_b.bias"] = tensors.vector("exp_probs_b.bias", n_experts)
+        if self.biases:
+            vectors["ffn_gate_inp.bias"] = tensors.vector("ffn_gate_inp.bias", n_experts)
+        if tensors.has("ffn_down_exps.scale"):  # a factor of the expert's weight
+            vectors["ffn_down_exps.scale"] = tensors.vector("ffn_down_exps.scale", n_experts)
         if self.shared == "gated":
             router.append(tensors.one_row("ffn_gate_inp_shexp.weight"))
         yield tensors.replicated({"ffn_gate_inp": router}, vectors)
@@ -43,7 +49,9 @@ class Experts(Operator, frozen=True):
         else:
             gate_up = [tensors.stack(f"ffn_{part}_exps", n_experts, width, n_embd) for part in ("gate", "up")]
         down = tensors.stack("ffn_down_exps", n_experts, n_embd, width)
-        yield tensors.sharded(self, n_experts, 1, {"ffn_gate_up_exps": gate_up, "ffn_down_exps": [down]})
+        sizes = {"ffn_gate_exps.bias": width, "ffn_up_exps.bias": width, "ffn_down_exps.bias": n_embd}
+        biases = {name: tensors.cut(name, [UnitSlice(1)], n_experts, n) for name, n in sizes.items() if self.biases}
+        yield tensors.sharded(self, n_experts, 1, {"ffn_gate_up_exps": gate_up, "ffn_down_exps": [down]}, biases)
         if self.shared != "none":
             yield from FeedForward(self.activation, "_shexp").groups(tensors)
 

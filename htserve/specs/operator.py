@@ -43,6 +43,11 @@ class Operator(Struct, frozen=True, tag=True):
         return 0
 
     @property
+    def follows(self) -> int | None:
+        """An earlier block whose mixer's cache it reads. It must lie on the same ranks, with the same units."""
+        return None
+
+    @property
     def n_partials(self) -> int:
         """How many such results a prefill token has alive at once."""
         return 1

@@ -39,8 +39,10 @@ class TensorReader:
     def norms(self, sizes: Mapping[str, int]) -> TensorGroup:
         return self.replicated({}, {f"{name}.weight": self.vector(f"{name}.weight", n) for name, n in sizes.items()})
 
-    def vocabulary(self, kind: Kind, name: str, n_vocab: int, tensor: str | None = None) -> TensorGroup:
-        rows = self.by_rows(tensor or name, n_vocab, 1, self.n_embd)
+    def vocabulary(
+        self, kind: Kind, name: str, n_vocab: int, tensor: str | None = None, n_columns: int | None = None
+    ) -> TensorGroup:
+        rows = self.by_rows(tensor or name, n_vocab, 1, n_columns or self.n_embd)
         return self._group(kind, {name: [rows]}, {}, n_vocab, VOCAB_STEP)
 
     def _group(
@@ -71,6 +73,13 @@ class TensorReader:
             sources[name + suffix] = Source(tensor, rows, _all(*n_columns))
             first_row += _extent(runs, n_units)
         return sources
+
+    def interleaved(self, name: str, widths: Sequence[int], n_units: int) -> list[Source]:
+        """Matrices that take turns in the rows of one: each unit has a run of each width."""
+        stride = sum(widths)
+        tensor = self.tensor(f"{name}.weight", n_units * stride, self.n_embd)
+        runs = (UnitSlice(width, sum(widths[:i]), stride - width) for i, width in enumerate(widths))
+        return [Source(tensor, (run,), _all(self.n_embd)) for run in runs]
 
     def cut(self, name: str, rows: Sequence[UnitSlice], n_units: int, *n_columns: int) -> Source:
         return Source(self.tensor(name, _extent(rows, n_units), *n_columns), tuple(rows), _all(*n_columns))
@@ -106,6 +115,10 @@ class TensorReader:
         if not self.has(name):
             raise self.gguf.damaged(f"it lacks the tensor {self._prefix}{name}")
         return self.gguf.tensors[self._prefix + name]
+
+    def pass_over(self, *names: str) -> None:
+        """The file may have these, and nothing needs them."""
+        self.gguf.tensors_read.update(self._prefix + name for name in names)
 
     def has(self, name: str) -> bool:
         return self._prefix + name in self.gguf.tensors

@@ -21,10 +21,18 @@ Kind = Literal[
 
 
 class UnitSlice(NamedTuple):
-    """Rows or columns that follow the units: unit u has `width` of them, from `start + u * width` on."""
+    """Rows or columns that follow the units: unit u has `width` of them, from `start + u * (width + gap)` on."""
 
     width: int
     start: int = 0
+    gap: int = 0
+
+    def of(self, units: Span) -> list[Span]:
+        stride = self.width + self.gap
+        if not self.gap:
+            return [Span(self.start + units.start * stride, self.start + units.stop * stride)]
+        starts = (self.start + unit * stride for unit in range(units.start, units.stop))
+        return [Span(start, start + self.width) for start in starts]
 
 
 Cut = tuple[UnitSlice | Span, ...]  # a Span is taken whole by every rank that has any unit
@@ -57,6 +65,10 @@ class TensorGroup(Struct, frozen=True):
         return Span(0, self.n_units)
 
     @property
+    def follows(self) -> int | None:
+        return self.operator.follows if self.operator else None
+
+    @property
     def active_share(self) -> float:
         """Of its units, for one token."""
         return self.operator.active_share if self.operator else 1.0
@@ -65,9 +77,7 @@ class TensorGroup(Struct, frozen=True):
 def spans(cut: Cut, units: Span) -> tuple[Span, ...]:
     """The rows or columns that `units` own, with neighbours joined."""
     joined: list[Span] = []
-    for run in cut:
-        if isinstance(run, UnitSlice):
-            run = Span(run.start + units.start * run.width, run.start + units.stop * run.width)
+    for run in (run for each in cut for run in (each.of(units) if isinstance(each, UnitSlice) else [each])):
         if joined and joined[-1].stop == run.start:
             run = Span(joined.pop().start, run.stop)
         joined.append(run)

@@ -164,6 +164,7 @@ def add_mtp(model, own_vocabulary):
     """transformers has no such layer, but a model of one attention block with its final norm is most of it."""
     config = copy.deepcopy(model.config)
     config.num_hidden_layers, config.layer_types, config.first_k_dense_replace = 1, ["full_attention"], 0
+    config.mlp_layer_types = ["sparse"]
     model.mtp = mtp = type(model.model)(config)
     mtp.fc = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
     mtp.pre_fc_norm_embedding, mtp.pre_fc_norm_hidden = copy.deepcopy(mtp.norm), copy.deepcopy(mtp.norm)

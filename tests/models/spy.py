@@ -34,7 +34,7 @@ class RouterLog:
 
         def spy(chooser, choices, batch, logits, *others):
             choose(chooser, choices, batch, logits, *others)
-            logits, experts = logits.cpu().numpy(), choices[:, :-1, 0].long().cpu().numpy()
+            logits, experts = chooser.adjusted(logits).cpu().numpy(), choices[:, :-1, 0].long().cpu().numpy()
             live = experts[:, 0] >= 0
             with self.path.open("ab", buffering=0) as file:
                 file.write(pickle.dumps((logits[live], experts[live])))

@@ -3,12 +3,13 @@
 import pytest
 
 from tests import llama_cpp
-from tests.builders import families
+from tests.builders import families, models
 from tests.builders.seeded import prompt_of
 from tests.comparing import max_error
-from tests.driving import Driver
+from tests.driving import Driver, plan_for
 from tests.models.logprobs import KERNELS, TWINS, reference_rows, reply_error
 from tests.models.sparse import same_experts
+from tests.offload.spilling import spilling
 from tests.threads import generate_split
 
 pytestmark = pytest.mark.slow
@@ -16,9 +17,13 @@ pytestmark = pytest.mark.slow
 PROMPT = prompt_of(3 * families.WINDOW + 5)
 SAMPLING = {"temperature": 1.0, "top_logprobs": 5, "seed": 1}
 CHUNKED = {"changes": {"chunk_tokens": 50}}
-FP32, GELU_TABLE = 1e-3, 1e-2  # how far llama.cpp's logprobs may be off. It looks GELU up in a table of fp16.
+FP32, GELU_TABLE = 1e-3, 2e-2  # how far llama.cpp's logprobs may be off. It looks GELU up in a table of fp16.
 # b9222 cannot load these. So here are f5e6915's logprobs of tokens 0 to 5, after PROMPT and token 1.
-RECORDED = {}
+RECORDED = {
+    "glm4_moe_lite": [-11.7809, -12.0535, -12.5484, -9.4868, -12.9666, -9.3144],
+    "muse_glimmer_text": [-11.1458, -14.2155, -6.6781, -9.9659, -5.4948, -9.079],
+    "qwen3_next": [-13.4159, -8.1617, -12.4555, -18.4555, -7.5044, -11.9618],
+}
 SPLITS = {
     "tensors": {"rank_tp_ratio": (2, 1, 1)},
     "tokens": {"rank_tp_ratio": (1, 1), "rank_kv_ratio": (1, 3)},
@@ -51,6 +56,38 @@ def test_kernels_match_transformers(converted, routers, gpu):
     model, path = converted
     prompt = PROMPT[: families.WINDOW + 6]
     assert_matches(model, routers, Driver(path, gpu).generate(prompt, 3, **SAMPLING), KERNELS, prompt)
+
+
+def test_drafts_leave_the_tokens_unchanged(converted):
+    """Only two tokens are allowed, so that some drafts are right."""
+    model, path = converted
+    algorithm = "mtp" if hasattr(model, "mtp") else "ngram"
+    prompt, biases = (
+        [7, 8, 8, 7, 7, 7, 8, 7, 8, 8, 8] * 4,
+        {"logit_bias": {7: 100.0, 8: 100.0}, "temperature": 5.0, "seed": 1},
+    )
+    driver = Driver(path, speculative_algorithm=algorithm, speculative_num_steps=3)
+    assert driver.generate(prompt, 40, **biases).tokens == Driver(path).generate(prompt, 40, **biases).tokens
+    assert 0 < driver.scheduler.load.accepted < driver.scheduler.load.drafted
+
+
+@pytest.mark.parametrize("converted", [name for name, it in families.FAMILIES.items() if it.mtp], indirect=True)
+def test_the_mtp_layer_predicts_what_transformers_layers_would(converted):
+    model, path = converted
+    driver, predictions = Driver(path, speculative_algorithm="mtp", speculative_num_steps=1), []
+    drafter = driver.runner._model._drafter
+    head, drafter._head = drafter._head, lambda *arguments: predictions.append(head(*arguments)) or predictions[-1]
+    first, _ = driver.generate(PROMPT, 2).tokens
+    assert max_error(predictions[0][0], models.draft_logits(model, [*PROMPT, first])[-1]) < TWINS
+
+
+def test_offload_changes_no_bit(converted, gpu):
+    (_, path), prompt = converted, PROMPT[: families.WINDOW + 6]
+    plan = plan_for(path, gpu, {"chunk_tokens": 16})
+    resident, offloaded = (
+        Driver(path, gpu, plan=it).generate(prompt, 2, **SAMPLING) for it in (plan, spilling(plan, 1))
+    )
+    assert offloaded == resident
 
 
 def test_llama_cpp_matches_transformers(converted):

@@ -1,7 +1,7 @@
 // The experts in decoding. Each pair of token and expert is worked out alone, so the batch cannot change its bits.
 // Blocks that take the same rows of tiles are neighbours, so tokens that chose the same expert share its read in L2.
 //
-// Macros: GLU, USED, SLICES (warps that share a row of gate or up tiles), TYPES. All activations are tiled.
+// Macros: GLU, USED, BIASED, SLICES (warps that share a row of gate or up tiles), TYPES. All activations are tiled.
 #include "layers/moe/choices.cuh"
 #include "layers/quantization/gguf/product.cuh"
 #include "layers/quantization/gguf/stack.cuh"
@@ -33,7 +33,7 @@ DEV int matrix_of(int expert, int nth, Owned owned, const Stack& w) {
 extern "C" __global__ void __launch_bounds__(64 * SLICES)
 gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_gate), STACK_PARAMETERS(shared_up),
         const Choice* choices, OWNED_PARAMETERS, const u64* addresses, const u16* x,
-        u16* hidden, u16* shared_hidden, u64* n_saturated) {
+        u16* hidden, u16* shared_hidden, u64* n_saturated, const float* gate_biases, const float* up_biases) {
   __shared__ float partial[2][SLICES][16];
   const int warp = warp_index(), is_up = warp / SLICES, token = blockIdx.x / CHOICES, nth = blockIdx.x % CHOICES;
   const bool routed = nth < USED;
@@ -50,6 +50,10 @@ gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_ga
   if (threadIdx.x >= 16) return;
   float gate = 0, up = 0;
   UNROLL for (int s = 0; s < SLICES; s++) gate += partial[0][s][threadIdx.x], up += partial[1][s][threadIdx.x];
+  if (BIASED && routed) {
+    const int at = 16 * (matrix * w.height + row) + threadIdx.x;
+    gate += gate_biases[at], up += up_biases[at];
+  }
   const int columns = (w.height + 15) / 16 * 256, place = routed ? token * USED + nth : token;
   u16* target = routed ? hidden : shared_hidden;
   const float gated = GLU(gate, up) / GLU_HEADROOM;
@@ -61,7 +65,7 @@ gate_up(STACK_PARAMETERS(gate), STACK_PARAMETERS(up), STACK_PARAMETERS(shared_ga
 // Grid (tokens, rows of tiles).
 extern "C" __global__ void __launch_bounds__(32 * CHOICES)
 down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choices, OWNED_PARAMETERS,
-     const u64* addresses, const u16* hidden, const u16* shared_hidden, float* y) {
+     const u64* addresses, const u16* hidden, const u16* shared_hidden, float* y, const float* biases) {
   __shared__ float partial[CHOICES][16], weights[CHOICES];
   const int nth = warp_index(), token = blockIdx.x, row = blockIdx.y;
   const bool routed = nth < USED;
@@ -75,6 +79,11 @@ down(STACK_PARAMETERS(down), STACK_PARAMETERS(shared_down), const Choice* choice
   const int place = routed ? token * USED + nth : token;
   const Stack own = w.relocated(routed && addresses ? addresses + 2 * n_owned : nullptr, matrix);
   multiply_row(own, matrix, row, 0, 1, routed ? hidden : shared_hidden, place, partial[nth]);
+  if (BIASED && routed && matrix >= 0) {
+    __syncwarp();
+    const int lane = threadIdx.x % 32;
+    if (lane < 16) partial[nth][lane] += biases[16 * (matrix * w.height + row) + lane] / GLU_HEADROOM;
+  }
   wait_for_previous_kernel();
   __syncthreads();
   if (threadIdx.x >= 16) return;

@@ -8,6 +8,7 @@ down(glu(gate x, up x)) over those chosen experts that the rank holds. With `add
 the kernels read the routed ones there.
 """
 
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,24 +43,34 @@ def find_ffns(weights: Weights, prefix: str, suffix: str, count: int) -> Ffns | 
     return Ffns(*Stack.parts(weights, gate_up, count), *Stack.parts(weights, down, count))
 
 
+def find_biases(weights: Weights, prefix: str) -> list[Tensor | None]:
+    """The routed experts' for gate, up and down, each fp32 [experts, rows]."""
+    names = (f"{prefix}ffn_{part}_exps.bias" for part in Ffns._fields)
+    return [weights.vector(name) if name in weights else None for name in names]
+
+
 class PlainExperts:
     def __init__(self, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
         self._glu = GLUS[spec.activation]
-        self._kinds = [
-            (find_ffns(weights, prefix, "exps", len(owned)), slice(-1), owned.start),
-            (find_ffns(weights, prefix, "shexp", 1), slice(-1, None), 0),
+        self._kinds: list[tuple[Ffns | None, list[Tensor | None], slice, int]] = [
+            (find_ffns(weights, prefix, "exps", len(owned)), find_biases(weights, prefix), slice(-1), owned.start),
+            (find_ffns(weights, prefix, "shexp", 1), [None] * 3, slice(-1, None), 0),
         ]
 
     def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Tensor:
         experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
         outputs = torch.zeros(*experts.shape, x.n_columns)
-        for ffns, columns, first in self._kinds:
+        for ffns, biases, columns, first in self._kinds:
             places = experts[:, columns] - first
             for place in places.unique().tolist():
                 if ffns and 0 <= place < len(ffns.gate.data):
                     chosen = (places == place).nonzero(as_tuple=True)
-                    rows, (gate, up, down) = x.data[chosen[0]], (stack.data[place] for stack in ffns)
-                    outputs[:, columns][chosen] = linear(self._glu(linear(rows, gate), linear(rows, up)), down)
+                    gate, up, down = (
+                        functools.partial(linear, weight=stack.data[place], bias=None if bias is None else bias[place])
+                        for stack, bias in zip(ffns, biases, strict=True)
+                    )
+                    rows = x.data[chosen[0]]
+                    outputs[:, columns][chosen] = down(self._glu(gate(rows), up(rows)))
         return (outputs * weights[..., None]).sum(1)
 
 
@@ -75,6 +86,7 @@ class DirectExperts:
         self._width, self._shared_width = (stack.n_rows if stack else 0 for stack in (gate, shared_gate))
         source = HERE / "direct.cu"
         macros: dict[str, int | str] = {"USED": spec.n_used, "SLICES": self.SLICES, "GLU": spec.activation}
+        macros["BIASED"], self._biases = spec.biases, find_biases(weights, prefix)
         self._gate_up = StackKernel(gpu, source, "gate_up", [gate, up, shared_gate, shared_up], **macros)
         self._down = StackKernel(gpu, source, "down", [down, shared_down], **macros)
 
@@ -88,8 +100,9 @@ class DirectExperts:
         y = torch.empty(n_tokens, x.n_columns, device=self._gpu.device)
         height = row_tiles(max(self._width, self._shared_width))
         chosen = choices, *self._owned, addresses
-        self._gate_up((n_tokens * n_choices, height), 64 * self.SLICES, *chosen, x.data, *hidden, self._gpu.n_saturated)
-        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_choices, *chosen, *hidden, y)
+        arguments = *chosen, x.data, *hidden, self._gpu.n_saturated, *self._biases[:2]
+        self._gate_up((n_tokens * n_choices, height), 64 * self.SLICES, *arguments)
+        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_choices, *chosen, *hidden, y, self._biases[2])
         return y
 
 
@@ -116,6 +129,7 @@ class GroupedExperts:
         if self._routed:
             (gate, up, down), source = self._routed, HERE / "grouped.cu"
             macros |= {"WARPS": self.WARPS, "ROWS": self.ROWS, "REGISTERS": self.REGISTERS, "GLU": spec.activation}
+            macros["BIASED"], self._biases = spec.biases, find_biases(weights, prefix)
             self._gate_up = StackKernel(gpu, source, "grouped", [gate, up], GATED=1, **macros)
             self._down = StackKernel(gpu, source, "grouped", [down, None], GATED=0, **macros)
 
@@ -139,10 +153,10 @@ class GroupedExperts:
         outputs = torch.empty(n_pairs, x.n_columns, dtype=torch.float16, device=device)
         n_rows, shared_bytes = self.BLOCK_ROWS, self._job_pairs * self.PAIR_BYTES
         gates, ups, downs = [None] * 3 if addresses is None else addresses
-        for kernel, tables, source, target, per_job in (
-            (self._gate_up, (gates, ups), x, hidden.data, -(-2 * width // n_rows)),
-            (self._down, (downs, None), hidden, outputs, -(-x.n_columns // n_rows)),
+        for kernel, tables, biases, source, target, per_job in (
+            (self._gate_up, (gates, ups), self._biases[:2], x, hidden.data, -(-2 * width // n_rows)),
+            (self._down, (downs, None), (self._biases[2], None), hidden, outputs, -(-x.n_columns // n_rows)),
         ):
             arguments = *tables, jobs, order, *source.arguments, target, target.shape[1], self._gpu.n_saturated
-            kernel((n_jobs * per_job,), 32 * self.WARPS, *arguments, shared_bytes=shared_bytes)
+            kernel((n_jobs * per_job,), 32 * self.WARPS, *arguments, *biases, shared_bytes=shared_bytes)
         return outputs

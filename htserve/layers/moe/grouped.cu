@@ -3,6 +3,7 @@
 //
 // WARPS      warps in a block; when GATED, the first half take gate rows and the second the same rows of up
 // ROWS       rows of tiles in a warp        JOB_PAIRS  a multiple of 16        REGISTERS  a thread's budget
+// BIASED     each matrix has a bias for each of its rows
 #include "layers/floats.cuh"
 #include "layers/moe/jobs.cuh"
 #include "layers/quantization/gguf/product.cuh"
@@ -66,7 +67,7 @@ DEV void multiply_strip(const Stack& w, int matrix, int first_row, const Inputs&
 extern "C" __global__ void __maxnreg__(REGISTERS)
 grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const u64* first_addresses, const u64* second_addresses,
         const Job* jobs, const int* order, const u16* x, int x_columns, int x_tiled, u16* y, int y_columns,
-        u64* n_saturated) {
+        u64* n_saturated, const float* first_biases, const float* second_biases) {
   __shared__ int pairs[JOB_PAIRS], starts[JOB_PAIRS];
   const int warp = warp_index(), n_rows = 16 * first_height, per_job = (n_rows + PART_ROWS - 1) / PART_ROWS;
   const int block_row = blockIdx.x % per_job * PART_ROWS;
@@ -100,6 +101,10 @@ grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const u64* first_addr
     float v[8], up[8];
     load8(v, dynamic_shared<float>() + pair * PITCH + row);
     if (GATED) load8(up, dynamic_shared<float>() + pair * PITCH + PART_ROWS + row);
+    if (BIASED) UNROLL for (int k = 0, at = job.matrix * n_rows + block_row + row; k < 8; k++) {
+      v[k] += first_biases[at + k] / (GATED ? 1 : GLU_HEADROOM);
+      if (GATED) up[k] += second_biases[at + k];
+    }
     if (GATED) UNROLL for (int k = 0; k < 8; k++) v[k] = GLU(v[k], up[k]) / GLU_HEADROOM;
     store8(y + (i64)pairs[pair] * y_columns, 0, 0, 0, block_row + row, v, n_saturated);
   }

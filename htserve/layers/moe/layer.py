@@ -37,7 +37,7 @@ class MixtureOfExperts:
         else:
             self._decode = self._prefill = PlainExperts(ctx.weights, prefix, share.ffn, spec)
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch, for_router: Activations | None = None) -> Tensor:
         experts = self._decode if batch.decoding else self._prefill
-        choices = self._router(x, batch)
+        choices = self._router(for_router or x, batch)
         return self._ctx.tp.all_reduce(experts(x, choices, self._cache(choices, batch) if self._cache else None))

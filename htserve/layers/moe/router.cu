@@ -1,5 +1,5 @@
 // From a router's logits to choices: see router.py. A warp takes a row. Grid (width / WARPS, sequences).
-// Macros: EXPERTS, USED, GROUPS, GROUPS_USED, SIGMOID, NORMALIZE, CHOICE_BYTES.
+// Macros: EXPERTS, USED, GROUPS, GROUPS_USED, SIGMOID, NORMALIZE, ADJUSTED, FACTORS, CHOICE_BYTES.
 #include "layers/batch.cuh"
 #include "layers/floats.cuh"
 #include "layers/moe/choices.cuh"
@@ -49,7 +49,7 @@ DEV void keep_best_groups(u32 (&keys)[PER_LANE]) {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 choose(const SeqSpan* seqs, const float* logits, const float* shared_logits, int stride, const float* bias, float scale,
-       Choice* choices) {
+       float logit_scale, const float* logit_bias, const float* factors, Choice* choices) {
   __shared__ float all_scores[WARPS][32 * PER_LANE];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, in_seq = blockIdx.x * WARPS + warp;
   let_next_kernel_start();
@@ -67,6 +67,8 @@ choose(const SeqSpan* seqs, const float* logits, const float* shared_logits, int
   float scores[PER_LANE], peak = -INF, total = 0;
   UNROLL for (int i = 0; i < PER_LANE; i++) {
     scores[i] = 32 * i + lane < EXPERTS ? logits[row * stride + 32 * i + lane] : -INF;
+    if (ADJUSTED && 32 * i + lane < EXPERTS)
+      scores[i] = fmaf(scores[i], logit_scale, logit_bias ? logit_bias[32 * i + lane] : 0.f);
     peak = fmaxf(peak, scores[i]);
   }
   if (!SIGMOID) peak = value_of(warp_max_u32(key_of(peak)));
@@ -88,5 +90,6 @@ choose(const SeqSpan* seqs, const float* logits, const float* shared_logits, int
   __syncwarp();
   float weight = lane < USED ? all_scores[warp][expert] : 0.f;
   if (NORMALIZE) weight /= warp_sum(weight) + 1e-20f;
+  if (FACTORS) weight *= factors[expert];
   if (lane < CHOICES) choices[row * CHOICES + lane] = {expert, lane < USED ? weight * scale : sigmoid(shared_logit)};
 }

@@ -22,7 +22,8 @@ class Router:
     def __init__(self, ctx: RankContext, index: int, spec: specs.Experts) -> None:
         self._ctx, self._n_choices = ctx, spec.n_used + 1
         self._logits = ctx.weights.linear(f"blk.{index}.ffn_gate_inp")
-        self._choose = Chooser(ctx.gpu, spec, ctx.optional_vector(f"blk.{index}.exp_probs_b.bias"))
+        names = "exp_probs_b.bias", "ffn_gate_inp.bias", "ffn_down_exps.scale"
+        self._choose = Chooser(ctx.gpu, spec, *(ctx.optional_vector(f"blk.{index}.{name}") for name in names))
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         """Choices, as experts.py describes them."""
@@ -39,12 +40,22 @@ class Chooser:
     scores are sigmoids, by its best two.
     """
 
-    def __init__(self, gpu: Gpu | None, spec: specs.Experts, bias: Tensor | None) -> None:
+    def __init__(
+        self,
+        gpu: Gpu | None,
+        spec: specs.Experts,
+        bias: Tensor | None,
+        logit_bias: Tensor | None = None,
+        factors: Tensor | None = None,
+    ) -> None:
+        """Each tensor has a value for each expert. `factors` multiply the finished weights."""
         self._spec, self._bias, self._sigmoid = spec, bias, spec.scoring == "sigmoid"
+        self._logit_bias, self._factors = logit_bias, factors
         self._kernel = gpu and gpu.kernel(
             SOURCE, "choose", EXPERTS=spec.n_experts, USED=spec.n_used, GROUPS=spec.n_groups,
             GROUPS_USED=spec.n_groups_used, SIGMOID=self._sigmoid, NORMALIZE=spec.normalize,
-            CHOICE_BYTES=4 * CHOICE_WORDS,
+            CHOICE_BYTES=4 * CHOICE_WORDS, ADJUSTED=logit_bias is not None or spec.logit_scale != 1,
+            FACTORS=factors is not None,
         )  # fmt: skip
 
     def __call__(self, choices: Tensor, batch: Batch, logits: Tensor, shared_logits: Tensor | None = None) -> None:
@@ -52,15 +63,19 @@ class Chooser:
         if self._kernel:
             self._kernel(
                 (-(-batch.width // WARPS), batch.n_seqs), 32 * WARPS, batch.seqs, logits, shared_logits,
-                logits.stride(0), self._bias, self._spec.scale, choices,
+                logits.stride(0), self._bias, self._spec.scale, self._spec.logit_scale, self._logit_bias,
+                self._factors, choices,
             )  # fmt: skip
             return
         experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
-        experts[:, :-1], weights[:, :-1] = self._plain(logits)
+        experts[:, :-1], weights[:, :-1] = self._plain(self.adjusted(logits))
         experts[:, -1:], weights[:, -1:] = 0, 1 if shared_logits is None else shared_logits.sigmoid()
         for seq in batch.host_seqs:
             padding = slice(seq.live_rows.stop, seq.first_row + seq.n_rows)
             experts[padding], weights[padding] = -1, 0
+
+    def adjusted(self, logits: Tensor) -> Tensor:
+        return logits * self._spec.logit_scale + (0 if self._logit_bias is None else self._logit_bias)
 
     def _plain(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         spec = self._spec
@@ -72,7 +87,7 @@ class Chooser:
         weights = scores.gather(1, experts)
         if spec.normalize:
             weights /= weights.sum(1, keepdim=True) + 1e-20
-        return experts, weights * spec.scale
+        return experts, weights * spec.scale * (1 if self._factors is None else self._factors[experts])
 
 
 def _best(values: Tensor, count: int) -> Tensor:
