@@ -38,7 +38,7 @@ class Attention:
             keeper = next((it for it in ctx.rank.layers_of(share.model) if it.index == spec.kv_from), share)
             self._cache = cache = KvRing(ctx, share) if spec.ring_tokens else KvPages(ctx, keeper, n_kv_heads)
             self._rotary = Rotary(ctx, spec, share.index, cache)
-            self._attend = PagedAttention(ctx, cache, spec.head_dim, spec.head_dim, spec.scale, spec.window)
+            self._attend = PagedAttention(ctx, cache, spec.head_dim, spec.head_dim, spec.scale, spec.sight)
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         q, k, v, gates = self._project(x, batch)

@@ -42,6 +42,7 @@ class Batch:
     tiled: bool  # matmuls take the fixed-order kernel, not cuBLAS
     drafts: Tensor | None = None  # int32 [sequences, MAX_DRAFTS]: what follows each request's last token, or -1
     resumes: bool = False  # it follows rows of the same pass, which left the states at its first row
+    tentative: bool = False  # a drafter's own guesses, none of which may enter a recurrent state
     saves: Sequence[Save] = ()
     rounds: Sequence["Batch"] = ()  # if it has saves: its rows cut at them, for a recurrence to take in turn
 
@@ -52,6 +53,11 @@ class Batch:
     @property
     def n_seqs(self) -> int:
         return self.seqs.shape[0]
+
+    @property
+    def n_certain(self) -> int:
+        """How many of each sequence's rows, at most, can never be taken back."""
+        return 0 if self.tentative else 1 if self.decoding else self.width
 
     def column(self, field: str) -> Tensor:
         return self.seqs[:, SeqSpan._fields.index(field)]

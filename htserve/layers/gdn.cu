@@ -76,7 +76,7 @@ struct Conv {
 // Blocks this small find room beside the projection's. With 64 columns the 27B's step took 4% longer on an H100.
 // `outputs` is fp32 [rows, value heads, DIM].
 extern "C" __global__ void __maxnreg__(128)
-recurrence(HEAD_PARAMETERS, int decoding, const int* n_stored, const float* weights, const float* a, const float* dt,
+recurrence(HEAD_PARAMETERS, int n_certain, const int* n_stored, const float* weights, const float* a, const float* dt,
            float eps, float2* outputs) {
   __shared__ Conv conv;
   __shared__ Token tile[TILE];
@@ -90,7 +90,7 @@ recurrence(HEAD_PARAMETERS, int decoding, const int* n_stored, const float* weig
   const auto dim = [&](int p) { return 2 * ((p < 2 * KEY_PAIRS ? p % KEY_PAIRS : blockIdx.x) * LANES + lane); };
   const auto channel = [&](int p) { return head.first_channel(p / KEY_PAIRS) + dim(p); };
   const int stored = n_stored ? n_stored[seq.slot * slot_stride] : seq.position, end = seq.position + seq.n_live;
-  const int certain = decoding ? seq.position + 1 : end;
+  const int certain = n_certain ? min(seq.position + n_certain, end) : 0;  // the length that the stored state gets
   const float head_a = a[head.index], head_dt = dt[head.index];
   float2* saved = reinterpret_cast<float2*>(head.state->matrix);
   Matrix matrix;

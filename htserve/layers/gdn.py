@@ -77,7 +77,7 @@ class Recurrence:
             shared = part.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, slot_stride
             grid = self._dim // BLOCK_COLUMNS, self._n_heads, part.n_seqs
             n_stored = None if part.resumes else ctx.caches.n_stored
-            self._recurrence(grid, THREADS, *shared, batch.decoding, n_stored, taps, a, dt, eps, outputs)
+            self._recurrence(grid, THREADS, *shared, batch.n_certain, n_stored, taps, a, dt, eps, outputs)
             grid = part.width, part.n_seqs, -(-n_columns // (4 * THREADS))
             self._finish(
                 grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *y.arguments, ctx.gpu.n_saturated
@@ -94,7 +94,7 @@ class Recurrence:
     def _plain(self, new: Tensor, seq: SeqSpan, batch: Batch) -> Tensor:
         (taps, a, dt, _), eps = self._weights, self._ctx.target.eps
         n_stored = seq.position if batch.resumes else int(self._ctx.caches.n_stored[seq.slot])
-        n_tail, n_certain = self._n_taps - 1, 1 if batch.decoding else seq.n_live
+        n_tail, n_certain = self._n_taps - 1, min(batch.n_certain, seq.n_live)
         ring = self._rings[seq.slot, ..., : new.shape[-1]].transpose(0, 1)
         earlier = torch.arange(n_stored - n_tail, seq.position)
         inputs = torch.cat([ring[earlier % len(ring)].where(earlier[:, None, None] >= 0, 0), new]).float()
@@ -113,6 +113,6 @@ class Recurrence:
             delta = beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state)
             state.addcmul_(k[t, :, :, None], delta)
             outputs.append((q[t, :, None] @ state)[:, 0])
-            if n_stored + t + 1 == seq.position + n_certain:
+            if n_certain and n_stored + t + 1 == seq.position + n_certain:
                 self._matrices[seq.slot] = state
         return torch.stack(outputs[-len(new) :])

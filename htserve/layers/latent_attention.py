@@ -22,6 +22,7 @@ from htserve.layers.quantization.gguf.stack import Stack
 from htserve.layers.residual import Delta, Residual
 from htserve.layers.row_parallel import RowParallelLinear
 from htserve.planning.plan import LayerShare
+from htserve.specs.attention import Sight
 
 
 class LatentAttention:
@@ -40,7 +41,7 @@ class LatentAttention:
         if self._caches:
             cache = KvPages(ctx, share, 1)
             self._rotary = LatentRotary(ctx, spec.rope, share.index, cache)
-            self._attend = PagedAttention(ctx, cache, cache.n_values, spec.kv_rank, spec.scale)
+            self._attend = PagedAttention(ctx, cache, cache.n_values, spec.kv_rank, spec.scale, Sight())
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         rank, latents = self._sizes[0], self._attended(x, batch)

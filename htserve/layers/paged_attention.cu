@@ -7,8 +7,8 @@
 // A key of over 256 values is too long for one warp's registers. With HALVED, two warps share 16 queries: each takes
 // half of the key, they add their scores, and each takes half of the value.
 //
-// Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, TILE (16 or 32 tokens), STAGES, WINDOW (a sliding one's tokens, or 0), and
-// those of kv_cache.cuh.
+// Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, TILE (16 or 32 tokens), STAGES, those of kv_cache.cuh, and the fields of
+// `Sight`: WINDOW (0 for none), CAUSAL, FIRST.
 #include "layers/kv_cache.cuh"
 
 constexpr int PITCH = ROW_VALUES + 8;  // of a tile's fp16 rows; the padding spares ldmatrix bank conflicts
@@ -19,8 +19,8 @@ constexpr int TEAM = HALVED ? 2 : 1, OWN_KEY = KEY_DIM / TEAM;
 constexpr int OWN_VALUE = (VALUE_DIM / KV_BLOCK + TEAM - 1) / TEAM * KV_BLOCK, SECOND_HALF = VALUE_DIM - OWN_VALUE;
 constexpr int QUERIES = 16 * WARPS / TEAM;
 
-// How many of the tokens that this rank caches lie before the sliding window of a query at this position.
-DEV int n_expired(int position) { return WINDOW ? n_cached(max(position + 1 - WINDOW, 0)) : 0; }
+// How many of the tokens that this rank caches lie before all that a query at this position sees.
+DEV int n_expired(int position) { return n_cached(WINDOW ? max(position + 1 - WINDOW, FIRST) : FIRST); }
 
 DEV int own_half() { return threadIdx.x / 32 % TEAM; }
 
@@ -116,7 +116,7 @@ struct Queries {
       UNROLL for (int n = 0; n < TILE / 8; n++) UNROLL for (int e = 0; e < 2; e++) {
         float& score = scores[n][2 * h + e];
         const int token = first + 8 * n + lane % 4 * 2 + e;
-        score = token < n_visible[h] && (!WINDOW || token >= first_visible[h]) ? score * scale : -INF;
+        score = token < n_visible[h] && (!(WINDOW || FIRST) || token >= first_visible[h]) ? score * scale : -INF;
         best = fmaxf(best, score);
       }
       best = fmaxf(best, shfl_xor(best, 1));
@@ -167,7 +167,7 @@ attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const 
   let_next_kernel_start();
   const SeqSpan seq = seqs[blockIdx.z];
   const auto n_visible = [&](int first, int count) {  // to the last live one of these queries
-    const int row = min((first + count - 1) / per_row, seq.n_live - 1);
+    const int row = CAUSAL ? min((first + count - 1) / per_row, seq.n_live - 1) : seq.n_live - 1;
     return first / per_row < seq.n_live ? n_cached(seq.position + row + 1) : 0;
   };
   const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache, by flash-decoding: partial results over splits of the KV, then their merge.
+"""Attention over the paged cache, by flash-decoding: partial results over splits of the KV, then their merge.
 
 A *partial* is fp32 [splits, rows, heads, value_dim + 4]: the softmax-weighted values, then log2 of the sum of the
 weights. That is -inf, and the values are undefined, where a split holds nothing that the row may see.
@@ -17,6 +17,7 @@ from htserve.layers.cpu.attention import CpuMerge, CpuPagedAttention
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.quantization.gguf import Activations
 from htserve.planning.figures import MAX_ATTENTION_SPLITS
+from htserve.specs.attention import Sight
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MERGE_SOURCE = Path(__file__).with_name("attention_merge.cu")
@@ -29,20 +30,19 @@ WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a lon
 
 class PagedAttention:
     def __init__(
-        self, ctx: RankContext, cache: KvCache, key_dim: int, value_dim: int, scale: float, window: int | None = None
+        self, ctx: RankContext, cache: KvCache, key_dim: int, value_dim: int, scale: float, sight: Sight
     ) -> None:
         """A cached row starts with the key and ends with the value."""
-        self._ctx, self._cache, self._window = ctx, cache, window
+        self._ctx, self._cache, self._sight = ctx, cache, sight
         self._key_dim, self._value_dim = key_dim, value_dim
         self._scale = scale * math.log2(math.e)  # weights are powers of two
         self._halved = key_dim > WARP_DIM
-        self._on_cpu = ctx.cpu and CpuPagedAttention(ctx, cache, value_dim, self._scale, window)
+        self._on_cpu = ctx.cpu and CpuPagedAttention(ctx, cache, value_dim, self._scale, sight)
         if ctx.gpu:
             tile, n_stages, self._shared_bytes = self._staging(ctx.gpu.target.shared_bytes)
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "TILE": tile, "STAGES": n_stages, **cache.macros}
-            self._kernel = ctx.gpu.kernel(
-                SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, WINDOW=window or 0, **macros
-            )
+            macros |= {"WINDOW": sight.window, "CAUSAL": sight.causal, "FIRST": sight.first}
+            self._kernel = ctx.gpu.kernel(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
 
     def _staging(self, shared_limit: int) -> tuple[int, int, int]:
         """A tile's tokens, the stages of its pipeline, and their dynamic shared memory."""
@@ -83,10 +83,9 @@ class PagedAttention:
             q = queries[seq.live_rows].transpose(0, 1).reshape(self._cache.n_kv_heads, -1, self._key_dim)
             scores = torch.bmm(q * self._scale, rows[..., : self._key_dim].mT).view(-1, seq.n_live, len(positions))
             distances = torch.arange(seq.position, seq.position + seq.n_live)[:, None] - positions
-            if seq.n_live > 1:
-                scores.masked_fill_(distances < 0, -torch.inf)
-            if self._window:
-                scores.masked_fill_(distances >= self._window, -torch.inf)
+            window, causal, first = self._sight
+            unseen = (distances < 0) & causal | (distances >= (window or math.inf)) | (positions < first)
+            scores.masked_fill_(unseen, -torch.inf)
             peak = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0)
             total = scores.sub_(peak).exp2_().sum(-1, keepdim=True)
             values = torch.bmm(scores.view(*q.shape[:2], -1), rows[..., -self._value_dim :]).view(*total.shape[:2], -1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,6 +26,14 @@ class QueryTemperature(Struct, frozen=True):
     length: int = 1
 
 
+class Sight(NamedTuple):
+    """Which tokens a query attends to."""
+
+    window: int = 0  # if not all before it
+    causal: bool = True  # or else it sees the later rows of its pass too
+    first: int = 0  # the earliest position
+
+
 class Attention(Operator, frozen=True):
     n_heads: int
     n_kv_heads: int
@@ -43,6 +52,9 @@ class Attention(Operator, frozen=True):
     v_norm: bool = False  # an RMS norm without weights
     v_from_k: bool = False  # a value is its key's projection, before the key's norm and rotation
     kv_from: int | None = None  # it only asks queries, of the rows of this earlier block
+    n_inputs: int | None = None  # if its input is not the stream
+    causal: bool = True
+    skips_first: bool = False  # no query sees a request's first token
 
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
         n_units, dim = self.n_kv_heads, self.head_dim
@@ -51,7 +63,7 @@ class Attention(Operator, frozen=True):
         if not tensors.has("attn_qkv.weight"):
             widths = {name: width for name, width in widths.items() if name in self.projections}
         cuts = {name: [UnitSlice(width)] for name, width in widths.items()}
-        inputs = tensors.fusable("attn_qkv", cuts, n_units, ".weight", tensors.n_embd)
+        inputs = tensors.fusable("attn_qkv", cuts, n_units, ".weight", self.n_inputs or tensors.n_embd)
         if self.gate_apart:
             inputs["attn_gate.weight"] = tensors.by_rows("attn_gate", n_units, queries, tensors.n_embd)
         vectors = {}
@@ -77,6 +89,10 @@ class Attention(Operator, frozen=True):
         """The parts of its first product."""
         own_kv = [] if self.kv_from is not None else ["attn_k"] if self.v_from_k else ["attn_k", "attn_v"]
         return ["attn_q", *own_kv, *["attn_gate"] * self.gate_apart]
+
+    @property
+    def sight(self) -> Sight:
+        return Sight(self.window or 0, self.causal, int(self.skips_first))
 
     @property
     def follows(self) -> int | None:

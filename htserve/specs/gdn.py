@@ -1,6 +1,7 @@
 """Gated DeltaNet, a linear attention. A unit is a key head with its value heads."""
 
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ class GatedDeltaNet(Operator, frozen=True):
     head_dim: int
     n_taps: int
     grouped: bool = False  # a key head's value heads are neighbours. Otherwise j belongs to key head j % n_key_heads.
+    n_windows: int = 1  # whose drafts its ring holds at once
 
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
         n_units, dim, n_embd = self.n_key_heads, self.head_dim, tensors.n_embd
@@ -66,7 +68,12 @@ class GatedDeltaNet(Operator, frozen=True):
 
         The ring has a row for each recent input: the conv's tail, and the drafts that may have to be replayed.
         """
-        return 4 * self.head_dim * self.head_dim + 2 * (self.n_taps - 1 + max_window - 1) * self.ring_row_values
+        n_rows = self.n_taps - 1 + self.n_windows * (max_window - 1)
+        return 4 * self.head_dim * self.head_dim + 2 * n_rows * self.ring_row_values
+
+    def for_drafting(self) -> Self:
+        """Its guesses wait in the ring behind the drafts that the last step accepted."""
+        return replace(self, n_windows=2)
 
     @property
     def ring_row_values(self) -> int:

@@ -1,7 +1,7 @@
 """What the planner asks of a mixer or an FFN."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from msgspec import Struct
 
@@ -29,6 +29,10 @@ class Operator(Struct, frozen=True, tag=True):
 
     def cache(self, units: Span, max_window: int) -> CacheShare:
         return CacheShare()
+
+    def for_drafting(self) -> Self:
+        """As it must be in a model that drafts a token at a time, and so goes on from its own guesses."""
+        return self
 
     def token_bytes(self, products: Sequence[Product]) -> int:
         """The temporaries of one token of a prefill pass, at their peak."""

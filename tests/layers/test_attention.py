@@ -37,7 +37,7 @@ class Layer:
             KvRing(ctx, share) if share.cache.ring_tokens else KvPages(ctx, share, self.spec.n_kv_heads)
         )
         self.rotary = Rotary(ctx, self.spec, share.index, cache)
-        self.attend = PagedAttention(ctx, cache, dim, dim, self.spec.scale, self.spec.window)
+        self.attend = PagedAttention(ctx, cache, dim, dim, self.spec.scale, self.spec.sight)
         self.merge = Merge(ctx, dim, None if sinks is None else sinks.to(ctx.requests.device))
         tables = ctx.requests.page_tables
         tables[:2] = torch.randperm(tables[:2].numel(), generator=torch.Generator().manual_seed(0)).view(2, -1)
@@ -223,3 +223,24 @@ def test_a_sink_is_one_more_score_with_no_value(tmp_path, gpu):
         for start, stop, width in (0, 66, None), (66, 70, 4):
             got = layer(inputs[start:stop], batch_of(layer.ctx, [(0, start, stop - start)], width))
             assert relative_error(got, expected[start:stop]) < 3e-3
+
+
+@pytest.mark.parametrize(
+    "changes", [{"causal": False}, {"causal": False, "window": 20}, {"skips_first": True}], ids=str
+)
+def test_a_drafters_rows_see_each_other_or_not_the_first_token(tmp_path, gpu, changes):
+    torch.manual_seed(0)
+    twin, kernel = (Layer(ctx, **changes) for ctx in context_pair(tmp_path, gpu, SHAPES["least"]))
+    inputs, at = twin.inputs(40), torch.arange(40)
+    q, gates, k, v = inputs.clone().split([5, 5, 1, 1], 1)
+    whole = batch_of(twin.ctx, [(0, 0, 40)])
+    q, k = (rotate(torch.rms_norm(x, [32], None, twin.ctx.target.eps), whole, twin.spec.rope) for x in (q, k))
+    visible = (
+        (at <= at[:, None]) & (at > 0) if "skips_first" in changes else at > at[:, None] - changes.get("window", 99)
+    )
+    attended = scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), visible, enable_gqa=True)
+    expected = (attended.transpose(0, 1) * gates.sigmoid()).flatten(1)
+    for layer in twin, kernel:
+        layer(inputs[:26], batch_of(layer.ctx, [(0, 0, 26)]), attend=False)
+        got = layer(torch.cat([inputs[26:], inputs[:2]]), batch_of(layer.ctx, [(0, 26, 14)], 16))
+        assert relative_error(got[:14], expected[26:]) < 3e-3

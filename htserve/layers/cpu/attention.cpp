@@ -79,9 +79,10 @@ struct Softmax {
   }
 };
 
-// queries: [rows, heads, key_dim]. A cached row starts with the key and ends with the value. A window of 0 is none.
-void attend(Tensor<int, 2> seqs, int width, Tensor<float, 3> queries, float scale, int window, CACHE_PARAMETERS,
-            Tensor<float, 4> partial) {
+// queries: [rows, heads, key_dim]. A cached row starts with the key and ends with the value. `Sight` has the
+// three arguments after the scale.
+void attend(Tensor<int, 2> seqs, int width, Tensor<float, 3> queries, float scale, int window, bool causal,
+            int first_seen, CACHE_PARAMETERS, Tensor<float, 4> partial) {
   const Cache cache = CACHE;
   const int n_splits = partial.shape[0], key_dim = queries.shape[2], value_dim = partial.shape[3] - 4;
   const int group = queries.shape[1] / cache.n_heads(), n_blocks = ceil_div(width * group, MAX_QUERIES);
@@ -94,18 +95,19 @@ void attend(Tensor<int, 2> seqs, int width, Tensor<float, 3> queries, float scal
       return all[seq.first_row + (first + i) / group][kv_head * group + (first + i) % group];
     };
     const auto position = [&](int i) { return seq.position + (first + i) / group; };
-    const auto oldest = [&](int i) { return window ? max(position(i) - window + 1, 0) : 0; };
+    const auto oldest = [&](int i) { return max(window ? position(i) - window + 1 : 0, first_seen); };
+    const auto latest = [&](int i) { return causal ? position(i) : seq.position + seq.n_live - 1; };
 
     Softmax softmaxes[MAX_QUERIES];
     Tile tile;
     for (int i = 0; i < n_queries; i++) softmaxes[i].clear(value_dim);
-    const int newest = n_live > 0 ? position(n_live - 1) : -1;
+    const int newest = n_live > 0 ? latest(n_live - 1) : -1;
     for (int start = oldest(0) / TILE * TILE; start <= newest; start += TILE) {
       if (start / RUN % n_splits != split) continue;
       tile.fill(cache, seq, kv_head, start, oldest(0), newest);
       Floats scores[MAX_QUERIES];
       for (int i = 0; i < n_live; i++) {
-        const auto seen = tile.positions >= oldest(i) && tile.positions <= position(i);
+        const auto seen = tile.positions >= oldest(i) && tile.positions <= latest(i);
         scores[i] = seen ? tile.scores(of_query(queries, i), key_dim) * scale : -INFINITY;
       }
       for (int i = 0; i < n_live; i++) softmaxes[i].add(scores[i], tile, cache.shape.n_values - value_dim, value_dim);

@@ -11,6 +11,7 @@ from htserve.cpu.kernel import Argument
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.kv_cache import KvCache
+from htserve.specs.attention import Sight
 
 ROTARY, ATTENTION = Path(__file__).with_name("rotary.cpp"), Path(__file__).with_suffix(".cpp")
 DECODE_SPLITS = 8  # which keep many threads busy on few KV heads. Their number fixes the order of summation.
@@ -55,14 +56,14 @@ class CpuLatentRotary:
 
 
 class CpuPagedAttention:
-    def __init__(self, ctx: RankContext, cache: KvCache, value_dim: int, scale: float, window: int | None) -> None:
+    def __init__(self, ctx: RankContext, cache: KvCache, value_dim: int, scale: float, sight: Sight) -> None:
         assert ctx.cpu
         self._kernel, self._cache = ctx.cpu.kernel(ATTENTION, "attend"), CacheArguments(ctx, cache)
-        self._value_dim, self._scale, self._window = value_dim, scale, window or 0
+        self._value_dim, self._scale, self._sight = value_dim, scale, sight
 
     def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
         partial = torch.empty(DECODE_SPLITS if batch.decoding else 1, *queries.shape[:2], self._value_dim + 4)
-        self._kernel(batch.seqs, batch.width, queries, self._scale, self._window, *self._cache(), partial)
+        self._kernel(batch.seqs, batch.width, queries, self._scale, *self._sight, *self._cache(), partial)
         return partial
 
 

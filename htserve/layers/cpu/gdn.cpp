@@ -67,7 +67,7 @@ void delta_rule(const float* qkv, float beta, float decay, float eps, const floa
 
 // qkv, z, beta, alpha and y: [rows, ...]. matrices and rings: as Caches.gdn_heads gives them. n_stored: [slots, 1], or
 // None if the states are at the sequences' first rows.
-void recurrence(Tensor<int, 2> seqs, bool decoding, Tensor<float, 2> qkv, Tensor<float, 2> z, Tensor<float, 2> beta,
+void recurrence(Tensor<int, 2> seqs, int n_certain, Tensor<float, 2> qkv, Tensor<float, 2> z, Tensor<float, 2> beta,
                 Tensor<float, 2> alpha, int n_key_heads, Tensor<float, 4> matrices, Tensor<u16, 4> rings,
                 Tensor<int, 2> n_stored, Tensor<float, 2> taps, Tensor<float> a, Tensor<float> dt, Tensor<float> norm,
                 float eps, Tensor<float, 2> y) {
@@ -85,7 +85,8 @@ void recurrence(Tensor<int, 2> seqs, bool decoding, Tensor<float, 2> qkv, Tensor
       return inputs;
     };
 
-    const int start = n_stored ? n_stored[seq.slot][0] : seq.position, first_draft = decoding ? seq.position + 1 : stop;
+    const int start = n_stored ? n_stored[seq.slot][0] : seq.position;
+    const int first_draft = n_certain ? seq.position + n_certain : start;
     alignas(64) float drafted[DIM * DIM], convolved[3 * DIM], output[DIM];
     float* state = matrices[seq.slot][head].data;
     if (!start) __builtin_memset(state, 0, sizeof drafted);
