@@ -126,6 +126,13 @@ class Saturated(Message, frozen=True):
     n_values: int
 
 
+class Entry(Message, frozen=True):
+    """For the store through which torch.distributed connects ranks on several hosts. The front tells them all."""
+
+    key: str
+    value: bytes
+
+
 class Failed(Message, frozen=True):
     """A rank's last words."""
 

@@ -5,7 +5,10 @@ with serving(model, "--rank-tp-ratio", "2,1", "--device", "cpu") as server:
 """
 
 import itertools
+import os
 import re
+import secrets
+import socket
 import subprocess
 import sys
 import tempfile
@@ -50,24 +53,48 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, env=None, ready=True, command=HTSERVE):
-    """Yields a `Server` on a free loopback port: once it is ready, or with `ready=False` once it listens."""
+def running(model, *flags, env=None, command=HTSERVE):
+    """Yields a `Server` that has only just been started."""
     command = [*command, "serve", str(model), "--port", "0", *map(str, flags)]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         server = Server(process, Path(log.name))
         try:
-            server.url = server.wait_for(r"is ready at (\S+) " if ready else r"Listening on (\S+)\n")[1]
             yield server
         finally:
             server.stop()
 
 
-def placed(*flags):
+@contextmanager
+def serving(model, *flags, env=None, ready=True, command=HTSERVE):
+    """Yields a `Server` on a free loopback port: once it is ready, or with `ready=False` once it listens."""
+    with running(model, *flags, env=env, command=command) as server:
+        server.url = server.wait_for(r"is ready at (\S+) " if ready else r"Listening on (\S+)\n")[1]
+        yield server
+
+
+def cluster(n_nodes=2):
+    """The flags and the environment that all nodes of a new cluster on loopback share."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        address = f"127.0.0.1:{spare.getsockname()[1]}"
+    return ("--nnodes", n_nodes, "--dist-init-addr", address), os.environ | {"HTSERVE_CLUSTER_KEY": secrets.token_hex()}
+
+
+@contextmanager
+def serving_on_two_nodes(model, *flags):
+    """Yields node 0."""
+    shared, env = cluster()
+    with running(model, *flags, *shared, "--node-rank", 1, env=env), serving(model, *flags, *shared, env=env) as server:
+        yield server
+
+
+def placed(*flags, n_nodes=1):
     """`flags`, and those that put every rank on the first card, or on the CPU if there is none."""
     import torch  # slow, and most tests do without
 
     given = dict(itertools.pairwise(map(str, flags)))
     shares, n_stages = given.get("--rank-tp-ratio", "1"), given.get("--rank-layer-ratio", "").count(",") + 1
     n_ranks = int(given.get("--dp-size", 1)) * len(re.split("[,/]", shares)) * (1 if "/" in shares else n_stages)
-    return *flags, *(("--rank-gpu-id", ",".join("0" * n_ranks)) if torch.cuda.is_available() else ("--device", "cpu"))
+    n_cards = torch.cuda.device_count()  # a cluster numbers them through its nodes
+    cards = ",".join(str(rank * n_nodes // n_ranks * n_cards) for rank in range(n_ranks))
+    return *flags, *(("--rank-gpu-id", cards) if torch.cuda.is_available() else ("--device", "cpu"))

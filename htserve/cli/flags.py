@@ -14,6 +14,7 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 DEFAULT_MODELS_MAX = 4
 MODEL_HELP = "a GGUF file, any part of a split one, or a hub NAME[:QUANT]"
 KEY_VARIABLE = "HTSERVE_API_KEY"  # unlike a flag, it does not show in `ps`
+CLUSTER_KEY_VARIABLE = "HTSERVE_CLUSTER_KEY"
 
 
 class Parser(ArgumentParser):
@@ -47,6 +48,12 @@ def parse_flags(argv: Sequence[str]) -> Namespace:
         serve.error("give either one MODEL, or a library: --models-dir DIR, or a --config file with [models]")
     if flags.served_model_name and not flags.model:
         serve.error("--served-model-name is for one MODEL; a library's are named in the --config file")
+    if flags.node_rank >= flags.nnodes:
+        serve.error(f"--node-rank is {flags.node_rank}, but the {flags.nnodes} of --nnodes are numbered from 0")
+    if (flags.nnodes > 1) != bool(flags.dist_init_addr):
+        serve.error("several hosts need both --nnodes and --dist-init-addr, which is node 0's address and a free port")
+    if flags.nnodes > 1 and (not flags.model or (flags.dp_size or 1) > 1):
+        serve.error("--nnodes splits one MODEL, with no library or --dp-size; for those, run a server on each host")
     return flags
 
 
@@ -109,6 +116,11 @@ def _add_serve_flags(parser: Parser) -> None:
     add("--models-dir", type=values.path, metavar="DIR", help="offer every GGUF model under this folder")
     add("--models-max", type=values.count, default=DEFAULT_MODELS_MAX, metavar="N", help="how many may run at once")
     add("--default-model", metavar="NAME", help="for a request that names none")
+
+    add = parser.add_argument_group("several hosts", f"Each runs this, with one ${CLUSTER_KEY_VARIABLE}.").add_argument
+    add("--nnodes", type=values.node_count, default=1, metavar="N", help="how many hosts share the model")
+    add("--node-rank", type=values.whole, default=0, metavar="N", help="this one's number; node 0 serves HTTP")
+    add("--dist-init-addr", type=values.address, metavar="HOST:PORT", help="where node 0 listens for the others")
     _add_serving_flags(parser)
 
 

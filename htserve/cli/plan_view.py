@@ -116,7 +116,8 @@ def _offloading(plan: Plan) -> Iterator[str]:
 
 
 def _place(rank: RankPlan) -> str:
-    return f"{rank.card.index}: {rank.card.name}" if rank.card else f"CPU {rank.index}"
+    place = f"{rank.card.index}: {rank.card.name}" if rank.card else f"CPU {rank.index}"
+    return place + f", node {rank.node}" * bool(rank.node)
 
 
 def _split_kind(plan: Plan) -> str:

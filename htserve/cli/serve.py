@@ -52,6 +52,12 @@ def plan(flags: Namespace) -> None:
 def serve(flags: Namespace) -> None:
     """The order is for speed: first whatever can be refused, then the ranks, and the slow imports while they load."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    log.setLevel(logging.INFO)
+    if flags.node_rank:
+        from htserve.cli.cluster import join
+
+        return join(flags)
     listener = _listen(flags.host, flags.port)
     url = _url(listener)
     models, announce = _one_model(flags, url) if flags.model else _library(flags, url)
@@ -62,24 +68,28 @@ def serve(flags: Namespace) -> None:
     from htserve.server.run import run
 
     app = make_app(models, flags.host, flags.api_key, flags.allow_host)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    log.setLevel(logging.INFO)
     log.info("Listening on %s", url)
     if not flags.api_key:
         _warn_of_no_key(listener)
-    asyncio.run(run(app, models, listener, announce))
+    return asyncio.run(run(app, models, listener, announce))
 
 
 def _one_model(flags: Namespace, url: str) -> tuple["Models", Callable[[], None]]:
     recipe = recipe_of(vars(flags))
-    checkpoint, planned = _planned(flags, recipe)
+    hub = None
+    if flags.nnodes > 1:
+        from htserve.cli.cluster import gather
+
+        checkpoint, planned, hub = gather(flags, recipe.options)
+    else:
+        checkpoint, planned = _planned(flags, recipe)
     if flags.hibernate_dir:
         Store(flags.hibernate_dir).prepare()
 
     from htserve.engine import Engine
 
     plans = [replace(each, parking=_parking(flags)) for each in planned]
-    engine = Engine(plans, flags.hibernate_dir, recipe.sleep_idle_seconds)
+    engine = Engine(plans, flags.hibernate_dir, recipe.sleep_idle_seconds, hub=hub)
     engine.spawn()
 
     from htserve.server.models import OneModel

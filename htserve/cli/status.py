@@ -37,7 +37,8 @@ def _server_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"Replica {index}", f"{replica['state']}: {replica['fault'] or requests}"
     for rank in report["ranks"]:
         sizes = f"{size(rank['weight_bytes'])} of weights, {size(sum(rank['budget'].values()))} planned"
-        yield f"Rank {rank['index']}", f"{rank['name']}: {sizes}, pid {rank['pid']}"
+        place = f"node {rank['node']}" if rank.get("node") else f"pid {rank['pid']}"
+        yield f"Rank {rank['index']}", f"{rank['name']}: {sizes}, {place}"
     yield "Requests", f"{load['running']} running, {load['waiting']} waiting"
     yield "KV cache", f"{kv['used_tokens']:,} tokens in use and {kv['cached_tokens']:,} kept, of {kv['total_tokens']:,}"
     yield "Tokens", f"{tokens['prompt']:,} read ({tokens['cached']:,} from the cache), {tokens['generated']:,} written"

@@ -42,8 +42,18 @@ def count(text: str) -> int:
     return whole(text, lowest=1)
 
 
+def node_count(text: str) -> int:
+    return whole(text, 1, 8)
+
+
 def port(text: str) -> int:
     return whole(text, highest=65535)
+
+
+def address(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d+)", text, re.ASCII)):
+        raise ArgumentTypeError(f"{text!r} is not an IPv4 address or a name with a port, such as 192.168.1.10:5000")
+    return match[1], whole(match[2], 1, 65535)
 
 
 def positive(text: str) -> float:

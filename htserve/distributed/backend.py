@@ -43,6 +43,9 @@ class BackendCommunicator(Communicator):
         return x
 
     def send(self, x: Tensor, to: int) -> None:
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():  # between hosts; a graph can leave nothing in flight
+            dist.send(_bytes(x), self._members[to], group=self._backend)
+            return
         sends = self._sends[to]
         if len(sends) == MAX_SENDS_IN_FLIGHT:
             sends.popleft()[0].wait()  # with NCCL the stream waits, not the host

@@ -16,6 +16,7 @@ from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES, CardCommunicator
 from htserve.distributed.communicator import Communicator
 from htserve.distributed.exchange import DEADLINE_SECONDS, Exchange, SharedMemory, shared_bytes
 from htserve.distributed.grid import Grid, Pipeline
+from htserve.distributed.relayed_store import RelayedStore
 from htserve.errors import UserError
 from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Plan
@@ -24,25 +25,34 @@ HOST_DEADLINE = timedelta(hours=2)  # a peer may be reading a slow disk; it is t
 NCCL_DEADLINE = timedelta(minutes=2)
 
 
-def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None, on_test: Callable[[], None] = lambda: None) -> Grid:
-    """Waits for every rank. `folder` is private to this set of processes, and all traffic stays on loopback.
+def connect(
+    plan: Plan,
+    rank: int,
+    folder: Path,
+    gpu: Gpu | None,
+    on_test: Callable[[], None] = lambda: None,
+    relayed: RelayedStore | None = None,
+) -> Grid:
+    """Waits for every rank. `folder` is private to this set of processes. Ranks on several hosts meet in `relayed`.
 
     `on_test` is called once all have arrived and compiled, before the first message that may hang.
     """
     size = len(plan.ranks)
     if size == 1:
         return Grid(*[Communicator.solo()] * 3)
-    os.environ.update(nccl_environment(sockets=False))  # whoever starts ranks on sockets has said so there already
+    os.environ.update(nccl_environment(False, plan.interface))  # whoever starts ranks on sockets has said so already
     cards = [other.card.uuid for other in plan.ranks if other.card]
     if len(set(cards)) < len(cards):
         os.environ["NCCL_HOSTID"] = f"htserve-rank-{rank}"  # NCCL refuses two ranks on one card of one host
-    store = dist.FileStore(str(folder / "rendezvous"), size)  # type: ignore[attr-defined]
+    store = relayed or dist.FileStore(str(folder / "rendezvous"), size)  # type: ignore[attr-defined]
     store.set_timeout(HOST_DEADLINE)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=HOST_DEADLINE)
 
+    if relayed:
+        relayed.authenticate(range(size), None)
     world, stages = BackendCommunicator(range(size), None, None), plan.stages
-    (tp,) = filter(None, [_group(plan, stage, gpu) for stage in stages])
-    firsts = _group(plan, [stage.start for stage in stages], gpu)
+    (tp,) = filter(None, [_group(plan, stage, gpu, relayed) for stage in stages])
+    firsts = _group(plan, [stage.start for stage in stages], gpu, relayed)
     if gpu:
         gpu.finish()
     world.agree(True)
@@ -56,7 +66,7 @@ def connect(plan: Plan, rank: int, folder: Path, gpu: Gpu | None, on_test: Calla
     return Grid(world, tp, firsts if firsts and tp.size == 1 else Pipeline(stage, len(stages), firsts, tp))
 
 
-def _group(plan: Plan, members: Sequence[int], gpu: Gpu | None) -> Communicator | None:
+def _group(plan: Plan, members: Sequence[int], gpu: Gpu | None, relayed: RelayedStore | None) -> Communicator | None:
     """Every rank must take part in making it, and those that are not members get None."""
     is_member, ranks = dist.get_rank() in members, list(members)
     if len(ranks) == 1:
@@ -66,8 +76,10 @@ def _group(plan: Plan, members: Sequence[int], gpu: Gpu | None) -> Communicator 
     tensors = dist.new_group(ranks, backend="nccl", timeout=NCCL_DEADLINE) if on_cards else gloo
     if not is_member:
         return None
+    if relayed and gloo:
+        relayed.authenticate(ranks, gloo)
     backend = BackendCommunicator(ranks, tensors, gloo)
-    if not gpu:
+    if not gpu or len({plan.ranks[rank].node for rank in ranks}) > 1:  # hosts share no memory for an exchange
         return backend
     memory, deadline = SharedMemory(_map_together(backend), gpu), DEADLINE_SECONDS + plan.link_allowance
     return CardCommunicator(Exchange(backend.rank, backend.size, memory, gpu, deadline), backend)

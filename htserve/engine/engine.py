@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from htserve.engine.generation import Generation, Unavailable
+from htserve.engine.hosts.hub import Hub
 from htserve.engine.journal import ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.readings import total
@@ -30,7 +31,7 @@ class Engine:
     """Use it from one event loop. Only `spawn` may come before that loop runs.
 
     It has a replica for each of `plans`. A library's engines have a `name`, and run on demand: they start parked, and
-    ranks that fail leave them parked.
+    ranks that fail leave them parked. `hub` has the other nodes of a plan over several hosts.
     """
 
     def __init__(
@@ -39,15 +40,17 @@ class Engine:
         hibernate_dir: Path | None = None,
         sleep_idle_seconds: float | None = None,
         name: str | None = None,
+        hub: Hub | None = None,
     ) -> None:
         plans = [plans] if isinstance(plans, Plan) else plans
         self.on_demand = name is not None
         self.log = ModelLog(name)
         self.hibernate_dir = hibernate_dir
         self._model = PinnedModel(plans[0], Store(hibernate_dir) if hibernate_dir else None)
+        logs = [ModelLog(name, index) for index in range(len(plans))] if len(plans) > 1 else [self.log]
         self.replicas = [
-            Replica(plan, self._model, hibernate_dir, ModelLog(name, index if len(plans) > 1 else None), self.on_demand)
-            for index, plan in enumerate(plans)
+            Replica(plan, self._model, hibernate_dir, log, self.on_demand, hub)
+            for plan, log in zip(plans, logs, strict=True)
         ]
         self._usual_idle_seconds = self._idle_seconds = sleep_idle_seconds or math.inf
         self._tasks = Tasks(self._crash)

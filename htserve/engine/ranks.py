@@ -2,13 +2,6 @@
 
 import asyncio
 import logging
-import os
-import shutil
-import signal
-import subprocess
-import sys
-import tempfile
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,19 +11,18 @@ import zmq
 import zmq.asyncio
 from msgspec import msgpack
 
-from htserve.messages import LINK_TEST, Failed, Heartbeat, Loading, Progress, Ready
-from htserve.planning.nccl import nccl_environment, shared_memory_advice
-from htserve.planning.plan import Plan, RankPlan
-from htserve.runtime.channel import FRONT, PLAN_FILE, Outbox, ToFront, ToLeader, address, rank_name
+from htserve.engine.hosts.hub import Hub
+from htserve.engine.processes import Processes
+from htserve.messages import LINK_TEST, Entry, Failed, Heartbeat, Loading, Progress, Ready
+from htserve.planning.nccl import shared_memory_advice
+from htserve.planning.plan import Plan
+from htserve.runtime.channel import FRONT, Outbox, ToFront, ToLeader, address, post_entry, rank_name
 
-RANK_COMMAND = (sys.executable, "-P", "-m", "htserve.runtime")  # -P: it imports what the front would, and no more
 TICK_SECONDS = 0.25
 SILENCE_SECONDS = 15.0
 LOADING_SILENCE_SECONDS = 180.0  # loading CUDA's libraries from a slow disk holds the GIL, and so the heartbeat
 STALL_SECONDS = 25.0  # a hung kernel or a deadlock leaves the heartbeats going
 LINK_TEST_SECONDS, SOCKET_TEST_SECONDS = 45.0, 120.0  # a broken transport usually hangs, and does not fail
-EXIT_SECONDS = 10.0
-MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
 
 log = logging.getLogger("htserve")
 
@@ -40,18 +32,16 @@ class LinkFailure(Exception):
 
 
 class Ranks:
-    def __init__(self, plan: Plan, hibernate_dir: Path | None) -> None:
+    """Those of other hosts are reached through `hub`."""
+
+    def __init__(self, plan: Plan, hibernate_dir: Path | None, hub: Hub | None) -> None:
         """Raises `OSError` or `ZMQError` if the system refuses, and then leaves nothing behind."""
         self._stall_seconds = STALL_SECONDS + plan.link_allowance
-        self._plan = plan
-        fits = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_DIR_BYTES
-        self._folder = Path(tempfile.mkdtemp(prefix="htserve-", dir=None if fits else "/tmp"))
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._kill = weakref.finalize(self, _kill, self._processes, self._folder)  # at the latest when Python exits
+        self._plan, self._hub = plan, hub
+        self._processes = Processes(plan, 0, hibernate_dir)
+        self._folder = self._processes.folder
         with ExitStack() as on_failure:
-            on_failure.callback(self._kill)
-            (self._folder / PLAN_FILE).write_bytes(msgpack.encode(plan))
-            self._processes.extend(_spawn(plan, rank, self._folder, hibernate_dir) for rank in plan.ranks)
+            on_failure.callback(self._processes.kill)
             self._context = zmq.Context()
             on_failure.callback(self._context.destroy, linger=0)
             self._leader = Outbox(self._context, self._folder, rank_name(0))
@@ -59,6 +49,7 @@ class Ranks:
             on_failure.callback(self._inbox.close, linger=0)
             self._inbox.bind(address(self._folder, FRONT))
             on_failure.pop_all()
+        self._session = hub.start(plan, self._folder) if hub else None
 
         # Silences are counted in ticks rather than read off a clock: a front that was suspended blames no rank.
         self._silences = [0.0] * len(plan.ranks)
@@ -68,7 +59,8 @@ class Ranks:
 
     @property
     def pids(self) -> list[int]:
-        return [process.pid for process in self._processes]
+        """Of this host's, which come first."""
+        return self._processes.pids
 
     def send(self, message: ToLeader) -> None:
         self._leader.send(message)
@@ -84,7 +76,7 @@ class Ranks:
         finally:
             for watcher in watchers:
                 watcher.cancel()
-        if self._link_test == "running" and not self._plan.sockets:
+        if self._link_test == "running" and not self._plan.sockets and not (self._hub and self._hub.missing):
             advice = shared_memory_advice(self._plan) or "NCCL_DEBUG=WARN may show why."
             raise LinkFailure(
                 f"The link test failed, so NCCL falls back to sockets, which slows long prompts. {reason} {advice}"
@@ -95,7 +87,9 @@ class Ranks:
         """Kills the ranks and waits until they are gone, since their successors need the memory."""
         self._inbox.close(linger=0)
         self._context.destroy(linger=0)
-        await asyncio.to_thread(self._kill)
+        if self._hub:
+            self._hub.stop()
+        await asyncio.to_thread(self._processes.kill)
 
     async def _listen(self, receive: Callable[[ToFront], None]) -> str:
         decoder: msgpack.Decoder[ToFront] = msgpack.Decoder(ToFront)
@@ -107,7 +101,8 @@ class Ranks:
                     if message.computed and self._plan.device == "cpu":  # a CPU step has no honest upper bound
                         self._since_progress = 0.0
                 case Failed():
-                    await asyncio.sleep(TICK_SECONDS)  # it may only have lost a peer, whose death is the real news
+                    # It may only have lost a peer, whose death is the real news. That of another host takes longer.
+                    await asyncio.sleep(TICK_SECONDS * (4 if self._hub else 1))
                     if death := self._death():
                         return death
                     if message.traceback:
@@ -115,6 +110,9 @@ class Ranks:
                     return message.reason
                 case Loading() if self._link_test != "passed":  # no rank goes on before all have passed
                     self._link_test = "running" if message.stage == LINK_TEST else "passed"
+                case Entry() if self._hub:
+                    post_entry(self._folder, message)
+                    self._hub.publish(message)
                 case Ready():
                     self._silences = [0.0] * len(self._silences)
                     self._is_ready = True
@@ -145,40 +143,4 @@ class Ranks:
                 return f"The ranks stalled: none has computed anything for {self._stall_seconds:.0f} s."
 
     def _death(self) -> str | None:
-        for rank, process in enumerate(self._processes):
-            code = process.poll()
-            if code == -signal.SIGKILL:
-                return f"Rank {rank} was killed, perhaps because the machine ran out of memory."
-            if code is not None:
-                return f"Rank {rank} died ({signal.strsignal(-code) if code < 0 else f'exit status {code}'})."
-        return None
-
-
-def _spawn(plan: Plan, rank: RankPlan, folder: Path, hibernate_dir: Path | None) -> subprocess.Popen[bytes]:
-    arguments = [str(value) for value in (os.getpid(), folder, rank.index, hibernate_dir) if value is not None]
-    return subprocess.Popen(
-        [*RANK_COMMAND, *arguments],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _environment(plan, rank),
-        stdin=subprocess.DEVNULL,
-        process_group=0,  # out of Ctrl-C's reach
-    )
-
-
-def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
-    if rank.card:
-        return {"CUDA_VISIBLE_DEVICES": rank.card.uuid} | nccl_environment(plan.sockets)  # before torch is imported
-    n_threads = max(1, len(os.sched_getaffinity(0)) // plan.n_ranks_beside(rank))
-    # Threads that spin while they wait are five times slower as soon as another program takes one core.
-    defaults = {"OMP_NUM_THREADS": str(n_threads), "OMP_WAIT_POLICY": "passive"}
-    return {name: os.environ.get(name) or value for name, value in defaults.items()} | {"CUDA_VISIBLE_DEVICES": ""}
-
-
-def _kill(processes: list[subprocess.Popen[bytes]], folder: Path) -> None:
-    for process in processes:
-        process.kill()
-    for process in processes:
-        try:
-            process.wait(EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            continue  # stuck inside the driver; it dies as soon as it comes out
-    shutil.rmtree(folder, ignore_errors=True)
+        return (self._session and self._session.fault) or self._processes.death()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from htserve.engine.generation import Generation, Unavailable
+from htserve.engine.hosts.hub import Hub
 from htserve.engine.journal import ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.prognosis import Prognosis
@@ -21,10 +22,16 @@ SHUTTING_DOWN = "The server is shutting down."
 
 class Replica:
     def __init__(
-        self, plan: Plan, model: PinnedModel, hibernate_dir: Path | None, log: ModelLog, on_demand: bool
+        self,
+        plan: Plan,
+        model: PinnedModel,
+        hibernate_dir: Path | None,
+        log: ModelLog,
+        on_demand: bool,
+        hub: Hub | None,
     ) -> None:
         self.log = log
-        self.supervisor = Supervisor(plan, model, hibernate_dir, log, on_demand)
+        self.supervisor = Supervisor(plan, model, hibernate_dir, log, on_demand, hub)
         self.requests, self.readings = self.supervisor.requests, self.supervisor.readings
         self._parks = hibernate_dir is not None
         self._prognosis = Prognosis(model, plan)
@@ -94,8 +101,7 @@ class Replica:
             await supervisor.drop_ranks(SHUTTING_DOWN)
 
     def generate(self, submit: Submit) -> Generation:
-        if self.supervisor.end:
-            raise Unavailable(self.supervisor.end)
+        self.supervisor.require_service()
         generation = self.requests.hold(submit)
         if len(self.requests.held) == 1:
             self.supervisor.tasks.run(self._release_held())

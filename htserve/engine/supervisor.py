@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from zmq import ZMQError
 
 from htserve.engine.generation import Unavailable
+from htserve.engine.hosts.hub import Hub
 from htserve.engine.journal import Journal, ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.ranks import LinkFailure, Ranks
@@ -39,6 +40,7 @@ from htserve.runtime.channel import ToFront
 MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
 BACKOFF_SECONDS = 3.0  # the wait after a restart that failed; it grows by as much each time
+NODE_CHECK_SECONDS = 0.1
 
 State = Literal["loading", "ready", "asleep"]
 
@@ -47,13 +49,20 @@ class Supervisor:
     """Its caller asks for one change of state at a time. `on_demand`, it starts no ranks until it is told to."""
 
     def __init__(
-        self, plan: Plan, model: PinnedModel, hibernate_dir: Path | None, log: ModelLog, on_demand: bool
+        self,
+        plan: Plan,
+        model: PinnedModel,
+        hibernate_dir: Path | None,
+        log: ModelLog,
+        on_demand: bool,
+        hub: Hub | None,
     ) -> None:
         self.plan = plan
         self.state: State = "asleep" if on_demand else "loading"
         self.boot: Literal["cold", "restored"] | None = None
         self.ready_at: float | None = None  # of the present ranks
         self.end: str | None = None  # why nothing will be served any more
+        self.awaited: str | None = None  # the nodes without which no ranks can start
         self.given_up = asyncio.Event()
         self.ranks: Ranks | None = None
         self.readings = Readings()
@@ -62,6 +71,7 @@ class Supervisor:
         self.tasks = Tasks(self.crash)
 
         self._model, self._hibernate_dir, self._log, self._on_demand = model, hibernate_dir, log, on_demand
+        self._hub = hub
         self._journal = Journal(plan.page_tokens, Store(hibernate_dir) if hibernate_dir else None, log)
         self._watch: asyncio.Task[None] | None = None
         self._control_ids = itertools.count()
@@ -72,7 +82,7 @@ class Supervisor:
 
     def spawn(self) -> None:
         try:
-            self.ranks = self.ranks or Ranks(self.plan, self._hibernate_dir)
+            self.ranks = self.ranks or Ranks(self.plan, self._hibernate_dir, self._hub)
         except (OSError, ZMQError) as error:
             raise UserError(f"The ranks cannot start: {error}.") from None
 
@@ -83,11 +93,17 @@ class Supervisor:
             self._watch = self.tasks.run(self._supervise())
 
     async def settle(self) -> None:
-        """Waits for ranks that are loading. Raises `Unavailable`, as the next two do."""
+        """Waits for ranks that are loading. Raises `Unavailable`, as the next three do."""
         while not self._settled.is_set():
             await self._settled.wait()
+        self.require_service()
+
+    def require_service(self) -> None:
+        """A request waits for ranks that load, but not for a node, which may never return."""
         if self.end:
             raise Unavailable(self.end)
+        if self.awaited and self.boot:
+            raise Unavailable(f"The cluster is waiting for {self.awaited} to return.")
 
     async def replace_lost_ranks(self) -> None:
         async with self._journal.recording("wake"):
@@ -163,6 +179,7 @@ class Supervisor:
         """Replaces ranks that fail, unless the server sleeps: new ones would take the cards that it has handed back."""
         n_restarts = 0
         while True:
+            n_lost_nodes = await self._await_nodes()
             reason = await self._run_ranks()
             ready_at = self.ready_at
             if ready_at is not None and time.monotonic() - ready_at > HEALTHY_SECONDS:
@@ -176,6 +193,9 @@ class Supervisor:
                 self._log.error("%s The %s stays asleep, and starts new ranks when it wakes.", reason, subject)
                 self._settled.set()
                 return
+            if self._hub and (self._hub.missing or self._hub.n_losses > n_lost_nodes):  # no fault of the ranks
+                self._log.error("%s", reason)
+                continue
             if self.boot is None or n_restarts == MAX_RESTARTS:
                 self._give_up(reason if self.boot is None else f"The ranks keep failing. {reason}")
                 return
@@ -183,6 +203,20 @@ class Supervisor:
             if ready_at is None:
                 await asyncio.sleep(n_restarts * BACKOFF_SECONDS)
             n_restarts += 1
+
+    async def _await_nodes(self) -> int:
+        """Returns how many have ever been lost."""
+        while self._hub and (missing := self._hub.missing):
+            if missing != self.awaited:
+                self._log.info("Waiting for %s to return to %s.", missing, self._hub.address)
+                self.awaited = missing
+                if self.boot:
+                    self._settled.set()
+            await asyncio.sleep(NODE_CHECK_SECONDS)
+        if self.awaited and not self.end:
+            self.awaited = None
+            self._settled.clear()
+        return self._hub.n_losses if self._hub else 0
 
     async def _run_ranks(self) -> str:
         """Starts them, unless `spawn` has, and returns why they failed."""

@@ -15,6 +15,10 @@ class ModelFiles:
     def __init__(self, paths: Sequence[str]) -> None:
         self._stamps = {path: stamp_of(path) for path in map(Path, paths)}
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(map(str, self._stamps))
+
     def accept(self, stamps: Sequence[Stamp]) -> None:
         """The front has found that under these stamps the files hold the same bytes."""
         self._stamps.update(zip(self._stamps, stamps, strict=False))

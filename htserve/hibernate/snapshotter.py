@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
+from types import NoneType
+from typing import Any
 
 from msgspec import DecodeError, msgpack
 
@@ -15,7 +17,7 @@ from htserve.hibernate.manifest import Blob, Damaged, Identity, Manifest, ModelF
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Snapshot, Store
 from htserve.hibernate.swap import Cache, SwappedCache, n_tokens
-from htserve.hibernate.together import by_leader, together
+from htserve.hibernate.together import by_leader, by_rank, together
 from htserve.hibernate.windows import Rewindowing, parked_plan
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
@@ -23,12 +25,16 @@ from htserve.specs.caches import CACHE_VERSION
 
 
 class Snapshotter:
-    """Every rank calls the constructor, `park` and both `find`s together. The rest is a rank's own business."""
+    """Every rank calls the constructor, `park` and both `find`s together. The rest is a rank's own business.
+
+    Each host has a folder with its own ranks' files, and a manifest of them all that its first rank writes.
+    """
 
     def __init__(self, plan: Plan, comm: Communicator, model: ModelFiles, folder: Path) -> None:
         self._plan, self._comm, self._store = plan, comm, Store(folder, plan.parking.budget_bytes)
         self._card = plan.ranks[comm.rank].key
-        self._files: tuple[ModelFile, ...] = by_leader(comm, lambda: self._identify(model), tuple[ModelFile, ...])
+        self._first = next(rank.index for rank in plan.ranks if rank.node == plan.ranks[comm.rank].node)
+        self._files: tuple[ModelFile, ...] = self._by_first(lambda: self._identify(model), tuple[ModelFile, ...])
         self._identity = Identity.of(plan, self._files)
         self._snapshot = self._store.snapshot(self._identity)
         self._bad_weights: Blob | None = None
@@ -65,6 +71,11 @@ class Snapshotter:
         if misfit := self._cache_misfit(manifest):
             raise Damaged(misfit)
         snapshot = self._store.snapshot(manifest.identity)
+        if self._first:  # this host has its own copy of the tree
+            own = snapshot.manifest()
+            if not own or own.shards[self._first].pages != manifest.shards[self._first].pages:
+                raise Damaged(f"node {self._plan.ranks[self._first].node} lacks its part of the snapshot")
+            manifest = own
         try:
             image = msgpack.decode(snapshot.read(manifest.tree), type=CacheImage)
         except (OSError, DecodeError) as error:
@@ -89,9 +100,9 @@ class Snapshotter:
 
         try:
             with ExitStack() as lock:
-                by_leader(self._comm, lambda: lock.enter_context(self._store.writing(self._snapshot)))
+                self._by_first(lambda: lock.enter_context(self._store.writing(self._snapshot)))
                 shards = together(self._comm, write_shard, Shard)
-                by_leader(self._comm, lambda: self._publish(shards, cache.image))
+                self._by_first(lambda: self._publish(shards, cache.image))
         except (UserError, OSError) as error:
             for swapped in opened:
                 swapped.close()
@@ -99,6 +110,9 @@ class Snapshotter:
                 f"Cannot park in {self._store.folder}: {error}. What was parked before is intact."
             ) from None
         return opened[0]
+
+    def _by_first(self, work: Callable[[], object], kind: Any = NoneType) -> Any:
+        return by_rank(self._comm, self._first, work, kind)
 
     def _identify(self, model: ModelFiles) -> tuple[ModelFile, ...]:
         self._store.prepare()

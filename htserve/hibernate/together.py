@@ -28,4 +28,9 @@ def together(comm: Communicator, work: Callable[[], object], kind: Any = NoneTyp
 
 def by_leader(comm: Communicator, work: Callable[[], object], kind: Any = NoneType) -> Any:
     """Only rank 0 does the work, and every rank gets its result."""
-    return together(comm, work if comm.rank == 0 else lambda: None, kind)[0]
+    return by_rank(comm, 0, work, kind)
+
+
+def by_rank(comm: Communicator, rank: int, work: Callable[[], object], kind: Any = NoneType) -> Any:
+    """As above, but ranks may name different ones to work for them, such as the first of their own host."""
+    return together(comm, work if comm.rank == rank else lambda: None, kind)[rank]

@@ -40,13 +40,15 @@ def _splits(problem: Problem, cards: Cards, fixed: bool, n_tokens: int) -> Itera
         yield Split(cards, (1,))
         return
     by_tensors = Split(cards, (), vocab_ratio=options.rank_vocab_ratio)
+    on_one_host = len({card.node for card in cards}) == 1  # only stages cross hosts
     if not options.rank_kv_ratio:
-        yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, n_tokens))
+        if on_one_host:
+            yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, n_tokens))
         if not options.rank_vocab_ratio and len(cards) <= problem.target.n_layers:
             stages = cards if fixed else cards[::-1]  # the fastest card is last, where the head and the drafter run
             for room in n_tokens, max(n_tokens, problem.wanted_context):
                 yield Split(stages, _layer_ratio(problem, stages, room), pipeline_parallel=True)
-    if options.rank_kv_ratio or problem.asked_tokens:
+    if on_one_host and (options.rank_kv_ratio or problem.asked_tokens):
         yield replace(by_tensors, ratio=_tensor_ratio(problem, cards, 0), kv_ratio=options.rank_kv_ratio or "auto")
 
 

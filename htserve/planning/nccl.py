@@ -16,14 +16,17 @@ DEFAULTS = {
     "NCCL_CUMEM_HOST_ENABLE": "0",  # it may fail without peer-to-peer before CUDA 13, and in Docker
     "TORCH_DIST_USE_NCCL2": "0",  # from torch 2.15 on, "nccl" is a rewrite whose memory has not been measured
 }
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+NO_OTHER_LISTENERS = {"NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 SOCKETS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 
 
-def nccl_environment(sockets: bool) -> dict[str, str]:
+def nccl_environment(sockets: bool, interface: str = "lo") -> dict[str, str]:
     """The user's own settings replace the defaults, and nothing else."""
     defaults = {name: os.environ.get(name) or value for name, value in DEFAULTS.items()}
-    return defaults | LOOPBACK | (SOCKETS if sockets else {})
+    network = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    if interface != "lo":  # NCCL takes a name as a prefix unless it starts with =
+        network |= {"NCCL_SOCKET_IFNAME": f"={interface}", "NCCL_SOCKET_FAMILY": "AF_INET"}
+    return defaults | network | NO_OTHER_LISTENERS | (SOCKETS if sockets else {})
 
 
 def shared_memory_advice(plan: Plan) -> str | None:

@@ -242,7 +242,7 @@ def _fits(problem: Problem, candidate: Fit) -> bool:
 def _other_split(problems: Sequence[Problem], cards: Sequence[Card]) -> str | None:
     """What would have been chosen, had the user left the ranks alone."""
     options = problems[0].options
-    if problems[0].device == "cpu" or not (options.n_ranks or options.rank_kv_ratio):
+    if problems[0].device == "cpu" or not (options.n_ranks or options.rank_kv_ratio) or cards[-1].node:
         return None
     options = replace(options, rank_gpu_id=None, rank_tp_ratio=None, rank_layer_ratio=None)
     options = replace(options, rank_vocab_ratio=None, rank_kv_ratio=None)

@@ -84,7 +84,7 @@ def serve(
     gc.freeze()  # a full collection over torch's objects would hold up the GPU for many steps
     gc.enable()
     if rank:
-        follow(plan, worker, Inbox(context, folder, rank_name(rank), ToFollower))
+        follow(plan, rank, worker, Inbox(context, folder, rank_name(rank), ToFollower))
     followers = [Outbox(context, folder, rank_name(other.index)) for other in plan.ranks[1:]]
     Leader(plan, worker, Inbox(context, folder, rank_name(0), ToLeader), followers, front.send).run()
 

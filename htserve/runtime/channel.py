@@ -3,12 +3,13 @@
 The receiver binds and the senders connect, so either side may start first.
 """
 
+import hashlib
 import threading
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import zmq
-from msgspec import msgpack
+from msgspec import Raw, msgpack
 
 from htserve.messages import (
     Arrivals,
@@ -16,6 +17,7 @@ from htserve.messages import (
     Compile,
     Control,
     Done,
+    Entry,
     Failed,
     Fetched,
     Heartbeat,
@@ -31,7 +33,7 @@ from htserve.messages import (
 PLAN_FILE = "plan.msgpack"
 FRONT = "front"
 
-ToFront = Loading | Ready | Heartbeat | Notice | Fetched | Saturated | Failed | Done | Progress
+ToFront = Loading | Ready | Heartbeat | Notice | Fetched | Saturated | Entry | Failed | Done | Progress
 ToLeader = Arrivals | Cancel | Control
 ToFollower = Step | Compile | Control
 
@@ -46,6 +48,16 @@ def address(folder: Path, name: str) -> str:
     return f"ipc://{folder / name}.sock"
 
 
+def entry_path(folder: Path, key: str) -> Path:
+    return folder / f"entry-{hashlib.sha256(key.encode()).hexdigest()}"
+
+
+def post_entry(folder: Path, entry: Entry) -> None:
+    """For this host's ranks, which see it whole or not at all."""
+    (draft := folder / "draft").write_bytes(entry.value)
+    draft.replace(entry_path(folder, entry.key))
+
+
 class Outbox:
     """Never blocks and never drops: messages queue until the receiver takes them. Any thread may send."""
 
@@ -56,20 +68,26 @@ class Outbox:
         self._socket.connect(address(folder, name))
         self._lock = threading.Lock()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message | Raw) -> None:
         data = msgpack.encode(message)
         with self._lock:
             self._socket.send(data)
 
+    def close(self) -> None:
+        self._socket.close(linger=0)
+
 
 class Inbox(Generic[M]):
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", folder: Path, name: str, kinds: object) -> None:
-        self._socket = context.socket(zmq.PULL)
-        self._socket.bind(address(folder, name))
+        self.socket = context.socket(zmq.PULL)
+        self.socket.bind(address(folder, name))
         self._decoder: msgpack.Decoder[M] = msgpack.Decoder(kinds)
 
     def receive(self) -> M:
-        return self._decoder.decode(self._socket.recv())
+        return self._decoder.decode(self.socket.recv())
 
     def has_mail(self) -> bool:
-        return bool(self._socket.poll(0))
+        return bool(self.socket.poll(0))
+
+    def close(self) -> None:
+        self.socket.close(linger=0)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from htserve.errors import UserError
 from htserve.messages import Arrivals, Cancel, Compile, Control, Done, Message, Progress, Ready, Step
 from htserve.planning.plan import Plan
@@ -85,7 +87,7 @@ class Leader:
             follower.send(message)
 
 
-def follow(plan: Plan, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
+def follow(plan: Plan, rank: int, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
     """Collects a step only once rank 0 must have done so, which means that it never waits with work in its inbox."""
     worker.residency.boot()
     n_launched = 0
@@ -100,8 +102,8 @@ def follow(plan: Plan, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
         if isinstance(message, Step):
             worker.launch(message)
             n_launched += 1
-        else:
-            _carry_out(worker, message, None)
+        else:  # the front's stamps say nothing of another host's files
+            _carry_out(worker, replace(message, stamps=[]) if plan.ranks[rank].node else message, None)
 
 
 def _carry_out(worker: Worker, control: Control, scheduler: Scheduler | None) -> str | None:

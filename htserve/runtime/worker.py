@@ -1,6 +1,7 @@
 """One rank, put together: its memory, its link to the other ranks, and the runner of its steps."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,9 +11,11 @@ from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
 from htserve.cuda.calls import checked
 from htserve.distributed import connect
+from htserve.distributed.relayed_store import RelayedStore
 from htserve.hibernate.model_files import ModelFiles
 from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
 from htserve.planning.plan import Plan
+from htserve.runtime.channel import entry_path
 from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
 from htserve.runtime.runner import Runner
@@ -30,7 +33,9 @@ class Worker:
         self.grammars = MaskFactory(Checkpoint.from_files(plan.files))
         gpu = Gpu() if plan.device == "cuda" else None
         self._saturation = Saturation(gpu) if gpu else None
-        self._world = connect(plan, rank, folder, gpu, lambda: report(Loading(rank, LINK_TEST, 0.0)))
+        # torch calls back into this store, and does not keep it alive.
+        self._store = RelayedStore(partial(entry_path, folder), report) if plan.n_nodes > 1 else None
+        self._world = connect(plan, rank, folder, gpu, lambda: report(Loading(rank, LINK_TEST, 0.0)), self._store)
         report(Loading(rank, "reserving memory", 0.0))
         if gpu and len(plan.ranks) > 1 and _limits_kernel_time():
             report(

@@ -30,9 +30,10 @@ class LoadingStatus(Struct):
 class RankStatus(Struct):
     index: int  # through all replicas
     replica: int
+    node: int
     name: str
     uuid: str  # the card's, or "cpu-N"
-    pid: int | None  # None between two sets of ranks
+    pid: int | None  # None between two sets of ranks, and on another node
     weight_bytes: int
     host_bytes: int  # of them, in pinned RAM
     card_bytes: int | None
@@ -96,6 +97,8 @@ def loading_status(engine: Engine) -> LoadingStatus | None:
     if engine.state != "loading":
         return None
     loading = [replica for replica in engine.replicas if replica.condition == "loading"] or engine.replicas
+    if awaited := loading[0].supervisor.awaited:
+        return LoadingStatus(f"waiting for {awaited}", 0.0)
     reports = [report for replica in loading for report in replica.readings.loading.values()]
     if len(reports) < sum(len(replica.plan.ranks) for replica in loading):
         return LoadingStatus("starting", 0.0)
@@ -148,6 +151,7 @@ def _rank_statuses(engine: Engine, gauges: dict[str, Gauges]) -> Iterator[RankSt
             yield RankStatus(
                 index=next(indices),
                 replica=number,
+                node=rank.node,
                 name=card.name if card else "CPU",
                 uuid=card.uuid if card else rank.key,
                 pid=pid,

@@ -13,9 +13,12 @@ from htserve.cuda import Gpu
 from htserve.distributed import Communicator, connect
 from htserve.distributed.cards import MAX_EAGER_EXCHANGE_BYTES
 from htserve.distributed.exchange import LANES, Exchange, ExchangeTimeout, SharedMemory, shared_bytes
+from htserve.distributed.relayed_store import SECRET, RelayedStore
 from htserve.distributed.rendezvous import check_link
 from htserve.errors import UserError
+from htserve.messages import Entry
 from htserve.planning.plan import stages_of
+from htserve.runtime.channel import entry_path
 from tests.distributed.ranks import run_ranks
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu, EmulatedGpu
 from tests.tiers import slow_except
@@ -25,8 +28,8 @@ SIZES = [0, 1, 2, 511, 513, 2 * LANES + 3, 4 * LANES + 700, MAX_EAGER_EXCHANGE_B
 
 def join(rank, size, folder, kind, stage_ratios=None):
     gpu = {"gloo": lambda: None, "emulator": EmulatedGpu, "card": Gpu}[kind]()
-    ranks = [SimpleNamespace(card=SimpleNamespace(uuid="one card") if kind == "card" else None)] * size
-    plan = SimpleNamespace(ranks=ranks, stages=stages_of(size, True, stage_ratios), link_allowance=0)
+    ranks = [SimpleNamespace(card=SimpleNamespace(uuid="one card") if kind == "card" else None, node=0)] * size
+    plan = SimpleNamespace(ranks=ranks, stages=stages_of(size, True, stage_ratios), link_allowance=0, interface="lo")
     grid = connect(plan, rank, folder, gpu)
     return grid if stage_ratios else grid.pp, gpu.device if gpu else "cpu"
 
@@ -98,6 +101,32 @@ def test_a_grid_sums_within_stages_and_passes_between_them(tmp_path, kind):
     everyone = [bytes([rank]) for rank in range(5)]
     expected = [([([partial], [11111])] * 2, everyone) for partial in (11, 11, 111, 11111, 11111)]
     assert run_ranks(5, pass_through_stages, tmp_path, kind) == expected
+
+
+def join_across_hosts(rank, folder, knows_secret):
+    """A folder stands in for the hub. An impostor has found the ranks' ports, but has not got what the hub sent."""
+
+    def path_of(key):
+        return entry_path(folder, "a guess" if rank and key == SECRET and not knows_secret else key)
+
+    def publish(entry):
+        (draft := folder / f"draft-{rank}").write_bytes(entry.value)
+        draft.replace(entry_path(folder, entry.key))
+
+    publish(Entry("a guess", b"?"))
+    ranks = [SimpleNamespace(card=None, node=node) for node in range(2)]
+    plan = SimpleNamespace(ranks=ranks, stages=stages_of(2, True, None), interface="lo")
+    try:
+        return connect(plan, rank, folder, None, relayed=(_ := RelayedStore(path_of, publish))).share(bytes([rank]))
+    except UserError as error:
+        return str(error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("knows_secret", [True, False])
+def test_ranks_on_several_hosts_prove_a_secret_before_any_tensor_crosses(tmp_path, knows_secret):
+    refusal = "What connected to rank 0 as rank 1 did not prove the cluster's key."
+    assert run_ranks(2, join_across_hosts, tmp_path, knows_secret)[0] == ([b"\0", b"\1"] if knows_secret else refusal)
 
 
 def replay_a_graph(rank, folder):

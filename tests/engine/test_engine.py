@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from htserve.engine import MAX_WAITING, Engine, QueueFull, Unavailable, ranks
+from htserve.engine import MAX_WAITING, Engine, QueueFull, Unavailable, processes, ranks
 from htserve.engine.supervisor import MAX_RESTARTS
 from htserve.errors import UserError
 from htserve.messages import Constraint, Sampling, Submit
@@ -35,7 +35,7 @@ def in_event_loop(test):
 @pytest.fixture
 def switches(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setattr(ranks, "RANK_COMMAND", (sys.executable, "-m", "tests.engine.simulated_rank", str(tmp_path)))
+    monkeypatch.setattr(processes, "RANK_COMMAND", (sys.executable, "-m", "tests.engine.simulated_rank", str(tmp_path)))
     monkeypatch.setattr("htserve.engine.supervisor.BACKOFF_SECONDS", 0.1)
     return tmp_path
 
@@ -319,11 +319,11 @@ async def test_a_request_that_waits_for_a_restart_fails_with_it(switches):
 
 FRONT = """
 import asyncio, sys
-from htserve.engine import ranks
+from htserve.engine import processes
 from tests.engine.test_engine import started
 
 async def main():
-    ranks.RANK_COMMAND = sys.argv[1:]
+    processes.RANK_COMMAND = sys.argv[1:]
     engine = await started(n_ranks=2)
     while len(engine.replicas[0].readings.loading) < 2:
         await asyncio.sleep(0.01)
@@ -336,7 +336,7 @@ asyncio.run(main())
 
 @in_event_loop
 async def test_ranks_do_not_outlive_a_killed_front(switches, temp_dir):
-    with subprocess.Popen([sys.executable, "-c", FRONT, *ranks.RANK_COMMAND], stdout=subprocess.PIPE) as front:
+    with subprocess.Popen([sys.executable, "-c", FRONT, *processes.RANK_COMMAND], stdout=subprocess.PIPE) as front:
         pids = [int(pid) for pid in front.stdout.readline().split()]
         os.kill(pids[1], signal.SIGSTOP)
         front.kill()

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from htserve.checkpoint import open_checkpoint
-from htserve.engine import Engine, Unavailable, ranks
+from htserve.engine import Engine, Unavailable, processes, ranks
 from htserve.errors import UserError
 from htserve.messages import Sampling, Submit
 from htserve.planning import Options, find_cards, make_plan, parse_cards
@@ -137,7 +137,7 @@ async def test_nccl_works_with_its_defaults_and_after_the_fallback(tmp_path, mon
 
     expected, settings = await serve()
     assert len(expected) == 8 and settings >= DEFAULTS and not settings & SOCKETS
-    monkeypatch.setattr(ranks, "RANK_COMMAND", (sys.executable, "-m", "tests.engine.hanging_rank"))
+    monkeypatch.setattr(processes, "RANK_COMMAND", (sys.executable, "-m", "tests.engine.hanging_rank"))
     monkeypatch.setattr(ranks, "LINK_TEST_SECONDS", 2)
     tokens, settings = await serve()
     assert tokens == expected and settings >= SOCKETS

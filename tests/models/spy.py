@@ -50,7 +50,7 @@ class RouterLog:
 if __name__ == "__main__":
     log, role = RouterLog(sys.argv.pop(1)), sys.argv.pop(1)
     if role == "front":
-        with mock.patch("htserve.engine.ranks.RANK_COMMAND", log.command("rank")):
+        with mock.patch("htserve.engine.processes.RANK_COMMAND", log.command("rank")):
             runpy.run_module("htserve", run_name="__main__")
     else:
         with log.recording():

@@ -1,0 +1,84 @@
+"""The rank processes of one host, and the private folder that holds their plan and their sockets."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec import msgpack
+
+from htserve.planning.nccl import nccl_environment
+from htserve.planning.plan import Plan, RankPlan
+from htserve.runtime.channel import PLAN_FILE
+
+RANK_COMMAND = (sys.executable, "-P", "-m", "htserve.runtime")  # -P: it imports what the front would, and no more
+EXIT_SECONDS = 10.0
+MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
+
+
+class Processes:
+    """`kill` waits until they are gone, and happens at the latest when Python exits."""
+
+    def __init__(self, plan: Plan, node: int, hibernate_dir: Path | None) -> None:
+        """Raises `OSError` if the system refuses, and then leaves nothing behind."""
+        fits = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_DIR_BYTES
+        self.folder = Path(tempfile.mkdtemp(prefix="htserve-", dir=None if fits else "/tmp"))
+        self._by_rank: dict[int, subprocess.Popen[bytes]] = {}
+        self.kill = weakref.finalize(self, _kill, self._by_rank.values(), self.folder)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.kill)
+            (self.folder / PLAN_FILE).write_bytes(msgpack.encode(plan))
+            for rank in (rank for rank in plan.ranks if rank.node == node):
+                self._by_rank[rank.index] = _spawn(plan, rank, self.folder, hibernate_dir)
+            on_failure.pop_all()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._by_rank.values()]
+
+    def death(self) -> str | None:
+        for rank, process in self._by_rank.items():
+            code = process.poll()
+            if code == -signal.SIGKILL:
+                return f"Rank {rank} was killed, perhaps because the machine ran out of memory."
+            if code is not None:
+                return f"Rank {rank} died ({signal.strsignal(-code) if code < 0 else f'exit status {code}'})."
+        return None
+
+
+def _spawn(plan: Plan, rank: RankPlan, folder: Path, hibernate_dir: Path | None) -> subprocess.Popen[bytes]:
+    arguments = [str(value) for value in (os.getpid(), folder, rank.index, hibernate_dir) if value is not None]
+    return subprocess.Popen(
+        [*RANK_COMMAND, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _environment(plan, rank),
+        stdin=subprocess.DEVNULL,
+        process_group=0,  # out of Ctrl-C's reach
+    )
+
+
+def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
+    if rank.card:
+        return {"CUDA_VISIBLE_DEVICES": rank.card.uuid} | nccl_environment(
+            plan.sockets, plan.interface
+        )  # before torch is imported
+    n_threads = max(1, len(os.sched_getaffinity(0)) // plan.n_ranks_beside(rank))
+    # Threads that spin while they wait are five times slower as soon as another program takes one core.
+    defaults = {"OMP_NUM_THREADS": str(n_threads), "OMP_WAIT_POLICY": "passive"}
+    return {name: os.environ.get(name) or value for name, value in defaults.items()} | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def _kill(processes: Collection[subprocess.Popen[bytes]], folder: Path) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        try:
+            process.wait(EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            continue  # stuck inside the driver; it dies as soon as it comes out
+    shutil.rmtree(folder, ignore_errors=True)
