@@ -43,7 +43,7 @@ class Submit(Message, frozen=True):
 
     id: int
     prompt: list[int]
-    max_tokens: int  # 0 only reads the prompt
+    max_tokens: int  # 0 only reads the prompt, which is all that a model with pooling does
     sampling: Sampling = Sampling()
     end_tokens: list[int] = []
     constraint: Constraint | None = None
@@ -163,6 +163,7 @@ class Output(Struct, frozen=True):
     finish: Literal["stop", "length"] | None = None
     error: str | None = None  # the request ends here, through a fault of its own such as its grammar
     scores: list[Logprobs] | None = None  # in the first output: of the prompt's tokens, from its second on
+    vector: bytes = b""  # fp32, from a model with pooling
 
 
 class Load(Struct, frozen=True):
@@ -254,6 +255,7 @@ class Chunk(Struct, frozen=True):
     samples: bool  # it reaches the end of the admitted tokens, and the first new token is drawn
     saves: list[SaveState] = []  # by length; no two of a step have one slot
     scores: bool = False  # each row gives the logprobs of the admitted token after it
+    pools: bool = False  # it is the last of an input, whose pooled vector is wanted
 
 
 class Prefill(Message, frozen=True):
@@ -294,6 +296,7 @@ class SeqOutput(Struct, frozen=True):
     logprobs: list[Logprobs] | None = None
     error: str | None = None
     scores: list[Logprobs] = []
+    vector: bytes = b""
     is_past_prompt: bool = True  # or more chunks follow, and it has only scores
 
 

@@ -13,7 +13,8 @@ QUANT = re.compile(r"\b[IT]?Q\d_", re.IGNORECASE)
 RECIPE = re.compile(r"\b(UD|i1)-", re.IGNORECASE)  # marks a quantizer's own variant of a quant
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
 NEEDED_SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
-SETTINGS = (*NEEDED_SETTINGS, "chat_template.jinja", "chat_template.json")
+POOLING_SETTINGS = "1_Pooling/config.json"
+SETTINGS = (POOLING_SETTINGS, "modules.json", *NEEDED_SETTINGS, "chat_template.jinja", "chat_template.json")
 CONVERTED_QUANTS = ("", "Q8_0")
 MAX_LISTED = 30
 

@@ -1,12 +1,14 @@
-"""Converts a llama-family safetensors model to a Q8_0 GGUF file, once, a tensor at a time and without torch."""
+"""Converts a safetensors model to a Q8_0 GGUF file, once, a tensor at a time and without torch."""
 
 import json
 import math
+import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
 import gguf
 import msgspec
@@ -14,52 +16,55 @@ import numpy as np
 import platformdirs
 import xxhash
 from gguf import GGMLQuantizationType as Type
+from gguf import PoolingType
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-from htserve.checkpoint.choosing import CONVERTED_QUANTS, SETTINGS, has_all_weights, list_files, weight_files
+from htserve.checkpoint.choosing import (
+    CONVERTED_QUANTS,
+    POOLING_SETTINGS,
+    SETTINGS,
+    has_all_weights,
+    list_files,
+    weight_files,
+)
+from htserve.checkpoint.conversion_tables import Description, classifies, describe
 from htserve.checkpoint.tokenizer_conversion import add_tokenizer
 from htserve.errors import UserError
 
 VERSION = 1  # part of a cached file's key: raise it when the output changes
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # by model_type
 SOURCE_TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
+UNQUANTIZED = ("position_embd", "token_types", "cls")  # small matrices, which are loaded as fp32 anyway
+POOLINGS = {  # by sentence-transformers' older names, and its newer
+    **dict.fromkeys(["mean_tokens", "mean"], PoolingType.MEAN),
+    **dict.fromkeys(["cls_token", "cls"], PoolingType.CLS),
+    "lasttoken": PoolingType.LAST,
+}
+PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
+# Only its name tells it from a chat model, to llama.cpp's converter too. It was trained to answer this prompt.
+QWEN_RERANKER = "qwen3-reranker"
+QWEN_RERANK_PROMPT = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a web '
+    "search query, retrieve relevant passages that answer the query\n<Query>: {query}\n<Document>: {document}"
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
 
-Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 32)]
 
-
-class _Config(msgspec.Struct):
-    model_type: str
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    max_position_embeddings: Count
-    rms_norm_eps: float
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
-    hidden_act: str = "silu"
-    sliding_window: Count | None = None
-    use_sliding_window: bool | None = None
-    rope_theta: float = 10_000.0
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None  # since transformers 5, in place of the two above
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+class _Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    values: Callable[[], NDArray[np.float32]]
 
 
 def converted(folder: Path, name: str, quant: str) -> Path:
     """The cached conversion of `folder`, made now if need be. It appears whole or not at all."""
     with _refusing(name):
         _check_quant(quant)
-        names = list_files(folder)
-        inputs = [(folder / file).resolve() for file in (*SETTINGS, *weight_files(names)) if file in names]
+        files = (folder / file for file in (*SETTINGS, *weight_files(list_files(folder))))
+        inputs = [file.resolve() for file in files if file.exists()]
         key = repr([VERSION, *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs)])
         cache = platformdirs.user_cache_path("htserve") / "converted"
         target = cache / xxhash.xxh3_64_hexdigest(key.encode()) / f"{name}-Q8_0.gguf"
@@ -67,7 +72,7 @@ def converted(folder: Path, name: str, quant: str) -> Path:
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=cache) as private:
                 draft = Path(private, target.name)
-                _write(folder, name, draft)
+                _convert(folder, name, draft)
                 target.parent.mkdir(exist_ok=True)
                 draft.replace(target)
         return target
@@ -77,7 +82,23 @@ def check_convertible(folder: Path, name: str, quant: str) -> None:
     """Refuses what the settings alone rule out, so that no weights are downloaded for nothing."""
     with _refusing(name):
         _check_quant(quant)
-        _writer(folder, name, _read_config(folder))
+        _writer(folder, name, _describe(folder, name))
+
+
+def lacks_pooling(folder: Path, name: str) -> bool:
+    """Whether it is an embedding model without sentence-transformers' files, which transformers does not download."""
+    with suppress(OSError, UserError):
+        fields = _read_json(folder / "config.json")
+        embeds = "embedding" in name.lower() or (fields.get("model_type") == "bert" and not classifies(fields))
+        return embeds and not (folder / POOLING_SETTINGS).exists()
+    return False
+
+
+def pools(folder: Path, name: str) -> bool:
+    """Whether it is an embedding model or a reranker that can be converted, as far as its config says."""
+    with suppress(UserError), _refusing(name):
+        return "pooling_type" in _describe(folder, name).keys
+    return False
 
 
 @contextmanager
@@ -109,113 +130,96 @@ def _read_json(file: Path) -> dict[str, Any]:
         return msgspec.convert(json.loads(file.read_text(encoding="utf-8")), dict[str, Any])
 
 
-def _read_config(folder: Path) -> _Config:
-    fields = _read_json(folder / "config.json")
-    if fields["model_type"] not in ARCHITECTURES:
-        raise ValueError(f"it is a {fields['model_type']!r} model, and htserve converts {', '.join(ARCHITECTURES)}")
-    if fields.get("quantization_config"):
-        raise ValueError("it is already quantized")
-    config = msgspec.convert(fields, _Config)
-    if config.hidden_act != "silu":
-        raise ValueError(f"its activation is {config.hidden_act!r}")
-    return config
+def _describe(folder: Path, name: str) -> Description:
+    description = describe(_read_json(folder / "config.json"))
+    if lacks_pooling(folder, name):
+        raise ValueError(f"it has no {POOLING_SETTINGS} to say how its tokens become one vector")
+    if QWEN_RERANKER in name.lower():
+        description.keys["pooling_type"] = PoolingType.RANK.value
+    elif (folder / POOLING_SETTINGS).exists():
+        description.keys.setdefault("pooling_type", _pooling(folder).value)
+    return description
 
 
-def _writer(folder: Path, name: str, config: _Config) -> gguf.GGUFWriter:
+def _pooling(folder: Path) -> PoolingType:
+    with _parsing(folder / "modules.json"):
+        modules = [module["type"] for module in json.loads((folder / "modules.json").read_bytes())]
+    if others := [module for module in modules if not module.endswith(PLAIN_MODULES)]:
+        raise ValueError(f"it has the module {others[0]}")
+    settings = _read_json(folder / POOLING_SETTINGS)
+    modes = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
+    mode = "+".join(modes) or str(settings["pooling_mode"])
+    if mode not in POOLINGS:
+        raise ValueError(f"it pools by {mode}")
+    return POOLINGS[mode]
+
+
+def _writer(folder: Path, name: str, description: Description) -> gguf.GGUFWriter:
     """A writer with all the metadata, and no path yet."""
-    writer = gguf.GGUFWriter(None, ARCHITECTURES[config.model_type])
+    writer = gguf.GGUFWriter(None, description.architecture)
     writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads or config.num_attention_heads)
-    writer.add_key_length(config.head_size)
-    writer.add_value_length(config.head_size)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if config.sliding_window and (config.use_sliding_window or config.model_type == "mistral"):
-        writer.add_sliding_window(config.sliding_window)
-    _add_rope(writer, config)
+    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
+    for key, value in description.keys.items():
+        if value is not None:
+            adders[type(value)](f"{description.architecture}.{key}", value)  # type: ignore[operator]
     for file in folder / "tokenizer_config.json", folder / "chat_template.json":
         if file.exists():
             _read_json(file)  # the gguf package is about to read it, and would not name it if it were damaged
-    add_tokenizer(writer, folder, _read_json(folder / "tokenizer.json"), config.vocab_size)
+    add_tokenizer(writer, folder, _read_json(folder / "tokenizer.json"), description.n_vocab)
+    if QWEN_RERANKER in name.lower():
+        writer.add_string("tokenizer.chat_template.rerank", QWEN_RERANK_PROMPT)
     return writer
 
 
-def _rope(config: _Config) -> tuple[str, dict[str, Any]]:
-    settings = {"rope_theta": config.rope_theta, **(config.rope_parameters or config.rope_scaling or {})}
-    return settings.get("rope_type") or settings.get("type") or "default", settings
+def _convert(folder: Path, name: str, path: Path) -> None:
+    description = _describe(folder, name)
+    writer, tensors = _writer(folder, name, description), _tensors(folder, description)
+    if QWEN_RERANKER in name.lower():
+        vocabulary = _read_json(folder / "tokenizer.json")["model"]["vocab"]
+        head, answers = tensors.pop("output.weight", tensors["token_embd.weight"]), ["yes", "no"]
+        rows = [vocabulary[answer] for answer in answers]
+        tensors["cls.output.weight"] = _Tensor((len(rows), head.shape[1]), lambda: head.values()[rows])
+    _write(writer, tensors, name, path)
 
 
-def _add_rope(writer: gguf.GGUFWriter, config: _Config) -> None:
-    kind, settings = _rope(config)
-    plain = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
-    if kind not in ("default", "llama3", "linear", "yarn") or (kind != "llama3" and set(settings) - plain):
-        raise ValueError(f"its RoPE is {settings}")
-    writer.add_rope_freq_base(settings["rope_theta"])
-    if kind in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
-        writer.add_rope_scaling_factor(settings["factor"])
-        original = settings.get("original_max_position_embeddings", config.max_position_embeddings)
-        writer.add_rope_scaling_orig_ctx_len(original)
-
-
-def _llama3_divisors(settings: dict[str, Any], head_size: int) -> NDArray[np.float32]:
-    """Pairs that turn often within the original context keep their frequency, and slow ones are stretched in full."""
-    frequencies = settings["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
-    n_turns = settings["original_max_position_embeddings"] * frequencies / math.tau
-    kept = np.interp(n_turns, [settings["low_freq_factor"], settings["high_freq_factor"]], [0, 1])
-    return np.asarray(1 / (kept + (1 - kept) / settings["factor"]), np.float32)
-
-
-def _write(folder: Path, name: str, path: Path) -> None:
-    config = _read_config(folder)
-    writer = _writer(folder, name, config)
-    sources = _sources(folder, writer.arch, config.num_hidden_layers)
-    types = {name: Type.Q8_0 if len(source.shape) == 2 else Type.F32 for name, source in sources.items()}
-    for name_in_file, source in sources.items():
-        if source.shape[-1] % 32:
-            raise ValueError(f"{name_in_file} has rows of {source.shape[-1]}, which is no multiple of 32")
-        n_bytes = math.prod(gguf.quant_shape_to_byte_shape(source.shape, types[name_in_file]))
-        writer.add_tensor_info(name_in_file, source.shape, np.dtype(np.float32), n_bytes, types[name_in_file])
-    kind, settings = _rope(config)
-    extras = {"rope_freqs.weight": _llama3_divisors(settings, config.head_size)} if kind == "llama3" else {}
-    for name_in_file, values in extras.items():
-        writer.add_tensor_info(name_in_file, values.shape, values.dtype, values.nbytes)
-
+def _write(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], name: str, path: Path) -> None:
+    types = {}
+    for name_in_file, (shape, _) in tensors.items():
+        type = types[name_in_file] = (
+            Type.Q8_0 if len(shape) == 2 and not name_in_file.startswith(UNQUANTIZED) else Type.F32
+        )
+        if type == Type.Q8_0 and shape[-1] % 32:
+            raise ValueError(f"{name_in_file} has rows of {shape[-1]}, which is no multiple of 32")
+        n_bytes = math.prod(gguf.quant_shape_to_byte_shape(shape, type))
+        writer.add_tensor_info(name_in_file, shape, np.dtype(np.float32), n_bytes, type)
     with closing(writer):
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name_in_file, source in track(sources.items(), f"Converting {escape(name)}", console=Console(stderr=True)):
-            values = _values(source)
-            if writer.arch == "llama" and name_in_file.split(".")[-2] in ("attn_q", "attn_k"):
-                # In GGUF's llama a rotated pair is two neighbouring rows, not rows half a head apart.
-                values = values.reshape(-1, 2, config.head_size // 2, *source.shape[1:]).swapaxes(1, 2)
-            writer.write_tensor_data(gguf.quantize(values.reshape(source.shape), types[name_in_file]))
-        for values in extras.values():
-            writer.write_tensor_data(values)
+        for name_in_file, tensor in track(tensors.items(), f"Converting {escape(name)}", console=Console(stderr=True)):
+            writer.write_tensor_data(gguf.quantize(tensor.values().reshape(tensor.shape), types[name_in_file]))
 
 
-def _sources(folder: Path, architecture: str, n_layers: int) -> dict[str, LocalTensor]:
-    """The checkpoint's tensors by their GGUF names."""
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], n_layers)
+def _tensors(folder: Path, description: Description) -> dict[str, _Tensor]:
+    """By their GGUF names."""
+    architecture = gguf.MODEL_ARCH[description.architecture.upper()]
+    names = gguf.get_tensor_name_map(architecture, description.keys["block_count"])
     files = weight_files(list_files(folder))
     if not has_all_weights(files):
         raise UserError(f"{folder} lacks some parts of the model's safetensors. Download them all.")
-    sources = {}
-    for file in files:
-        for name, tensor in _read_tensors(folder / file).items():
-            if name.endswith("rotary_emb.inv_freq"):
-                continue
-            renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
-            if renamed is None or tensor.dtype not in SOURCE_TYPES:
-                raise ValueError(f"it has the {tensor.dtype} tensor {name}")
-            sources[renamed] = tensor
-    return sources
+    tensors = {}
+    for name, tensor in (item for file in files for item in _read_tensors(folder / file).items()):
+        for pattern, replacement in description.renames.items():
+            name = re.sub(pattern, replacement, name)
+        if not name:
+            continue
+        renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if renamed is None or tensor.dtype not in SOURCE_TYPES:
+            raise ValueError(f"it has the {tensor.dtype} tensor {name}")
+        head_size = description.interleaved_head if renamed.split(".")[-2] in ("attn_q", "attn_k") else 0
+        tensors[renamed] = _Tensor(tensor.shape, partial(_values, tensor, head_size))
+    return tensors | {name: _Tensor(values.shape, values.copy) for name, values in description.extras.items()}
 
 
 def _read_tensors(file: Path) -> dict[str, LocalTensor]:
@@ -226,6 +230,9 @@ def _read_tensors(file: Path) -> dict[str, LocalTensor]:
     return tensors
 
 
-def _values(tensor: LocalTensor) -> NDArray[np.float32]:
+def _values(tensor: LocalTensor, interleaved_head: int) -> NDArray[np.float32]:
     rows = np.asarray(tensor.mmap_bytes()).reshape(*tensor.shape[:-1], -1)
-    return gguf.dequantize(rows, SOURCE_TYPES[tensor.dtype])
+    values = gguf.dequantize(rows, SOURCE_TYPES[tensor.dtype])
+    return (
+        values.reshape(-1, 2, interleaved_head // 2, *tensor.shape[1:]).swapaxes(1, 2) if interleaved_head else values
+    )

@@ -36,9 +36,10 @@ def _cached(repository: str, quant: str) -> Path | None:
         if len(matches) == 1:
             return snapshot / matches[0]
         if quant.upper() in CONVERTED_QUANTS and has_all_weights(names) and set(NEEDED_SETTINGS) <= set(names):
-            from htserve.checkpoint.conversion import converted
+            from htserve.checkpoint.conversion import converted, lacks_pooling
 
-            return converted(snapshot, repository.partition("/")[2], quant)
+            if not lacks_pooling(snapshot, name := repository.partition("/")[2]):
+                return converted(snapshot, name, quant)
     return None
 
 

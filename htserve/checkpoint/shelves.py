@@ -6,21 +6,31 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from htserve.checkpoint.choosing import model_files
+from htserve.checkpoint.choosing import model_files, weight_files
 from htserve.checkpoint.files import model_name
 
 HUB_REVISION = re.compile(r"models--(?P<owner>[^/]+?)--(?P<repository>[^/]+)/snapshots/[^/]+")
 
 
 def find_models(folder: Path) -> dict[str, Path]:
-    """A model is named for its file. Namesakes all get their folders in front, so that no name is ever in doubt."""
+    """A model is named for its GGUF file, or its folder of safetensors. Namesakes all get their folders in front."""
     found: dict[str, Path] = {}
     for file in sorted(_model_files(folder), key=_written_at):  # of a repository's revisions, the newest stays
         place = HUB_REVISION.sub(r"\g<owner>/\g<repository>", file.parent.relative_to(folder).as_posix())
-        found[Path(place, model_name(file.name)).as_posix()] = file
-    n_namesakes = Counter(model_name(file.name) for file in found.values())
-    named = {long if n_namesakes[short := model_name(file.name)] > 1 else short: file for long, file in found.items()}
+        found[(Path(place, _name_of(file)) if file.suffix == ".gguf" else Path(place)).as_posix()] = file
+    n_namesakes = Counter(_name_of(file) for file in found.values())
+    named = {long if n_namesakes[short := _name_of(file)] > 1 else short: file for long, file in found.items()}
     return {name: named[name] for name in sorted(named, key=str.casefold) if name.isprintable()}
+
+
+def as_gguf(file: Path) -> Path:
+    """Converts what `find_models` found as safetensors, unless that has been done."""
+    if file.suffix != ".safetensors":
+        return file
+
+    from htserve.checkpoint.conversion import converted
+
+    return converted(file.parent, _name_of(file), "")
 
 
 def _model_files(folder: Path) -> Iterator[Path]:
@@ -32,7 +42,24 @@ def _model_files(folder: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in model_files(name for name in names if not name.startswith(".")))
+        models = model_files(name for name in names if not name.startswith("."))
+        yield from (Path(parent, name) for name in models or _pooling_weights(Path(parent), names))
+
+
+def _pooling_weights(folder: Path, names: list[str]) -> list[str]:
+    """Embedding models and rerankers seldom come as GGUF, and are small enough to convert when they are asked for."""
+    if not (weights := weight_files(names)):
+        return []
+
+    from htserve.checkpoint.conversion import pools
+
+    return weights[:1] if pools(folder, _name_of(folder / weights[0])) else []
+
+
+def _name_of(file: Path) -> str:
+    if file.suffix == ".gguf":
+        return model_name(file.name)
+    return Path(HUB_REVISION.sub(r"\g<repository>", file.parent.as_posix())).name
 
 
 def _written_at(file: Path) -> float:

@@ -30,8 +30,10 @@ PRE_NAMES = {
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, tokenizer: dict[str, Any], n_vocab: int) -> None:
     """`tokenizer` is the folder's tokenizer.json. Raises ValueError for one that GGUF has no name for."""
     model = tokenizer["model"]
+    if "continuing_subword_prefix" in model and "merges" not in model:
+        return _add_wordpiece(writer, tokenizer, n_vocab)
     if "merges" not in model:
-        raise ValueError("its tokenizer is not BPE")
+        raise ValueError("its tokenizer is neither BPE nor WordPiece")
     sentencepiece = bool(model.get("byte_fallback"))
     tokens, types = _tokens(tokenizer, n_vocab, sentencepiece)
     writer.add_tokenizer_model("llama" if sentencepiece else "gpt2")
@@ -55,6 +57,31 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, tokenizer: dict[str, An
     special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=n_vocab)
     special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
+    return None
+
+
+def _add_wordpiece(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], n_vocab: int) -> None:
+    """GGUF marks a word's first piece, where BERT marks the others."""
+    (normalizer,), follows = (
+        _steps(tokenizer["normalizer"], "normalizers"),
+        tokenizer["model"]["continuing_subword_prefix"],
+    )
+    if (normalizer["type"], tokenizer["pre_tokenizer"]["type"]) != ("BertNormalizer", "BertPreTokenizer"):
+        raise ValueError("its WordPiece tokenizer cuts words in another way than BERT's")
+    tokens, types = _tokens(tokenizer, n_vocab, sentencepiece=False)
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(
+        [
+            text if type != TokenType.NORMAL else text.removeprefix(follows) if text.startswith(follows) else "▁" + text
+            for text, type in zip(tokens, types, strict=True)
+        ]
+    )
+    writer.add_token_types(types)
+    writer.add_bos_token_id(tokens.index("[CLS]"))
+    writer.add_sep_token_id(tokens.index("[SEP]"))
+    lowers, strips = normalizer["lowercase"], normalizer["strip_accents"]
+    writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowers)
+    writer.add_bool("tokenizer.ggml.normalizer.strip_accents", lowers if strips is None else strips)
 
 
 def _tokens(tokenizer: dict[str, Any], n_vocab: int, sentencepiece: bool) -> tuple[list[str], list[TokenType]]:

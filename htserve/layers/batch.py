@@ -45,6 +45,7 @@ class Batch:
     tentative: bool = False  # a drafter's own guesses, none of which may enter a recurrent state
     saves: Sequence[Save] = ()
     rounds: Sequence["Batch"] = ()  # if it has saves: its rows cut at them, for a recurrence to take in turn
+    lengths: tuple[int, ...] = ()  # in prefill, where the host knows them: each sequence's rows
 
     @property
     def n_rows(self) -> int:

@@ -37,7 +37,8 @@ class BatchBuilder:
             n_rows += length
         tokens = torch.cat([requests.history[chunk.req_index, chunk.start : chunk.stop] for chunk in chunks])
         rows = tokens, upload(np.concatenate(positions))
-        batch = Batch(*rows, upload(seqs), max(seq.n_rows for seq in seqs), False, tiled, resumes=resumes, saves=saves)
+        lengths = tuple(seq.n_rows for seq in seqs)
+        batch = Batch(*rows, upload(seqs), max(lengths), False, tiled, resumes=resumes, saves=saves, lengths=lengths)
         if saves:
             batch = replace(batch, rounds=list(self._rounds(batch, seqs)))
         end_rows = upload([seq.live_rows.stop - 1 for seq in seqs])
@@ -62,7 +63,7 @@ class BatchBuilder:
     def padding(self, n_rows: int, tiled: bool) -> Batch:
         """A prefill pass that writes nothing."""
         zeros, seqs = self._requests.upload([0] * n_rows), self._requests.upload([SeqSpan(0, n_rows, 0, 0, 0, 0)])
-        return Batch(zeros, zeros, seqs, n_rows, decoding=False, tiled=tiled)
+        return Batch(zeros, zeros, seqs, n_rows, decoding=False, tiled=tiled, lengths=(n_rows,))
 
     def window(self, req_indices: Tensor, drafts: Tensor, start: int, stop: int) -> Batch:
         """Rows [start, stop) of each request's last token followed by its drafts. An index of -1 is padding."""

@@ -12,16 +12,19 @@ from htserve.distributed import Communicator
 from htserve.layers.attention import Attention
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.encoder import EncoderAttention, LayerNorm, Mlp
 from htserve.layers.ffn import FeedForward
 from htserve.layers.gdn import GatedDeltaNet
 from htserve.layers.latent_attention import LatentAttention
 from htserve.layers.layer_inputs import LayerEmbedding, LayerInput
 from htserve.layers.moe.layer import MixtureOfExperts
 from htserve.layers.norm import Norm, PostNorm
+from htserve.layers.pooling import BertInput
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, Normed, Residual
 from htserve.layers.vocabulary import Embedding
 from htserve.planning.plan import LayerShare, sublayer_position
+from htserve.specs import encoder
 
 
 class Operator(Protocol):
@@ -37,6 +40,8 @@ OPERATORS: dict[type, Callable[[RankContext, Any, LayerShare], Operator]] = {
     specs.GatedDeltaNet: GatedDeltaNet,
     specs.FeedForward: FeedForward,
     specs.Experts: MixtureOfExperts,
+    encoder.EncoderAttention: EncoderAttention,
+    encoder.Mlp: Mlp,
 }
 
 
@@ -77,11 +82,28 @@ class Branches(Sublayer):
         return total.settle()
 
 
+class BertSublayer(Sublayer):
+    """Its norm follows the addition."""
+
+    def __init__(self, ctx: RankContext, spec: specs.Sublayer, share: LayerShare) -> None:
+        self._gpu, self._layer_norm = ctx.gpu, LayerNorm(ctx, f"blk.{share.index}.{spec.norm}", ctx.target.eps)
+        self.operator = OPERATORS[type(spec.operator)](ctx, spec.operator, share)
+
+    def __call__(self, x: Residual, batch: Batch) -> None:
+        x += self.operator(Activations.of(self._gpu, x.settle(), batch.tiled), batch)
+        x.values = self._layer_norm(x.settle())
+
+
+def _sublayer(ctx: RankContext, spec: specs.Sublayer, share: LayerShare) -> Sublayer:
+    if isinstance(spec, specs.Branches):
+        return Branches(ctx, spec, share)
+    return (BertSublayer if spec.norms_sum else Sublayer)(ctx, spec, share)
+
+
 class Block:
     def __init__(self, ctx: RankContext, share: LayerShare) -> None:
         self.index, self.spec = share.index, ctx.plan.models.block(share.model, share.index)
-        self.mixer, ffn = Sublayer(ctx, self.spec.mixer, share), self.spec.ffn
-        self._ffn = Branches(ctx, ffn, share) if isinstance(ffn, specs.Branches) else Sublayer(ctx, ffn, share)
+        self.mixer, self._ffn = _sublayer(ctx, self.spec.mixer, share), _sublayer(ctx, self.spec.ffn, share)
         self._layer_input = self.spec.layer_input and LayerInput(ctx, self.spec.layer_input, share.index)
 
     def __call__(self, x: Residual, batch: Batch) -> None:
@@ -104,7 +126,9 @@ class Decoder:
         self._fence = ctx.gpu and ctx.gpu.kernel(PACKAGE_ROOT / "cuda/fence.cu", "fence")
         self._token_embd = Embedding(ctx) if pp.rank == 0 else None
         self._layer_embd = LayerEmbedding(ctx) if pp.rank == 0 and ctx.target.n_layer_inputs else None
-        self._output_norm = Norm(ctx, "output_norm") if pp.rank == pp.size - 1 else None
+        bert_input, self._is_last = ctx.target.bert_input, pp.rank == pp.size - 1
+        self._bert_input = BertInput(ctx, bert_input) if bert_input and pp.rank == 0 else None
+        self._output_norm = Norm(ctx, "output_norm") if self._is_last and not bert_input else None
 
     def __call__(self, batches: Sequence[Batch], taps: Collection[int] = ()) -> Iterator[list[Tensor]]:
         """Takes all `batches` through each sublayer before the next.
@@ -139,13 +163,14 @@ class Decoder:
     def _start(self, batch: Batch) -> Residual:
         if self._token_embd:
             embedded = self._token_embd(batch.tokens)
+            embedded = self._bert_input(embedded, batch) if self._bert_input else embedded
             return Residual(embedded, self._layer_embd(embedded, batch) if self._layer_embd else None)
         widths = filter(None, (self._ctx.target.n_embd, self._ctx.target.n_layer_inputs))
         return Residual(*(self._pp.receive(self._ctx.empty(batch.n_rows, n), self._pp.rank - 1) for n in widths))
 
     def _finish(self, x: Residual, tapped: list[Tensor]) -> list[Tensor]:
-        if self._output_norm:
-            return [*tapped, self._output_norm.floats(x)]
+        if self._is_last:
+            return [*tapped, self._output_norm.floats(x) if self._output_norm else x.settle()]
         self._pp.send(x.settle(), self._pp.rank + 1)
         if x.layer_inputs is not None:
             self._pp.send(x.layer_inputs, self._pp.rank + 1)

@@ -26,8 +26,9 @@ class RequestTable:
         self.records = self._table(plan.max_running, RECORD.itemsize, dtype=torch.uint8)
         self.history = self._table(plan.max_running, plan.context_length)
         self.page_tables = self._table(plan.max_running, -(-plan.context_length // plan.page_tokens))
-        self.counts = self._table(plan.max_running, len(vocab))
-        self.biases = self._table(plan.max_running, len(vocab), dtype=torch.float32)
+        n_sampled = 0 if plan.target.pooling else len(vocab)
+        self.counts = self._table(plan.max_running, n_sampled)
+        self.biases = self._table(plan.max_running, n_sampled, dtype=torch.float32)
         self._vocab, self._caches = vocab, caches
         self._recurrent = plan.recurrent
         self.admitted: dict[int, Admit] = {}  # by req_index

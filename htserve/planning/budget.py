@@ -54,13 +54,13 @@ class RankNeeds:
     def budget(self, chunk_tokens: int, max_running: int, states_bytes: int) -> Budget:
         """With no KV pool yet."""
         problem, on_gpu = self.problem, self.problem.device == "cuda"
-        n_decoded = max_running * problem.max_window
+        n_decoded = 0 if problem.target.pooling else max_running * problem.max_window
         logits = n_decoded * 4 * problem.target.n_vocab
         decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
         waiting = (problem.pass_chunks - 1) * 4 * problem.target.stream_values  # the streams of a pass's other chunks
         prefill = chunk_tokens * (self.token_bytes + waiting) + figures.PREFILL_SPARE_BYTES
         activations = max(prefill, decode_step + figures.LOGPROBS_COPIES * logits)
-        n_graphs = len(buckets(max_running)) * len(problem.drafting.depths)
+        n_graphs = len(buckets(max_running)) * len(problem.drafting.depths) if n_decoded else 0
         graphs = n_graphs * self.n_blocks * figures.GRAPH_BYTES_PER_LAYER + decode_step if on_gpu else 0
         return Budget(
             weights=self.layout.n_bytes,
@@ -86,7 +86,8 @@ class RankNeeds:
     def _request_bytes(self) -> int:
         context = self.problem.wanted_context
         n_words = context + math.ceil(context / page_tokens(self.split))
-        return 4 * n_words + figures.REQUEST_BYTES_PER_VOCAB_ROW * len(self.vocab) + figures.REQUEST_SPARE_BYTES
+        n_sampled = 0 if self.problem.target.pooling else len(self.vocab)
+        return 4 * n_words + figures.REQUEST_BYTES_PER_VOCAB_ROW * n_sampled + figures.REQUEST_SPARE_BYTES
 
     def _workspace_bytes(self) -> int:
         """Stacks of experts or heads are multiplied straight from their tiles."""

@@ -29,6 +29,8 @@ AUTOMATIC: dict[tuple[Device, bool], Drafting] = {
 
 
 def choose_drafting(target: ModelSpec, options: Options, device: Device) -> Drafting:
+    if target.pooling:
+        return NO_DRAFTING
     algorithm, depth = options.speculative_algorithm.lower(), options.speculative_num_steps
     if algorithm == "auto":
         if depth is None:

@@ -34,6 +34,8 @@ MIN_CONTEXT = 1024  # a plan with room for less is refused, unless the user aske
 FIRST_CONTEXT = 12_288  # up to here, context comes before any comfort and before the MTP layer
 CPU_CONTEXT = 8192
 MAX_CONTEXTS: dict[Device, int] = {"cuda": 8, "cpu": 2}  # the KV pool stops growing at this many whole contexts
+# A model with pooling should leave room for a chat model beside it. Its inputs are short, so many share a pass.
+POOLING_CONTEXT, POOLING_TOKENS, POOLING_CROWD = 8192, 16_384, 16
 
 RING_POOL_BYTES, LEAST_RING_SLOTS = 3584 * MIB, 4  # a preset's slots are cut down until their rings fit, but no further
 

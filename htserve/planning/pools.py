@@ -88,7 +88,7 @@ def _needs(problem: Problem, split: Split) -> list[RankNeeds]:
 def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], preset: PoolPreset) -> Fit:
     models, n_tokens = problem.models, page_tokens(split)
     max_running, n_slots = slots(problem, preset)
-    chunk = chunk_tokens(split, preset)
+    chunk = chunk_tokens(problem, split, preset)
     shape = CacheShape(problem.options.kv_cache_dtype, bool(split.kv_ratio), problem.max_window)
 
     # CPU ranks have None for a card, and share the host's memory as co-located ranks share a card's.
@@ -135,8 +135,9 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
     return Fit(split, ranks, *pools, tightest, spare[tightest])
 
 
-def chunk_tokens(split: Split, preset: PoolPreset) -> int:
-    return min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
+def chunk_tokens(problem: Problem, split: Split, preset: PoolPreset) -> int:
+    usual = min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
+    return max(usual, problem.wanted_context) if problem.target.reads_whole else usual
 
 
 def slots(problem: Problem, preset: PoolPreset) -> tuple[int, int]:
@@ -144,7 +145,8 @@ def slots(problem: Problem, preset: PoolPreset) -> tuple[int, int]:
     most = problem.most_slots
     max_running = problem.options.max_running_requests or min(preset.max_running, most)
     if not any(cache.slot_bytes(problem.options.kv_cache_dtype) for cache in problem.caches):
-        return max_running, max_running
+        crowd = figures.POOLING_CROWD if problem.target.pooling and not problem.options.max_running_requests else 1
+        return crowd * max_running, crowd * max_running
     return max_running, max(max_running, min(max_running + preset.n_saved_states, most))
 
 

@@ -38,6 +38,7 @@ class Problem(Struct, frozen=True):
     def wanted_context(self) -> int:
         """The context of a plan with memory to spare."""
         default = figures.CPU_CONTEXT if self.device == "cpu" else self.target.context_length
+        default = figures.POOLING_CONTEXT if self.target.pooling else default
         return self.options.context_length or min(
             default, self.target.context_length, self.options.max_total_tokens or default
         )
@@ -98,6 +99,8 @@ class Problem(Struct, frozen=True):
 
     @property
     def most_tokens(self) -> int:
+        if self.target.pooling:
+            return self.options.max_total_tokens or max(self.wanted_context, figures.POOLING_TOKENS)
         n_contexts = figures.MAX_CONTEXTS[self.device]
         if self.device == "cuda":
             n_contexts = max(n_contexts, self.options.max_running_requests or 0)

@@ -40,7 +40,7 @@ class Stages:
 
     def _packed(self, n_tokens: int, preset: PoolPreset) -> Split | None:
         max_running, n_slots = slots(self._problem, preset)
-        budget = self._whole.budget(chunk_tokens(self._whole.split, preset), max_running, 0)
+        budget = self._whole.budget(chunk_tokens(self._problem, self._whole.split, preset), max_running, 0)
         n_pages = -(-n_tokens // PAGE_TOKENS)
         left = [size + n_pages * cache.page_bytes + n_slots * cache.slot_bytes for size, cache in self._layers]
         stages: list[tuple[Card, int]] = []

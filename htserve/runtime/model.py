@@ -10,6 +10,7 @@ from htserve.distributed import Communicator
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.decoder import Decoder
+from htserve.layers.pooling import Pooler
 from htserve.layers.residual import Residual
 from htserve.layers.sampler import Sampler
 from htserve.layers.verification import Verifier
@@ -32,8 +33,9 @@ class Model:
     def __init__(self, ctx: RankContext, pp: Communicator) -> None:
         self._ctx, self._pp, self._last_stage = ctx, pp, pp.size - 1
         self._decoder = Decoder(ctx, pp)
-        is_last = pp.rank == self._last_stage
-        self._head = Head(ctx) if is_last else None
+        is_last, pooling = pp.rank == self._last_stage, ctx.target.pooling
+        self._head = Head(ctx) if is_last and not pooling else None
+        self._pooler = Pooler(ctx, pooling) if is_last and pooling else None
         self._drafter = make_drafter(ctx) if is_last else None
         self._sample = Sampler(ctx)
         self._verify = Verifier(ctx)
@@ -76,6 +78,15 @@ class Model:
                 tile = slice(start, start + self._n_tile_rows)
                 table[tile] = self._head.logprobs(hidden[tile], picks[tile])
         return self._pp.broadcast(table, self._last_stage)
+
+    def pool(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        """See `Pooler`."""
+        if self._pooler and hidden is not None:
+            vectors = self._pooler(hidden, batch)
+        else:
+            assert self._ctx.target.pooling
+            vectors = self._ctx.empty(batch.n_seqs, self._ctx.target.pooling.n_values)
+        return self._pp.broadcast(vectors, self._last_stage)
 
     def rehearse(self, batch: Batch) -> Tensor:
         """Runs padding through every kind of layer, so that libraries load their kernels for this many rows."""

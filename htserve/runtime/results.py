@@ -57,10 +57,12 @@ class Reading:
 
     is_past_prompt: bool = False
     scores: list[Tensor] = field(default_factory=list)  # see `Head.logprobs`
+    vector: Tensor | None = None
 
     def added_to(self, output: SeqOutput) -> SeqOutput:
         scores = [logprobs for table in self.scores for logprobs in _logprobs(table)]
-        return replace(output, scores=scores, is_past_prompt=self.is_past_prompt)
+        vector = b"" if self.vector is None else self.vector.numpy().tobytes()
+        return replace(output, scores=scores, vector=vector, is_past_prompt=self.is_past_prompt)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from htserve.distributed import Communicator
 from htserve.errors import UserError
+from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.vocabulary import own_tiles
 from htserve.messages import (
@@ -45,7 +46,7 @@ class Runner:
         )
         self.decode_steps = {
             (bucket, depth): DecodeStep(self._model, ctx.batches, self._inputs, bucket, depth)
-            for bucket in plan.buckets
+            for bucket in (() if plan.target.pooling else plan.buckets)
             for depth in plan.draft_depths
         }
         if ctx.cpu and ctx.tp.size == pp.size == 1:  # a tape does not hold collectives
@@ -75,7 +76,10 @@ class Runner:
             batch = self._ctx.batches.padding(n_rows, self._ctx.weights.prefers_tiled(n_rows))
             hidden = self._model.rehearse(batch)
             n_rows //= 2
-        self._model.logprobs(hidden, self._model.commit(batch, hidden, self._inputs.masks).picks)
+        if self._ctx.target.pooling:
+            self._model.pool(batch, hidden)
+        else:
+            self._model.logprobs(hidden, self._model.commit(batch, hidden, self._inputs.masks).picks)
 
     def launch(self, step: Step) -> None:
         start = Event(self._requests.device)
@@ -128,7 +132,7 @@ class Runner:
         batches = [batch for batch, _, _ in parts]
         states = self._model.forward_together(batches)
         for chunks, (batch, ends, end_rows), hidden in zip(turns, parts, states, strict=True):
-            self._read(chunks, hidden, readings)
+            self._read(chunks, batch, hidden, readings)
             samples = batch is batches[-1] and any(requests)
             if samples and any(request and request.matcher for request in requests):
                 self._fill_masks(requests, [[]] * len(requests))
@@ -138,10 +142,13 @@ class Runner:
             commit = self._model.commit(ends, hidden, self._inputs.masks, samples)
         return requests, commit
 
-    def _read(self, chunks: Sequence[Chunk], hidden: Tensor | None, readings: dict[int, Reading]) -> None:
+    def _read(self, chunks: Sequence[Chunk], batch: Batch, hidden: Tensor | None, readings: dict[int, Reading]) -> None:
         """Takes from the chunks' rows what they want, other than a sample."""
+        vectors = download(self._model.pool(batch, hidden)) if any(chunk.pools for chunk in chunks) else None
         first_row = 0
-        for chunk in chunks:
+        for seq, chunk in enumerate(chunks):
+            if chunk.pools and vectors is not None:
+                readings[chunk.req_index].vector = vectors[seq]
             admit = self._requests.admitted[chunk.req_index]
             if chunk.scores or chunk.stop == len(admit.tokens):
                 readings[chunk.req_index].is_past_prompt = chunk.stop == len(admit.tokens)

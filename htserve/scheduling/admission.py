@@ -16,7 +16,7 @@ Setup = list[Change]
 class Admission:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._recurrent = plan.recurrent
+        self._recurrent, self._reads_whole = plan.recurrent, plan.target.reads_whole
         self._free_indices = list(reversed(range(plan.max_running)))
         self._changed = False  # since the last try; otherwise every decode step would match the waiting prompts
         self.waiting: deque[Request] = deque()
@@ -45,7 +45,8 @@ class Admission:
         for request in list(islice(self.waiting, len(self._free_indices))):
             match = self.cache.match(request.tokens[: request.n_reusable + 1])
             n_cached = (match.states[-1].length if match.states else 0) if self._recurrent else match.length
-            shared = [(other, common_length(other.request.tokens, request.tokens)) for other in self.prefilling()]
+            others = [] if self._reads_whole else self.prefilling()
+            shared = [(other, common_length(other.request.tokens, request.tokens)) for other in others]
             if any(self._will_offer(other, min(n, request.n_reusable), n_cached) for other, n in shared):
                 continue
             chunk_ends = self._chunk_ends(request, match, n_cached, max((n for _, n in shared), default=0))
@@ -61,7 +62,8 @@ class Admission:
         """Its next chunk, which now counts as launched."""
         start, (stop, reuse, checkpoint) = active.n_prefilled, active.chunk_ends.pop(0)
         active.n_prefilled = stop
-        self.cache.publish(active.lease, active.request.tokens, stop)
+        if not self._reads_whole:
+            self.cache.publish(active.lease, active.request.tokens, stop)
         self._changed = True
         if reuse is ReusePriority.TURN and active.base:
             self.cache.supersede(active.base)
@@ -70,12 +72,13 @@ class Admission:
             if length and priority and (slot := self.cache.take_slot(length, priority)) is not None:
                 self.cache.keep_state(active.lease, length, slot, priority)
                 saves.append(SaveState(length, slot))
-        samples = not active.chunk_ends and active.request.submit.max_tokens > 0
-        return Chunk(active.req_index, start, stop, samples, saves, scores=active.request.scores is not None)
+        is_last, request = not active.chunk_ends, active.request
+        samples, pools = is_last and request.submit.max_tokens > 0, is_last and self._plan.target.pooling is not None
+        return Chunk(active.req_index, start, stop, samples, saves, request.scores is not None, pools)
 
     def release(self, active: RunningRequest, *, is_sound: bool = True) -> None:
         """Leaves its tokens in the cache, and its slot too if that is known to hold exactly those."""
-        length = active.n_written if is_sound else 0
+        length = active.n_written if is_sound and not self._reads_whole else 0
         self.cache.publish(active.lease, active.request.tokens, length)
         if self._recurrent and length >= MIN_GAIN and not active.n_decodes_ahead:
             self.cache.keep_state(active.lease, length, active.slot, ReusePriority.REPLY)
@@ -96,6 +99,8 @@ class Admission:
     def _chunk_ends(self, request: Request, match: Match, n_cached: int, n_shared: int) -> list[ChunkEnd]:
         """`n_shared` is what it has in common with prompts that are not yet in the tree."""
         tokens = request.tokens
+        if self._reads_whole:
+            return [ChunkEnd(len(tokens))]
         if not self._recurrent:
             return cut(n_cached, len(tokens), self._plan)
         points = sorted(set(request.submit.branch_points))

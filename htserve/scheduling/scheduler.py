@@ -244,7 +244,7 @@ class Scheduler:
             return Output(id, [], n_cached=n_cached, error=got.error)
         if not request.submit.max_tokens:
             self._finish(active)
-            return Output(id, [], n_cached=n_cached, finish="length")
+            return Output(id, [], n_cached=n_cached, finish="length", vector=got.vector)
 
         request.tokens += got.tokens
         self._shortlist.follow_output(got.tokens)

@@ -15,7 +15,7 @@ from htserve.server.errors import ApiError, api_error
 from htserve.server.guards import KeyGuard, SiteGuard
 from htserve.server.intake import Intake
 from htserve.server.models import Models
-from htserve.server.protocols import chat, completions, infill, llama_server, messages, ollama, responses
+from htserve.server.protocols import chat, completions, embeddings, infill, llama_server, messages, ollama, responses
 from htserve.server.protocols.responses_store import ResponseStore
 
 
@@ -36,7 +36,7 @@ def make_app(models: Models, host: str, api_key: str | None, allowed_hosts: Coll
         ],
     )
     app.state.models, app.state.responses = models, ResponseStore()
-    for module in (chat, completions, infill, responses, messages, ollama, llama_server, routes, web):
+    for module in (chat, completions, embeddings, infill, responses, messages, ollama, llama_server, routes, web):
         app.include_router(module.router)
     for kind in (HTTPException, UserError, QueueFull, Unavailable, Exception):
         app.add_exception_handler(kind, _refuse)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from prometheus_client.registry import Collector
 
 from htserve.checkpoint import Checkpoint, open_checkpoint
+from htserve.checkpoint.shelves import as_gguf
 from htserve.engine import Engine, Unavailable
 from htserve.engine.journal import ModelLog
 from htserve.engine.registry import Registry
@@ -152,7 +153,7 @@ class Library(Models):
             return known
 
     def _plan(self, offer: Offer) -> list[Plan]:
-        checkpoint = open_checkpoint(offer.file)
+        checkpoint = open_checkpoint(as_gguf(offer.file))
         parked = Store(self._hibernate_dir).splits(checkpoint.files) if self._hibernate_dir else ()
         plans = plan_replicas(
             self._room, offer.recipe.options, lambda room, own: room.plan_beside_a_sleeper(checkpoint, own, parked)

@@ -74,6 +74,13 @@ class Meter(Collector):
             facts.append(f"{load.accepted} of {load.drafted} drafts accepted since start")
         self._engine.log.info("%s %s: %s", protocol, end, ", ".join(facts))
 
+    def count_pooled(self, protocol: str, end: str, n_tokens: int, n_cached: int, seconds: float) -> None:
+        """A request to a model with pooling, once it has ended."""
+        self._closed = Tokens(self._closed.prompt + n_tokens, self._closed.cached + n_cached, self._closed.generated)
+        self._requests.labels(protocol, end).inc()
+        self._whole.observe(seconds)
+        self._engine.log.info("%s %s: %d in (%d cached), %.2f s", protocol, end, n_tokens, n_cached, seconds)
+
     def collect(self) -> Iterator[Metric]:
         load, fetched, n_pages, tokens = self._engine.load, self._engine.fetched, self._engine.n_pages, self.tokens
         for name, meaning, total in [

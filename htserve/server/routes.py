@@ -21,7 +21,6 @@ from htserve.server.wire import Json
 from htserve.text.tokenizer import PromptTooLong
 
 CANNOT_WAKE = "The server cannot wake. POST /wake says why."  # the reason may name a path, and /health takes no key
-MODALITIES = {"input_modalities": ["text"], "output_modalities": ["text"]}  # as OpenRouter and llama-server put it
 
 router = APIRouter()
 
@@ -117,12 +116,19 @@ async def _engines(models: Models, name: str | None) -> Sequence[Engine]:
     return [(await models.service(name)).engine] if name else models.engines
 
 
+def _modalities(listing: Listing) -> dict[str, list[str]]:
+    """As OpenRouter and llama-server put it. A model that has not been planned is taken to chat."""
+    pooling = listing.plans[0].target.pooling if listing.plans else None
+    output = "text" if not pooling else "rerank" if pooling.ranks else "embeddings"
+    return {"input_modalities": ["text"], "output_modalities": [output]}
+
+
 def _model_card(listing: Listing, models: Models) -> dict[str, object]:
     """In OpenAI's terms and in Anthropic's, since both ask at the same path."""
     name, created = listing.name, models.created
     card = {"id": name, "object": "model", "created": created, "owned_by": "htserve"}
     card |= {"type": "model", "display_name": name, "lifecycle": "active"}
-    card |= {"created_at": datetime.fromtimestamp(created, UTC), "architecture": MODALITIES}
+    card |= {"created_at": datetime.fromtimestamp(created, UTC), "architecture": _modalities(listing)}
     card |= {"status": {"value": listing.state, "fault": listing.fault}, "aliases": listing.aliases}
     if plans := listing.plans:
         card["max_model_len"] = plans[0].context_length

@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from htserve.engine import Engine, Generation
 from htserve.engine.registry import Ticket
@@ -12,6 +12,7 @@ from htserve.errors import UserError
 from htserve.messages import Constraint, Sampling, Submit
 from htserve.server.budget import BudgetedGeneration
 from htserve.server.defaults import Defaults
+from htserve.server.embedder import Embedder
 from htserve.server.lanes import Lane
 from htserve.server.meter import Meter
 from htserve.server.queued import QueuedGeneration
@@ -27,6 +28,13 @@ from htserve.text.tokenizer import PromptTooLong, Tokenizer
 MAX_CHOICES = 128
 MIDDLE_SHARE = 0.25  # of the context: the most that an infill's prompt is cut to leave for the reply
 MAX_COUNTED_TOKENS = 1 << 21  # for the routes that only count, which must answer beyond the context too
+
+Purpose = Literal["generating text", "embedding", "reranking"]
+ROUTES: dict[Purpose, str] = {
+    "generating text": "/v1/chat/completions",
+    "embedding": "/v1/embeddings",
+    "reranking": "/v1/rerank",
+}
 
 
 class _Job(NamedTuple):
@@ -58,6 +66,9 @@ class Service:
         self._max_prompt = engine.plan.context_length - 1
         # A grammar may queue for its trial, and a count may be far longer than any prompt.
         self._plain_lane, self._grammar_lane, self._counting_lane = Lane(), Lane(), Lane()
+        pooling = engine.plan.target.pooling
+        self.purpose: Purpose = "generating text" if not pooling else "reranking" if pooling.ranks else "embedding"
+        self._embedder = pooling and Embedder(engine, pooling, tokenizer, self.meter, take_ticket)
 
     @property
     def sampling(self) -> Sampling:
@@ -83,7 +94,13 @@ class Service:
         finally:
             ticket.release()
 
+    def embedder(self, purpose: Purpose) -> Embedder:
+        self._require(purpose)
+        assert self._embedder
+        return self._embedder
+
     async def chat(self, protocol: str, conversation: Conversation, settings: Settings) -> Reply:
+        self._require("generating text")
         conversation = self.defaults.fill(conversation)
         lane = self._grammar_lane if conversation.promises_a_form else self._plain_lane
         prompt = await lane.run(conversation, lambda: self._chat.prepare(conversation, self._max_prompt))
@@ -97,6 +114,7 @@ class Service:
     async def complete(
         self, protocol: str, prompts: Sequence[str | list[int]], output_format: OutputFormat | None, settings: Settings
     ) -> Reply:
+        self._require("generating text")
         if len(prompts) * settings.n > MAX_CHOICES:
             raise UserError(f"One request may ask for at most {MAX_CHOICES} completions. Send several requests.")
 
@@ -112,6 +130,7 @@ class Service:
         self, protocol: str, gap: Gap, settings: Settings, output_format: OutputFormat | None = None
     ) -> tuple[Reply, bool]:
         """Editors send all that they have, so the prompt is cut to fit. Also returns whether it was."""
+        self._require("generating text")
         context = self.engine.plan.context_length
         room = context - max(settings.token_limit(int(MIDDLE_SHARE * context)), 1)
 
@@ -136,6 +155,12 @@ class Service:
 
     async def detokenize(self, tokens: list[int]) -> str:
         return await self._counting_lane.run(tokens, lambda: self.tokenizer.decode(tokens))
+
+    def _require(self, purpose: Purpose) -> None:
+        if purpose != self.purpose:
+            raise UserError(
+                f"{self.model} is a model for {self.purpose}, at {ROUTES[self.purpose]}, and not for {purpose}."
+            )
 
     def _text_readers(self, settings: Settings) -> tuple[Detokenizer, None]:
         return Detokenizer(self.tokenizer, settings.stop), None

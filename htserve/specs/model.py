@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from htserve.errors import UserError
 from htserve.specs.attention import Attention
+from htserve.specs.encoder import MAX_INPUT_TOKENS, EncoderAttention, Mlp
 from htserve.specs.ffn import FeedForward
 from htserve.specs.gdn import GatedDeltaNet
 from htserve.specs.header import Header
 from htserve.specs.layer_inputs import LayerInput
 from htserve.specs.mla import LatentAttention
 from htserve.specs.moe import Experts
+from htserve.specs.pooling import BertInput, Pooling, read_pooling
 from htserve.specs.reader import TensorReader
 from htserve.specs.tensors import ModelName, TensorGroup
 
@@ -22,11 +25,12 @@ MAX_CONTEXT = 1 << 22
 class Sublayer(Struct, frozen=True, tag=True):
     """x = (x + post_norm(operator(norm(x)))) * stream_scale. The strings name tensors of the block."""
 
-    operator: Attention | LatentAttention | GatedDeltaNet | FeedForward | Experts
+    operator: Attention | LatentAttention | GatedDeltaNet | FeedForward | Experts | EncoderAttention | Mlp
     norm: str
     post_norm: str | None = None
     post_eps: float | None = None  # if it is not the model's
     stream_scale: str | None = None  # only with a post-norm
+    norms_sum: bool = False  # BERT's order: x = norm(x + operator(x)), where that is a LayerNorm
 
     @property
     def norms(self) -> list[str]:
@@ -64,6 +68,8 @@ class Block(Struct, frozen=True):
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
         sizes = dict.fromkeys((*self.mixer.norms, *self.ffn.norms), tensors.n_embd)
         yield tensors.norms(sizes | {each.stream_scale: 1 for each in (self.mixer, self.ffn) if each.stream_scale})
+        if biases := [f"{each.norm}.bias" for each in (self.mixer, self.ffn) if each.norms_sum]:
+            yield tensors.replicated({}, {name: tensors.vector(name, tensors.n_embd) for name in biases})
         yield from self.mixer.groups(tensors)
         yield from self.ffn.groups(tensors)
         if self.layer_input:
@@ -107,6 +113,8 @@ class ModelSpec(Struct, frozen=True):
     embedding_norm: bool = False  # an RMS norm without weights
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # if set, the scaled logits become cap * tanh(logit / cap)
+    bert_input: BertInput | None = None  # such a model has no final norm
+    pooling: Pooling | None = None  # in the head's place: the model embeds or reranks, and generates nothing
     folded_tensors: tuple[str, ...] = ()  # see `Header.tensors_read`
 
     @classmethod
@@ -132,7 +140,24 @@ class ModelSpec(Struct, frozen=True):
             blocks=blocks,
             mtp=Mtp(index, block(index)) if has_mtp else None,
             folded_tensors=tuple(sorted(gguf.tensors_read)),
-        )
+        ).pooled(gguf)
+
+    def pooled(self, gguf: Header) -> Self:
+        """With the pooling that the file names, if any."""
+        if not (pooling := read_pooling(gguf, is_encoder=self.is_encoder)):
+            return self
+        spare_head = "output.weight"  # which it may have kept from the model that it was made of
+        spec = replace(self, pooling=pooling, mtp=None, folded_tensors=(*self.folded_tensors, spare_head))
+        return replace(spec, context_length=min(spec.context_length, MAX_INPUT_TOKENS)) if spec.reads_whole else spec
+
+    @property
+    def is_encoder(self) -> bool:
+        return any(isinstance(block.mixer.operator, EncoderAttention) for block in self.blocks.values())
+
+    @property
+    def reads_whole(self) -> bool:
+        """Whether an input must go through in one chunk, with no part of it from the prefix cache."""
+        return self.is_encoder or bool(self.pooling and self.pooling.rows != "last")
 
     @property
     def n_layers(self) -> int:
@@ -152,9 +177,15 @@ class ModelSpec(Struct, frozen=True):
         yield top.vocabulary("embedding", "token_embd", self.n_vocab)
         if layer_input := self.blocks[0].layer_input:
             yield from layer_input.embedding_groups(top, self.n_layers, self.n_vocab)
+        if self.bert_input:
+            yield self.bert_input.group(top)
         for index, block in self.blocks.items():
             yield from block.groups(TensorReader(gguf, "target", index))
-        yield top.norms({"output_norm": self.n_embd})
+        if not self.bert_input:
+            yield top.norms({"output_norm": self.n_embd})
+        if self.pooling:
+            yield self.pooling.group(top)
+            return
         yield top.vocabulary("head", "output", self.n_vocab, "output" if top.has("output.weight") else "token_embd")
 
 

@@ -11,15 +11,21 @@ from htserve.planning.plan import Budget, LayerShare, Layout, Plan, RankPlan
 from htserve.scheduling.scheduler import Scheduler
 from htserve.specs import Block, FeedForward, Models, ModelSpec, Mtp, Sublayer
 from htserve.specs.caches import CacheShare
+from htserve.specs.pooling import Pooling
 from htserve.specs.span import Span
 
 N_VOCAB = 40
 EMPTY = 0  # the hash of no tokens
 
 
-def make_plan(*, recurrent=True, n_ranks=1, page_tokens=16, n_pages=1024, max_running=4, n_spare=4, **fields):
+def make_plan(
+    *, recurrent=True, n_ranks=1, page_tokens=16, n_pages=1024, max_running=4, n_spare=4, rows=None, **fields
+):
+    """With `rows`, the model pools them."""
     block = Block(*[Sublayer(FeedForward(), "norm")] * 2)
-    target = ModelSpec("simulated", 32, N_VOCAB, 1 << 20, 1e-6, {0: block, 1: block})
+    target = ModelSpec(
+        "simulated", 32, N_VOCAB, 1 << 20, 1e-6, {0: block, 1: block}, pooling=rows and Pooling(rows, (), 1, False)
+    )
     layers = (LayerShare("target", 0, Span(), Span(), CacheShare(state_bytes=int(recurrent)), 0),)
     nothing = Layout({}, {}, 0), Budget(*[0] * len(Budget.__struct_fields__))
     ranks = tuple(RankPlan(i, f"cpu-{i}", None, layers, Span(), Span(), 0, 0, *nothing) for i in range(n_ranks))
@@ -68,6 +74,10 @@ def answer(submit, n_vocab=N_VOCAB):
 def scores_of(tokens):
     """A token's score stands for it and all before it."""
     return [Logprobs(digest, []) for digest in prefix_hashes(tokens)[1:]]
+
+
+def vector_of(tokens):
+    return str(prefix_hashes(tokens)[-1]).encode()
 
 
 @dataclass
@@ -166,7 +176,10 @@ class Device:
             return None
         output = self._output(chunk.req_index, [self._sample(request)] if chunk.samples else [])
         scores = scores_of(request.admit.tokens)[chunk.start : chunk.stop] if chunk.scores else []
-        return replace(output, scores=scores, is_past_prompt=is_last)
+        assert chunk.pools == (is_last and bool(self.plan.target.pooling))
+        assert not self.plan.target.reads_whole or (chunk.start == 0 and is_last)
+        vector = vector_of(request.admit.tokens) if chunk.pools else b""
+        return replace(output, scores=scores, vector=vector, is_past_prompt=is_last)
 
     def _decode(self, number, n_drafts):
         request, tokens = self.requests[number], []

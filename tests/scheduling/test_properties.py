@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from htserve.messages import Cancel, Constraint, Sampling
 from htserve.planning.plan import PrefillCost
 from htserve.scheduling.image import CacheImage
-from tests.scheduling.simulation import N_VOCAB, Device, Rig, answer, make_plan, scores_of
+from tests.scheduling.simulation import N_VOCAB, Device, Rig, answer, make_plan, scores_of, vector_of
 from tests.tiers import slow_except
 
 
-def random_plan(rng):
+def random_plan(rng, **fields):
     page_tokens = rng.choice([1, 4, 16, 64])
     n_ranks = rng.choice([1, 1, 3])
     return make_plan(
@@ -24,10 +24,10 @@ def random_plan(rng):
         n_pages=rng.choice([192, 320, 640]) // page_tokens,
         max_running=rng.randint(1, 6),
         n_spare=rng.choice([0, 1, 4]),
-        chunk_tokens=rng.choice([24, 64, 256]),
         draft_depths=rng.choice([(0,), (3,), (7,), (0, 1, 2, 4)]),
         pass_chunks=rng.choice([1, 1, 4]),
         prefill_cost=rng.choice([PrefillCost(), PrefillCost(0.01, 2e-4)]),
+        **{"chunk_tokens": rng.choice([24, 64, 256])} | fields,
     )
 
 
@@ -44,12 +44,12 @@ def submit_at_random(rig, rng):
     prompt = prompt[: room - 1]
     rig.submit(
         prompt,
-        min(rng.choice([0, 1, 2, 10, 60, 60, room, room]), room - len(prompt)),
+        0 if rig.plan.target.pooling else min(rng.choice([0, 1, 2, 10, 60, 60, room, room]), room - len(prompt)),
         sampling=Sampling(seed=rng.randrange(2), top_logprobs=rng.choice([None, 0])),
         end_tokens=rng.choice([[], [], [7]]),
         constraint=Constraint("a dead end") if rng.random() < 0.04 else None,
         branch_points=[rng.randint(0, len(prompt)) for _ in range(rng.randrange(4))],
-        scores=rng.random() < 0.15,
+        scores=rng.random() < 0.15 and not rig.plan.target.pooling,
     )
 
 
@@ -83,6 +83,7 @@ def drive(rig, rng):
         if outputs:
             assert outputs[0].scores == (scores_of(submit.prompt) if submit.scores else None)
             assert all(output.scores is None for output in outputs[1:])
+            assert outputs[0].vector == (vector_of(submit.prompt) if rig.plan.target.pooling else b"")
         if submit.id in cancelled:
             assert tokens == expected[: cancelled[submit.id]]
         elif outputs[-1].error:
@@ -109,6 +110,16 @@ def test_random_traffic_gets_the_right_tokens_and_leaks_nothing(seeds):
         n_preempted += rig.scheduler.load.preempted
         n_hits += sum(outputs[0].n_cached > 0 for outputs in rig.outputs.values() if outputs)
     assert n_preempted > 10 and n_hits > 50, "the traffic no longer reaches the hard cases"
+
+
+@pytest.mark.parametrize(("rows", "chunk_tokens"), [("last", 64), ("mean", 300)])
+def test_inputs_are_pooled_and_only_a_last_row_allows_prefix_hits(rows, chunk_tokens):
+    n_hits = 0
+    for rng in map(random.Random, range(10)):
+        rig = Rig(random_plan(rng, rows=rows, chunk_tokens=chunk_tokens))
+        drive(rig, rng)
+        n_hits += sum(outputs[0].n_cached > 0 for outputs in rig.outputs.values() if outputs)
+    assert n_hits > 10 if rows == "last" else n_hits == 0
 
 
 @pytest.mark.parametrize("moved", [False, True])

@@ -109,7 +109,7 @@ def test_keep_alive_loads_and_unloads(model):
         (lambda client: client.generate("any", "Hi", images=[b"png"]), "reads text only"),
         (lambda client: client.generate("any", "Hi", suffix="end"), "no fill-in-the-middle"),
         (lambda client: client.chat("any", HI, keep_alive="soon"), "Give seconds"),
-        (lambda client: client.embed("any", "Hi"), "makes no embeddings"),
+        (lambda client: client.embed("any", "Hi"), "and not for embedding"),
         (lambda client: client.pull("llama3"), "does not download"),
         (lambda client: client.delete("scripted"), "does not download, change or delete"),
     ],

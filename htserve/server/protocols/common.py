@@ -22,6 +22,17 @@ Effort = Annotated[
     str, Meta(description='"none" and "off" turn thinking off, any other on. A level goes to the template.')
 ]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Texts = str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
+
+
+def each_text(texts: Texts) -> list[str | list[int]]:
+    if isinstance(texts, str):
+        return [texts]
+    tokens = [item for item in texts if isinstance(item, int)]
+    several = [item for item in texts if not isinstance(item, int)]
+    if tokens and several:
+        raise UserError("Give text, a list of token ids, or a list of either, but not a mixture.")
+    return several or [tokens]
 
 
 def choice_among(names: Collection[str], mode: Literal["auto", "required"], *, parallel: bool) -> ToolChoice:

@@ -10,7 +10,14 @@ from htserve.errors import UserError
 from htserve.messages import Logprobs
 from htserve.server.intake import read_body
 from htserve.server.models import Offered
-from htserve.server.protocols.common import LOWEST_LOGPROB, CompletionFields, CompletionFrames, TopLogprobs
+from htserve.server.protocols.common import (
+    LOWEST_LOGPROB,
+    CompletionFields,
+    CompletionFrames,
+    Texts,
+    TopLogprobs,
+    each_text,
+)
 from htserve.server.reply import Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Service
@@ -24,7 +31,7 @@ router = APIRouter()
 
 
 class CompletionRequest(CompletionFields, kw_only=True):
-    prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
+    prompt: Texts
     max_tokens: TokenLimit | None = None
     logprobs: TopLogprobs | None = None
     echo: bool = False
@@ -33,13 +40,7 @@ class CompletionRequest(CompletionFields, kw_only=True):
     return_tokens_as_token_ids: bool = False
 
     def prompts(self) -> list[str | list[int]]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        tokens = [item for item in self.prompt if isinstance(item, int)]
-        prompts = [item for item in self.prompt if not isinstance(item, int)]
-        if tokens and prompts:
-            raise UserError("A prompt is text, a list of token ids, or a list of such prompts, but not a mixture.")
-        return prompts or [tokens]
+        return each_text(self.prompt)
 
     def gap(self) -> Gap:
         prefix, *others = self.prompts()

@@ -13,7 +13,8 @@ from htserve.server.schema import takes
 from htserve.server.wire import Json
 
 OTHER_PATHS = {path: f"/v1{path}" for path in ("/chat/completions", "/completions", "/responses", "/models")}
-OTHER_PATHS["/v1/health"] = "/health"
+OTHER_PATHS |= {"/v1/health": "/health", "/embeddings": "/v1/embeddings"}
+OTHER_PATHS |= dict.fromkeys(["/rerank", "/reranking", "/v1/reranking", "/v2/rerank"], "/v1/rerank")
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
 
 router = APIRouter()

@@ -4,11 +4,13 @@ import asyncio
 import hashlib
 import math
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
 from msgspec import DecodeError, Meta, Struct, field, json
 
@@ -16,6 +18,7 @@ from htserve.engine import Engine
 from htserve.errors import UserError
 from htserve.hibernate.model_files import part_stamps
 from htserve.server.defaults import thinking_of
+from htserve.server.embedder import Pooled
 from htserve.server.errors import OLLAMA_PATH, ApiError
 from htserve.server.intake import read_body
 from htserve.server.models import Listing, Offered, listing_of
@@ -37,6 +40,8 @@ UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 FOR_EVER_SECONDS = 100 * 365 * 86_400  # Ollama's clients take a date this far off as never
 NO_IMAGES = "This server reads text only. Remove the images."
 
+KeepAlive = Annotated[float | str, Meta(description='Seconds, or as "1h30m". Negative is for ever.')]
+
 router = APIRouter(prefix=OLLAMA_PATH)
 
 
@@ -51,7 +56,7 @@ class OllamaRequest(Struct, kw_only=True):
     options: Options = field(default_factory=Options)
     format: Literal["", "json"] | dict[str, Any] = ""
     think: bool | Effort | None = None
-    keep_alive: Annotated[float | str, Meta(description='Seconds, or as "1h30m". Negative is for ever.')] | None = None
+    keep_alive: KeepAlive | None = None
 
     @property
     def output_format(self) -> JsonSchema | None:
@@ -107,6 +112,15 @@ class GenerateRequest(OllamaRequest, kw_only=True):
     context: list[int] = []
 
 
+class EmbedRequest(Struct):
+    model: ModelName = None
+    input: str | list[str] = ""
+    prompt: Annotated[str, Meta(description="The one input of /api/embeddings.")] = ""
+    truncate: bool = True
+    dimensions: Annotated[int, Meta(ge=0)] = 0
+    keep_alive: KeepAlive | None = None
+
+
 class ShowRequest(Struct):
     model: ModelName = None
     name: ModelName = None  # its earlier spelling
@@ -151,6 +165,23 @@ async def generate(request: Request, models: Offered) -> Response:
     return await answer(reply, OllamaWriter(reply, service, body), stream=body.stream, media_type=NDJSON)
 
 
+@router.post("/embed", openapi_extra=takes(EmbedRequest))
+async def embed(request: Request, models: Offered) -> Response:
+    body, started_ns = await read_body(request, EmbedRequest), time.monotonic_ns()
+    service = await models.service(body.model)
+    vectors, n_tokens = await _embedded(service, body, body.input)
+    facts = {"model": service.model, "total_duration": time.monotonic_ns() - started_ns, "prompt_eval_count": n_tokens}
+    return await asyncio.to_thread(lambda: Json(facts | {"embeddings": vectors.tolist()}))
+
+
+@router.post("/embeddings", openapi_extra=takes(EmbedRequest))
+async def embed_one(request: Request, models: Offered) -> Response:
+    """The earlier form of /api/embed."""
+    body = await read_body(request, EmbedRequest)
+    vectors, _ = await _embedded(await models.service(body.model), body, body.prompt)
+    return Json({"embedding": vectors.ravel().tolist()})
+
+
 @router.get("/tags")
 async def tags(models: Offered) -> Response:
     listings = await models.listings()
@@ -171,9 +202,15 @@ async def show(request: Request, models: Offered) -> Response:
     family = plan.target.architecture
     thinks = traits.thought_tags and service.defaults.thinking is not False  # clients turn on what a model can do
     able = {"completion": True, "tools": traits.dialect, "thinking": thinks, "insert": can_infill(service.tokenizer)}
+    if pooling := plan.target.pooling:
+        able = {"embedding": not pooling.ranks}
+    sizes = {
+        "context_length": plan.context_length,
+        "embedding_length": pooling.n_values if pooling else plan.target.n_embd,
+    }
     about = {
         "template": service.template,
-        "model_info": {"general.architecture": family, f"{family}.context_length": plan.context_length},
+        "model_info": {"general.architecture": family} | {f"{family}.{key}": size for key, size in sizes.items()},
         "capabilities": [name for name, can in able.items() if can],
     }
     return Json({key: tag[key] for key in ("modified_at", "details")} | about)
@@ -184,16 +221,10 @@ async def version() -> Response:
     return Json({"version": VERSION})
 
 
-async def refuse_embeddings() -> Response:
-    raise UserError("This server makes no embeddings.")
-
-
 async def refuse_changes() -> Response:
     raise UserError("This server does not download, change or delete models. Put GGUF files in its --models-dir.")
 
 
-for path in "/embed", "/embeddings":
-    router.add_api_route(path, refuse_embeddings, methods=["POST"], include_in_schema=False)
 for path in "/pull", "/push", "/create", "/copy", "/delete", "/blobs/{digest}":
     router.add_api_route(path, refuse_changes, methods=["POST", "DELETE"], include_in_schema=False)
 
@@ -266,13 +297,26 @@ def _line(payload: object) -> bytes:
     return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
 
 
-async def _load_or_unload(service: Service, body: OllamaRequest) -> Response:
+async def _embedded(service: Service, body: EmbedRequest, input: str | list[str]) -> Pooled:
+    embedder, seconds = service.embedder("embedding"), _seconds(body.keep_alive)
+    if not input:
+        await _keep(service, seconds)
+        return Pooled(np.empty(0, np.float32), 0)
+    texts = [input] if isinstance(input, str) else input
+    return await embedder.embed("ollama", texts, body.dimensions or None, truncate=body.truncate, idle_seconds=seconds)
+
+
+async def _keep(service: Service, seconds: float | None) -> None:
     """What a request without a prompt is for."""
-    if (seconds := _seconds(body.keep_alive)) == 0:
+    if seconds == 0:
         await service.engine.sleep()
     else:
         service.engine.keep_awake(seconds)
         await service.wake()
+
+
+async def _load_or_unload(service: Service, body: OllamaRequest) -> Response:
+    await _keep(service, seconds := _seconds(body.keep_alive))
     return Json(_part(service, body, "", {}) | {"done": True, "done_reason": "unload" if seconds == 0 else "load"})
 
 
