@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A model's perplexity on a text through each of the card's matmul paths, against fp32 arithmetic on the CPU.
+"""A model's perplexity on a text through each of the device's matmul paths, against the fp32 twins.
 
 perplexity.py MODEL TEXT_FILE [--windows 8] [--kv-cache-dtype q8_0 q4_0] [--device cpu]
 """
@@ -23,9 +23,12 @@ from htserve.text.tokenizer import load_tokenizer
 WINDOW = 512
 
 
-def perplexity(checkpoint: Checkpoint, windows: list[list[int]], gpu: Gpu | None, tiled: bool, kv_dtype: str) -> float:
+def perplexity(
+    checkpoint: Checkpoint, windows: list[list[int]], gpu: Gpu | None, tiled: bool, kv_dtype: str, twins: bool = False
+) -> float:
     options = Options(
         device="cuda" if gpu else "cpu",
+        gguf_kernels="twins" if twins else "htserve",
         context_length=2 * WINDOW,
         speculative_algorithm="none",
         kv_cache_dtype=kv_dtype,
@@ -51,14 +54,14 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
     quantized = [name for name, kv_format in KV_FORMATS.items() if kv_format.quantized]
     parser.add_argument("--kv-cache-dtype", nargs="*", choices=quantized, default=quantized, help="to compare with f16")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu compares only the KV types")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
     checkpoint, gpu = open_checkpoint(args.model), Gpu() if args.device == "cuda" else None
     tokens = load_tokenizer(checkpoint).encode(args.text.read_text(encoding="utf-8"))
     windows = [tokens[start : start + WINDOW + 1] for start in range(0, len(tokens) - WINDOW, WINDOW)][: args.windows]
-    reference = perplexity(checkpoint, windows, None, False, "f16")
-    print(f"{'CPU, fp32':28}{reference:9.4f}")
-    paths = {"decode kernels": (True, "f16"), "prefill path": (False, "f16")} if gpu else {}
+    reference = perplexity(checkpoint, windows, None, False, "f16", twins=True)
+    print(f"{'fp32 twins':28}{reference:9.4f}")
+    paths = {"decode kernels": (True, "f16"), "prefill path": (False, "f16")} if gpu else {"CPU": (False, "f16")}
     paths |= {f"{'decode kernels' if gpu else 'CPU'}, {dtype} KV": (bool(gpu), dtype) for dtype in args.kv_cache_dtype}
     for name, path in paths.items():
         got = perplexity(checkpoint, windows, gpu, *path)

@@ -25,6 +25,10 @@ class Target:
     features: str  # that it needs, as /proc/cpuinfo names them
     options: str
 
+    @property
+    def clang_options(self) -> list[str]:
+        return [f"--target={self.machine}-linux-gnu", *self.options.split(), *OPTIONS]
+
 
 TARGETS = {  # the fastest first
     "avx512-vnni": Target(
@@ -49,19 +53,19 @@ def usable_targets() -> list[str]:
 
 def shared_library(unit: Unit, target: Target) -> Path:
     """It is linked to nothing, and takes its few functions of libc and libm from the process."""
-    options = [f"--target={target.machine}-linux-gnu", *target.options.split(), *OPTIONS]
+    options = target.clang_options
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             code, library = Path(folder, "unit.o"), Path(folder, "unit.so")
-            _zig("clang", *options, f"-I{PACKAGE_ROOT}", *unit.definitions, "-c", unit.source, "-o", code)
-            _zig("ld.lld", "-shared", code, "-o", library)
+            zig("clang", *options, f"-I{PACKAGE_ROOT}", *unit.definitions, "-c", unit.source, "-o", code)
+            zig("ld.lld", "-shared", code, "-o", library)
             return library.read_bytes()
 
     return cached_file(f"{unit.source.stem}-{unit.digest(options, version('ziglang'))}.so", build)
 
 
-def _zig(*arguments: str | Path) -> None:
+def zig(*arguments: str | Path) -> None:
     result = subprocess.run([ZIG, *arguments], capture_output=True, text=True)
     if result.returncode:
         raise CompileError(f"zig {' '.join(str(argument)[:200] for argument in arguments)} failed:\n{result.stderr}")

@@ -152,6 +152,16 @@ INLINE Words look_up(Table table, Words indices) {
   }, Ints(words.xyzwxyzwxyzwxyzw), indices));
 }
 
+INLINE Words gather(const u32* table, Words indices) {
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  return bit_cast<Words>(by_register([table](Register i) INLINED {
+    return __builtin_ia32_gatherd_d256(Register(0), reinterpret_cast<const int*>(table), i, Register(-1), 4);
+  }, indices));
+#else
+  return __builtin_masked_gather(Vector<bool>(true), bit_cast<Ints>(indices), table);
+#endif
+}
+
 // Whether `dot` takes codes as unsigned bytes. Otherwise they are signed.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool UNSIGNED_CODES = true;
@@ -196,6 +206,9 @@ template <int BITS, int N> INLINE Ints dot(const Words* codes, const int* x) {
 #endif
   return sum;
 }
+
+// Left to itself, the compiler starts an unrolled loop with all of its loads, and then runs out of registers.
+INLINE void keep_order() { asm volatile("" ::: "memory"); }
 
 INLINE void pause() {
 #ifdef __aarch64__

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
+from htserve.planning.host import usable_cores
 from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Plan, RankPlan
 from htserve.runtime.channel import PLAN_FILE
@@ -67,7 +68,7 @@ def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
         return {"CUDA_VISIBLE_DEVICES": rank.card.uuid} | nccl_environment(
             plan.sockets, plan.interface
         )  # before torch is imported
-    n_threads = max(1, len(os.sched_getaffinity(0)) // plan.n_ranks_beside(rank))
+    n_threads = max(1, usable_cores() // plan.n_ranks_beside(rank))
     # Threads that spin while they wait are five times slower as soon as another program takes one core.
     defaults = {"OMP_NUM_THREADS": str(n_threads), "OMP_WAIT_POLICY": "passive"}
     return {name: os.environ.get(name) or value for name, value in defaults.items()} | {"CUDA_VISIBLE_DEVICES": ""}

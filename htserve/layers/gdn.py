@@ -16,6 +16,8 @@ from htserve import specs
 from htserve.cuda import Long
 from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
+from htserve.layers.cpu.gdn import CpuRecurrence
+from htserve.layers.cpu.known import knows
 from htserve.layers.norm import rms_norm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta
@@ -54,6 +56,7 @@ class Recurrence:
         self._matrices, self._rings = ctx.caches.gdn_heads(spec, share)
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
+        self._on_cpu = ctx.cpu and knows(spec) and CpuRecurrence(ctx, spec, share, self._group, self._weights)
         if ctx.gpu:
             state_bytes = self._matrices[0, 0].nbytes + self._rings[0, 0].nbytes
             macros = {"DIM": self._dim, "RING": self._rings.shape[2], "STATE_BYTES": state_bytes, "GROUP": self._group}
@@ -63,6 +66,8 @@ class Recurrence:
     def __call__(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Activations:
         """All four are fp32 [rows, ...] with one row stride."""
         ctx, eps, n_columns = self._ctx, self._ctx.target.eps, self._n_heads * self._dim
+        if self._on_cpu:
+            return Activations.of(None, self._on_cpu(qkv, z, beta, alpha, batch), batch.tiled)
         if not ctx.gpu:
             inputs = torch.cat([self._by_head(qkv), beta[..., None], alpha[..., None]], -1).half()
             heads = torch.zeros(batch.n_rows, self._n_heads, self._dim)

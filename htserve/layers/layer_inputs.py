@@ -6,6 +6,7 @@ from torch import Tensor
 from htserve import specs
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.cpu.glu import gated_unit
 from htserve.layers.glu import GLUS
 from htserve.layers.norm import PostNorm
 from htserve.layers.quantization.gguf import Activations
@@ -35,10 +36,11 @@ class LayerInput:
         prefix = f"blk.{index}."
         self._gpu, self._own = ctx.gpu, slice(index * spec.width, (index + 1) * spec.width)
         self._gate, self._proj = ctx.weights.linear(prefix + "inp_gate"), ctx.weights.linear(prefix + "proj")
+        self._glu = gated_unit(ctx.cpu, "geglu") if ctx.cpu else GLUS["geglu"]
         self._norm = PostNorm(ctx, prefix + "post_norm", None, spec.stream_scale and prefix + spec.stream_scale)
 
     def __call__(self, x: Residual, batch: Batch) -> None:
         assert x.layer_inputs is not None
         gate = self._gate.product(Activations.of(self._gpu, x.settle(), batch.tiled))
-        gated = GLUS["geglu"](gate, x.layer_inputs[:, self._own])
+        gated = self._glu(gate, x.layer_inputs[:, self._own])
         x += self._norm(self._proj.product(Activations.of(self._gpu, gated, batch.tiled)))

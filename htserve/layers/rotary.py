@@ -9,6 +9,8 @@ from torch import Tensor
 from htserve import specs
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.cpu.attention import CpuRotary
+from htserve.layers.cpu.known import knows
 from htserve.layers.kv_cache import KvCache
 from htserve.layers.norm import rms_norm
 
@@ -25,11 +27,12 @@ class Rotary:
         self._k_norm = ctx.optional_vector(f"blk.{index}.attn_k_norm.weight")
         macros = {"PAIRS": len(self._frequencies), "INTERLEAVED": self._rope.interleaved, "V_NORM": spec.v_norm}
         self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rotary", **macros, **cache.macros)
+        self._on_cpu = ctx.cpu and knows(spec, spec.rope) and CpuRotary(ctx, spec, cache, [self._q_norm, self._k_norm])
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """q, k, v: fp32 [rows, heads, dim] with one row stride. A GPU returns fp16 queries in the cache's basis."""
         if not self._kernel:
-            return self._plain(q, k, v, batch)
+            return (self._on_cpu or self._plain)(q, k, v, batch)
         queries = self._ctx.empty(*q.shape, dtype=torch.float16)
         n_heads, n_kv_heads = q.shape[1], k.shape[1]
         self._kernel(

@@ -6,6 +6,7 @@ from tests import llama_cpp
 from tests.builders import families, models
 from tests.builders.seeded import prompt_of
 from tests.comparing import max_error
+from tests.cpu.test_models import assert_as_close_as_the_twins
 from tests.driving import Driver, plan_for
 from tests.models.logprobs import KERNELS, TWINS, reference_rows, reply_error
 from tests.models.sparse import same_experts
@@ -88,6 +89,10 @@ def test_offload_changes_no_bit(converted, gpu):
         Driver(path, gpu, plan=it).generate(prompt, 2, **SAMPLING) for it in (plan, spilling(plan, 1))
     )
     assert offloaded == resident
+
+
+def test_the_cpus_kernels_match_transformers(converted):
+    assert_as_close_as_the_twins(*converted, PROMPT)
 
 
 def test_llama_cpp_matches_transformers(converted):

@@ -34,6 +34,7 @@ class CpuRotary:
         assert ctx.cpu
         rope, temperature = spec.rope, spec.temperature
         self._kernel, self._cache = ctx.cpu.kernel(ROTARY, "rotary"), CacheArguments(ctx, cache)
+        norms = [*norms, torch.ones(spec.head_dim) if spec.v_norm else None]
         self._constants: list[Argument] = [*norms, ctx.target.eps, torch.tensor(rope.frequencies), rope.magnitude]
         self._constants += rope.interleaved, temperature.scale, temperature.length
 

@@ -24,17 +24,32 @@ void sort_pairs(Tensor<int, 3> choices, int first_expert, int n_experts, Tensor<
 }
 KERNEL(sort_pairs)
 
+static int count_jobs(const Job* jobs) {
+  int n_jobs = 0;
+  while (jobs[n_jobs].n_tokens) n_jobs++;
+  return n_jobs;
+}
+
 // y has a row for each sorted pair. So has x, unless `tokens` say which of its rows they take.
 void expert_products(Tensor<i64, 2> parts, Tensor<int, 2> job_table, Tensor<int> tokens, Tensor<float, 2> x,
                      Tensor<u8, 2> scratch, Tensor<float, 2> y) {
   const Job* jobs = reinterpret_cast<Job*>(job_table.data);
-  int n_jobs = 0;
-  while (jobs[n_jobs].n_tokens) n_jobs++;
+  const int n_jobs = count_jobs(jobs);
   const auto row = [&](Job job, int t) { return x[tokens ? tokens[job.first + t] : job.first + t]; };
   const Input input(parts, jobs, n_jobs, x.shape[1], scratch, row);
   multiply(parts, jobs, n_jobs, input, [&](Job job, int t) { return y[job.first + t]; });
 }
 KERNEL(expert_products)
+
+// biases: [experts, columns of y].
+void add_biases(Tensor<int, 2> job_table, Tensor<float, 2> biases, Tensor<float, 2> y) {
+  const Job* jobs = reinterpret_cast<Job*>(job_table.data);
+  parallel(count_jobs(jobs), y.shape[1], [&](int i) {
+    for (int pair = jobs[i].first; pair < jobs[i].first + jobs[i].n_tokens; pair++)
+      for (int c = 0; c < y.shape[1]; c += LANES) store(y[pair] + c, load(y[pair] + c) + load(biases[jobs[i].matrix] + c));
+  });
+}
+KERNEL(add_biases)
 
 // y = the weighted sum of each token's outputs in the order of its choices, added to `earlier` if there is one.
 void combine(Tensor<int, 3> choices, Tensor<int, 2> places, Tensor<float, 2> outputs, Tensor<float, 2> earlier,

@@ -9,7 +9,7 @@ from htserve import specs
 from htserve.cpu import Cpu
 from htserve.layers.cpu.glu import gated_unit
 from htserve.layers.cpu.known import require_known
-from htserve.layers.moe.experts import Ffns, find_ffns
+from htserve.layers.moe.experts import Ffns, find_biases, find_ffns
 from htserve.layers.quantization.gguf import Activations, Weights
 from htserve.layers.quantization.gguf.panels.matrices import Matrices, Panels
 from htserve.specs.span import Span
@@ -21,12 +21,11 @@ JOB_WORDS = 3  # the int32s in `struct Job`
 class CpuExperts:
     def __init__(self, cpu: Cpu, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
         require_known(spec)
-        kinds = [("exps", owned, slice(-1)), ("shexp", Span(0, 1), slice(-1, None))]
-        self._kinds = [
-            (ExpertStack(cpu, ffns, experts, spec), columns)
-            for suffix, experts, columns in kinds
-            if (ffns := find_ffns(weights, prefix, suffix, len(experts)))
-        ]
+        self._kinds: list[tuple[ExpertStack, slice]] = []
+        if routed := find_ffns(weights, prefix, "exps", len(owned)):
+            self._kinds.append((ExpertStack(cpu, routed, find_biases(weights, prefix), owned, spec), slice(-1)))
+        if shared := find_ffns(weights, prefix, "shexp", 1):
+            self._kinds.append((ExpertStack(cpu, shared, [None] * 3, Span(0, 1), spec), slice(-1, None)))
 
     def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Tensor:
         y = None
@@ -39,14 +38,14 @@ class CpuExperts:
 class ExpertStack:
     """Experts of one shape: the routed ones, or the shared one. See experts.cpp."""
 
-    def __init__(self, cpu: Cpu, ffns: Ffns, owned: Span, spec: specs.Experts) -> None:
-        self._owned, self._glu = owned, gated_unit(cpu, spec.activation)
+    def __init__(self, cpu: Cpu, ffns: Ffns, biases: list[Tensor | None], owned: Span, spec: specs.Experts) -> None:
+        self._owned, self._biases, self._glu = owned, biases, gated_unit(cpu, spec.activation)
         self._gate_up, self._down = (
             Matrices(cpu, [Panels(it.data, it.type, it.n_rows) for it in stacks], stacks[0].n_columns)
             for stacks in ([ffns.gate, ffns.up], [ffns.down])
         )
-        self._sort, self._products, self._combine = (
-            cpu.kernel(SOURCE, name) for name in ("sort_pairs", "expert_products", "combine")
+        self._sort, self._products, self._add_biases, self._combine = (
+            cpu.kernel(SOURCE, name) for name in ("sort_pairs", "expert_products", "add_biases", "combine")
         )
 
     def __call__(self, x: Tensor, choices: Tensor, earlier: Tensor | None) -> Tensor:
@@ -56,12 +55,19 @@ class ExpertStack:
         tokens, places = torch.empty(2, n_tokens, n_choices, dtype=torch.int32)
         self._sort(choices, self._owned.start, len(self._owned), jobs, tokens.flatten(), places)
 
-        def multiply(matrices: Matrices, rows: Tensor, taken: Tensor | None) -> Tensor:
+        def multiply(
+            matrices: Matrices, biases: list[Tensor | None], rows: Tensor, taken: Tensor | None
+        ) -> list[Tensor]:
             product = torch.empty(n_pairs, matrices.width)
             self._products(matrices.table, jobs, taken, rows, matrices.scratch(n_pairs), product)
-            return product
+            parts = list(product.chunk(len(biases), 1))
+            for part, bias in zip(parts, biases, strict=True):
+                if bias is not None:
+                    self._add_biases(jobs, bias, part)
+            return parts
 
-        hidden = self._glu(*multiply(self._gate_up, x, tokens.flatten()).chunk(2, 1))
+        hidden = self._glu(*multiply(self._gate_up, self._biases[:2], x, tokens.flatten()))
+        (outputs,) = multiply(self._down, self._biases[2:], hidden, None)
         y = torch.empty(x.shape)
-        self._combine(choices, places, multiply(self._down, hidden, None), earlier, y)
+        self._combine(choices, places, outputs, earlier, y)
         return y

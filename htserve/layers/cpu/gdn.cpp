@@ -66,14 +66,14 @@ void delta_rule(const float* qkv, float beta, float decay, float eps, const floa
 }
 
 // qkv, z, beta, alpha and y: [rows, ...]. matrices and rings: as Caches.gdn_heads gives them. n_stored: [slots, 1], or
-// None if the states are at the sequences' first rows.
+// None if the states are at the sequences' first rows. The rows after a sequence's `n_certain` enter only its ring.
 void recurrence(Tensor<int, 2> seqs, int n_certain, Tensor<float, 2> qkv, Tensor<float, 2> z, Tensor<float, 2> beta,
-                Tensor<float, 2> alpha, int n_key_heads, Tensor<float, 4> matrices, Tensor<u16, 4> rings,
+                Tensor<float, 2> alpha, int n_key_heads, int group, Tensor<float, 4> matrices, Tensor<u16, 4> rings,
                 Tensor<int, 2> n_stored, Tensor<float, 2> taps, Tensor<float> a, Tensor<float> dt, Tensor<float> norm,
                 float eps, Tensor<float, 2> y) {
   const int n_heads = matrices.shape[1], ring_rows = rings.shape[2];
   const auto run = [&]<int DIM>(const SeqSpan& seq, int head) {
-    const int key_head = head % n_key_heads, stop = seq.position + seq.n_live;
+    const int key_head = group ? head / group : head % n_key_heads, stop = seq.position + seq.n_live;
     const int channels[] = {key_head * DIM, (n_key_heads + key_head) * DIM, (2 * n_key_heads + head) * DIM};
     const auto in_ring = [&](int position) { return rings[seq.slot][head][position % ring_rows]; };
     const auto inputs_at = [&](int position) {

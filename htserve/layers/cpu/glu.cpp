@@ -22,3 +22,10 @@ void geglu(Tensor<float, 2> gate, Tensor<float, 2> up, Tensor<float, 2> y) {
   });
 }
 KERNEL(geglu)
+
+void clamped_swiglu(Tensor<float, 2> gate, Tensor<float, 2> up, Tensor<float, 2> y) {
+  gate_rows(gate, up, y, [](Floats gate, Floats up) INLINED {
+    return silu(1.702f * min(gate, Floats(7))) / 1.702f * (min(max(up, Floats(-7)), Floats(7)) + 1);
+  });
+}
+KERNEL(clamped_swiglu)

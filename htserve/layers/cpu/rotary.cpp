@@ -36,9 +36,9 @@ template <class Body> void for_live_rows(Tensor<int, 2> seqs, int width, int row
 
 // q, k, v and queries: [rows, heads, dim].
 void rotary(Tensor<int, 2> seqs, int width, Tensor<int> positions, Tensor<float, 3> q, Tensor<float, 3> k,
-            Tensor<float, 3> v, Tensor<float> q_norm, Tensor<float> k_norm, float eps, Tensor<float> frequencies,
-            float magnitude, bool interleaved, float temperature_scale, int temperature_length, CACHE_PARAMETERS,
-            Tensor<float, 3> queries) {
+            Tensor<float, 3> v, Tensor<float> q_norm, Tensor<float> k_norm, Tensor<float> v_norm, float eps,
+            Tensor<float> frequencies, float magnitude, bool interleaved, float temperature_scale,
+            int temperature_length, CACHE_PARAMETERS, Tensor<float, 3> queries) {
   const Cache cache = CACHE;
   const int dim = q.shape[2];
   for_live_rows(seqs, width, (q.shape[1] + 2 * k.shape[1]) * dim, [&](const SeqSpan& seq, int row, int position) {
@@ -53,7 +53,7 @@ void rotary(Tensor<int, 2> seqs, int width, Tensor<int> positions, Tensor<float,
       if (u8* place = cache.row(seq, head, position)) {
         float values[MAX_ROW_VALUES];
         norm_or_copy(k[row][head], k_norm, eps, dim, values), turn(values);
-        norm_or_copy(v[row][head], {}, eps, dim, values + dim);
+        norm_or_copy(v[row][head], v_norm, eps, dim, values + dim);
         cache.encode(values, place);
       }
   });

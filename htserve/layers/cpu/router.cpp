@@ -41,8 +41,9 @@ static void keep_groups(float* merits, int size, int n_groups, int n_kept, int n
     if (!kept[i / size]) merits[i] = -INFINITY;
 }
 
-void choose(Tensor<int, 2> seqs, int width, Tensor<float, 2> logits, Tensor<float, 2> shared_logits, Tensor<float> bias,
-            bool is_sigmoid, int n_groups, int n_groups_used, bool normalize, float scale, Tensor<int, 3> choices) {
+void choose(Tensor<int, 2> seqs, int width, Tensor<float, 2> logits, Tensor<float, 2> shared_logits, float logit_scale,
+            Tensor<float> logit_bias, bool is_sigmoid, Tensor<float> bias, int n_groups, int n_groups_used,
+            bool normalize, float scale, Tensor<float> factors, Tensor<int, 3> choices) {
   const int n_experts = logits.shape[1], n_used = choices.shape[1] - 1;
   parallel(seqs.shape[0] * width, n_experts * n_used, [&](int task) {
     const SeqSpan seq = load<SeqSpan>(seqs[task / width]);
@@ -54,14 +55,16 @@ void choose(Tensor<int, 2> seqs, int width, Tensor<float, 2> logits, Tensor<floa
       return;
     }
     float scores[MAX_EXPERTS], merits[MAX_EXPERTS], total = 0;
-    score(logits[row], n_experts, is_sigmoid, scores);
+    for (int i = 0; i < n_experts; i++) scores[i] = logits[row][i] * logit_scale + (logit_bias ? logit_bias[i] : 0);
+    score(scores, n_experts, is_sigmoid, scores);
     for (int i = 0; i < n_experts; i++) merits[i] = scores[i] + (bias ? bias[i] : 0);
     if (n_groups > 1) keep_groups(merits, n_experts / n_groups, n_groups, n_groups_used, 1 + is_sigmoid);
     for (int i = 0; i < n_used; i++) {
       const int expert = take_best(merits, n_experts);
       chosen[i] = {expert, scores[expert]}, total += scores[expert];
     }
-    for (int i = 0; i < n_used; i++) chosen[i].weight *= normalize ? scale / (total + 1e-20f) : scale;
+    for (int i = 0; i < n_used; i++)
+      chosen[i].weight *= (normalize ? scale / (total + 1e-20f) : scale) * (factors ? factors[chosen[i].expert] : 1);
     chosen[n_used] = {0, shared_logits ? 1 / (1 + expf(-shared_logits[row][0])) : 1};
   });
 }

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from htserve import specs
+from htserve.cpu import Cpu
 from htserve.cuda import Gpu
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
+from htserve.layers.cpu.known import knows
 from htserve.layers.moe.experts import CHOICE_WORDS
 from htserve.layers.quantization.gguf import Activations
 
 SOURCE = Path(__file__).with_suffix(".cu")
+CPU_SOURCE = Path(__file__).parents[1] / "cpu/router.cpp"
 WARPS = 4
 
 
@@ -23,7 +26,8 @@ class Router:
         self._ctx, self._n_choices = ctx, spec.n_used + 1
         self._logits = ctx.weights.linear(f"blk.{index}.ffn_gate_inp")
         names = "exp_probs_b.bias", "ffn_gate_inp.bias", "ffn_down_exps.scale"
-        self._choose = Chooser(ctx.gpu, spec, *(ctx.optional_vector(f"blk.{index}.{name}") for name in names))
+        bias, logit_bias, factors = (ctx.optional_vector(f"blk.{index}.{name}") for name in names)
+        self._choose = Chooser(ctx.gpu, spec, bias, logit_bias, factors, ctx.cpu)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         """Choices, as experts.py describes them."""
@@ -47,10 +51,12 @@ class Chooser:
         bias: Tensor | None,
         logit_bias: Tensor | None = None,
         factors: Tensor | None = None,
+        cpu: Cpu | None = None,
     ) -> None:
         """Each tensor has a value for each expert. `factors` multiply the finished weights."""
         self._spec, self._bias, self._sigmoid = spec, bias, spec.scoring == "sigmoid"
         self._logit_bias, self._factors = logit_bias, factors
+        self._on_cpu = cpu and knows(spec) and cpu.kernel(CPU_SOURCE, "choose")
         self._kernel = gpu and gpu.kernel(
             SOURCE, "choose", EXPERTS=spec.n_experts, USED=spec.n_used, GROUPS=spec.n_groups,
             GROUPS_USED=spec.n_groups_used, SIGMOID=self._sigmoid, NORMALIZE=spec.normalize,
@@ -66,6 +72,12 @@ class Chooser:
                 logits.stride(0), self._bias, self._spec.scale, self._spec.logit_scale, self._logit_bias,
                 self._factors, choices,
             )  # fmt: skip
+            return
+        if self._on_cpu:
+            spec = self._spec
+            scoring = spec.logit_scale, self._logit_bias, self._sigmoid, self._bias, spec.n_groups, spec.n_groups_used
+            weighing = spec.normalize, spec.scale, self._factors
+            self._on_cpu(batch.seqs, batch.width, logits, shared_logits, *scoring, *weighing, choices)
             return
         experts, weights = choices[..., 0], choices[..., 1].view(torch.float32)
         experts[:, :-1], weights[:, :-1] = self._plain(self.adjusted(logits))

@@ -3,7 +3,8 @@
 #include "layers/quantization/gguf/panels/formats.h"
 
 constexpr int BLOCK_GROUPS = TYPE::COLUMNS / GROUP, BLOCK_BYTES = LANES * TYPE::BYTES;
-constexpr int PREFETCH_BYTES = 4096;  // the processor's own prefetcher stops at the edge of a page
+// The processor's own prefetcher stops at the edge of a page. A block's last bytes may be needed first.
+constexpr int PREFETCH_BYTES = BLOCK_BYTES + 4096;
 
 // One group of a panel, decoded.
 template <class Type, bool FLOATS = Type::FLOATS> struct Decoded {
@@ -61,7 +62,7 @@ template <class Type> struct Decoded<Type, true> {
 };
 
 using Group = Decoded<TYPE>;
-using Input = Group::Input;
+using GroupInput = Group::Input;
 constexpr int CHUNK = TYPE::FLOATS ? 2 : 8;  // groups that are decoded at once: a strip's then fill half of L1
 
 // Calls use(decoded, group) for a block's groups, and meanwhile asks for the bytes that lie further on.
@@ -73,6 +74,7 @@ template <class Use> INLINE void decode_block(const u8* block, int ahead, Use us
     Group decoded;
     decoded.decode(bit_cast<TYPE>(block), group);
     use(decoded, group);
+    keep_order();
   }
 }
 
@@ -82,7 +84,7 @@ template <class Use> INLINE void decode_block(const u8* block, int ahead, Use us
 }
 
 // One token's product is made as the weights are decoded.
-static Floats multiply_one(const u8* __restrict blocks, int n_groups, const Input* __restrict x, Floats sum) {
+static Floats multiply_one(const u8* blocks, int n_groups, const GroupInput* x, Floats sum) {
   NO_UNROLL for (int first = 0; first < n_groups; first += BLOCK_GROUPS, blocks += BLOCK_BYTES)
     decode_block(blocks, PREFETCH_BYTES, [&](const Group& decoded, int group) INLINED {
       decoded.add_product(x[first + group], sum);
@@ -91,7 +93,7 @@ static Floats multiply_one(const u8* __restrict blocks, int n_groups, const Inpu
 }
 
 template <int N = TOKEN_TILE>
-static void multiply_tile(const Group* chunk, int n_groups, const Input* x, int n_tokens, Floats* sums) {
+static void multiply_tile(const Group* chunk, int n_groups, const GroupInput* x, int n_tokens, Floats* sums) {
   if constexpr (N > 1)
     if (n_tokens < N) return multiply_tile<N - 1>(chunk, n_groups, x, n_tokens, sums);
   Floats held[N];
@@ -102,7 +104,7 @@ static void multiply_tile(const Group* chunk, int n_groups, const Input* x, int 
 }
 
 static void multiply(const u8* panels, int n_panels, int n_groups, const void* input, int n_tokens, Floats* sums) {
-  const Input* x = static_cast<const Input*>(input);
+  const GroupInput* x = static_cast<const GroupInput*>(input);
   const i64 panel_bytes = i64(n_groups) / BLOCK_GROUPS * BLOCK_BYTES;
   if (n_tokens == 1) {
     for (int p = 0; p < n_panels; p++) sums[p] = multiply_one(panels + p * panel_bytes, n_groups, x, sums[p]);

@@ -186,11 +186,7 @@ struct NVFP4 : Block<64, 36, 8, 16> {
 #ifdef GRID
 constexpr u32 ENTRIES[] = {GRID};
 
-[[gnu::const, gnu::noinline]] static Words entries(Words indices) {
-  Words found;
-  UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = ENTRIES[indices[lane]];
-  return found;
-}
+INLINE Words entries(Words indices) { return gather(ENTRIES, indices); }
 
 INLINE Words nibbles(Words entry, int quad) { return entry >> quad % 2 * 4 & each_byte(7); }
 INLINE Floats odd(Words s) { return number(2 * s + 1); }
