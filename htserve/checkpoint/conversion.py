@@ -31,7 +31,7 @@ from htserve.checkpoint.choosing import (
     list_files,
     weight_files,
 )
-from htserve.checkpoint.conversion_tables import Description, classifies, describe
+from htserve.checkpoint.conversion_tables import ENCODERS, Description, classifies, describe
 from htserve.checkpoint.tokenizer_conversion import add_tokenizer
 from htserve.errors import UserError
 
@@ -89,7 +89,7 @@ def lacks_pooling(folder: Path, name: str) -> bool:
     """Whether it is an embedding model without sentence-transformers' files, which transformers does not download."""
     with suppress(OSError, UserError):
         fields = _read_json(folder / "config.json")
-        embeds = "embedding" in name.lower() or (fields.get("model_type") == "bert" and not classifies(fields))
+        embeds = "embedding" in name.lower() or (fields.get("model_type") in ENCODERS and not classifies(fields))
         return embeds and not (folder / POOLING_SETTINGS).exists()
     return False
 
@@ -97,7 +97,7 @@ def lacks_pooling(folder: Path, name: str) -> bool:
 def pools(folder: Path, name: str) -> bool:
     """Whether it is an embedding model or a reranker that can be converted, as far as its config says."""
     with suppress(UserError), _refusing(name):
-        return "pooling_type" in _describe(folder, name).keys
+        return bool(_describe(folder, name).keys.get("pooling_type"))
     return False
 
 
@@ -136,8 +136,8 @@ def _describe(folder: Path, name: str) -> Description:
         raise ValueError(f"it has no {POOLING_SETTINGS} to say how its tokens become one vector")
     if QWEN_RERANKER in name.lower():
         description.keys["pooling_type"] = PoolingType.RANK.value
-    elif (folder / POOLING_SETTINGS).exists():
-        description.keys.setdefault("pooling_type", _pooling(folder).value)
+    elif (folder / POOLING_SETTINGS).exists() and not description.keys.get("pooling_type"):
+        description.keys["pooling_type"] = _pooling(folder).value
     return description
 
 
@@ -219,6 +219,9 @@ def _tensors(folder: Path, description: Description) -> dict[str, _Tensor]:
             raise ValueError(f"it has the {tensor.dtype} tensor {name}")
         head_size = description.interleaved_head if renamed.split(".")[-2] in ("attn_q", "attn_k") else 0
         tensors[renamed] = _Tensor(tensor.shape, partial(_values, tensor, head_size))
+    if first := description.first_position:
+        (n_rows, width), table = tensors["position_embd.weight"]
+        tensors["position_embd.weight"] = _Tensor((n_rows - first, width), lambda: table()[first:])
     return tensors | {name: _Tensor(values.shape, values.copy) for name, values in description.extras.items()}
 
 

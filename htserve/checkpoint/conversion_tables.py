@@ -19,9 +19,15 @@ SHAPE_KEYS = {
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
 }
+ENCODERS = ("bert", "xlm-roberta")
 DECODER_RENAMES = {r".*rotary_emb\.inv_freq": "", r"^(?=embed_tokens|layers|norm)": "model."}
-BERT_RENAMES = {r"^bert\.": "", r"^(cls\..*|embeddings\.position_ids)": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
-CLASSIFIER_RENAMES = {r"^classifier\.": "classifier.out_proj.", r"^pooler\.": "classifier."}
+BERT_RENAMES = {
+    r"^(bert|roberta)\.": "",
+    r"^(cls\..*|lm_head\..*|embeddings\.position_ids)": "",
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+}
+CLASSIFIER_RENAMES = {r"^classifier\.(?=weight|bias)": "classifier.out_proj.", r"^pooler\.": "classifier."}
 
 
 class Description(msgspec.Struct):
@@ -31,6 +37,7 @@ class Description(msgspec.Struct):
     renames: dict[str, str]  # patterns, applied in order before the gguf package's own table; an empty name is dropped
     extras: dict[str, NDArray[np.float32]] = {}
     interleaved_head: int = 0  # its size, if GGUF's rotated pairs are neighbouring rows, and not half a head apart
+    first_position: int = 0  # the row of the position table that a text's first token has
 
 
 class _Shape(msgspec.Struct):
@@ -62,10 +69,11 @@ class _Bert(_Shape):
     layer_norm_eps: float = 1e-12
     hidden_act: str = "gelu"
     position_embedding_type: str = "absolute"
+    pad_token_id: int | None = None
 
 
 def classifies(fields: Fields) -> bool:
-    return "BertForSequenceClassification" in (fields.get("architectures") or ())
+    return any(str(name).endswith("ForSequenceClassification") for name in fields.get("architectures") or ())
 
 
 def _decoder(fields: Fields) -> Description:
@@ -115,15 +123,16 @@ def _bert(fields: Fields) -> Description:
     if (config.hidden_act, config.position_embedding_type) != ("gelu", "absolute"):
         raise ValueError(f"its activation is {config.hidden_act!r}, and its positions {config.position_embedding_type}")
     keys = config.shape_keys() | {"attention.layer_norm_epsilon": config.layer_norm_eps, "attention.causal": False}
-    if not classifies(fields):
-        return Description("bert", config.vocab_size, keys, BERT_RENAMES | {r"^pooler\..*": ""})
-    keys["pooling_type"] = gguf.PoolingType.RANK.value
-    return Description("bert", config.vocab_size, keys, BERT_RENAMES | CLASSIFIER_RENAMES)
+    first_position = 0 if fields["model_type"] == "bert" else (config.pad_token_id or 0) + 1  # RoBERTa's follow it
+    keys["context_length"] -= first_position
+    keys["pooling_type"] = gguf.PoolingType.RANK.value if classifies(fields) else None
+    renames = BERT_RENAMES | (CLASSIFIER_RENAMES if classifies(fields) else {r"^pooler\..*": ""})
+    return Description("bert", config.vocab_size, keys, renames, first_position=first_position)
 
 
 FAMILIES: dict[str, Callable[[Fields], Description]] = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], _decoder),
-    "bert": _bert,
+    **dict.fromkeys(ENCODERS, _bert),
 }
 
 

@@ -1,5 +1,6 @@
 """Writes a hub model's tokenizer.json and chat template as GGUF keys."""
 
+import base64
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import gguf
 from gguf import TokenType
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+UNUSED_SCORE = -1e4
 
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+"
@@ -30,10 +32,18 @@ PRE_NAMES = {
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, tokenizer: dict[str, Any], n_vocab: int) -> None:
     """`tokenizer` is the folder's tokenizer.json. Raises ValueError for one that GGUF has no name for."""
     model = tokenizer["model"]
-    if "continuing_subword_prefix" in model and "merges" not in model:
-        return _add_wordpiece(writer, tokenizer, n_vocab)
-    if "merges" not in model:
-        raise ValueError("its tokenizer is neither BPE nor WordPiece")
+    if "merges" in model:
+        _add_bpe(writer, folder, tokenizer, n_vocab)
+    elif "continuing_subword_prefix" in model:
+        _add_wordpiece(writer, tokenizer, n_vocab)
+    elif isinstance(model["vocab"], list):
+        _add_unigram(writer, tokenizer, n_vocab)
+    else:
+        raise ValueError("its tokenizer is not BPE, WordPiece or Unigram")
+
+
+def _add_bpe(writer: gguf.GGUFWriter, folder: Path, tokenizer: dict[str, Any], n_vocab: int) -> None:
+    model = tokenizer["model"]
     sentencepiece = bool(model.get("byte_fallback"))
     tokens, types = _tokens(tokenizer, n_vocab, sentencepiece)
     writer.add_tokenizer_model("llama" if sentencepiece else "gpt2")
@@ -57,7 +67,6 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, tokenizer: dict[str, An
     special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=n_vocab)
     special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
-    return None
 
 
 def _add_wordpiece(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], n_vocab: int) -> None:
@@ -82,6 +91,24 @@ def _add_wordpiece(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], n_vocab: 
     lowers, strips = normalizer["lowercase"], normalizer["strip_accents"]
     writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowers)
     writer.add_bool("tokenizer.ggml.normalizer.strip_accents", lowers if strips is None else strips)
+
+
+def _add_unigram(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], n_vocab: int) -> None:
+    """XLM-RoBERTa's, whose normalizer is SentencePiece's table."""
+    steps = {step["type"]: step for step in _steps(tokenizer["normalizer"], "normalizers")}
+    if "Precompiled" not in steps or steps.keys() - {"Precompiled", "Replace", "Strip"}:  # the last two are of spaces
+        raise ValueError(f"its Unigram tokenizer normalizes text by {', '.join(steps) or 'nothing'}")
+    scored = tokenizer["model"]["vocab"]
+    ids = {text: token for token, (text, _) in enumerate(scored)}
+    tokens, types = _tokens(tokenizer | {"model": {"vocab": ids}}, n_vocab, sentencepiece=False)
+    writer.add_tokenizer_model("t5")
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_scores([float(score) for _, score in scored] + [UNUSED_SCORE] * (n_vocab - len(scored)))
+    writer.add_precompiled_charsmap(base64.b64decode(steps["Precompiled"]["precompiled_charsmap"]))
+    writer.add_bos_token_id(ids["<s>"])
+    writer.add_eos_token_id(ids["</s>"])
+    writer.add_sep_token_id(ids["</s>"])
 
 
 def _tokens(tokenizer: dict[str, Any], n_vocab: int, sentencepiece: bool) -> tuple[list[str], list[TokenType]]:

@@ -1,4 +1,4 @@
-"""BERT, and the embedding models and cross-encoders that are made of it."""
+"""BERT and XLM-RoBERTa, and the embedding models and cross-encoders that are made of them."""
 
 from htserve.specs import Block, FeedForward, Header, ModelSpec, Rope, Sublayer
 from htserve.specs.encoder import EncoderAttention, Mlp
@@ -20,7 +20,8 @@ def read_with(gguf: Header, ffn: Mlp | FeedForward, rope: Rope | None = None) ->
     block = Block(
         Sublayer(attention, "attn_output_norm", norms_sum=True), Sublayer(ffn, "layer_output_norm", norms_sum=True)
     )
-    separator = gguf.metadata.integer(SEPARATOR_KEY) if f"{CLASSIFIER}.weight" in gguf.tensors else None
+    reads_pairs = f"{CLASSIFIER}.weight" in gguf.tensors and SEPARATOR_KEY in gguf.metadata
+    separator = gguf.metadata.integer(SEPARATOR_KEY) if reads_pairs else None
     return ModelSpec(
         architecture=gguf.architecture,
         n_embd=gguf.n_embd,

@@ -33,7 +33,8 @@ class Passages:
     def pair(self, query: str, document: str, *, truncate: bool) -> list[int]:
         """Only the document is ever truncated."""
         if not self._template:
-            return self._framed(self.single(query, truncate=False), "", document, self._closing, truncate)
+            opening = self.single(query, truncate=False) + self._closing * (self._tokenizer.n_eos_between - 1)
+            return self._framed(opening, "", document, self._closing, truncate)
         before, _, after = (part.replace(QUERY, quote(query)) for part in self._template.partition(DOCUMENT))
         self._encode(before, self._limit, add_bos=True)
         return self._framed([], before, document, self._encode(after, self._limit, add_bos=False), truncate)

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from htserve.checkpoint import Checkpoint, Metadata
 from htserve.errors import UserError
 from htserve.text import quoting
+from htserve.text.encoder_tokenizers import ENCODER_TOKENIZERS
 from htserve.text.vocabulary import (
     KEY,
     SPACE,
@@ -18,7 +19,6 @@ from htserve.text.vocabulary import (
     named_token,
     tokenizer_model,
 )
-from htserve.text.wordpiece import wordpiece_backend
 from htserve.text.words import WordRule, word_rule
 
 SLICE_CHARS = 1 << 16
@@ -38,20 +38,20 @@ class Tokenizer:
     """Safe to share between threads."""
 
     def __init__(self, metadata: Metadata) -> None:
-        rule, is_bert = word_rule(metadata), tokenizer_model(metadata) == "bert"
+        rule, encoder = word_rule(metadata), ENCODER_TOKENIZERS.get(tokenizer_model(metadata))
         self.metadata, self.vocabulary = metadata, load_vocabulary(metadata)
         self.n_vocab = len(self.vocabulary.pieces)
         self.end_tokens = find_end_tokens(metadata, self.vocabulary)
         self.bos, self.eos = named_token(metadata, "bos"), named_token(metadata, "eos")
-        if is_bert:
-            self.bos, self.eos = map(self.vocabulary.literals.get, ("[CLS]", "[SEP]"))
-        self.adds_space = is_bert or (
-            tokenizer_model(metadata) == "llama" and metadata.boolean(KEY + "add_space_prefix", True)
-        )
-        self._adds_bos = is_bert or metadata.boolean(KEY + "add_bos_token", rule.adds_bos)
-        self.adds_eos = is_bert or metadata.boolean(KEY + "add_eos_token", False)  # only to a text that is pooled
+        self.adds_space = tokenizer_model(metadata) == "llama" and metadata.boolean(KEY + "add_space_prefix", True)
+        self._adds_bos = metadata.boolean(KEY + "add_bos_token", rule.adds_bos)
+        self.adds_eos = metadata.boolean(KEY + "add_eos_token", False)  # only to a text that is pooled
+        self.n_eos_between = encoder.n_between if encoder else 1  # of a reranker's two texts
+        if encoder:  # files name these in several ways, or not at all
+            self.bos, self.eos = map(self.vocabulary.literals.get, (encoder.opener, encoder.closer))
+            self.adds_space = self._adds_bos = self.adds_eos = True
         literals = _literal_tokens(metadata, self.vocabulary.literals)
-        backend = wordpiece_backend(metadata, self.vocabulary) if is_bert else _bpe(metadata, rule, self.adds_space)
+        backend = encoder.build(metadata, self.vocabulary) if encoder else _bpe(metadata, rule, self.adds_space)
         backend.add_tokens(literals)
         unguard = normalizers.Replace(Regex(quoting.GUARD_PATTERN), "")
         backend.normalizer = normalizers.Sequence([unguard, backend.normalizer])

@@ -59,10 +59,10 @@ class Merges(msgspec.Struct, frozen=True):
 def tokenizer_model(metadata: Metadata) -> str:
     """Refuses a kind that htserve does not know."""
     model = metadata.string(KEY + "model")
-    if model not in ("gpt2", "llama", "gemma4", "bert"):
+    if model not in ("gpt2", "llama", "gemma4", "bert", "t5"):
         raise UserError(
             f"{metadata.source} has a tokenizer of the kind {model!r}. Use a model with byte-level BPE ('gpt2'), "
-            "SentencePiece ('llama'), Gemma 4's BPE ('gemma4') or WordPiece ('bert')."
+            "SentencePiece ('llama'), Gemma 4's BPE ('gemma4'), WordPiece ('bert') or Unigram ('t5')."
         )
     return model
 
@@ -164,7 +164,7 @@ def _read_merges(metadata: Metadata) -> Merges:
         _check_length(metadata, "scores", len(scores))
         pairs = [(text[:cut], text[cut:]) for text in ids for cut in range(1, len(text))]
         pairs.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0]), -len(pair[1])))
-    elif tokenizer_model(metadata) == "bert":
+    elif tokenizer_model(metadata) in ("bert", "t5"):
         pairs = []
     else:
         pairs = [merge.partition(" ")[::2] for merge in metadata.strings(KEY + "merges")]

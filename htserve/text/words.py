@@ -65,7 +65,7 @@ WORD_RULES = {
 _RULES_OF_MODELS = {  # the kinds of tokenizer whose files name no rule
     "llama": WordRule((), adds_bos=True, is_byte_level=False),
     "gemma4": WordRule((r"\n+",), adds_bos=True, is_byte_level=False),
-    "bert": WordRule((), adds_bos=True, is_byte_level=False),
+    **dict.fromkeys(["bert", "t5"], WordRule(())),  # see encoder_tokenizers.py
 }
 
 

@@ -1,5 +1,6 @@
 """Small seeded embedding models and rerankers, saved as the hub holds them, with transformers' results for them."""
 
+import io
 import json
 import math
 import os
@@ -8,7 +9,9 @@ from unittest.mock import patch
 import gguf
 import torch
 import transformers
-from tokenizers import BertWordPieceTokenizer, Tokenizer, models, pre_tokenizers, processors, trainers
+from sentencepiece import SentencePieceTrainer
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from tokenizers import BertWordPieceTokenizer, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from htserve.checkpoint import resolve
 from tests.builders import seeded, writer
@@ -101,6 +104,26 @@ def bert(folder, pooling="mean_tokens"):
 def cross_encoder(folder):
     config = transformers.BertConfig(**SHAPE, num_labels=1)
     return Saved(folder, transformers.BertForSequenceClassification(config), wordpiece())
+
+
+def unigram():
+    """With the normalizing table that SentencePiece builds."""
+    options = {"vocab_size": 50, "hard_vocab_limit": False, "bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3}
+    file = io.BytesIO()
+    SentencePieceTrainer.train(sentence_iterator=iter(CORPUS), model_writer=file, minloglevel=2, **options)
+    trained = ModelProto.FromString(file.getvalue())
+    pieces = [(piece.piece, piece.score) for piece in trained.pieces]
+    tokenizer = Tokenizer(models.Unigram(pieces, 3))
+    tokenizer.add_special_tokens([text for text, _ in pieces[:4]])
+    tokenizer.normalizer = normalizers.Precompiled(trained.normalizer_spec.precompiled_charsmap)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    return tokenizer
+
+
+def xlm_roberta_reranker(folder):
+    config = transformers.XLMRobertaConfig(**SHAPE | {"max_position_embeddings": 322}, num_labels=1, type_vocab_size=1)
+    return Saved(folder, transformers.XLMRobertaForSequenceClassification(config), unigram())
 
 
 def qwen_embedding(folder):

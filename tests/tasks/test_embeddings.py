@@ -17,13 +17,13 @@ from tests.tiers import slow_except
 
 TEXTS = [*pooled.CORPUS, "", "dog " * 100]
 LONG = "fox " * 400
-CLOSE = 0.005
+CLOSE = 0.01  # the weights become Q8_0, and a CPU rounds their inputs to 8 bits too
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("library")
-    builders = {"bert": pooled.bert, "cross": pooled.cross_encoder}
+    builders = {"bert": pooled.bert, "cross": pooled.cross_encoder, "multilingual": pooled.xlm_roberta_reranker}
     builders |= {"Qwen3-Embedding": pooled.qwen_embedding, "Qwen3-Reranker": pooled.qwen_reranker}
     return {name: build(folder / name) for name, build in builders.items()}
 
@@ -97,10 +97,13 @@ def qwen_score(model, query, document):
 
 
 @pytest.mark.parametrize(
-    ("name", "score"), slow_except([("cross", cross_encoder_score), ("Qwen3-Reranker", qwen_score)])
+    ("name", "score"),
+    slow_except(
+        [("cross", cross_encoder_score), ("multilingual", cross_encoder_score), ("Qwen3-Reranker", qwen_score)]
+    ),
 )
 def test_documents_are_ranked_by_their_probability(http, saved, name, score):
-    documents, query = TEXTS[:5], "Is it a fox?"
+    documents, query = TEXTS[:5], "Is it a \uff46ox?"
     body = {"model": name, "query": query, "documents": [{"text": documents[0]}, *documents[1:]]}
     results = http.post("/v1/rerank", json=body | {"return_documents": True}).raise_for_status().json()["results"]
     scores = [result["relevance_score"] for result in results]
