@@ -20,6 +20,7 @@ class ModelLog(logging.LoggerAdapter[logging.Logger]):
 
     def __init__(self, name: str | None = None, replica: int | None = None) -> None:
         super().__init__(logging.getLogger("htserve"))
+        self.replica = replica
         labels = [label for label in (name, replica is not None and f"replica {replica}") if label]
         self._prefix = f"[{', '.join(labels)}] " if labels else ""
 

@@ -164,7 +164,8 @@ class Supervisor:
         self.readings.lose_ranks()
         if not self.end:
             self._settled.clear()
-        self.requests.fail(self.requests.sent, reason)
+        whose = "" if self._log.replica is None else f"Replica {self._log.replica} failed. "
+        self.requests.fail(self.requests.sent, whose + reason)
         for answer in self._answers.values():
             if not answer.done():
                 answer.set_exception(Unavailable(reason))

@@ -14,7 +14,7 @@ import pytest
 import zmq
 from msgspec import Raw, msgpack
 
-from htserve.engine.hosts.wire import Hello, Terms
+from htserve.engine.hosts.wire import Hello, Pulse, Terms
 from tests.builders.synthetic import Shape, build_header
 from tests.engine.test_engine import is_alive
 from tests.server.scripted import wait_until
@@ -81,6 +81,17 @@ def wait_until_ready(http):
     wait_until(lambda: http.get("/health").status_code == 200)
 
 
+def test_a_silence_is_as_long_as_by_the_clock_unless_the_listener_was_suspended():
+    now = 0.0
+    pulse, silence = Pulse(lambda: now), 0.0
+    while now < 10:
+        now += 0.1
+        silence += pulse.beat()
+    assert silence == pytest.approx(10, abs=0.3)
+    now += 3600
+    assert pulse.beat() <= 0.5
+
+
 def test_a_lost_node_fails_requests_by_name_and_the_cluster_recovers(nodes):
     second = nodes.start(1)
     second.wait_for(rf"Waiting for node 0 at 127.0.0.1:{nodes.port}")
@@ -104,6 +115,7 @@ def test_a_silent_node_a_dead_rank_and_a_new_node_0_are_all_survived(nodes):
     second, http = nodes.start(1), client_of(first)
     assert "has not answered for 3 s" in stream_through(http, lambda: second.process.send_signal(signal.SIGSTOP))
     second.process.send_signal(signal.SIGCONT)
+    second.wait_for("had given this node up")
     wait_until_ready(http)
     assert "Node 1: Rank 1 was killed" in stream_through(http, lambda: os.kill(rank_pid(second), signal.SIGKILL))
     wait_until_ready(http)

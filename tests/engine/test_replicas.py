@@ -61,7 +61,7 @@ async def test_a_killed_replica_loses_only_its_own_requests(switches):
     await anext(lost)
     (switches / "slow-start").touch()
     os.kill(engine.replicas[0].pids[0], signal.SIGKILL)
-    with pytest.raises(Unavailable, match="Rank 0 was killed"):
+    with pytest.raises(Unavailable, match=r"Replica 0 failed\. Rank 0 was killed"):
         await read(lost)
     assert (engine.state, conditions(engine)) == ("ready", ["loading", "ready"])
     assert await asyncio.gather(*(read(engine.generate(chat)) for chat in CHATS)) == list(map(answer, CHATS))

@@ -47,7 +47,7 @@ class Session:
 @dataclass
 class _Member:
     peer: bytes  # names its connection
-    silence: float = 0.0  # counted in pings, so that a hub that was suspended blames no node
+    silence: float = 0.0
 
 
 class Hub:
@@ -111,7 +111,7 @@ class Hub:
     # The thread
 
     def _run(self) -> NoReturn:
-        pinged_at = 0.0
+        pulse = wire.Pulse()
         while True:
             inboxes = self._session.inboxes if self._session else {}
             sockets = [self._router, self._strangers, *(inbox.socket for inbox in inboxes.values())]
@@ -125,18 +125,20 @@ class Hub:
                 self._note_stranger()
             while not self._errands.empty():
                 self._errands.get()()
-            if time.monotonic() > pinged_at + wire.PING_SECONDS:
-                pinged_at = time.monotonic()
-                self._ping()
+            if seconds := pulse.beat():
+                self._ping(seconds)
 
     def _hear(self, peer: bytes, data: bytes) -> None:
         node = next((node for node, member in self._members.items() if member.peer == peer), None)
         try:
             message = msgpack.decode(data, type=wire.ToHub)
-            if node is None:
-                return self._admit(peer, message) if isinstance(message, Hello) else None
+            if node is None and isinstance(message, Hello):
+                return self._admit(peer, message)
         except DecodeError as error:
             return log.warning("A node sent what this version cannot read: %s", error)
+        if node is None:
+            self._send_to_peer(peer, Refusal("Node 0 had given this node up for lost.", lasting=False))
+            return None
         self._members[node].silence = 0.0
         if (session := self._session) and isinstance(message, Report | Died) and message.session == session.id:
             if isinstance(message, Died):
@@ -167,9 +169,9 @@ class Hub:
             return f"Node {hello.node} has other cards than before: {host}, not {first}. Restart node 0 to plan anew."
         return None
 
-    def _ping(self) -> None:
+    def _ping(self, seconds: float) -> None:
         for node, member in list(self._members.items()):
-            member.silence += wire.PING_SECONDS
+            member.silence += seconds
             if member.silence > wire.SILENCE_SECONDS:
                 self._lose(node, f"it has not answered for {wire.SILENCE_SECONDS:g} s")
             else:

@@ -113,7 +113,7 @@ class Node:
             self._serve(hub, events, interface)
 
     def _serve(self, hub: "zmq.Socket[bytes]", events: "zmq.Socket[bytes]", interface: str) -> NoReturn:
-        pinged_at = silence = 0.0
+        pulse, silence = wire.Pulse(), 0.0
         while True:
             ranks = self._ranks
             ready, _, _ = zmq.select(
@@ -126,8 +126,8 @@ class Node:
                 self._obey(msgpack.decode(hub.recv(), type=wire.ToNode), interface)
             elif events in ready:
                 raise _Parted("Node 0 has gone.")
-            if time.monotonic() > pinged_at + wire.PING_SECONDS:
-                pinged_at, silence = time.monotonic(), silence + wire.PING_SECONDS
+            if seconds := pulse.beat():
+                silence += seconds
                 if silence > wire.SILENCE_SECONDS:
                     raise _Parted(f"Node 0 has not answered for {wire.SILENCE_SECONDS:g} s.")
                 death = self._ranks and self._ranks.processes.death()

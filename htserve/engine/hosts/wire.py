@@ -1,6 +1,8 @@
 """What nodes say to each other: msgpack over ZeroMQ, under CURVE keys that only the cluster's key gives."""
 
 import hashlib
+import time
+from collections.abc import Callable
 
 import zmq
 from msgspec import Raw, Struct
@@ -11,6 +13,20 @@ from htserve.messages import Entry, Message
 TICK_SECONDS = 0.1
 PING_SECONDS = 0.25
 SILENCE_SECONDS = 10.0
+
+
+class Pulse:
+    """Paces the pings, and measures silences. A long gap counts little, so a process that was suspended blames none."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._beaten_at = clock, clock()
+
+    def beat(self) -> float:
+        """The seconds since the last beat, or 0 if the next is not due."""
+        if (seconds := self._clock() - self._beaten_at) < PING_SECONDS:
+            return 0.0
+        self._beaten_at += seconds
+        return min(seconds, 2 * PING_SECONDS)
 
 
 class Terms(Struct, frozen=True):
