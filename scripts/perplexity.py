@@ -43,7 +43,7 @@ def perplexity(
     for tokens in windows:
         requests.admit(Admit(0, 0, tokens, len(tokens), 0, len(tokens) + 1, Sampling(), [], None))
         batch, _, _ = ctx.batches.prefill([Chunk(0, 0, WINDOW, False)], tiled)
-        logprobs.append(model.logprobs(model.forward(batch), requests.upload(tokens[1:]))[:, 0, 1])
+        logprobs.append(model.logprobs(model.forward(batch).final, requests.upload(tokens[1:]))[:, 0, 1])
     return torch.cat(logprobs).mean().neg().exp().item()
 
 

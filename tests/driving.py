@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from htserve.checkpoint import open_checkpoint
+from htserve.checkpoint import Checkpoint, open_checkpoint
 from htserve.distributed import Communicator
 from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Sampling, Submit
 from htserve.planning import Options, make_plan, parse_cards
+from htserve.planning.drafting import with_drafter
 from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
 from htserve.scheduling.scheduler import Scheduler
@@ -36,13 +37,14 @@ def plan_for(path, gpu=None, changes=None, **options):
     """`changes` overrule fields of the plan that no option reaches."""
     cards = parse_cards("RTX 3090") if gpu else []
     device = {"device": "cuda"} if gpu else {"device": "cpu", "gguf_kernels": "twins"}
-    plan = make_plan(open_checkpoint(path), cards, Options(**SMALL | device | options))
+    options = Options(**SMALL | device | options)
+    plan = make_plan(with_drafter(open_checkpoint(path), options), cards, options)
     return msgspec.structs.replace(plan, **changes or {})
 
 
 def load_context(path, plan, gpu=None, rank=0):
     memory = Memory(plan, plan.ranks[rank], gpu)
-    load_weights(open_checkpoint(path), plan.ranks[rank].layout, memory.buffer, gpu, lambda fraction: None)
+    load_weights(Checkpoint.from_files(plan.files), plan.ranks[rank].layout, memory.buffer, gpu, lambda fraction: None)
     return memory.context(Communicator.solo())
 
 

@@ -62,7 +62,7 @@ def logprobs(path, prompt, tokens, n_vocab):
     rows = torch.full((len(tokens), n_vocab), torch.nan)
     # It reports no logprobs with a token that is half a character, so it is made to say "!". They are from before that.
     fields = {"n_predict": 1, "n_probs": n_vocab, "temperature": 0, "logit_bias": [[0, 1000]]}
-    with _server(path) as http:
+    with server(path) as http:
         for index, row in enumerate(rows):
             reply = http.post("/completion", json={"prompt": prompt + tokens[:index], **fields}).raise_for_status()
             for entry in reply.json()["completion_probabilities"][0]["top_logprobs"]:
@@ -71,14 +71,14 @@ def logprobs(path, prompt, tokens, n_vocab):
 
 
 @contextmanager
-def _server(path):
+def server(path, *flags):
     """A client of llama-server, which computes on the CPU and keeps its KV cache in fp32."""
     exact = "--device", "none", "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"
     with tempfile.TemporaryDirectory() as folder:
         socket = f"{folder}/llama.sock"
         command = [program("llama-server"), "--model", path, "--host", socket, "--threads", "1", "--parallel", "1"]
         with (
-            subprocess.Popen([*command, *exact], stdin=subprocess.DEVNULL) as process,
+            subprocess.Popen([*command, *exact, *flags], stdin=subprocess.DEVNULL) as process,
             httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://localhost", timeout=120) as http,
         ):
             try:

@@ -50,13 +50,20 @@ class Rank(Driver):
         self.scheduler, self._wants_logprobs = Scheduler(plan), {}
 
 
-def generate_split(path, prompt, max_tokens, sampling, **options):
-    """The reply of CPU ranks, split as `options` say."""
+def split_drivers(path, **options):
+    """CPU ranks, split as `options` say."""
     plan = plan_for(path, **options)
     n_ranks, mailboxes = len(plan.ranks), defaultdict(queue.SimpleQueue)
     assert n_ranks > 1
-    drivers = [Rank(path, plan, ThreadCommunicator(rank, n_ranks, mailboxes)) for rank in range(n_ranks)]
-    with ThreadPoolExecutor(n_ranks) as threads:
+    return [Rank(path, plan, ThreadCommunicator(rank, n_ranks, mailboxes)) for rank in range(n_ranks)]
+
+
+def generate_split(path, prompt, max_tokens, sampling, **options):
+    return generate_together(split_drivers(path, **options), prompt, max_tokens, **sampling)
+
+
+def generate_together(drivers, prompt, max_tokens, **sampling):
+    with ThreadPoolExecutor(len(drivers)) as threads:
         replies = [threads.submit(driver.generate, prompt, max_tokens, **sampling) for driver in drivers]
     errors = [error for reply in replies if (error := reply.exception())]
     if errors:

@@ -12,10 +12,10 @@ from htserve.distributed import Communicator
 from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Admit, Chunk, MapPages, Sampling
 from htserve.planning import Options, make_plan
-from htserve.planning.options import MAX_DRAFTS
 from htserve.planning.plan import Card, Plan
 from htserve.runtime.memory import Memory
 from htserve.runtime.model import Model
+from htserve.specs.draft import MAX_DRAFTS
 
 PROMPT = list(range(3, 300, 3))
 TILED_FROM = 64  # the tokens before go through cuBLAS
@@ -58,9 +58,9 @@ def _run(path: Path, card: Card | None, gpu: Gpu | None) -> tuple[dict[str, Tens
     for way, chunk in ("cuBLAS", Chunk(0, 0, TILED_FROM, False)), ("tiled", Chunk(0, TILED_FROM, n_prompt, True)):
         batch, ends, end_rows = ctx.batches.prefill([chunk], tiled=way == "tiled")
         hidden = model.forward(batch)
-        assert hidden is not None
-        first = model.commit(ends, hidden.index_select(0, end_rows), masks, chunk.samples)
-        states[way] = hidden.cpu()
+        assert hidden.final is not None
+        first = model.commit(ends, hidden.of_rows(end_rows), masks, chunk.samples)
+        states[way] = hidden.final.cpu()
     batch = ctx.batches.window(requests.upload([0]), requests.upload([[-1] * MAX_DRAFTS]), 0, 1)
     second = model.commit(batch, model.forward(batch), masks)
     assert second.hidden is not None

@@ -38,8 +38,11 @@ BLOCKS = {
     "NVFP4": Block(40, 64, 36),
 }
 
+TOKEN_MAP, TOKEN_MAP_TYPE = "d2t", "I64"  # a drafter's, and the one tensor that holds integers
+STORED = BLOCKS | {TOKEN_MAP_TYPE: Block(27, 1, 8)}
+
 
 def row_bytes(type: str, n_columns: int) -> int:
     """The bytes that `n_columns` weights, a whole number of blocks, take in a file."""
-    block = BLOCKS[type]
+    block = STORED[type]
     return n_columns // block.size * block.n_bytes

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
-from htserve.checkpoint.files import SIDECAR_PREFIX, model_name, part_names, sidecar_folders
+from htserve.checkpoint.files import DRAFTER_FILES, SIDECAR_PREFIX, model_name, part_names, sidecar_folders
 from htserve.errors import UserError
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
-COMPANION = re.compile(rf"^({SIDECAR_PREFIX}|dflash-|dspark-|eagle3-|imatrix)|mmproj", re.IGNORECASE)
+COMPANION = re.compile(rf"^({SIDECAR_PREFIX}|{'|'.join(DRAFTER_FILES)}|imatrix)|mmproj", re.IGNORECASE)
 QUANT = re.compile(r"\b[IT]?Q\d_", re.IGNORECASE)
 RECIPE = re.compile(r"\b(UD|i1)-", re.IGNORECASE)  # marks a quantizer's own variant of a quant
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
@@ -32,6 +32,12 @@ def model_files(names: Iterable[str]) -> list[str]:
     return sorted({model_name(name): name for name in longest_first}.values())
 
 
+def nameable_files(names: Sequence[str], quant: str) -> list[str]:
+    """The models; or the drafters, where `quant` starts as their names do or there is nothing else."""
+    drafters = sorted(it for it in names if PurePosixPath(it).name.startswith(DRAFTER_FILES) and it.endswith(".gguf"))
+    return drafters if f"{quant.lower()}-".startswith(DRAFTER_FILES) else model_files(names) or drafters
+
+
 def weight_files(names: Iterable[str]) -> list[str]:
     return sorted(filter(WEIGHTS.fullmatch, names))
 
@@ -53,8 +59,8 @@ def matching(models: Sequence[str], quant: str) -> list[str]:
     return []
 
 
-def choose_model(place: str, names: Iterable[str], quant: str) -> str:
-    models = model_files(names)
+def choose_model(place: str, names: Sequence[str], quant: str) -> str:
+    models = nameable_files(names, quant)
     if not models:
         raise UserError(f"{place} holds no GGUF model and no safetensors one. Name one that does.")
     matches = matching(models, quant)
@@ -65,10 +71,10 @@ def choose_model(place: str, names: Iterable[str], quant: str) -> str:
     raise UserError(f"{place} {fault}. After a colon, give the end of one of these names: {choices}.")
 
 
-def choose_sidecar(names: Sequence[str], model: str) -> list[str]:
-    """At most one MTP file, from the nearest folder that has any."""
+def choose_sidecar(names: Sequence[str], model: str, start: str = SIDECAR_PREFIX) -> list[str]:
+    """At most one file whose name has this start, from the nearest folder that has any."""
     for folder in sidecar_folders(PurePosixPath(model)):
-        prefix = str(folder / SIDECAR_PREFIX)
+        prefix = str(folder / start)
         if found := sorted(name for name in names if name.startswith(prefix) and name.endswith(".gguf")):
             return matching(found, "")[:1]
     return []

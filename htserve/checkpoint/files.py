@@ -1,12 +1,15 @@
-"""One model out of its files: the parts of a split file, and the sidecar that may hold its MTP layer."""
+"""One model out of its files: the parts of a split file, and perhaps a sidecar with its MTP layer, or a drafter."""
 
+import copy
 import mmap
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Self, TypeVar
+
+from msgspec.structs import replace
 
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.header import FileHeader, TensorInfo, read_header
@@ -18,15 +21,19 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+MTP_TENSOR = ".nextn.eh_proj.weight"
 SIDECAR_PREFIX = "mtp-"
 SIDECAR_FOLDER = "MTP"
+DRAFTER_FILES = ("dspark-", "dflash-", "eagle3-")  # how their names start
+DRAFTER_PREFIX = "draft."  # of a separate drafter's tensors, among the model's
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 
 class Checkpoint:
     def __init__(self, headers: Sequence[FileHeader], notes: Sequence[str] = ()) -> None:
-        """`headers` are the model's parts in order, then a sidecar's."""
+        """`headers` are the model's parts in order, then a sidecar's or a drafter's."""
+        self.headers = tuple(headers)
         self.files = tuple(header.path for header in headers)
         self.metadata = headers[0].metadata
         self.notes = tuple(notes)  # what the user should hear of how the files were chosen
@@ -34,8 +41,13 @@ class Checkpoint:
 
         n_parts = _n_parts(self.metadata)
         tensors = [tensor for header in headers[:n_parts] for tensor in header.tensors]
-        for sidecar in headers[n_parts:]:  # it repeats the embedding and the head, which the trunk's stand in for
-            tensors += [tensor for tensor in sidecar.tensors if tensor.name.startswith("blk.")]
+        self.drafter: Checkpoint | None = None  # its file as if it were alone
+        for other in headers[n_parts:]:
+            if is_sidecar(other):  # it repeats the embedding and the head, which the trunk's stand in for
+                tensors += [tensor for tensor in other.tensors if tensor.name.startswith("blk.")]
+            else:
+                self.drafter = self._of([other])
+                tensors += [replace(tensor, name=DRAFTER_PREFIX + tensor.name) for tensor in other.tensors]
         self.tensors: dict[str, TensorInfo] = {tensor.name: tensor for tensor in tensors}
         if len(self.tensors) < len(tensors):
             raise UserError(f"{self.files[0]} is damaged: two tensors have one name. Download it again.")
@@ -44,6 +56,29 @@ class Checkpoint:
     def from_files(cls, files: Sequence[str | Path]) -> Self:
         """Opens exactly the `files` of another Checkpoint, and looks for no others."""
         return cls([read_header(Path(file)) for file in files])
+
+    def with_drafter(self, header: FileHeader, *notes: str) -> "Checkpoint":
+        """In place of any sidecar. It may be a sidecar itself."""
+        parts = self.headers[: _n_parts(self.metadata)]
+        if _n_parts(header.metadata) > 1:
+            raise UserError(f"{header.path} is split into parts, which a drafter may not be. Merge them.")
+        if is_sidecar(header) and not _continues(header, self.metadata):
+            raise UserError(f"{header.path} is the MTP layer of a model of another shape or vocabulary.")
+        extra = [] if is_sidecar(header) and any(map(_has_mtp, parts)) else [header]
+        return self._of([*parts, *extra], notes)
+
+    def with_notes(self, *notes: str) -> "Checkpoint":
+        return self._of(self.headers, (*self.notes, *notes))
+
+    @property
+    def has_mtp(self) -> bool:
+        return any(name.endswith(MTP_TENSOR) and not name.startswith(DRAFTER_PREFIX) for name in self.tensors)
+
+    def _of(self, headers: Sequence[FileHeader], notes: Sequence[str] = ()) -> "Checkpoint":
+        """Other files from the same place."""
+        other = copy.copy(self)
+        Checkpoint.__init__(other, headers, notes)
+        return other
 
     def data(self, name: str) -> "NDArray[np.uint8]":
         """The tensor's bytes, mapped read-only, in its own shape but with the last dimension in bytes."""
@@ -74,7 +109,7 @@ Check = Callable[[Checkpoint], object]  # raises `UserError` for a model that is
 def open_checkpoint(path: Path) -> Checkpoint:
     """Opens a file or any part of a split one, with the best matching sidecar if it has no MTP layer of its own."""
     parts = _read_parts(read_header(path.absolute()))  # not resolved: the hub's cache links names to nameless blobs
-    return Checkpoint(*with_sidecar(parts, _sidecar_candidates(parts[0].path), read_header))
+    return Checkpoint(*with_sidecar(parts, files_beside(parts[0].path, [SIDECAR_PREFIX]), read_header))
 
 
 def with_sidecar(
@@ -146,18 +181,23 @@ def _read_parts(given: FileHeader) -> list[FileHeader]:
 
 
 def _has_mtp(header: FileHeader) -> bool:
-    return any(tensor.name.endswith(".nextn.eh_proj.weight") for tensor in header.tensors)
+    return any(tensor.name.endswith(MTP_TENSOR) for tensor in header.tensors)
 
 
-def _sidecar_candidates(model: Path) -> list[Path]:
+def is_sidecar(header: FileHeader) -> bool:
+    return _has_mtp(header) and not any(tensor.name.startswith("blk.0.") for tensor in header.tensors)
+
+
+def files_beside(model: Path, prefixes: Sequence[str]) -> list[Path]:
     """Those named most like the model come first: two releases of a model can have the same shape."""
 
     def likeness(path: Path) -> int:
-        name = path.name.removeprefix(SIDECAR_PREFIX)
+        name = path.name.partition("-")[2]
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(name.lower(), model.name.lower(), strict=False))
         return len(list(shared))
 
-    found = [path for folder in sidecar_folders(model) for path in sorted(folder.glob(f"{SIDECAR_PREFIX}*.gguf"))]
+    places = product(sidecar_folders(model), prefixes)
+    found = [path for folder, prefix in places for path in sorted(folder.glob(f"{prefix}*.gguf"))]
     return sorted(found, key=likeness, reverse=True)
 
 

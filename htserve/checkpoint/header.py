@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from htserve.checkpoint.blocks import BLOCKS, row_bytes
+from htserve.checkpoint.blocks import STORED, TOKEN_MAP, TOKEN_MAP_TYPE, row_bytes
 from htserve.checkpoint.metadata import ARRAY, FORMATS, LENGTH, STRING, Field, Metadata
 from htserve.checkpoint.paths import require_utf8
 from htserve.errors import UserError
@@ -24,7 +24,7 @@ MAX_NAME_BYTES = 1 << 10
 MAX_HEADER_BYTES = 1 << 28
 MAX_DIMENSIONS = 4
 
-TYPE_NAMES = {block.id: name for name, block in BLOCKS.items()}
+TYPE_NAMES = {block.id: name for name, block in STORED.items()}
 
 
 class CutShort(UserError):
@@ -33,7 +33,7 @@ class CutShort(UserError):
 
 class TensorInfo(Struct, frozen=True):
     name: str
-    type: str  # a key of `BLOCKS`
+    type: str  # a key of `STORED`
     shape: tuple[int, ...]  # in numpy's order: blocks run along the last dimension
     file: Path
     offset: int  # from the start of the file
@@ -130,13 +130,13 @@ class _Parser:
         return name, self.integer(4), shape, self.integer(8)
 
     def tensor(self, name: str, type_id: int, shape: tuple[int, ...], offset: int) -> TensorInfo:
-        if type_id not in TYPE_NAMES:
+        if type_id not in TYPE_NAMES or (TYPE_NAMES[type_id] == TOKEN_MAP_TYPE) != (name == TOKEN_MAP):
             raise UserError(
                 f"{self.path} stores {name!r} as {_type_name(type_id)}, which htserve cannot decode. "
                 "Use another quantization of the model, such as Q4_K_M or Q8_0."
             )
         type = TYPE_NAMES[type_id]
-        if not 0 < math.prod(shape) < 1 << 40 or shape[-1] % BLOCKS[type].size:
+        if not 0 < math.prod(shape) < 1 << 40 or shape[-1] % STORED[type].size:
             raise self.damaged(f"the {type} tensor {name!r} has the shape {list(shape)}")
         return TensorInfo(name, type, shape, self.path, offset, math.prod(shape[:-1]) * row_bytes(type, shape[-1]))
 

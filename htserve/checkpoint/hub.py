@@ -17,9 +17,10 @@ from htserve.checkpoint.choosing import (
     list_files,
     matching,
     model_files,
+    nameable_files,
     weight_files,
 )
-from htserve.checkpoint.files import Check, part_names
+from htserve.checkpoint.files import DRAFTER_FILES, Check, part_names
 from htserve.errors import UserError
 
 
@@ -32,7 +33,9 @@ def _cached(repository: str, quant: str) -> Path | None:
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*/")
     for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True):
         names = list_files(snapshot)
-        matches = matching([model for model in model_files(names) if set(part_names(model)) <= set(names)], quant)
+        matches = matching(
+            [model for model in nameable_files(names, quant) if set(part_names(model)) <= set(names)], quant
+        )
         if len(matches) == 1:
             return snapshot / matches[0]
         if quant.upper() in CONVERTED_QUANTS and has_all_weights(names) and set(NEEDED_SETTINGS) <= set(names):
@@ -61,9 +64,9 @@ def _downloaded(repository: str, quant: str, check: Check | None) -> Path:
             from htserve.checkpoint.remote import RemoteCheckpoint
 
             with _hub_errors(repository):
-                remote = RemoteCheckpoint(repository, info.sha, parts, sidecars)
-                check(remote)
-            sidecars = [name for name in sidecars if Path(name) in remote.files]
+                drafters = [name for start in DRAFTER_FILES for name in choose_sidecar(names, model, start)]
+                files = RemoteCheckpoint(repository, info.sha, parts, sidecars).first_to_pass(check, drafters).files
+            sidecars = [name for name in (*sidecars, *drafters) if Path(name) in files]
         return download([*sidecars, *reversed(parts)])
 
     from htserve.checkpoint.conversion import check_convertible, converted

@@ -11,8 +11,9 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from htserve.checkpoint.files import Checkpoint, with_sidecar
+from htserve.checkpoint.files import Check, Checkpoint, with_sidecar
 from htserve.checkpoint.header import CutShort, FileHeader, parse_header
+from htserve.errors import UserError
 
 FIRST_READ_BYTES = 1 << 20  # and then as much again as has been read, until the header ends
 
@@ -24,6 +25,19 @@ class RemoteCheckpoint(Checkpoint):
         self._repository, self._revision = repository, revision
         headers = [self._header(Path(part)) for part in parts]
         super().__init__(*with_sidecar(headers, map(Path, sidecars), self._header))
+
+    def first_to_pass(self, check: Check, drafters: Sequence[str]) -> Checkpoint:
+        """The model with one of `drafters`, or alone, which is tried first if it has an MTP layer."""
+        order: list[str | None] = [None, *drafters] if self.has_mtp else [*drafters, None]
+        errors = {}
+        for name in order:
+            try:
+                check(checkpoint := self.with_drafter(self._header(Path(name))) if name else self)
+            except UserError as error:
+                errors[name] = error
+            else:
+                return checkpoint
+        raise errors[None]
 
     def _bytes(self, file: Path, offset: int, n_bytes: int) -> NDArray[np.uint8]:
         return np.frombuffer(self._read(file, offset, offset + n_bytes), np.uint8)

@@ -21,6 +21,7 @@ from htserve.hibernate.hashing import bytes_hash
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Store
 from htserve.planning import Options, find_cards
+from htserve.planning.drafting import with_drafter
 from htserve.planning.host import available_host_bytes, total_host_bytes
 from htserve.planning.hosts import Host, plan_hosts
 from htserve.planning.plan import Plan
@@ -35,7 +36,8 @@ def gather(flags: Namespace, options: Options) -> tuple[Checkpoint, list[Plan], 
     """On node 0: waits for the others, and plans."""
     hub = Hub(Address(*flags.dist_init_addr), flags.nnodes, _key())
     _this_host(options)  # a driver that cannot run is refused before any download
-    checkpoint, store = open_checkpoint(resolve(flags.model)), _store(flags.hibernate_dir)
+    store = _store(flags.hibernate_dir)
+    checkpoint = _open(flags, options, store)
     model = ModelFiles(list(map(str, checkpoint.files)))
     others = hub.gather(_terms(flags, options, model, store))
     model.require_unchanged()
@@ -49,14 +51,18 @@ def join(flags: Namespace) -> None:
     key, options = _key(), recipe_of(vars(flags)).options
     _this_host(options)
     folder = flags.hibernate_dir and flags.hibernate_dir / f"node-{flags.node_rank}"
-    model = ModelFiles(list(map(str, open_checkpoint(resolve(flags.model)).files)))
-    terms = _terms(flags, options, model, _store(folder))
+    model = ModelFiles(list(map(str, _open(flags, options, store := _store(folder)).files)))
+    terms = _terms(flags, options, model, store)
     try:
         Node(
             flags.node_rank, Address(*flags.dist_init_addr), key, terms, model, lambda: _this_host(options), folder
         ).run()
     except KeyboardInterrupt:
         log.info("Exiting.")
+
+
+def _open(flags: Namespace, options: Options, store: Store | None) -> Checkpoint:
+    return with_drafter(open_checkpoint(resolve(flags.model)), options, store.splits if store else None)
 
 
 def _key() -> str:
@@ -84,6 +90,7 @@ def _terms(flags: Namespace, options: Options, model: ModelFiles, store: Store |
     log.info("Identifying the model's files.")
     files = model.identify(file for manifest in (store.manifests() if store else ()) for file in manifest.files)
     given = asdict(options) | {"nnodes": flags.nnodes, "hibernate_dir": store and "given"}
+    given["speculative_draft_model_path"] = options.speculative_draft_model_path and "given"
     return Terms(
         {
             "htserve's version": f"{htserve.__version__} (sources {_source_hash()})",

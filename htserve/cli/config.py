@@ -17,6 +17,7 @@ from htserve.server.defaults import Defaults
 
 PRESET_KEYS = Defaults.__struct_fields__
 MODEL_KEYS = (*PRESET_KEYS, *Options.__struct_fields__, "model", "chat_template", "sleep_idle_seconds")
+MODEL_FLAGS = ("model", "speculative_draft_model_path")  # a file, or a hub name
 MUST_EXIST = ("models_dir", "chat_template")
 
 Keys = tuple[str, ...]  # the way to a value, as the file spells it
@@ -101,7 +102,7 @@ class _Reader:
         text = value if isinstance(value, str) else json.dumps(value, default=str)
         if flag.choices and text not in flag.choices:
             raise ArgumentTypeError(f"{text!r} is not one of {', '.join(flag.choices)}")
-        if flag.type is not values.path and flag.dest != "model":
+        if flag.type is not values.path and flag.dest not in MODEL_FLAGS:
             return flag.type(text) if callable(flag.type) else text
         if "\\" in text or not text.isprintable():
             raise ArgumentTypeError(f"{text!r} is a Windows path. Write it as Linux sees it, such as /mnt/c/models")

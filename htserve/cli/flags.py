@@ -183,7 +183,16 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--rank-auto-reserve-mib", type=values.whole, metavar="MIB", help="the memory to leave free for each rank")
 
     add = parser.add_argument_group("speculation", "It never changes the output.").add_argument
-    add("--speculative-algorithm", metavar="{auto,none,mtp,ngram}", help="default: auto")
+    add(
+        "--speculative-algorithm",
+        metavar="NAME",
+        help="auto (the default), none, mtp, ngram, eagle3, dflash, dspark or standalone",
+    )
+    add(
+        "--speculative-draft-model-path",
+        metavar="MODEL",
+        help="a drafter or a small model with the same vocabulary, as a file or a hub name",
+    )
     add(
         "--speculative-num-steps",
         type=values.count,

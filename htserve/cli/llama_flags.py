@@ -15,6 +15,7 @@ EQUIVALENTS = {
     "-dev -mg --main-gpu": "--rank-gpu-id",
     "-fitt --fit-target": "--rank-auto-reserve-mib",
     "--spec-type": "--speculative-algorithm",
+    "-md --model-draft --spec-draft-model -hfd --hf-repo-draft": "--speculative-draft-model-path",
     "--draft --draft-n --draft-max --spec-draft-n-max": "--speculative-num-steps",
     "--chat-template-file": "--chat-template",
     "--temp": "--temperature",

@@ -139,5 +139,5 @@ def _split(plan: Plan) -> str:
 def _drafting(plan: Plan) -> str:
     if plan.drafter == "none":
         return "no drafts"
-    name = "MTP" if plan.drafter == "mtp" else "n-gram"
+    name = plan.models.draft.title if plan.models.draft else "n-gram"
     return f"{name} drafts {'up to ' * (len(plan.draft_depths) > 1)}{plan.draft_depths[-1]}"

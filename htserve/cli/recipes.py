@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from htserve.checkpoint import resolve
 from htserve.cli.config import Flags, ModelTable
@@ -20,6 +21,8 @@ def recipe_of(flags: Flags, **particulars: Any) -> Recipe:
     template = _template(flags["chat_template"]) if flags["chat_template"] else None
     options = _from_flags(Options, flags)
     options.check()
+    if drafter := options.speculative_draft_model_path:
+        options = replace(options, speculative_draft_model_path=str(resolve(drafter).absolute()))
     return Recipe(options, _from_flags(Defaults, flags), template, flags["sleep_idle_seconds"], **particulars)
 
 

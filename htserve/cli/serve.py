@@ -24,6 +24,7 @@ from htserve.cli.recipes import catalog_of, recipe_of
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
 from htserve.planning import Options, find_cards, make_plan, parse_cards
+from htserve.planning.drafting import with_drafter
 from htserve.planning.figures import GIB
 from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Card, Parking, Plan, Sharing
@@ -150,14 +151,16 @@ def _planned(
         return [first, *others]
 
     def before_download(checkpoint: Checkpoint) -> None:
-        plan_for(checkpoint)
+        plan_for(with_drafter(checkpoint, options) if options.speculative_draft_model_path else checkpoint)
         _check_front(checkpoint.metadata, recipe.template)
 
     store = Store(flags.hibernate_dir) if flags.hibernate_dir else None
     if store:
         store.check()
     cards_now()  # a driver that cannot run is refused before any download or conversion
-    checkpoint = open_checkpoint(resolve(flags.model, before_download))
+    checkpoint = with_drafter(
+        open_checkpoint(resolve(flags.model, before_download)), options, store.splits if store else None
+    )
     return checkpoint, plan_for(checkpoint, store.splits(checkpoint.files) if store else ())
 
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from htserve.cuda.segments import Segments
 from htserve.hibernate.blobs import OpenBlob
 from htserve.hibernate.manifest import cache_layout
-from htserve.planning.options import MAX_DRAFTS
 from htserve.planning.plan import LayerShare, Plan, RankPlan
 from htserve.scheduling.image import CacheImage
 from htserve.specs import GatedDeltaNet
 from htserve.specs.caches import slot_header_bytes
+from htserve.specs.draft import MAX_DRAFTS
 
 
 def parked_plan(plan: Plan, layout: str) -> Plan | None:

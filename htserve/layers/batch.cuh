@@ -2,7 +2,7 @@
 #pragma once
 #include "cuda/prelude.cuh"
 
-constexpr int MAX_DRAFTS = 15;  // as in options.py; the size of an `Outcome` checks that
+constexpr int MAX_DRAFTS = 15;  // as in specs/draft.py; the size of an `Outcome` checks that
 constexpr int MAX_END_TOKENS = 16;
 
 struct SeqSpan {

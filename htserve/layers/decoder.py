@@ -1,7 +1,7 @@
 """Builds a model's blocks from their specs, and runs the residual stream through them."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -54,10 +54,10 @@ class Sublayer:
         self._post_norm = PostNorm(ctx, prefix + spec.post_norm, spec.post_eps, scale) if spec.post_norm else None
 
     def __call__(self, x: Residual, batch: Batch) -> None:
-        x += self.delta(x, batch)
+        x += self.post_norm(self.result(x, batch))
 
-    def delta(self, x: Residual, batch: Batch) -> Delta | Normed:
-        return self._post_norm(self.result(x, batch)) if self._post_norm else self.result(x, batch)
+    def post_norm(self, result: Delta) -> Delta | Normed:
+        return self._post_norm(result) if self._post_norm else result
 
     def result(self, x: Residual, batch: Batch) -> Delta:
         return self.operator(self.norm(x, batch, fuse=self.operator.finishes_norms), batch)
@@ -77,7 +77,7 @@ class Branches(Sublayer):
 
     def result(self, x: Residual, batch: Batch) -> Delta:
         total = Residual(self._ctx.zeros(*x.values.shape))
-        total += self._dense.delta(x, batch)
+        total += self._dense.post_norm(self._dense.result(x, batch))
         total += self._experts_post_norm(self.operator(self.norm(x, batch), batch, self._router_norm(x, batch)))
         return total.settle()
 
@@ -103,16 +103,20 @@ def _sublayer(ctx: RankContext, spec: specs.Sublayer, share: LayerShare) -> Subl
 class Block:
     def __init__(self, ctx: RankContext, share: LayerShare) -> None:
         self.index, self.spec = share.index, ctx.plan.models.block(share.model, share.index)
-        self.mixer, self._ffn = _sublayer(ctx, self.spec.mixer, share), _sublayer(ctx, self.spec.ffn, share)
+        self.mixer, self.ffn = _sublayer(ctx, self.spec.mixer, share), _sublayer(ctx, self.spec.ffn, share)
         self._layer_input = self.spec.layer_input and LayerInput(ctx, self.spec.layer_input, share.index)
 
     def __call__(self, x: Residual, batch: Batch) -> None:
         self.mixer(x, batch)
-        self.ffn(x, batch)
+        self.after_mixer(x, batch)
 
-    def ffn(self, x: Residual, batch: Batch) -> None:
-        """All that follows the mixer."""
-        self._ffn(x, batch)
+    def tapped_mixer(self, x: Residual, batch: Batch) -> None:
+        """The mixer's norm has made the last addition, and its own still waits. So the stream is the block's input."""
+        self.mixer(x, batch)
+        x.tapped[self.index] = x.values.clone()
+
+    def after_mixer(self, x: Residual, batch: Batch) -> None:
+        self.ffn(x, batch)
         if self._layer_input:
             self._layer_input(x, batch)
 
@@ -130,25 +134,21 @@ class Decoder:
         self._bert_input = BertInput(ctx, bert_input) if bert_input and pp.rank == 0 else None
         self._output_norm = Norm(ctx, "output_norm") if self._is_last and not bert_input else None
 
-    def __call__(self, batches: Sequence[Batch], taps: Collection[int] = ()) -> Iterator[list[Tensor]]:
+    def __call__(self, batches: Sequence[Batch], taps: Sequence[int] = ()) -> Iterator[list[Tensor]]:
         """Takes all `batches` through each sublayer before the next.
 
-        Yields for each in turn the stream after the blocks in `taps`, then the normed hidden state. Earlier stages
+        Yields for each in turn the input of each block in `taps`, then the normed hidden state. Earlier stages
         yield empty lists.
         """
-        streams = deque(self._start(batch) for batch in batches)
-        states: list[list[Tensor]] = [[] for _ in batches]
+        streams = deque(self._start(batch, taps) for batch in batches)
         with self._ctx.offloader.passing(batches) as enter:
             for block in self.blocks:
                 enter(sublayer_position(block.index, is_ffn=False))
-                self._run(block.mixer, streams, batches)
+                self._run(block.tapped_mixer if block.index in taps else block.mixer, streams, batches)
                 enter(sublayer_position(block.index, is_ffn=True))
-                self._run(block.ffn, streams, batches)
-                if block.index in taps:
-                    for x, tapped in zip(streams, states, strict=True):
-                        tapped.append(x.copy())
-        for tapped in states:
-            yield self._finish(streams.popleft(), tapped)
+                self._run(block.after_mixer, streams, batches)
+        while streams:
+            yield self._finish(streams.popleft(), taps)
 
     def _run(
         self, sublayer: Callable[[Residual, Batch], None], streams: Iterable[Residual], batches: Sequence[Batch]
@@ -160,18 +160,25 @@ class Decoder:
             if len(batches) > 1:
                 x.shrink()
 
-    def _start(self, batch: Batch) -> Residual:
+    def _start(self, batch: Batch, taps: Sequence[int]) -> Residual:
         if self._token_embd:
             embedded = self._token_embd(batch.tokens)
             embedded = self._bert_input(embedded, batch) if self._bert_input else embedded
             return Residual(embedded, self._layer_embd(embedded, batch) if self._layer_embd else None)
         widths = filter(None, (self._ctx.target.n_embd, self._ctx.target.n_layer_inputs))
-        return Residual(*(self._pp.receive(self._ctx.empty(batch.n_rows, n), self._pp.rank - 1) for n in widths))
+        x = Residual(*(self._receive(batch, width) for width in widths))
+        earlier = sorted({tap for tap in taps if tap < self.blocks[0].index})
+        x.tapped = {tap: self._receive(batch, self._ctx.target.n_embd) for tap in earlier}
+        return x
 
-    def _finish(self, x: Residual, tapped: list[Tensor]) -> list[Tensor]:
+    def _receive(self, batch: Batch, width: int) -> Tensor:
+        return self._pp.receive(self._ctx.empty(batch.n_rows, width), self._pp.rank - 1)
+
+    def _finish(self, x: Residual, taps: Sequence[int]) -> list[Tensor]:
         if self._is_last:
-            return [*tapped, self._output_norm.floats(x) if self._output_norm else x.settle()]
-        self._pp.send(x.settle(), self._pp.rank + 1)
-        if x.layer_inputs is not None:
-            self._pp.send(x.layer_inputs, self._pp.rank + 1)
+            hidden = self._output_norm.floats(x) if self._output_norm else x.settle()
+            return [*(x.tapped.get(tap, x.values) for tap in taps), hidden]
+        for rows in x.settle(), x.layer_inputs, *x.tapped.values():
+            if rows is not None:
+                self._pp.send(rows, self._pp.rank + 1)
         return []

@@ -29,6 +29,10 @@ class Offloader:
         }
         self._streamer = Prefetcher(copies, plan.n_buffers, weights.device)
 
+    @classmethod
+    def idle(cls, device: torch.device) -> "Offloader":
+        return cls(StreamingPlan(), Segments([], device), torch.empty(0), None)
+
     @contextmanager
     def passing(self, batches: Sequence[Batch]) -> Iterator[Callable[[int], None]]:
         """Yields what to call with each sublayer's position, before anything of that sublayer is launched."""

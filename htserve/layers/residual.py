@@ -40,6 +40,7 @@ class Residual:
 
     def __init__(self, values: Tensor, layer_inputs: Tensor | None = None) -> None:
         self.values, self.layer_inputs = values, layer_inputs  # see layer_inputs.py
+        self.tapped: dict[int, Tensor] = {}  # the inputs of some blocks so far, which a drafter reads
         self._pending: Delta | Normed | None = None
         self._counters: list[Tensor] = []
 
@@ -59,10 +60,6 @@ class Residual:
         """Frees a waiting operand while other chunks take their turn. A deferred product is small, and stays."""
         if not isinstance(self._pending, Projection):
             self.settle()
-
-    def copy(self) -> Tensor:
-        """Leaves the addition waiting, so that looking at the stream does not change how the next norm rounds."""
-        return _add(self.values.clone(), self._pending)
 
     def new_counters(self) -> Tensor:
         """int64 [rows] of zeros."""

@@ -10,7 +10,7 @@ from htserve.cuda import Long
 from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
 from htserve.layers.requests import ONE_GENERATED
-from htserve.planning.options import MAX_DRAFTS
+from htserve.specs.draft import MAX_DRAFTS
 
 SOURCE = Path(__file__).with_suffix(".cu")
 OUTCOME = np.dtype([("n_tokens", "i4"), ("n_drafted", "i4"), ("tokens", "i4", MAX_DRAFTS + 1)])

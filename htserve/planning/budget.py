@@ -41,7 +41,10 @@ class RankNeeds:
         self.split = split
         self.assignment = assignment
         self.layout = lay_out_weights(assignment, problem.device, problem.options.gguf_kernels == "twins")
-        self.n_blocks = len({group.block for group, _ in assignment} - {None})
+        self.n_blocks = len({(group.model, group.block) for group, _ in assignment if group.block is not None})
+        if problem.models.draft and any(group.model == "draft" for group, _ in assignment):
+            self.n_blocks += problem.models.draft.n_block_runs(problem.max_window - 1)
+        self.tapped_bytes = 4 * len(problem.models.taps) * problem.target.n_embd  # of a token
         self.vocab = next((units for group, units in assignment if group.kind in ("embedding", "head")), Span())
         self.workspace_bytes = self._workspace_bytes() if problem.device == "cuda" else 0
         self.partial_bytes = self._partial_bytes()
@@ -57,7 +60,8 @@ class RankNeeds:
         n_decoded = 0 if problem.target.pooling else max_running * problem.max_window
         logits = n_decoded * 4 * problem.target.n_vocab
         decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
-        waiting = (problem.pass_chunks - 1) * 4 * problem.target.stream_values  # the streams of a pass's other chunks
+        stream_bytes = 4 * problem.target.stream_values + self.tapped_bytes
+        waiting = (problem.pass_chunks - 1) * stream_bytes  # the streams of a pass's other chunks
         prefill = chunk_tokens * (self.token_bytes + waiting) + figures.PREFILL_SPARE_BYTES
         activations = max(prefill, decode_step + figures.LOGPROBS_COPIES * logits)
         n_graphs = len(buckets(max_running)) * len(problem.drafting.depths) if n_decoded else 0
@@ -109,7 +113,8 @@ class RankNeeds:
         n_embd = self.problem.target.n_embd
         in_a_block = widest + 4 * figures.RESIDUAL_COPIES * n_embd + n_partials * self.partial_bytes
         layer_inputs = 4 * 2 * self.problem.target.n_layer_inputs  # they are the sum of two such
-        return max(in_a_block, 4 * figures.MTP_RESIDUAL_COPIES * n_embd) + layer_inputs
+        taps = figures.TAP_COPIES * self.tapped_bytes
+        return max(in_a_block, 4 * figures.MTP_RESIDUAL_COPIES * n_embd) + layer_inputs + taps
 
     def _partial_bytes(self) -> int:
         """A context-parallel rank attends with all heads."""

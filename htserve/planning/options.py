@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from htserve.errors import UserError
 from htserve.planning.plan import Ratio
 from htserve.specs.caches import KvDtype
+from htserve.specs.draft import MAX_DRAFTS
 
 MAX_RANKS = 8
 MAX_REPLICAS = 8
 MAX_RUNNING = 64
-MAX_DRAFTS = 15
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -34,7 +34,8 @@ class Options(Struct, frozen=True, kw_only=True):
     rank_kv_ratio: Ratio | Literal["auto"] | None = None  # "auto" shares by the memory left; None follows the heads
     rank_layer_ratio: Ratio | None = None
     rank_auto_reserve_mib: int | None = None
-    speculative_algorithm: str = "auto"  # auto, none, mtp (or NEXTN) or ngram, in any case
+    speculative_algorithm: str = "auto"  # see `drafting.ALGORITHMS`; in any case
+    speculative_draft_model_path: str | None = None  # a file
     speculative_num_steps: int | None = None
 
     @property

@@ -14,7 +14,6 @@ from htserve.specs.span import Span
 from htserve.specs.tensors import ModelName
 
 Device = Literal["cuda", "cpu"]
-DrafterKind = Literal["none", "mtp", "ngram"]
 Ratio = tuple[Annotated[float, Meta(gt=0)], ...]
 
 SHORTLIST_TILES = 4096  # rows of tiles, of 16 tokens each
@@ -269,7 +268,7 @@ class Plan(Struct, frozen=True):
     n_slots: int  # equals `max_running` for a model without recurrent state
     chunk_tokens: int  # the most tokens that go through a layer at once
     buckets: tuple[int, ...]  # decode batches are padded to one of these sizes; the last is `max_running`
-    drafter: DrafterKind
+    drafter: str  # "none", "ngram", or the kind of `models.draft`
     draft_depths: tuple[int, ...]  # what a step may draft, ascending; a single one when the user fixed it
     kernels: Literal["htserve", "sgl", "twins"] = "htserve"
     revision: int = REVISION

@@ -11,7 +11,7 @@ from htserve.models import read_model
 from htserve.planning.automatic import Choice, choose
 from htserve.planning.budget import buckets, page_tokens
 from htserve.planning.cards import pick_card
-from htserve.planning.drafting import AUTOMATIC, choose_drafting
+from htserve.planning.drafting import choose_drafting
 from htserve.planning.figures import GIB
 from htserve.planning.host import total_host_bytes
 from htserve.planning.keeping import earlier_split, keep_parked, parked_without_offload
@@ -48,8 +48,7 @@ def make_plan(
     target = read_model(gguf)
     _check_context(target, options)
     device = _device(cards, options)
-    drafting = choose_drafting(target, options, device)
-    fallbacks = [AUTOMATIC[device, False]] if drafting == AUTOMATIC[device, True] else []
+    drafting, *fallbacks = choose_drafting(gguf, target, options, device)
     host_bytes = host_bytes or total_host_bytes()
     problems = [
         Problem(each.models(target), each.models(target).groups(gguf), options, device, each, host_bytes, ram_bytes)
@@ -60,8 +59,8 @@ def make_plan(
         problem, (chosen, reasons) = earlier
     elif kept := keep_parked(problem, chosen, parked):
         chosen, reasons = kept, [f"Kept the snapshot's split, which is nearly the best: {kept.split.flags()}"]
-    if problem.drafting != drafting:
-        reasons.append("The MTP layer does not fit, and is left out.")
+    if drafting.draft and not problem.models.draft:
+        reasons.append(f"The {drafting.draft.title} {drafting.draft.noun} does not fit, and is left out.")
 
     for card in dict.fromkeys(chosen.split.cards):
         if card and (headroom := problem.headroom_bytes(card)):

@@ -69,15 +69,14 @@ class _Costs:
 
     def decode_token(self, depth: int) -> float:
         """Verifying drafts reads the weights no more often, but sends a row for each."""
-        drafter, traffic = self._problem.drafting.drafter, self._traffic
-        n_drafted = depth if drafter == "mtp" else 0
+        n_drafted, traffic = depth if self._problem.models.draft else 0, self._traffic
         row_seconds = traffic.decode_row_bytes / self._link
         step = self._arithmetic.step + traffic.latency + (depth + 1) * row_seconds
         step = max(step, self._copying(lambda offload: offload.streaming.host_bytes))
         step += n_drafted * figures.DRAFT_SHARE * self._arithmetic.step
         step += n_drafted * traffic.draft_share * (traffic.latency + row_seconds)
         step += (depth + 1) * self._copying(lambda offload: offload.expert_cache.token_bytes)
-        return step / sum(figures.DRAFT_ACCEPTANCE[drafter] ** position for position in range(depth + 1))
+        return step / sum(figures.DRAFT_ACCEPTANCE**position for position in range(n_drafted + 1))
 
     def prefill_token(self) -> float:
         resident = self._arithmetic.prefill_token + self._traffic.prefill_row_bytes / self._link
@@ -119,7 +118,7 @@ def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
 def _traffic(problem: Problem, split: Split) -> Traffic:
     """Decoding goes through the exchange, which sends an epoch beside every value, and prefill through NCCL."""
     n_stages, row_bytes = len(split.stages), 4 * problem.target.n_embd
-    n_attention = sum(cache.is_paged for cache in problem.caches) - bool(problem.models.draft)
+    n_attention = sum(cache.is_paged for cache in problem.caches[: 2 * problem.target.n_layers])
     n_sums = 2 * problem.target.n_layers + (2 * n_attention if split.kv_ratio else 0)
     if n_stages == 1:
         return _summing(n_sums, len(split.cards), row_bytes)

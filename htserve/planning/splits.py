@@ -83,7 +83,7 @@ def _by_tensors(groups: Sequence[TensorGroup], ratio: Ratio, vocab_ratio: Ratio 
     given: dict[tuple[int | None, type], list[Span]] = {}
     for group in groups:
         n_steps = math.ceil(group.n_units / group.step)
-        if group.kind == "replicated":
+        if group.kind in ("replicated", "table"):
             units = [Span(0, 1)] * n_ranks
         elif group.kind in ("embedding", "head"):
             units = _units(group, apportion(n_steps, vocab_ratio or ratio))

@@ -61,11 +61,11 @@ class DecodeStep:
         self._model.draft(self._req_indices, self._drafts, self._depth, self._shortlist if shortlisted else None)
 
     def _verify(self) -> None:
-        self._batch = self._batches.window(self._req_indices, self._drafts, 0, self._depth + 1)
-        self._hidden = self.forward(self._batch)
+        self.batch = self._batches.window(self._req_indices, self._drafts, 0, self._depth + 1)
+        self._hidden = self.forward(self.batch)
 
     def _commit(self) -> None:
-        self.result = self._model.commit(self._batch, self._hidden, self._masks)
+        self.result = self._model.commit(self.batch, self._hidden, self._masks)
 
 
 def _captured(phase: Phase, pool: "torch.cuda._POOL_HANDLE") -> Phase:

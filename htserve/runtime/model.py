@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,16 @@ from htserve.layers.vocabulary import Head
 from htserve.messages import MAX_TOP_LOGPROBS
 from htserve.planning.budget import logprob_rows
 from htserve.speculative import make_drafter
+
+
+class Hidden(NamedTuple):
+    """A pass's rows, fp32 [rows, n_embd]. Earlier stages have none."""
+
+    final: Tensor | None = None
+    carried: Tensor | None = None  # see `Drafter.observe`
+
+    def of_rows(self, rows: Tensor) -> "Hidden":
+        return Hidden(*(None if each is None else each.index_select(0, rows) for each in self))
 
 
 @dataclass(frozen=True)
@@ -46,26 +57,26 @@ class Model:
             self._drafter.propose(req_indices, drafts, depth, shortlist)
         self._pp.broadcast(drafts, self._last_stage)
 
-    def forward(self, batch: Batch) -> Tensor | None:
+    def forward(self, batch: Batch) -> Hidden:
         (hidden,) = self.forward_together([batch])
         return hidden
 
-    def forward_together(self, batches: Sequence[Batch]) -> Iterator[Tensor | None]:
+    def forward_together(self, batches: Sequence[Batch]) -> Iterator[Hidden]:
         """Consecutive chunks of a prompt. Commit each before taking the next, which the drafter joins to it."""
-        taps = self._drafter.taps if self._drafter else ()
-        for batch, states in zip(batches, self._decoder(batches, taps), strict=True):
-            if self._drafter:
-                self._drafter.observe(batch, states)
-            yield states[-1] if states else None
+        for batch, states in zip(batches, self._decoder(batches, self._ctx.plan.models.taps), strict=True):
+            yield self._observed(batch, states[:-1], states[-1]) if states else Hidden()
 
-    def commit(self, batch: Batch, hidden: Tensor | None, masks: Tensor, samples: bool = True) -> Commit:
+    def _observed(self, batch: Batch, tapped: Sequence[Tensor], final: Tensor) -> Hidden:
+        return Hidden(final, self._drafter.observe(batch, tapped, final) if self._drafter else None)
+
+    def commit(self, batch: Batch, hidden: Hidden, masks: Tensor, samples: bool = True) -> Commit:
         """Without `samples` no stage waits for the last, which is what lets prefill chunks overlap."""
         picks = self._ctx.empty(batch.n_rows, dtype=torch.int32)
         if samples:
-            if self._head and hidden is not None:
-                self._sample(self._head(hidden), batch, picks, masks)
+            if self._head and hidden.final is not None:
+                self._sample(self._head(hidden.final), batch, picks, masks)
             self._pp.broadcast(picks, self._last_stage)
-        return Commit(hidden, picks, self._verify(batch, picks, hidden if self._drafter else None))
+        return Commit(hidden.final, picks, self._verify(batch, picks, hidden.carried))
 
     def logprobs(self, hidden: Tensor | None, picks: Tensor) -> Tensor:
         """See `Head.logprobs`. Few requests ask, so the head runs again rather than every graph keeping its logits.
@@ -88,12 +99,10 @@ class Model:
             vectors = self._ctx.empty(batch.n_seqs, self._ctx.target.pooling.n_values)
         return self._pp.broadcast(vectors, self._last_stage)
 
-    def rehearse(self, batch: Batch) -> Tensor:
+    def rehearse(self, batch: Batch) -> Hidden:
         """Runs padding through every kind of layer, so that libraries load their kernels for this many rows."""
         target = self._ctx.target
         x = Residual(self._ctx.zeros(batch.n_rows, target.n_embd), self._ctx.zeros(batch.n_rows, target.n_layer_inputs))
         for block in {block.spec: block for block in self._decoder.blocks}.values():
             block(x, batch)
-        if self._drafter:
-            self._drafter.observe(batch, [x.settle()] * (1 + len(self._drafter.taps)))
-        return x.settle()
+        return self._observed(batch, [x.settle()] * len(self._ctx.plan.models.taps), x.settle())

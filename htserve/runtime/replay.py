@@ -7,8 +7,9 @@ from torch import Tensor
 from htserve.cpu import Cpu
 from htserve.cpu.tape import Tape
 from htserve.layers.batch import Batch
+from htserve.runtime.model import Hidden
 
-Forward = Callable[[Batch], Tensor | None]
+Forward = Callable[[Batch], Hidden]
 
 
 class Replayed:
@@ -18,7 +19,7 @@ class Replayed:
         self._cpu, self._forward = cpu, forward
         self.tape: Tape | None = None
 
-    def __call__(self, batch: Batch) -> Tensor | None:
+    def __call__(self, batch: Batch) -> Hidden:
         if not self.tape:
             self._inputs = {name: value for name, value in vars(batch).items() if isinstance(value, Tensor)}
             with self._cpu.recording() as tape:

@@ -25,11 +25,11 @@ from htserve.messages import (
     Step,
     StepResult,
 )
-from htserve.planning.options import MAX_DRAFTS
 from htserve.runtime.decoding import DecodeStep, Inputs
 from htserve.runtime.model import Commit, Model
 from htserve.runtime.results import Event, HostRequestState, PendingStep, Reading, download
 from htserve.runtime.traffic import Traffic
+from htserve.specs.draft import MAX_DRAFTS
 from htserve.text.masks import MaskFactory
 
 
@@ -77,9 +77,9 @@ class Runner:
             hidden = self._model.rehearse(batch)
             n_rows //= 2
         if self._ctx.target.pooling:
-            self._model.pool(batch, hidden)
+            self._model.pool(batch, hidden.final)
         else:
-            self._model.logprobs(hidden, self._model.commit(batch, hidden, self._inputs.masks).picks)
+            self._model.logprobs(hidden.final, self._model.commit(batch, hidden, self._inputs.masks).picks)
 
     def launch(self, step: Step) -> None:
         start = Event(self._requests.device)
@@ -132,14 +132,14 @@ class Runner:
         batches = [batch for batch, _, _ in parts]
         states = self._model.forward_together(batches)
         for chunks, (batch, ends, end_rows), hidden in zip(turns, parts, states, strict=True):
-            self._read(chunks, batch, hidden, readings)
+            self._read(chunks, batch, hidden.final, readings)
             samples = batch is batches[-1] and any(requests)
             if samples and any(request and request.matcher for request in requests):
                 self._fill_masks(requests, [[]] * len(requests))
             for save in batch.saves:
-                self._ctx.caches.write_header(save.target, save.length, None if hidden is None else hidden[save.row])
-            hidden = None if hidden is None else hidden.index_select(0, end_rows)
-            commit = self._model.commit(ends, hidden, self._inputs.masks, samples)
+                carried = None if hidden.carried is None else hidden.carried[save.row]
+                self._ctx.caches.write_header(save.target, save.length, carried)
+            commit = self._model.commit(ends, hidden.of_rows(end_rows), self._inputs.masks, samples)
         return requests, commit
 
     def _read(self, chunks: Sequence[Chunk], batch: Batch, hidden: Tensor | None, readings: dict[int, Reading]) -> None:

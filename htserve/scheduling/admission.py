@@ -17,6 +17,8 @@ class Admission:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._recurrent, self._reads_whole = plan.recurrent, plan.target.reads_whole
+        # A drafter may need the hidden state before a hit's first row. Where no slot keeps that, it is computed again.
+        self._n_repeated = int(bool(plan.models.draft and plan.models.draft.follows_hidden and not plan.recurrent))
         self._free_indices = list(reversed(range(plan.max_running)))
         self._changed = False  # since the last try; otherwise every decode step would match the waiting prompts
         self.waiting: deque[Request] = deque()
@@ -44,8 +46,7 @@ class Admission:
         self._changed = False
         for request in list(islice(self.waiting, len(self._free_indices))):
             match = self.cache.match(request.tokens[: request.n_reusable + 1])
-            n_cached = (match.states[-1].length if match.states else 0) if self._recurrent else match.length
-            others = [] if self._reads_whole else self.prefilling()
+            n_cached, others = self._n_cached(match), [] if self._reads_whole else self.prefilling()
             shared = [(other, common_length(other.request.tokens, request.tokens)) for other in others]
             if any(self._will_offer(other, min(n, request.n_reusable), n_cached) for other, n in shared):
                 continue
@@ -88,6 +89,11 @@ class Admission:
         self._free_indices.append(active.req_index)
         del self.running[active.request.submit.id]
         self._changed = True
+
+    def _n_cached(self, match: Match) -> int:
+        if self._recurrent:
+            return match.states[-1].length if match.states else 0
+        return max(match.length - self._n_repeated, 0)
 
     def _will_offer(self, other: RunningRequest, n_shared: int, n_cached: int) -> bool:
         """Whether chunks that `other` has yet to launch will add enough to a hit of `n_cached` tokens."""
@@ -133,7 +139,7 @@ class Admission:
             cache.record_hit(match)
         lease = cache.lease(path[:n_full])
         cache.extend(lease, n_pages)
-        if n_partial and path[n_full].page != lease.pages[n_full]:
+        if (n_partial or (n_cached and self._n_repeated)) and path[n_full].page != lease.pages[n_full]:
             setup.append(CopyPage(path[n_full].page, lease.pages[n_full]))
         cache.publish(lease, request.tokens, n_cached)
         req_index = self._free_indices.pop()

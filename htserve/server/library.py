@@ -22,6 +22,7 @@ from htserve.errors import UserError
 from htserve.hibernate.model_files import part_stamps
 from htserve.hibernate.store import Store
 from htserve.messages import Stamp
+from htserve.planning.drafting import with_drafter
 from htserve.planning.plan import Parking, Plan
 from htserve.planning.replicas import plan_replicas
 from htserve.planning.room import Room
@@ -153,8 +154,11 @@ class Library(Models):
             return known
 
     def _plan(self, offer: Offer) -> list[Plan]:
-        checkpoint = open_checkpoint(as_gguf(offer.file))
-        parked = Store(self._hibernate_dir).splits(checkpoint.files) if self._hibernate_dir else ()
+        store = Store(self._hibernate_dir) if self._hibernate_dir else None
+        checkpoint = with_drafter(
+            open_checkpoint(as_gguf(offer.file)), offer.recipe.options, store.splits if store else None
+        )
+        parked = store.splits(checkpoint.files) if store else ()
         plans = plan_replicas(
             self._room, offer.recipe.options, lambda room, own: room.plan_beside_a_sleeper(checkpoint, own, parked)
         )

@@ -13,7 +13,7 @@ from htserve.engine.readings import total
 from htserve.engine.replica import Replica
 from htserve.hibernate.store import Parked, Store
 from htserve.messages import Fetched
-from htserve.planning.plan import Budget, DrafterKind
+from htserve.planning.plan import Budget
 from htserve.server.gauges import Gauges, read_gauges
 from htserve.server.meter import Tokens
 from htserve.server.models import ModelState, state_of
@@ -42,7 +42,7 @@ class RankStatus(Struct):
 
 
 class SpeculationStatus(Struct):
-    algorithm: DrafterKind
+    algorithm: str
     drafted: int
     accepted: int
 

@@ -6,11 +6,13 @@ from htserve.specs.gdn import GatedDeltaNet, read_gdn
 from htserve.specs.header import Header
 from htserve.specs.layer_inputs import LayerInput
 from htserve.specs.mla import LatentAttention, read_latent_attention
-from htserve.specs.model import Block, Branches, Models, ModelSpec, Mtp, Sublayer
+from htserve.specs.model import Block, Branches, ModelSpec, Mtp, Sublayer
+from htserve.specs.models import AnyDraft, Models
 from htserve.specs.moe import Experts, block_ffn, read_experts
 from htserve.specs.rope import Rope, read_local_rope, read_rope
 
 __all__ = [
+    "AnyDraft",
     "Attention",
     "Block",
     "Branches",

@@ -21,6 +21,14 @@ class Header:
         self.tensors_read: set[str] = set()  # folded into a spec, or known to be spare, so that no rank loads them
 
     @functools.cached_property
+    def drafter(self) -> "Header | None":
+        return Header(self.checkpoint.drafter, self.asked_context) if self.checkpoint.drafter else None
+
+    @functools.cached_property
+    def n_vocab(self) -> int:
+        return self.metadata.length("tokenizer.ggml.tokens")
+
+    @functools.cached_property
     def n_blocks(self) -> int:
         return self.count("block_count", most=1024)
 

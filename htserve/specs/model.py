@@ -1,13 +1,15 @@
-"""A model as a list of blocks, and the models that one server runs together."""
+"""A model as a list of blocks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from htserve.checkpoint.files import DRAFTER_PREFIX
 from htserve.errors import UserError
 from htserve.specs.attention import Attention
+from htserve.specs.draft import Draft
 from htserve.specs.encoder import MAX_INPUT_TOKENS, EncoderAttention, Mlp
 from htserve.specs.ffn import FeedForward
 from htserve.specs.gdn import GatedDeltaNet
@@ -17,7 +19,7 @@ from htserve.specs.mla import LatentAttention
 from htserve.specs.moe import Experts
 from htserve.specs.pooling import BertInput, Pooling, read_pooling
 from htserve.specs.reader import TensorReader
-from htserve.specs.tensors import ModelName, TensorGroup
+from htserve.specs.tensors import TensorGroup
 
 MAX_CONTEXT = 1 << 22
 
@@ -76,8 +78,10 @@ class Block(Struct, frozen=True):
             yield from self.layer_input.groups(tensors)
 
 
-class Mtp(Struct, frozen=True):
+class Mtp(Draft, frozen=True):
     """A multi-token-prediction layer: one block, fed a token's embedding joined with the target's hidden state."""
+
+    kind, title, noun, follows_hidden = "mtp", "MTP", "layer", True
 
     index: int  # of the block in the file
     block: Block
@@ -188,25 +192,12 @@ class ModelSpec(Struct, frozen=True):
             return
         yield top.vocabulary("head", "output", self.n_vocab, "output" if top.has("output.weight") else "token_embd")
 
-
-class Models(Struct, frozen=True):
-    """By the names that tensor groups and layer shares carry. They share one page table and one slot a request."""
-
-    target: ModelSpec
-    draft: Mtp | None = None
-
-    def block(self, model: ModelName, index: int) -> Block:
-        return (self.draft if self.draft and model == "draft" else self.target).blocks[index]
-
-    def groups(self, gguf: Header) -> list[TensorGroup]:
-        """In the order of the forward pass. A tensor that none of them claims makes the file be refused."""
-        target = self.target
-        groups = [*target.groups(gguf), *(self.draft.groups(gguf, target.n_vocab) if self.draft else ())]
-        claimed = {*target.folded_tensors, *gguf.tensors_read, *(name for group in groups for name in group.tensors)}
-        loaded = {group.block for group in groups}
-        n_blocks = max(gguf.n_blocks, target.mtp.index + 1 if target.mtp else 0)
-        unloaded = tuple(f"blk.{index}." for index in range(n_blocks) if index not in loaded)
+    def refuse_unclaimed(self, gguf: Header, groups: Sequence[TensorGroup]) -> None:
+        """A tensor that nothing reads may change the arithmetic. An MTP layer or a drafter may be left out whole."""
+        claimed = {*self.folded_tensors, *gguf.tensors_read, *(name for group in groups for name in group.tensors)}
+        after_the_last = range(self.n_layers, max(gguf.n_blocks, self.n_layers + 1))
+        optional = [f"blk.{index}." for index in after_the_last if index < gguf.n_blocks or gguf.checkpoint.has_mtp]
+        unloaded = tuple(start for start in optional if not any(name.startswith(start) for name in claimed))
         for name in gguf.tensors:
-            if name not in claimed and not name.startswith(unloaded):
+            if name not in claimed and not name.startswith((DRAFTER_PREFIX, *unloaded)):
                 raise gguf.unsupported(f"the tensor {name!r}")
-        return groups

@@ -36,13 +36,18 @@ class TensorReader:
     def replicated(self, matrices: Matrices, vectors: Mapping[str, Source] = {}) -> TensorGroup:
         return self._group("replicated", matrices, vectors)
 
+    def table(self, matrices: Matrices, vectors: Mapping[str, Source] = {}) -> TensorGroup:
+        return self._group("table", matrices, vectors)
+
     def norms(self, sizes: Mapping[str, int]) -> TensorGroup:
         return self.replicated({}, {f"{name}.weight": self.vector(f"{name}.weight", n) for name, n in sizes.items()})
 
     def vocabulary(
         self, kind: Kind, name: str, n_vocab: int, tensor: str | None = None, n_columns: int | None = None
     ) -> TensorGroup:
-        rows = self.by_rows(tensor or name, n_vocab, 1, n_columns or self.n_embd)
+        """A drafter's file may be padded to a few tokens more or fewer than `n_vocab`, which is the target's."""
+        n_own = self.gguf.n_vocab
+        rows = self.cut(f"{tensor or name}.weight", [UnitSlice(1, most_units=n_own)], n_own, n_columns or self.n_embd)
         return self._group(kind, {name: [rows]}, {}, n_vocab, VOCAB_STEP)
 
     def _group(
@@ -102,6 +107,13 @@ class TensorReader:
 
     def vector(self, name: str, size: int) -> Source:
         return Source(self.tensor(name, size), _all(size), ())
+
+    def flat(self, name: str, size: int) -> Source:
+        """So many values, in any shape."""
+        tensor = self.find(name)
+        if math.prod(tensor.shape) != size:
+            raise self.gguf.damaged(f"{tensor.name} is {list(tensor.shape)}, where its metadata implies {size} values")
+        return Source(tensor, _all(tensor.shape[0]), ())
 
     # Tensors
 

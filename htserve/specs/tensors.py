@@ -1,5 +1,6 @@
 """Tensor groups: tensors that a split cuts together, along one count of units such as heads, FFN columns or experts."""
 
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ Kind = Literal[
     "embedding",  # a unit is a token
     "head",
     "replicated",  # one unit, which every rank of its block holds
+    "table",  # the same, but no prompt is multiplied by it
     "sharded",  # an operator's own units
 ]
 
@@ -26,9 +28,10 @@ class UnitSlice(NamedTuple):
     width: int
     start: int = 0
     gap: int = 0
+    most_units: int = sys.maxsize  # later ones have none
 
     def of(self, units: Span) -> list[Span]:
-        stride = self.width + self.gap
+        stride, units = self.width + self.gap, Span(min(units.start, self.most_units), min(units.stop, self.most_units))
         if not self.gap:
             return [Span(self.start + units.start * stride, self.start + units.stop * stride)]
         starts = (self.start + unit * stride for unit in range(units.start, units.stop))

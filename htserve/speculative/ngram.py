@@ -16,13 +16,11 @@ SHORTEST, LONGEST = 3, 32  # tokens of a match: fewer are mostly chance, and mor
 
 
 class Ngram:
-    taps: tuple[int, ...] = ()
-
     def __init__(self, ctx: RankContext, shortest: int = SHORTEST) -> None:
         self._requests, self._shortest = ctx.requests, shortest
         self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "propose", SHORTEST=shortest, LONGEST=LONGEST)
 
-    def observe(self, batch: Batch, states: Sequence[Tensor]) -> None:
+    def observe(self, batch: Batch, tapped: Sequence[Tensor], hidden: Tensor) -> None:
         """The requests' history is all that it needs."""
 
     def propose(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:

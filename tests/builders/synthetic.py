@@ -42,8 +42,10 @@ def change_attention(monkeypatch, **fields):
     monkeypatch.setattr(qwen35, "read_attention", lambda header: structs.replace(read_attention(header), **fields))
 
 
-def build_quick(path, *, noise=0.1, seed=0, ends=False, template=gguf_writer.TEMPLATE, metadata=None, **shape):
-    """A random qwen35 in Q8_0 that answers with lower-case words, and ends a reply of itself only with `ends`.
+def build_quick(
+    path, *, noise=0.1, seed=0, ends=False, quant="Q8_0", template=gguf_writer.TEMPLATE, metadata=None, **shape
+):
+    """A random qwen35 that answers with lower-case words, and ends a reply of itself only with `ends`.
 
     The embedding dominates the residual stream and the MTP layer hands it through, so drafts are accepted often:
     less often as `noise`, the layers' share of the stream, grows.
@@ -64,7 +66,7 @@ def build_quick(path, *, noise=0.1, seed=0, ends=False, template=gguf_writer.TEM
         elif name == "output.weight":  # a zero row loses to the best of the others: no lone bytes, no control tokens
             values *= 6
             values[:256] = values[-len(gguf_writer.SPECIAL) : -1 if ends else None] = 0
-        gguf_writer.add_tensor(writer, name, values, "F32" if gguf_writer.stays_f32(name, dims) else "Q8_0")
+        gguf_writer.add_tensor(writer, name, values, "F32" if gguf_writer.stays_f32(name, dims) else quant)
     gguf_writer.finish(writer)
     return path
 

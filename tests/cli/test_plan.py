@@ -12,12 +12,13 @@ from huggingface_hub import constants, hf_api
 
 from htserve.checkpoint import open_checkpoint, remote
 from htserve.cli import main
+from tests.builders.drafters import N_VOCAB, build_drafter
 from tests.builders.synthetic import build_quick
 
 COMMIT = "a" * 40
 UNSERVABLE = [
     ({"tokenizer.ggml.pre": "unheard-of"}, "pre-tokenizer 'unheard-of'"),
-    ({"tokenizer.ggml.model": "bert"}, "tokenizer of the kind 'bert'"),
+    ({"tokenizer.ggml.model": "rwkv"}, "tokenizer of the kind 'rwkv'"),
     ({"tokenizer.ggml.merges": None}, "merges is missing"),
     ({"tokenizer.ggml.token_type": [1] * 1024, "tokenizer.ggml.eos_token_id": None}, "no token that ends"),
     ({"tokenizer.chat_template": "\n{% if %}"}, "not valid Jinja (line 2"),
@@ -116,6 +117,23 @@ def test_a_hub_model_that_can_run_is_downloaded_without_a_sidecar_that_it_does_n
     build_quick(hub.folder / "MTP/mtp-M-Q8_0.gguf")
     assert main(["plan", "owner/repo", "--device", "cpu"]) == 0
     assert [path.read_bytes() for path in hub.cache.rglob("*.gguf")] == [model.read_bytes()]
+
+
+@pytest.mark.parametrize(("mtp", "wanted"), [(False, {"eagle3-M.gguf"}), (True, set())])
+def test_a_hub_model_brings_the_drafter_that_it_will_use(hub, capsys, mtp, wanted):
+    build_quick(hub.folder / "M-Q8_0.gguf", n_vocab=N_VOCAB, mtp=mtp)
+    build_drafter(hub.folder / "dflash-M.gguf", "dflash", target_layers=[1, 40])
+    build_drafter(hub.folder / "eagle3-M.gguf", "eagle3")
+    assert main(["plan", "owner/repo", "--device", "cpu"]) == 0
+    assert {path.name for path in hub.cache.rglob("*.gguf")} == {"M-Q8_0.gguf", *wanted}
+    assert ("MTP" if mtp else "EAGLE-3") + " drafts" in capsys.readouterr().out
+
+
+def test_a_drafter_has_a_hub_name_too(hub, tmp_path, capsys):
+    model = build_quick(tmp_path / "M.gguf", n_vocab=N_VOCAB)
+    build_drafter(hub.folder / "dspark-M.gguf", "dspark")
+    assert main(["plan", str(model), "--device", "cpu", "--speculative-draft-model-path", "owner/repo"]) == 0
+    assert "DSpark drafts" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("takes_ranges", [True, False])

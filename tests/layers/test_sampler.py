@@ -9,7 +9,7 @@ from transformers import generation
 
 from htserve.layers.sampler import Sampler, draw
 from htserve.messages import Admit, Constraint, Sampling
-from htserve.planning.options import MAX_DRAFTS
+from htserve.specs.draft import MAX_DRAFTS
 from tests.layers.contexts import context_pair
 from tests.tiers import slow_except
 

@@ -221,7 +221,7 @@ def test_drafting(header, mtp, options, drafter, depths):
         ({"rank_gpu_id": ("0",), "device": "cpu"}, "--device is cpu"),
         ({"max_running_requests": 65}, "1 to 64"),
         ({"speculative_num_steps": 16}, "1 to 15"),
-        ({"speculative_algorithm": "eagle"}, "auto, none, mtp or ngram"),
+        ({"speculative_algorithm": "eagle"}, "Choose from auto, none, mtp, ngram, eagle3"),
         ({"context_length": 300_000}, "at most 262,144"),
         ({"context_length": 9000, "max_total_tokens": 8000}, "more than --max-total-tokens"),
         ({"max_total_tokens": 10**7}, "not 10,000,000: card .* is full. Lower --max-total-tokens, or pass --kv"),

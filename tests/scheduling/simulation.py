@@ -34,12 +34,12 @@ def make_plan(
         "pipeline_parallel": False,
         "context_length": n_pages * page_tokens,
         "chunk_tokens": 256,
-        "drafter": "mtp",
+        "drafter": "ngram",
         "draft_depths": (3,),
     }
     return Plan(
         files=(),
-        models=Models(target, Mtp(2, block) if fields.get("drafter", "mtp") == "mtp" else None),
+        models=Models(target, Mtp(2, block) if fields.get("drafter") == "mtp" else None),
         ranks=ranks,
         context_parallel=False,
         kv_dtype="f16",

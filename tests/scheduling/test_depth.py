@@ -18,7 +18,7 @@ COSTS = {  # of a step, by its rows and its drafts
 
 class Server:
     def __init__(self, cost, n_requests=1, seed=0):
-        self.chooser = DepthChooser(make_plan(max_running=8, draft_depths=DEPTHS))
+        self.chooser = DepthChooser(make_plan(drafter="mtp", max_running=8, draft_depths=DEPTHS))
         self.batch = [Acceptance() for _ in range(n_requests)]
         self.cost = lambda depth: COSTS[cost](n_requests * (depth + 1), depth)
         self.rng = random.Random(seed)

@@ -32,6 +32,13 @@ def test_attention_alone_hits_to_the_exact_token():
     assert rig.run(text(0, 100)) == 99
 
 
+@pytest.mark.parametrize("n_shared", [1, 16, 17, 37])
+def test_a_drafter_that_reads_the_state_before_a_token_repeats_a_hits_last_token(n_shared):
+    rig = Rig(make_plan(recurrent=False, drafter="mtp"))
+    rig.run(text(0, 100))
+    assert rig.run(text(0, 100)[:n_shared] + text(1, 20)) == n_shared - 1
+
+
 @both_kinds
 def test_a_next_turn_starts_at_the_end_of_the_reply(recurrent):
     rig = Rig(make_plan(recurrent=recurrent))

@@ -24,6 +24,7 @@ def random_plan(rng, **fields):
         n_pages=rng.choice([192, 320, 640]) // page_tokens,
         max_running=rng.randint(1, 6),
         n_spare=rng.choice([0, 1, 4]),
+        drafter=rng.choice(["mtp", "ngram"]),
         draft_depths=rng.choice([(0,), (3,), (7,), (0, 1, 2, 4)]),
         pass_chunks=rng.choice([1, 1, 4]),
         prefill_cost=rng.choice([PrefillCost(), PrefillCost(0.01, 2e-4)]),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from htserve.messages import Admit, Sampling
-from htserve.planning.options import MAX_DRAFTS
+from htserve.specs.draft import MAX_DRAFTS
 from htserve.speculative.ngram import LONGEST, SHORTEST, Ngram
 from tests.builders import models
 from tests.builders.seeded import prompt_of

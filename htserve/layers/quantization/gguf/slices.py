@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from htserve.checkpoint import Checkpoint
-from htserve.checkpoint.blocks import row_bytes
+from htserve.checkpoint.blocks import TOKEN_MAP_TYPE, row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS
 from htserve.cuda.staging import Bytes
 from htserve.planning.plan import Part, Vector
@@ -68,6 +68,8 @@ def read_vector(checkpoint: Checkpoint, vector: Vector) -> NDArray[np.float32]:
 def to_floats(blocks: Bytes, type: str) -> NDArray[np.float32]:
     if type == "F32":  # all that a GPU rank usually meets, which then need not import gguf
         return blocks.view(np.float32)
+    if type == TOKEN_MAP_TYPE:  # fp32 holds any token exactly
+        return blocks.view(np.int64).astype(np.float32)
     import gguf
 
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType[type])

@@ -1,5 +1,6 @@
 """Named views of a rank's flat buffer."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -32,19 +33,26 @@ class Weights:
         self.cpu = this_cpu() if layout.in_panels else None
         self.prefill = PrefillPaths() if layout.repacked else PrefillPaths(SGL_TILED_TOKENS)
         self._linears: dict[str, Linear] = {}
+        self._prefix = ""
         if gpu is not None:
             arrange_kernel(gpu)
 
+    def within(self, prefix: str) -> "Weights":
+        """Those whose names start so, by the rest of their names. They are calibrated with the whole."""
+        view = copy.copy(self)
+        view._prefix = prefix
+        return view
+
     def __contains__(self, name: str) -> bool:
-        return name in self.layout.matrices or name in self.layout.vectors
+        return self._prefix + name in self.layout.matrices or self._prefix + name in self.layout.vectors
 
     def vector(self, name: str) -> Tensor:
-        vector = self.layout.vectors[name]
+        vector = self.layout.vectors[self._prefix + name]
         return floats(self.buffer, vector.offset, vector.shape)
 
     def linear(self, name: str, activation: Activation = "swiglu") -> Linear:
         """`activation` is for a matrix of a gate and the part that it gates."""
-        if name not in self._linears:
+        if (name := self._prefix + name) not in self._linears:
             parts = self.layout.matrices[name]
             if self.cpu:
                 self._linears[name] = PanelLinear(parts, self.buffer, self.cpu, activation)

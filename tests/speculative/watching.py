@@ -1,0 +1,37 @@
+"""Looks at what a drafter proposes."""
+
+from htserve.layers.sampler import Sampler
+
+
+def watch_windows(driver, with_history=False):
+    """A list that gains, after each step of one request, its last token and its drafts as one list.
+
+    `with_history` makes that a pair: all of its tokens, and the drafts.
+    """
+    windows, requests, launch = [], driver.ctx.requests, driver.runner.launch
+
+    def watching(step):
+        launch(step)
+        if (depth := getattr(step.work, "n_drafts", None)) is None:
+            return
+        batch = driver.runner.decode_steps[1, depth].batch
+        ((_, _, n_live, position, req_index, _),) = batch.seqs.tolist()
+        history, window = requests.history[req_index, : position + 1].tolist(), batch.tokens[:n_live].tolist()
+        if n_live:
+            windows.append((history, window[1:]) if with_history else window)
+
+    driver.runner.launch = watching
+    return windows
+
+
+def watch_chances(monkeypatch, n_likeliest=10):
+    """A list that gains each draft's probability among the likeliest tokens, which is what llama.cpp logs."""
+    chances, sample = [], Sampler.__call__
+
+    def watching(self, logits, batch, picks, masks=None):
+        if masks is None:  # a drafter has none
+            chances.extend(logits.topk(n_likeliest).values.softmax(1)[:, 0].tolist())
+        sample(self, logits, batch, picks, masks)
+
+    monkeypatch.setattr(Sampler, "__call__", watching)
+    return chances
