@@ -135,6 +135,11 @@ INLINE RegisterBytes bytes(Register x) { return bit_cast<RegisterBytes>(x); }
 
 using Table = Vector<i8>;
 
+// SSE2 has no instruction for this. Unrolled into every decoder, it would take half a minute to compile.
+[[gnu::noinline]] inline Register look_up_singly(RegisterBytes entries, RegisterBytes indices) {
+  return bit_cast<Register>(__builtin_shufflevector(entries, indices));
+}
+
 // Replaces each byte, which is below 16, with that entry of the table.
 INLINE Words look_up(Table table, Words indices) {
   const auto words = bit_cast<Vector<int, 4>>(table);
@@ -147,7 +152,7 @@ INLINE Words look_up(Table table, Words indices) {
     asm("tbl %0.16b, {%1.16b}, %0.16b" : "+w"(i) : "w"(entries));
     return i;
 #else
-    return __builtin_shufflevector(bytes(entries), bytes(i));
+    return look_up_singly(bytes(entries), bytes(i));
 #endif
   }, Ints(words.xyzwxyzwxyzwxyzw), indices));
 }
