@@ -27,7 +27,7 @@ from htserve.planning.hosts import Host, plan_hosts
 from htserve.planning.plan import Plan
 
 LEAST_KEY_LENGTH = 16
-SOURCES = {".py", ".cu", ".cuh"}
+SOURCES = {".py", ".cu", ".cuh", ".cpp", ".h"}
 
 log = logging.getLogger("htserve")
 

@@ -14,6 +14,7 @@ import pytest
 import zmq
 from msgspec import Raw, msgpack
 
+from htserve.cli.cluster import SOURCES
 from htserve.engine.hosts.wire import Hello, Pulse, Terms
 from tests.builders.synthetic import Shape, build_header
 from tests.engine.test_engine import is_alive
@@ -90,6 +91,11 @@ def test_a_silence_is_as_long_as_by_the_clock_unless_the_listener_was_suspended(
     assert silence == pytest.approx(10, abs=0.3)
     now += 3600
     assert pulse.beat() <= 0.5
+
+
+def test_nodes_compare_every_kind_of_source():
+    files = [path for path in (ROOT / "htserve").rglob("*.*") if not {"__pycache__", "page"} & set(path.parts[-2:])]
+    assert {path.suffix for path in files} == SOURCES
 
 
 def test_a_lost_node_fails_requests_by_name_and_the_cluster_recovers(nodes):
