@@ -4,17 +4,28 @@
 request or of a cached prefix. A *page* holds the KV of `Plan.page_tokens` tokens.
 """
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 MAX_END_TOKENS = 16
 MAX_TOP_LOGPROBS = 20
 GREEDY_BELOW = 1e-5  # a lower temperature or top_p changes no choice, and would overflow fp32 on the way
 
 
+Counts = TypeVar("Counts", bound=Struct)
+
+
 class Message(Struct, frozen=True, tag=True):
     pass
+
+
+def total(counts: Iterable[Counts]) -> Counts:
+    """Field by field, of at least one."""
+    first, *others = counts
+    return type(first)(*map(sum, zip(*map(astuple, (first, *others)), strict=True)))
 
 
 # The front to rank 0
@@ -280,11 +291,25 @@ class Decode(Message, frozen=True):
     shortlisted: bool = False
 
 
-class Step(Message, frozen=True):
-    """Ranks run steps in order, and within one: `setup` in order, then the pass."""
+class Step(Message, frozen=True, omit_defaults=True):
+    """Ranks run steps in order, and within one: `setup` in order, then the pass.
+
+    Under data-parallel attention each rank has a step of its own. All are of one kind and depth, and may be empty.
+    """
 
     setup: list[Change]
     work: Prefill | Decode
+    sizes: tuple[int, ...] = ()  # then each rank's tokens of a prefill, or its requests of a decode
+    others: "list[Step]" = []  # then, in the scheduler's step, those of the ranks after 0
+
+    def of(self, rank: int) -> "Step":
+        if not self.others:
+            return self
+        return self.others[rank - 1] if rank else replace(self, others=[])
+
+
+class Collect(Message, frozen=True):
+    """Under data-parallel attention: rank 0 waits for each rank's result of the oldest step."""
 
 
 class SeqOutput(Struct, frozen=True):
@@ -305,3 +330,4 @@ class StepResult(Struct, frozen=True):
     seconds: float  # the device's time in this step
     stalled_seconds: float  # the device's time between the previous step and this one
     miss_seconds: float = 0.0  # of `seconds`, for fetching the experts that decoding missed
+    others: "list[StepResult]" = []  # under data-parallel attention, those of the ranks after 0

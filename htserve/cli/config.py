@@ -94,6 +94,10 @@ class _Reader:
         return parsed
 
     def _value(self, flag: Action, value: Any) -> Any:
+        if flag.nargs == 0:
+            if not isinstance(value, bool):
+                raise ArgumentTypeError(f"{value!r} is not true or false")
+            return value
         if isinstance(flag.default, list):  # a flag that may be repeated
             return [self._one_value(flag, item) for item in (value if isinstance(value, list) else [value])]
         return self._one_value(flag, ",".join(map(str, value)) if isinstance(value, list) else value)

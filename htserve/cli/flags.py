@@ -21,7 +21,7 @@ class Parser(ArgumentParser):
     @property
     def flags(self) -> dict[str, Action]:
         """By the name of the attribute that each sets."""
-        return {action.dest: action for action in self._actions if action.nargs != 0}
+        return {action.dest: action for action in self._actions if action.dest != "help"}
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"htserve: {message}. See `{self.prog} --help`.\n")
@@ -54,6 +54,8 @@ def parse_flags(argv: Sequence[str]) -> Namespace:
         serve.error("several hosts need both --nnodes and --dist-init-addr, which is node 0's address and a free port")
     if flags.nnodes > 1 and (not flags.model or (flags.dp_size or 1) > 1):
         serve.error("--nnodes splits one MODEL, with no library or --dp-size; for those, run a server on each host")
+    if flags.nnodes > 1 and flags.enable_dp_attention:
+        serve.error("only stages cross hosts, and --enable-dp-attention would cross in every layer; leave it out")
     return flags
 
 
@@ -168,6 +170,7 @@ def _add_serving_flags(parser: Parser) -> None:
 
     add = parser.add_argument_group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.").add_argument
     add("--dp-size", type=values.count, metavar="N", help="run N replicas of the model, each on its own cards")
+    add("--enable-dp-attention", action="store_true", help="each rank owns whole requests, and shares only experts")
     add("--rank-gpu-id", type=values.names, metavar="IDS", help="each rank's card, by nvidia-smi's index or by UUID")
     add("--rank-tp-ratio", type=values.stage_ratios, metavar="RATIO", help="shares of every layer (default: auto)")
     add("--rank-vocab-ratio", type=values.ratio, metavar="RATIO", help="shares of the embedding and the head")

@@ -34,8 +34,8 @@ def print_plan(plan: Plan, console: Console) -> None:
         table.add_row(Text(_place(rank)), *(f"{n_bytes / GIB:.2f}" for n_bytes in sizes.values()))
 
     lines = [
-        f"Context {plan.context_length:,} tokens, {plan.n_pages * plan.page_tokens:,} in all ({plan.kv_dtype}); "
-        f"{plan.max_running} request{'s' * (plan.max_running > 1)} at once; {_drafting(plan)}"
+        f"Context {plan.context_length:,} tokens, {plan.total_pages * plan.page_tokens:,} in all ({plan.kv_dtype}); "
+        f"{plan.total_running} request{'s' * (plan.total_running > 1)} at once; {_drafting(plan)}"
     ]
     if plan.offloads:
         lines += _offloading(plan)
@@ -62,8 +62,8 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "kv_spread": plan.context_parallel,
         "kv_cache_dtype": plan.kv_dtype,
         "context_length": plan.context_length,
-        "max_total_tokens": plan.n_pages * plan.page_tokens,
-        "max_running_requests": plan.max_running,
+        "max_total_tokens": plan.total_pages * plan.page_tokens,
+        "max_running_requests": plan.total_running,
         "speculative_algorithm": plan.drafter,
         "ranks": [_rank_json(rank) for rank in plan.ranks],
         "estimated_tokens_per_second": plan.estimate and {k: round(v) for k, v in asdict(plan.estimate).items()},
@@ -123,7 +123,7 @@ def _place(rank: RankPlan) -> str:
 def _split_kind(plan: Plan) -> str:
     if plan.pipeline_parallel:
         return "grid" if plan.stage_ratios else "layers"
-    return "tensors" if len(plan.ranks) > 1 else "none"
+    return "experts" if plan.dp_attention else "tensors" if len(plan.ranks) > 1 else "none"
 
 
 def _split(plan: Plan) -> str:
@@ -133,6 +133,8 @@ def _split(plan: Plan) -> str:
         return f" in stages of {n_layers}" + f", split by tensors over {widths} ranks" * bool(plan.stage_ratios)
     if len(plan.ranks) == 1:
         return ""
+    if plan.dp_attention:
+        return f" with data-parallel attention, and experts by {','.join(f'{share:g}' for share in plan.ratio)}"
     return f" split by tensors{', KV spread' if plan.context_parallel else ''}"
 
 

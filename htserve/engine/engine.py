@@ -10,17 +10,16 @@ from htserve.engine.generation import Generation, Unavailable
 from htserve.engine.hosts.hub import Hub
 from htserve.engine.journal import ModelLog
 from htserve.engine.pinning import PinnedModel
-from htserve.engine.readings import total
 from htserve.engine.replica import Replica
 from htserve.engine.requests import MAX_WAITING
-from htserve.engine.routing import Bid, best
 from htserve.engine.supervisor import State
 from htserve.engine.switching import Residence
 from htserve.engine.tasks import Tasks
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
-from htserve.messages import Fetched, Load, Submit
+from htserve.messages import Fetched, Load, Submit, total
 from htserve.planning.plan import Plan
+from htserve.scheduling.routing import Bid, best
 
 IDLE_CHECK_SECONDS = 1.0  # a request may shorten the idle time while it is being waited out
 STATES: tuple[State, ...] = "ready", "asleep", "loading"  # by how soon a replica could serve
@@ -83,7 +82,7 @@ class Engine:
 
     @property
     def max_running(self) -> int:
-        return sum(plan.max_running for plan in self.plans)
+        return sum(plan.total_running for plan in self.plans)
 
     @property
     def n_pages(self) -> int:
@@ -195,7 +194,7 @@ class Engine:
         """The replicas that can serve soonest, without those whose queue is full unless all are."""
         state = self.state
         alike = [replica for replica in self._living if replica.state == state]
-        return [it for it in alike if len(it.requests) < it.plan.max_running + MAX_WAITING] or alike
+        return [it for it in alike if len(it.requests) < it.plan.total_running + MAX_WAITING] or alike
 
     async def _sleep_when_idle(self) -> None:
         while True:
@@ -216,7 +215,7 @@ def _bid(replica: Replica, submit: Submit) -> Bid:
     plan, requests = replica.plan, replica.requests
     n_uncached = len(submit.prompt) - replica.supervisor.prefixes.n_cached(submit.prompt)
     speed = plan.estimate.decode if plan.estimate else 1.0
-    return Bid(n_uncached, len(requests), plan.max_running, speed, requests.active_at)
+    return Bid(n_uncached, len(requests), plan.total_running, speed, requests.active_at)
 
 
 async def _all_of(changes: Iterable[Awaitable[None]]) -> None:

@@ -1,20 +1,8 @@
 """What a replica's ranks have reported of their work, summed over the sets of ranks that it has had."""
 
-from collections.abc import Iterable
-from typing import TypeVar
+from msgspec.structs import replace
 
-from msgspec import Struct
-from msgspec.structs import astuple, replace
-
-from htserve.messages import Fetched, Load, Loading
-
-Counts = TypeVar("Counts", bound=Struct)
-
-
-def total(counts: Iterable[Counts]) -> Counts:
-    """Field by field, of at least one."""
-    first, *others = counts
-    return type(first)(*map(sum, zip(*map(astuple, (first, *others)), strict=True)))
+from htserve.messages import Fetched, Load, Loading, total
 
 
 class Readings:

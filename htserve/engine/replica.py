@@ -60,7 +60,12 @@ class Replica:
 
     @property
     def n_pages(self) -> int:
-        return self.plan.n_pages - self.load.missing_pages
+        return self.plan.total_pages - self.load.missing_pages
+
+    @property
+    def _pool_tokens(self) -> int:
+        """Of the one KV pool that a request lies in."""
+        return self.n_pages // self.plan.n_pools * self.plan.page_tokens
 
     @property
     def residence(self) -> Residence:
@@ -168,11 +173,11 @@ class Replica:
 
     async def _fit_held(self) -> None:
         """After a wake that found memory taken. A request that needs it makes the ranks try for it once more."""
-        if self.load.missing_pages and self.requests.too_long(self.n_pages * self.plan.page_tokens):
+        if self.load.missing_pages and self.requests.too_long(self._pool_tokens):
             await self._reach("sleep")
             await self._reach("wake")
         if self.load.missing_pages:
-            n_tokens = self.n_pages * self.plan.page_tokens
+            n_tokens = self._pool_tokens
             self.requests.fail(
                 self.requests.too_long(n_tokens),
                 f"Another program holds some of the memory, which leaves {n_tokens:,} tokens for a prompt and its "

@@ -15,9 +15,8 @@ from htserve.engine.hosts.hub import Hub
 from htserve.engine.journal import Journal, ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.ranks import LinkFailure, Ranks
-from htserve.engine.readings import Readings, total
+from htserve.engine.readings import Readings
 from htserve.engine.requests import Requests
-from htserve.engine.routing import Prefixes
 from htserve.engine.tasks import Tasks
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
@@ -33,9 +32,11 @@ from htserve.messages import (
     Progress,
     Ready,
     Saturated,
+    total,
 )
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import ToFront
+from htserve.scheduling.routing import Prefixes
 
 MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
@@ -66,8 +67,8 @@ class Supervisor:
         self.given_up = asyncio.Event()
         self.ranks: Ranks | None = None
         self.readings = Readings()
-        self.requests = Requests(plan.max_running, self._send)
-        self.prefixes = Prefixes(plan.page_tokens, plan.n_pages)
+        self.requests = Requests(plan.total_running, self._send)
+        self.prefixes = Prefixes(plan.page_tokens, plan.total_pages)
         self.tasks = Tasks(self.crash)
 
         self._model, self._hibernate_dir, self._log, self._on_demand = model, hibernate_dir, log, on_demand

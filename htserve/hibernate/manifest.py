@@ -107,9 +107,8 @@ class Manifest(Struct, frozen=True):
 
 def cache_layout(plan: Plan) -> str:
     """The hash of which heads and tokens lie where in each rank's pages and slots."""
-    return value_hash(
-        (plan.kv_dtype, plan.context_parallel, plan.page_tokens, [_cache_places(rank) for rank in plan.ranks])
-    )
+    spread = "by request" if plan.dp_attention else plan.context_parallel
+    return value_hash((plan.kv_dtype, spread, plan.page_tokens, [_cache_places(rank) for rank in plan.ranks]))
 
 
 def _cache_places(rank: RankPlan) -> tuple[object, ...]:

@@ -16,7 +16,7 @@ from htserve.hibernate.blobs import OpenBlob, write_blob
 from htserve.hibernate.manifest import Blob, Damaged, Identity, Manifest, ModelFile, Shard, cache_layout
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Snapshot, Store
-from htserve.hibernate.swap import Cache, SwappedCache, n_tokens
+from htserve.hibernate.swap import Cache, SwappedCache
 from htserve.hibernate.together import by_leader, by_rank, together
 from htserve.hibernate.windows import Rewindowing, parked_plan
 from htserve.planning.plan import Plan
@@ -154,7 +154,7 @@ class Snapshotter:
             return source.write(name, file) if isinstance(source, OpenBlob) else write_blob(source, name, file)
 
     def _publish(self, shards: list[Shard], image: CacheImage) -> None:
-        image = image.fitted(len(image.nodes), len(image.states))
+        image = image.with_each(lambda tree: tree.fitted(len(tree.nodes), len(tree.states)))
         self._snapshot.publish(
             Manifest(
                 version=1,
@@ -165,7 +165,7 @@ class Snapshotter:
                 split=self._plan.sharing,
                 cache_version=CACHE_VERSION,
                 cache_layout=cache_layout(self._plan),
-                n_tokens=n_tokens(image),
+                n_tokens=image.n_tokens,
                 tree=self._snapshot.write("prefixes", "tree", msgpack.encode(image)),
             )
         )

@@ -26,7 +26,7 @@ class Cache(NamedTuple):
 
 
 class SwappedCache(NamedTuple):
-    """Row i of `pages` is the page of the image's node i, and `slots` alike."""
+    """Row i of `pages` is the page of node i in the rank's tree, and `slots` alike."""
 
     image: CacheImage
     pages: OpenBlob
@@ -44,9 +44,9 @@ class SwappedCache(NamedTuple):
             on_failure.pop_all()
         return cls(cache.image, blobs[0], blobs[1])
 
-    def restore(self, pages: Tensor, slots: Tensor) -> CacheImage:
+    def restore(self, rank: int, pages: Tensor, slots: Tensor) -> CacheImage:
         """Fills the first rows of the pools with as much as they hold, and says what is where. Raises `Damaged`."""
-        image = self.image.fitted(len(pages), len(slots))
+        image = self.image.of(rank).fitted(len(pages), len(slots))
         pages, slots = pages[: len(image.nodes)].view(-1), slots[: len(image.states)]
         try:
             self.pages.read(Segments([pages], pages.device))
@@ -66,10 +66,9 @@ class SwappedCache(NamedTuple):
 
 def affordable(image: CacheImage, plan: Plan) -> CacheImage:
     """The most valuable part of the cache that host memory can take for all ranks. Pools can be larger than RAM."""
-    needed = sum(len(image.nodes) * rank.page_bytes + len(image.states) * rank.slot_bytes for rank in plan.ranks)
+    trees = [(image.of(rank.index), rank) for rank in plan.ranks]
+    needed = sum(len(tree.nodes) * rank.page_bytes + len(tree.states) * rank.slot_bytes for tree, rank in trees)
     share = min(1.0, HOST_SHARE * available_host_bytes() / max(needed, 1))
-    return CacheImage(image.nodes[: int(share * len(image.nodes))], image.states[: int(share * len(image.states))])
-
-
-def n_tokens(image: CacheImage) -> int:
-    return sum(len(node.tokens) for node in image.nodes)
+    return image.with_each(
+        lambda it: CacheImage(it.nodes[: int(share * len(it.nodes))], it.states[: int(share * len(it.states))])
+    )

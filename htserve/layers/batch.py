@@ -46,6 +46,7 @@ class Batch:
     saves: Sequence[Save] = ()
     rounds: Sequence["Batch"] = ()  # if it has saves: its rows cut at them, for a recurrence to take in turn
     lengths: tuple[int, ...] = ()  # in prefill, where the host knows them: each sequence's rows
+    rank_rows: tuple[int, ...] = ()  # under data-parallel attention: each rank's rows, unless all have as many
 
     @property
     def n_rows(self) -> int:

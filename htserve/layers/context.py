@@ -1,6 +1,6 @@
 """What a rank's layers are built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class RankContext:
     batches: BatchBuilder
     tp: Communicator  # tensor parallel: the ranks that share each of its layers; itself alone, for a pipeline stage
     gpu: Gpu | None
+    ep: Communicator = field(default_factory=Communicator.solo)  # with rows of their own, they share only experts
 
     @property
     def cpu(self) -> Cpu | None:

@@ -10,7 +10,7 @@ from htserve.planning.layout import lay_out_weights
 from htserve.planning.plan import Budget, Part, Plan
 from htserve.planning.problem import Problem
 from htserve.planning.spill import Spiller
-from htserve.planning.splits import Assignment, Split
+from htserve.planning.splits import Assignment, Split, is_expert
 from htserve.specs.operator import Product, peak_bytes
 from htserve.specs.span import Span
 from htserve.specs.tensors import TensorGroup
@@ -102,15 +102,19 @@ class RankNeeds:
     def _token_bytes(self) -> int:
         """What one token of a prefill pass has alive at its peak."""
         widest, n_partials = 0, 1
+        n_senders = len(self.split.cards) if self.split.dp_attention else 1  # whose rows its experts take
         for group, units in self.assignment:
             if group.operator:
                 n_partials = max(n_partials, group.operator.n_partials)
             if units and group.kind in ("sharded", "replicated"):
                 products = [_product(self.layout.matrices[name], group) for name in group.matrices]
-                widest = max(widest, group.operator.token_bytes(products) if group.operator else peak_bytes(products))
+                n_bytes = group.operator.token_bytes(products) if group.operator else peak_bytes(products)
+                widest = max(widest, n_bytes * (n_senders if is_expert(group) else 1))
         if self.split.kv_ratio:  # every rank's is gathered
             n_partials += len(self.split.cards)
         n_embd = self.problem.target.n_embd
+        if self.split.dp_attention:
+            widest += 4 * figures.DISPATCH_COPIES * n_senders * n_embd
         in_a_block = widest + 4 * figures.RESIDUAL_COPIES * n_embd + n_partials * self.partial_bytes
         layer_inputs = 4 * 2 * self.problem.target.n_layer_inputs  # they are the sum of two such
         taps = figures.TAP_COPIES * self.tapped_bytes

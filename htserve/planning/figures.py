@@ -19,6 +19,7 @@ MAX_WORKSPACE_BYTES = 192 * MIB
 GRAPH_BYTES_PER_LAYER = 96 * KIB  # for each bucket and draft depth
 RESIDUAL_COPIES = 4  # fp32 rows of n_embd that a prefill token has alive in a block
 MTP_RESIDUAL_COPIES = 9  # and while the MTP layer joins it with its embedding
+DISPATCH_COPIES = 3  # of each rank's row: gathered, as the experts' input, and their sum; counted, not measured
 TAP_COPIES = 3  # as the blocks left them, side by side, and normed
 LOGPROBS_COPIES = 3  # of the logits, while logprobs are worked out
 MAX_ATTENTION_SPLITS = 32  # each leaves a partial result for every decoded position

@@ -47,6 +47,8 @@ def earlier_split(fresh: Split, cards: Sequence[Card], parked: Sequence[Sharing]
     sharing = _newest(cards, parked)
     if not sharing or sharing.revision != FIRST_REVISION or sharing.offloads or options.cpu_offload_gb == "auto":
         return None
+    if fresh.dp_attention:
+        return None
     by_uuid = {card.uuid: card for card in cards}
     own = tuple(by_uuid[uuid] for uuid in sharing.uuids)
     if options.n_ranks or options.rank_kv_ratio:
@@ -68,6 +70,8 @@ def _in_place_of(fresh: Split, sharing: Sharing, options: Options) -> Split | No
     if not by_uuid or Counter(cards) != Counter(fresh.cards):
         return None
     if (sharing.pipeline_parallel, bool(sharing.kv_ratio)) != (fresh.pipeline_parallel, bool(fresh.kv_ratio)):
+        return None
+    if sharing.dp_attention != fresh.dp_attention:
         return None
     if sharing.stage_ratios != fresh.stage_ratios or (options.n_ranks and cards != fresh.cards):
         return None

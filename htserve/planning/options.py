@@ -27,7 +27,8 @@ class Options(Struct, frozen=True, kw_only=True):
     cpu_offload_gb: float | Literal["auto"] | None = None  # unlike None, "auto" leaves a snapshot's older plan
     gguf_kernels: Literal["htserve", "sgl", "twins"] = "htserve"  # no flag asks for the fp32 twins, the tests' oracle
     accumulation_dtype: Literal["auto", "f32"] = "auto"
-    dp_size: int = 1
+    dp_size: int = 1  # replicas, or with `enable_dp_attention` ranks
+    enable_dp_attention: bool = False
     rank_gpu_id: tuple[str, ...] | None = None  # nvidia-smi's indices or UUIDs
     rank_tp_ratio: Ratio | tuple[Ratio, ...] | Literal["auto"] | None = None  # perhaps for each stage; "auto" is None
     rank_vocab_ratio: Ratio | None = None
@@ -65,11 +66,31 @@ class Options(Struct, frozen=True, kw_only=True):
 
     @property
     def n_ranks(self) -> int | None:
-        return next((len(entries) for entries in (self.rank_gpu_id, *self.ratios.values()) if entries), None)
+        counted = self.dp_size if self.enable_dp_attention and self.dp_size > 1 else None
+        return next((len(entries) for entries in (self.rank_gpu_id, *self.ratios.values()) if entries), counted)
+
+    @property
+    def n_replicas(self) -> int:
+        return 1 if self.enable_dp_attention else self.dp_size
+
+    @property
+    def fixes_split(self) -> bool:
+        return bool(self.n_ranks or self.rank_kv_ratio or self.enable_dp_attention)
+
+    @property
+    def against_offload(self) -> str | None:
+        """The flag that keeps all weights on the cards, if one does."""
+        if self.enable_dp_attention:
+            return "--enable-dp-attention"
+        if self.gguf_kernels == "sgl":
+            return "--gguf-kernels sgl"
+        return "--cpu-offload-gb 0" if self.cpu_offload_gb == 0 else None
 
     @property
     def replicas(self) -> list["Options"]:
         """Those of each replica alone. Slashes cut --rank-gpu-id, or else it is cut into equal runs."""
+        if self.enable_dp_attention:
+            return [self]
         if not self.rank_gpu_id:
             return [replace(self, dp_size=1)] * self.dp_size
         ids, n_each = self.rank_gpu_id, max(1, len(self.rank_gpu_id) // self.dp_size)
@@ -87,6 +108,19 @@ class Options(Struct, frozen=True, kw_only=True):
         self._check_counts()
         for replica in self.replicas:
             replica._check_ranks()
+        if self.enable_dp_attention:
+            self._check_dp_attention()
+
+    def _check_dp_attention(self) -> None:
+        if self.rank_layer_ratio or self.rank_vocab_ratio or self.rank_kv_ratio:
+            raise UserError("--enable-dp-attention splits only experts, by --rank-tp-ratio. Leave other ratios out.")
+        if self.cpu_offload_gb not in (None, 0, "auto"):
+            raise UserError("--enable-dp-attention keeps all weights on the cards. Leave --cpu-offload-gb out.")
+        if self.dp_size not in (1, self.n_ranks):
+            raise UserError(
+                f"With --enable-dp-attention, --dp-size {self.dp_size} counts the ranks, and there are {self.n_ranks}. "
+                "Leave it out."
+            )
 
     def _check_counts(self) -> None:
         limits = {

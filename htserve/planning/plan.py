@@ -221,6 +221,7 @@ class Sharing(Struct, frozen=True, omit_defaults=True):
     offloads: bool = False
     revision: int = FIRST_REVISION
     stage_ratios: tuple[Ratio, ...] | None = None
+    dp_attention: bool = False
 
     def __post_init__(self) -> None:
         n_ranks = sum(map(len, self.stage_ratios or [self.ratio]))
@@ -280,6 +281,7 @@ class Plan(Struct, frozen=True):
     pass_chunks: int = 1  # a prompt's chunks that may go through each layer before the next, and so share its copy
     ratio: Ratio = (1,)  # of the tensors, or of the layers if `pipeline_parallel`
     stage_ratios: tuple[Ratio, ...] | None = None  # of the tensors within each stage, if any has several ranks
+    dp_attention: bool = False  # each rank has requests and pools of its own, and `ratio` deals out only the experts
     parking: Parking = Parking()
     n_replicas: int = 1  # that share the host, this one included
     interface: str = "lo"  # on which this host's ranks reach the others
@@ -295,6 +297,19 @@ class Plan(Struct, frozen=True):
     @property
     def stages(self) -> list[range]:
         return stages_of(len(self.ranks), self.pipeline_parallel, self.stage_ratios)
+
+    @property
+    def n_pools(self) -> int:
+        """Of `n_pages`, `n_slots` and `max_running` each."""
+        return len(self.ranks) if self.dp_attention else 1
+
+    @property
+    def total_pages(self) -> int:
+        return self.n_pools * self.n_pages
+
+    @property
+    def total_running(self) -> int:
+        return self.n_pools * self.max_running
 
     @property
     def recurrent(self) -> bool:
@@ -359,4 +374,5 @@ class Plan(Struct, frozen=True):
         kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.context_parallel else None
         uuids = tuple(rank.card.uuid for rank in self.ranks if rank.card)
         revision = self.revision if uuids else FIRST_REVISION  # no rule moves a split on the CPU
-        return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, self.offloads, revision, self.stage_ratios)
+        later = self.offloads, revision, self.stage_ratios, self.dp_attention
+        return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, *later)

@@ -11,6 +11,7 @@ from htserve.models import read_model
 from htserve.planning.automatic import Choice, choose
 from htserve.planning.budget import buckets, page_tokens
 from htserve.planning.cards import pick_card
+from htserve.planning.dp_attention import dp_attention_split
 from htserve.planning.drafting import choose_drafting
 from htserve.planning.figures import GIB
 from htserve.planning.host import total_host_bytes
@@ -104,6 +105,7 @@ def make_plan(
         pass_chunks=problem.pass_chunks,
         ratio=chosen.split.ratio,
         stage_ratios=chosen.split.stage_ratios,
+        dp_attention=chosen.split.dp_attention,
     )
 
 
@@ -127,7 +129,7 @@ def _decide(problems: Sequence[Problem], cards: Sequence[Card], parked: Sequence
     """All weights on the cards, if that leaves enough context. Otherwise as little as possible is spilled."""
     problem, choice = resident = _first_with_room(problems, cards)
     options = problem.options
-    may_spill = problem.device == "cuda" and options.cpu_offload_gb != 0 and options.gguf_kernels != "sgl"
+    may_spill = problem.device == "cuda" and not options.against_offload
     if may_spill and held_tokens(problem, choice.fit) < problem.spill_tokens:
         spilled = _spilling(problems, cards)
         if held_tokens(problem, spilled[1].fit) <= held_tokens(problem, choice.fit) and _fits(problem, choice.fit):
@@ -206,8 +208,10 @@ def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
     chosen: tuple[Card | None, ...] = (None,) * n_ranks
     if problem.device == "cuda":
         chosen = own = _rank_cards(cards, options)
-        if ratio is None:
+        if ratio is None and not options.enable_dp_attention:
             return choose(problem, own, fixed=bool(options.n_ranks or options.rank_kv_ratio))
+    if options.enable_dp_attention:
+        return Choice(fit(problem, dp_attention_split(problem, chosen)), [])
     if n_ranks == 1:
         return Choice(fit(problem, Split(chosen, (1,))), [])
     split = Split(chosen, ratio or (1,) * n_ranks, n_stages > 1, options.rank_vocab_ratio, options.rank_kv_ratio)
@@ -227,11 +231,13 @@ def _rank_cards(cards: Sequence[Card], options: Options) -> tuple[Card, ...]:
             )
         return tuple(card for card in picked if card)
     if (options.n_ranks or 0) > len(cards):
+        flag = next(iter(options.ratios), None)
+        asker = f"{flag} has {options.n_ranks} entries" if flag else f"--dp-size is {options.dp_size}"
         raise _Unplaceable(
-            f"{next(iter(options.ratios))} has {options.n_ranks} entries for {len(cards)} "
+            f"{asker} for {len(cards)} "
             f"card{'s' * (len(cards) > 1)}; a repeat in --rank-gpu-id puts several ranks on one."
         )
-    return tuple(cards[: options.n_ranks or (MAX_RANKS if options.rank_kv_ratio else None)])
+    return tuple(cards[: options.n_ranks or (MAX_RANKS if options.fixes_split else None)])
 
 
 def _fits(problem: Problem, candidate: Fit) -> bool:
@@ -241,12 +247,13 @@ def _fits(problem: Problem, candidate: Fit) -> bool:
 def _other_split(problems: Sequence[Problem], cards: Sequence[Card]) -> str | None:
     """What would have been chosen, had the user left the ranks alone."""
     options = problems[0].options
-    if problems[0].device == "cpu" or not (options.n_ranks or options.rank_kv_ratio) or cards[-1].node:
+    if problems[0].device == "cpu" or not options.fixes_split or cards[-1].node:
         return None
     options = replace(options, rank_gpu_id=None, rank_tp_ratio=None, rank_layer_ratio=None)
-    options = replace(options, rank_vocab_ratio=None, rank_kv_ratio=None)
+    lead = "Without --enable-dp-attention, this" if options.enable_dp_attention else "This"
+    options = replace(options, rank_vocab_ratio=None, rank_kv_ratio=None, dp_size=1, enable_dp_attention=False)
     for problem in problems:
         other = choose(replace(problem, options=options), tuple(cards), fixed=False).fit
         if _fits(problem, other):
-            return f"This would fit: {other.split.flags()}"
+            return f"{lead} would fit: {other.split.flags()}"
     return None

@@ -137,6 +137,8 @@ def _fit_preset(problem: Problem, split: Split, needs: Sequence[RankNeeds], pres
 
 def chunk_tokens(problem: Problem, split: Split, preset: PoolPreset) -> int:
     usual = min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
+    if split.dp_attention:  # the experts take a chunk of every rank at once
+        usual = max(usual >> (len(split.cards) - 1).bit_length(), min(usual, figures.STAGE_CHUNK_TOKENS))
     return max(usual, problem.wanted_context) if problem.target.reads_whole else usual
 
 

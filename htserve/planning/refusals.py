@@ -47,8 +47,7 @@ def remedy(problem: Problem, failed: Fit) -> str:
 
 def forbidden_offload(problem: Problem) -> str:
     """For a plan that offload would save."""
-    flag = "--gguf-kernels sgl" if problem.options.gguf_kernels == "sgl" else "--cpu-offload-gb 0"
-    return f"It would fit with some weights in RAM, which {flag} rules out."
+    return f"It would fit with some weights in RAM, which {problem.options.against_offload} rules out."
 
 
 def ram_shortage(problem: Problem, failed: Fit) -> str:

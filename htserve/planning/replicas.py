@@ -21,7 +21,7 @@ Planner = Callable[[Room, Options], Plan]
 def plan_replicas(room: Room, options: Options, plan: Planner) -> list[Plan]:
     """All get the shortest context of any, so that a request can go to whichever is free."""
     options.check()
-    n_replicas = options.dp_size
+    n_replicas = options.n_replicas
     if n_replicas == 1:
         return [plan(room, options)]
     ram_bytes = (room.ram_bytes - figures.FRONT_RAM_BYTES) / n_replicas + figures.FRONT_RAM_BYTES
@@ -39,7 +39,7 @@ def plan_replicas(room: Room, options: Options, plan: Planner) -> list[Plan]:
 
 def replica_advice(room: Room, options: Options, chosen: Plan, plan: Planner) -> str | None:
     """If replicas would serve many clients better than `chosen`, with all weights on the cards and enough context."""
-    if not chosen.estimate or options.dp_size > 1 or options.n_ranks or options.rank_kv_ratio:
+    if not chosen.estimate or options.dp_size > 1 or options.fixes_split:
         return None
     rivals = []
     for n_replicas in range(2, min(len(room.cards), MAX_REPLICAS) + 1):

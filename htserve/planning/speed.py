@@ -51,7 +51,8 @@ def prefill_cost(problem: Problem, split: Split) -> PrefillCost:
     n_stages = len(split.stages)  # a chunk goes through all of them in turn
     token_bytes = _traffic(problem, split).prefill_row_bytes
     sending = token_bytes / _slowest_link(split, lambda card: card.nominal_link)
-    token_seconds = n_stages * (_arithmetic(problem, split).prefill_token + sending)
+    n_chunks = len(split.cards) if split.dp_attention else 1  # that the experts may take at once
+    token_seconds = n_stages * n_chunks * (_arithmetic(problem, split).prefill_token + sending)
     return PrefillCost(token_seconds, n_stages * max(pair_seconds.values()), token_bytes)
 
 
@@ -120,6 +121,9 @@ def _traffic(problem: Problem, split: Split) -> Traffic:
     n_stages, row_bytes = len(split.stages), 4 * problem.target.n_embd
     n_attention = sum(cache.is_paged for cache in problem.caches[: 2 * problem.target.n_layers])
     n_sums = 2 * problem.target.n_layers + (2 * n_attention if split.kv_ratio else 0)
+    if split.dp_attention:  # a block's experts take a gather and a sum, and in decoding every rank sends a row
+        traffic = _summing(n_sums, len(split.cards), row_bytes)
+        return traffic._replace(decode_row_bytes=traffic.decode_row_bytes * (1 + len(split.cards)) / 2, draft_share=0)
     if n_stages == 1:
         return _summing(n_sums, len(split.cards), row_bytes)
     # A stage writes its rows, and the next one reads them. Stages decode in turn, and prefill at once.

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from htserve.errors import UserError
 from htserve.planning.plan import Card, Ratio, stages_of
+from htserve.specs import Experts, FeedForward
 from htserve.specs.span import Span
 from htserve.specs.tensors import TensorGroup, file_bytes
 
@@ -23,6 +24,7 @@ class Split(Struct, frozen=True):
     vocab_ratio: Ratio | None = None
     kv_ratio: Ratio | Literal["auto"] | None = None
     stage_ratios: tuple[Ratio, ...] | None = None  # a grid: of the tensors within each stage
+    dp_attention: bool = False  # `ratio` deals out the experts, and every rank has all the rest
 
     @property
     def stages(self) -> list[range]:
@@ -42,12 +44,12 @@ class Split(Struct, frozen=True):
             words.append(f"--rank-tp-ratio {'/'.join(map(_listed, self.stage_ratios))}")
         if self.kv_ratio:
             words.append(f"--rank-kv-ratio {'auto' if self.kv_ratio == 'auto' else _listed(self.kv_ratio)}")
-        return " ".join(words)
+        return " ".join(words + ["--enable-dp-attention"] * self.dp_attention)
 
 
 def partition(groups: Sequence[TensorGroup], split: Split, n_layers: int) -> list[Assignment]:
     if not split.pipeline_parallel:
-        return _by_tensors(groups, split.ratio, split.vocab_ratio)
+        return _by_tensors(groups, split.ratio, split.vocab_ratio, split.dp_attention)
     stages = _by_layers(groups, split.ratio, n_layers)
     if not split.stage_ratios:
         return stages
@@ -56,6 +58,13 @@ def partition(groups: Sequence[TensorGroup], split: Split, n_layers: int) -> lis
         for stage, ratio in zip(stages, split.stage_ratios, strict=True)
         for assignment in _by_tensors([group for group, _ in stage], ratio)
     ]
+
+
+def is_expert(group: TensorGroup) -> bool:
+    """The target's, routed or shared. A drafter keeps its own, so that drafting needs no other rank."""
+    operator = group.operator
+    is_shared = isinstance(operator, FeedForward) and operator.suffix == "_shexp"
+    return group.model == "target" and (is_shared or isinstance(operator, Experts))
 
 
 def apportion(n_units: int, ratio: Sequence[float], least: int = 0) -> list[int]:
@@ -72,7 +81,9 @@ def consecutive(counts: Sequence[int]) -> list[Span]:
     return [Span(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
-def _by_tensors(groups: Sequence[TensorGroup], ratio: Ratio, vocab_ratio: Ratio | None = None) -> list[Assignment]:
+def _by_tensors(
+    groups: Sequence[TensorGroup], ratio: Ratio, vocab_ratio: Ratio | None = None, only_experts: bool = False
+) -> list[Assignment]:
     """What rounding keeps from a rank in one layer, it is owed in the next layer with that operator.
 
     Operators do not make up for each other: every sublayer ends in a sum over the ranks, so each should be level.
@@ -83,8 +94,8 @@ def _by_tensors(groups: Sequence[TensorGroup], ratio: Ratio, vocab_ratio: Ratio 
     given: dict[tuple[int | None, type], list[Span]] = {}
     for group in groups:
         n_steps = math.ceil(group.n_units / group.step)
-        if group.kind in ("replicated", "table"):
-            units = [Span(0, 1)] * n_ranks
+        if group.kind in ("replicated", "table") or (only_experts and not is_expert(group)):
+            units = [group.all_units] * n_ranks
         elif group.kind in ("embedding", "head"):
             units = _units(group, apportion(n_steps, vocab_ratio or ratio))
         elif group.follows is not None:

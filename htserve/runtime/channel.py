@@ -14,6 +14,7 @@ from msgspec import Raw, msgpack
 from htserve.messages import (
     Arrivals,
     Cancel,
+    Collect,
     Compile,
     Control,
     Done,
@@ -35,7 +36,7 @@ FRONT = "front"
 
 ToFront = Loading | Ready | Heartbeat | Notice | Fetched | Saturated | Entry | Failed | Done | Progress
 ToLeader = Arrivals | Cancel | Control
-ToFollower = Step | Compile | Control
+ToFollower = Step | Collect | Compile | Control
 
 M = TypeVar("M")
 

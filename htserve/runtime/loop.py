@@ -1,4 +1,4 @@
-"""What a rank does for ever: rank 0 schedules and tells the others, and all of them run the same steps."""
+"""What a rank does for ever: rank 0 schedules and tells the others, and all of them run its steps."""
 
 import time
 from collections.abc import Callable
@@ -7,11 +7,24 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from htserve.errors import UserError
-from htserve.messages import Arrivals, Cancel, Compile, Control, Done, Message, Progress, Ready, Step
+from htserve.messages import (
+    Arrivals,
+    Cancel,
+    Collect,
+    Compile,
+    Control,
+    Done,
+    Message,
+    Progress,
+    Ready,
+    Step,
+    StepResult,
+)
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import Inbox, Outbox, ToFollower, ToLeader
 from htserve.runtime.grammars import GrammarGate, start_compiling
 from htserve.runtime.worker import Worker
+from htserve.scheduling.data_parallel import DataParallelScheduler
 from htserve.scheduling.scheduler import Scheduler, max_steps_ahead
 
 COMPILE_POLL_SECONDS = 0.001
@@ -26,12 +39,12 @@ class Leader:
         followers: list[Outbox],
         report: Callable[[Message], None],
     ) -> None:
-        self._worker = worker
+        self._plan, self._worker = plan, worker
         self._inbox = inbox
         self._followers = followers
         self._report = report
-        self._scheduler = Scheduler(plan)
-        self._gate = GrammarGate(worker.grammars, plan.max_running, self._broadcast)
+        self._scheduler = DataParallelScheduler(plan) if plan.dp_attention else Scheduler(plan)
+        self._gate = GrammarGate(worker.grammars, plan.total_running, self._broadcast)
         self._control: Control | None = None  # the front sends the next only after this one's answer
 
     def run(self) -> NoReturn:
@@ -46,10 +59,9 @@ class Leader:
             for submit in gate.release():
                 scheduler.submit(submit)
             if step := scheduler.next_step():
-                self._broadcast(step)
-                self._worker.launch(step)
+                self._launch(step)
             elif not scheduler.is_idle:
-                outputs = scheduler.complete(self._worker.collect())
+                outputs = scheduler.complete(self._collect())
                 self._report(Progress(outputs, scheduler.load))
                 for output in outputs:
                     if output.finish or output.error is not None:
@@ -58,6 +70,16 @@ class Leader:
                 time.sleep(COMPILE_POLL_SECONDS)
             elif self._control:
                 self._obey(self._control)
+
+    def _launch(self, step: Step) -> None:
+        for rank, follower in enumerate(self._followers, 1):
+            follower.send(step.of(rank))
+        self._worker.launch(step.of(0))
+
+    def _collect(self) -> StepResult:
+        if self._plan.dp_attention:
+            self._broadcast(Collect())
+        return self._worker.collect()
 
     def _take(self, message: ToLeader) -> None:
         match message:
@@ -96,6 +118,10 @@ def follow(plan: Plan, rank: int, worker: Worker, inbox: Inbox[ToFollower]) -> N
         if isinstance(message, Compile):
             start_compiling(worker.grammars, message)
             continue
+        if isinstance(message, Collect):
+            worker.collect()
+            n_launched -= 1
+            continue
         while n_launched > (max_steps_ahead(plan) - 1 if isinstance(message, Step) else 0):
             worker.collect()
             n_launched -= 1
@@ -106,7 +132,7 @@ def follow(plan: Plan, rank: int, worker: Worker, inbox: Inbox[ToFollower]) -> N
             _carry_out(worker, replace(message, stamps=[]) if plan.ranks[rank].node else message, None)
 
 
-def _carry_out(worker: Worker, control: Control, scheduler: Scheduler | None) -> str | None:
+def _carry_out(worker: Worker, control: Control, scheduler: Scheduler | DataParallelScheduler | None) -> str | None:
     """Returns why it could not be done. The ranks agree on that, and are then as they were before."""
     image = scheduler.export_cache() if scheduler else None
     worker.model_files.accept(control.stamps)

@@ -48,8 +48,8 @@ class Memory:
         self._expert_cache: ExpertCache | None = None
         self._requests: RequestTable | None = None
 
-    def context(self, tp: Communicator) -> RankContext:
-        """Views of it. They hold addresses only, so the weights may arrive later."""
+    def context(self, stage: Communicator) -> RankContext:
+        """Views of it, which hold addresses only, so the weights may arrive later. `stage` shares its layers."""
         plan, rank, gpu, offload = self._plan, self._rank, self._gpu, self._rank.offload
         streamed = {it.run: buffer for it, buffer in stream_buffers(offload.streaming, self._ring.tensor).items()}
         in_place = [run for run in offload.host if run not in streamed]
@@ -59,7 +59,8 @@ class Memory:
         offloader = Offloader(offload.streaming, self.buffer, self._ring.tensor, self._expert_cache)
         caches = Caches(plan, self.page_rows, self.slot_rows)
         requests = self._requests = RequestTable(plan, rank.vocab, caches, gpu)
-        return RankContext(plan, rank, weights, offloader, caches, requests, BatchBuilder(requests, gpu), tp, gpu)
+        tp, ep = (Communicator.solo(), stage) if plan.dp_attention else (stage, Communicator.solo())
+        return RankContext(plan, rank, weights, offloader, caches, requests, BatchBuilder(requests, gpu), tp, gpu, ep)
 
     def reserve_activations(self) -> None:
         """Leaves torch's allocator holding the planned bytes, which it then cuts every pass's tensors from."""

@@ -99,10 +99,19 @@ class Model:
             vectors = self._ctx.empty(batch.n_seqs, self._ctx.target.pooling.n_values)
         return self._pp.broadcast(vectors, self._last_stage)
 
+    def lend_experts(self, padding: Batch) -> None:
+        """Meets the other ranks in each layer of experts, and runs no mixer."""
+        x = self._blank(padding)
+        for block in self._decoder.blocks:
+            block.ffn(x, padding)
+
     def rehearse(self, batch: Batch) -> Hidden:
         """Runs padding through every kind of layer, so that libraries load their kernels for this many rows."""
-        target = self._ctx.target
-        x = Residual(self._ctx.zeros(batch.n_rows, target.n_embd), self._ctx.zeros(batch.n_rows, target.n_layer_inputs))
+        x = self._blank(batch)
         for block in {block.spec: block for block in self._decoder.blocks}.values():
             block(x, batch)
         return self._observed(batch, [x.settle()] * len(self._ctx.plan.models.taps), x.settle())
+
+    def _blank(self, batch: Batch) -> Residual:
+        ctx = self._ctx
+        return Residual(ctx.zeros(batch.n_rows, ctx.target.n_embd), ctx.zeros(batch.n_rows, ctx.target.n_layer_inputs))

@@ -14,7 +14,7 @@ from htserve.errors import UserError
 from htserve.hibernate.manifest import Damaged, Manifest
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.snapshotter import Snapshotter
-from htserve.hibernate.swap import Cache, SwappedCache, affordable, n_tokens
+from htserve.hibernate.swap import Cache, SwappedCache, affordable
 from htserve.hibernate.together import by_leader, together
 from htserve.messages import Loading, Message, Notice
 from htserve.planning.host import available_host_bytes
@@ -89,7 +89,7 @@ class Residency:
             kept = CacheImage()  # without its offloaded weights, the rank cannot stay awake
             self._hold(SwappedCache.in_memory(self._cache(kept)))
         if image and kept != image:
-            self._say(f"Host memory is short, so {n_tokens(kept):,} of {n_tokens(image):,} cached tokens are kept.")
+            self._say(f"Host memory is short, so {kept.n_tokens:,} of {image.n_tokens:,} cached tokens are kept.")
         self._release()
 
     def wake(self) -> CacheImage:
@@ -108,10 +108,12 @@ class Residency:
         self._swapped = None
         image = self._restore_cache(lambda: swapped)
         if self.n_pages < self._plan.n_pages:
-            held, planned = (n * self._plan.page_tokens for n in (self.n_pages, self._plan.n_pages))
+            held, planned = (
+                n * self._plan.n_pools * self._plan.page_tokens for n in (self.n_pages, self._plan.n_pages)
+            )
             self._say(
                 f"Another program has taken memory, so the KV cache holds {held:,} of {planned:,} tokens until the "
-                f"next wake. {n_tokens(image):,} of {n_tokens(swapped.image):,} cached tokens are kept."
+                f"next wake. {image.n_tokens:,} of {swapped.image.n_tokens:,} cached tokens are kept."
             )
         return image
 
@@ -206,10 +208,11 @@ class Residency:
                     raise
 
     def _cache(self, image: CacheImage) -> Cache:
+        own = image.of(self._comm.rank)
         return Cache(
             image,
-            Segments.of_rows(self._memory.page_rows, image.pages),
-            Segments.of_rows(self._memory.slot_rows, image.slots),
+            Segments.of_rows(self._memory.page_rows, own.pages),
+            Segments.of_rows(self._memory.slot_rows, own.slots),
         )
 
     def _boot_cache(self) -> CacheImage:
@@ -217,8 +220,8 @@ class Residency:
         if not (snapshotter and (found := snapshotter.find_cache())):
             return CacheImage()
         image = self._restore_cache(lambda: snapshotter.open_cache(found))
-        if image.nodes:
-            self._say(f"Restored {n_tokens(image):,} cached tokens in {time.monotonic() - start:.1f} s.")
+        if image.n_tokens:
+            self._say(f"Restored {image.n_tokens:,} cached tokens in {time.monotonic() - start:.1f} s.")
         return image
 
     def _restore_cache(self, open_swapped: Callable[[], SwappedCache]) -> CacheImage:
@@ -226,15 +229,14 @@ class Residency:
 
         def restore() -> CacheImage | None:
             with closing(open_swapped()) as swapped:
-                image = swapped.restore(self._memory.page_rows, self._memory.slot_rows)
-            return image if self._comm.rank == 0 else None
+                image = swapped.restore(self._comm.rank, self._memory.page_rows, self._memory.slot_rows)
+            return image if self._comm.rank < self._plan.n_pools else None
 
         try:
-            image: CacheImage = together(self._comm, restore, CacheImage)[0]
+            return CacheImage.joined(together(self._comm, restore, CacheImage)[: self._plan.n_pools])
         except UserError as error:
             self._say(f"The cached conversations are dropped: {error}.")
             return CacheImage()
-        return image
 
     def _hold(self, swapped: SwappedCache | None) -> None:
         if self._swapped:

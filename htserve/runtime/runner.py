@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class Runner:
             for bucket in (() if plan.target.pooling else plan.buckets)
             for depth in plan.draft_depths
         }
-        if ctx.cpu and ctx.tp.size == pp.size == 1:  # a tape does not hold collectives
+        if ctx.cpu and ctx.tp.size == ctx.ep.size == pp.size == 1:  # a tape does not hold collectives
             for step in self.decode_steps.values():
                 step.record(ctx.cpu)
         self.traffic = Traffic(ctx)
@@ -86,7 +87,10 @@ class Runner:
         for change in step.setup:
             self._apply(change)
         work, readings = step.work, defaultdict[int, Reading](Reading)
-        requests, commit = self._prefill(work, readings) if isinstance(work, Prefill) else self._decode(work)
+        if isinstance(work, Prefill):
+            requests, commit = self._prefill(work, tuple(max(size, 1) for size in step.sizes), readings)
+        else:
+            requests, commit = self._decode(work, max(step.sizes, default=len(work.req_indices)))
         wants_logprobs = any(request and request.top_logprobs is not None for request in requests)
         logprobs = download(self._model.logprobs(commit.hidden, commit.picks)) if wants_logprobs else None
         outcomes = download(commit.outcomes)
@@ -123,12 +127,18 @@ class Runner:
             except UserError as error:
                 request.fail(error)
 
-    def _prefill(self, work: Prefill, readings: dict[int, Reading]) -> tuple[list[HostRequestState | None], Commit]:
+    def _prefill(
+        self, work: Prefill, rank_rows: tuple[int, ...], readings: dict[int, Reading]
+    ) -> tuple[list[HostRequestState | None], Commit]:
+        if not work.chunks:  # only other ranks have any, and this one's row is padding
+            self._model.lend_experts(replace(self._ctx.batches.padding(1, tiled=True), rank_rows=rank_rows))
+            return [], Commit(None, self._ctx.empty(0), self._ctx.empty(0))
         requests = [self._host_states[chunk.req_index] if chunk.samples else None for chunk in work.chunks]
         turns, parts = [*([chunk] for chunk in work.earlier), work.chunks], []
         for index, chunks in enumerate(turns):
             tiled = self._ctx.weights.prefers_tiled(sum(chunk.stop - chunk.start for chunk in chunks))
-            parts.append(self._ctx.batches.prefill(chunks, tiled, resumes=index > 0))
+            batch, ends, end_rows = self._ctx.batches.prefill(chunks, tiled, resumes=index > 0)
+            parts.append((replace(batch, rank_rows=rank_rows), ends, end_rows))
         batches = [batch for batch, _, _ in parts]
         states = self._model.forward_together(batches)
         for chunks, (batch, ends, end_rows), hidden in zip(turns, parts, states, strict=True):
@@ -158,9 +168,9 @@ class Runner:
                 readings[chunk.req_index].scores.append(download(table[:, : 1 + (admit.sampling.top_logprobs or 0)]))
             first_row += chunk.stop - chunk.start
 
-    def _decode(self, work: Decode) -> tuple[list[HostRequestState | None], Commit]:
+    def _decode(self, work: Decode, batch_size: int) -> tuple[list[HostRequestState | None], Commit]:
         requests: list[HostRequestState | None] = [self._host_states[req_index] for req_index in work.req_indices]
-        bucket = self._ctx.plan.bucket(len(requests))
+        bucket = self._ctx.plan.bucket(batch_size)
         self._inputs.req_indices[:bucket] = self._requests.upload(work.req_indices + [-1] * (bucket - len(requests)))
         step = self.decode_steps[bucket, work.n_drafts]
         step.draft(work.shortlisted)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from cuda.bindings import driver
+from msgspec.structs import replace
 
 from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
@@ -13,6 +14,7 @@ from htserve.cuda.calls import checked
 from htserve.distributed import connect
 from htserve.distributed.relayed_store import RelayedStore
 from htserve.hibernate.model_files import ModelFiles
+from htserve.hibernate.together import together
 from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import entry_path
@@ -28,7 +30,7 @@ class Worker:
         self, plan: Plan, rank: int, folder: Path, hibernate_dir: Path | None, report: Callable[[Message], None]
     ) -> None:
         torch.set_grad_enabled(False)
-        self._report = report
+        self._plan, self._report = plan, report
         self.model_files = ModelFiles(plan.files)
         self.grammars = MaskFactory(Checkpoint.from_files(plan.files))
         gpu = Gpu() if plan.device == "cuda" else None
@@ -68,6 +70,9 @@ class Worker:
             self._report(fetched)
         if self._saturation and (n_values := self._saturation.poll(self._runner.is_idle)):
             self._report(Saturated(n_values))
+        if self._plan.dp_attention:  # each rank knows only its own requests' tokens
+            first, *others = together(self._world, lambda: result, StepResult)
+            result = replace(first, others=others)
         return result
 
 

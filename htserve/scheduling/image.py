@@ -1,8 +1,8 @@
 """The prefix tree as a snapshot stores it. The order of the fields is part of the format on disk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 
@@ -27,10 +27,30 @@ class StateImage(Struct, frozen=True, array_like=True):
 
 
 class CacheImage(Struct, frozen=True):
-    """Both lists start with what is most worth keeping."""
+    """`nodes` and `states` start with what is most worth keeping."""
 
     nodes: list[PageImage] = []
     states: list[StateImage] = []
+    others: "list[CacheImage] | UnsetType" = UNSET  # under data-parallel attention, the trees of the ranks after 0
+
+    @staticmethod
+    def joined(trees: "Sequence[CacheImage]") -> "CacheImage":
+        return replace(trees[0], others=list(trees[1:]) or UNSET)
+
+    @property
+    def trees(self) -> "list[CacheImage]":
+        return [self] if self.others is UNSET else [replace(self, others=UNSET), *self.others]
+
+    def of(self, rank: int) -> "CacheImage":
+        """The tree of what this rank's pools hold."""
+        return self if self.others is UNSET else self.trees[rank]
+
+    def with_each(self, change: "Callable[[CacheImage], CacheImage]") -> "CacheImage":
+        return self.joined([change(tree) for tree in self.trees])
+
+    @property
+    def n_tokens(self) -> int:
+        return sum(len(node.tokens) for tree in self.trees for node in tree.nodes)
 
     @property
     def pages(self) -> list[int]:
@@ -51,7 +71,7 @@ class CacheImage(Struct, frozen=True):
         hashes: list[int] = []
         for node in self.nodes:
             hashes.append(hash((0 if node.parent is None else hashes[node.parent], *node.tokens)))
-        return hashes
+        return hashes + [prefix for other in self.trees[1:] for prefix in other.prefix_hashes()]
 
     def fitted(self, n_pages: int, n_slots: int) -> "CacheImage":
         """As much as pools of these sizes hold, renumbered: what was in `pages[i]` belongs in page i; slots alike."""

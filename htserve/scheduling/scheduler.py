@@ -114,18 +114,19 @@ class Scheduler:
         in_prefill = self._launched and self._launched[-1].n_drafts is None
         if len(self._launched) >= (max_steps_ahead(self._plan) if in_prefill else 2):
             return None
-        if not self._decoders():
+        if not self.decoders():
             self._n_decodes_owed = self._n_prefills_in_a_row = 0
         # Prefill goes first, unless decoding is owed steps for the last chunks and the pipeline is full.
         fills_stages = 0 < self._n_prefills_in_a_row < max_steps_ahead(self._plan) - 1
-        if (fills_stages or not self._n_decodes_owed) and (step := self._prefill()):
+        if (fills_stages or not self._n_decodes_owed) and (step := self.prefill()):
             return step
-        return self._decode() or (None if self._launched else self._prefill())
+        step = self.decode(self.choose_depth()) if self.decoders() else None
+        return step or (None if self._launched else self.prefill())
 
-    def _decoders(self) -> list[RunningRequest]:
+    def decoders(self) -> list[RunningRequest]:
         return [active for active in self.admission.running.values() if active.can_decode]
 
-    def _prefill(self) -> Step | None:
+    def prefill(self) -> Step | None:
         setup = self.admission.admit()
         candidates = self.admission.prefilling()
         if not candidates:
@@ -167,17 +168,16 @@ class Scheduler:
                 n_tokens, seconds = more_tokens, more_seconds
         return takers
 
-    def _decode(self) -> Step | None:
-        batch = self._decoders()
-        if not batch:
-            return None
-        n_drafts = self._depth.choose([active.request.acceptance for active in batch])
-        cache = self.admission.cache
+    def choose_depth(self) -> int:
+        return self._depth.choose([active.request.acceptance for active in self.decoders()])
+
+    def decode(self, n_drafts: int) -> Step | None:
+        batch, cache = self.decoders(), self.admission.cache
         while sum(self._n_new_pages(active, n_drafts) for active in batch) > cache.n_available:
             if self._launched:
                 return None  # their results may free pages, and a request is preempted only at a known token
             self._preempt(next(reversed(self.admission.running.values())))
-            batch = self._decoders()
+            batch = self.decoders()
 
         setup: Setup = []
         for active in batch:

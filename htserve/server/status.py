@@ -9,10 +9,9 @@ from msgspec import Struct
 
 from htserve import __version__
 from htserve.engine import Engine, State
-from htserve.engine.readings import total
 from htserve.engine.replica import Replica
 from htserve.hibernate.store import Parked, Store
-from htserve.messages import Fetched
+from htserve.messages import Fetched, total
 from htserve.planning.plan import Budget
 from htserve.server.gauges import Gauges, read_gauges
 from htserve.server.meter import Tokens

@@ -75,12 +75,13 @@ def build_header(path, shape=QWEN_27B, quant="Q4_K_M", *, types=None, metadata=N
     """A sparse file, all of whose weights are zero bytes. `types(name, dims)` overrules `quant`."""
     shape = replace(shape, **changes)
     writer = _start(path, shape, metadata=metadata)
+    return write_hollow(writer, path, tensor_shapes(shape), types or (lambda name, dims: _type(name, shape, quant)))
+
+
+def write_hollow(writer, path, shapes, types):
     n_bytes = 0
-    for name, dims in tensor_shapes(shape).items():
-        chosen = (
-            "F32" if gguf_writer.stays_f32(name, dims) else types(name, dims) if types else _type(name, shape, quant)
-        )
-        type = gguf.GGMLQuantizationType[chosen]
+    for name, dims in shapes.items():
+        type = gguf.GGMLQuantizationType["F32" if gguf_writer.stays_f32(name, dims) else types(name, dims)]
         size = math.prod(gguf.quant_shape_to_byte_shape(dims, type))
         writer.add_tensor_info(name, dims, np.dtype(np.float32), size, raw_dtype=type)
         n_bytes += writer.ggml_pad(size, writer.data_alignment)

@@ -6,6 +6,7 @@ from htserve.cli import main
 from htserve.cli.flags import make_parser, parse_flags
 from htserve.cli.llama_flags import advice_on
 from htserve.cli.recipes import catalog_of
+from htserve.errors import UserError
 
 CONFIG = """\
 port = 9000
@@ -43,6 +44,15 @@ def read(config, text, *arguments):
     config.write_bytes(text.encode())
     flags = parse_flags(["serve", "--config", str(config), *arguments])
     return flags, {offer.name: offer for offer in catalog_of(flags).offers()}
+
+
+def test_a_flag_without_a_value_is_true_or_false(config):
+    _, offers = read(
+        config, 'models-dir = "models"\nenable-dp-attention = true\n[models.plain]\nenable-dp-attention = false'
+    )
+    assert [offers[name].recipe.options.enable_dp_attention for name in ("other", "plain")] == [True, False]
+    with pytest.raises(UserError, match="line 1: enable-dp-attention: 'no' is not true or false"):
+        read(config, 'enable-dp-attention = "no"')
 
 
 def test_a_models_table_beats_the_command_line_which_beats_the_top_of_the_file(config):

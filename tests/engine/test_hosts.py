@@ -195,6 +195,7 @@ def test_a_peer_without_the_key_gets_nothing(nodes):
         ("--nnodes 2", "", "need both"),
         ("--node-rank 1", "", "numbered from 0"),
         ("--nnodes 2 --dist-init-addr 127.0.0.1:1 --dp-size 2", "", "no library or --dp-size"),
+        ("--nnodes 2 --dist-init-addr 127.0.0.1:1 --enable-dp-attention", "", "only stages cross hosts"),
     ],
 )
 def test_bad_flags_are_refused_at_once(model, flags, key, refusal):

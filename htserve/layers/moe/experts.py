@@ -9,6 +9,7 @@ the kernels read the routed ones there.
 """
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ from htserve.specs.span import Span
 
 HERE = Path(__file__).parent
 CHOICE_WORDS, JOB_WORDS = 2, 4  # the int32s in `struct Choice` and `struct Job`
+
+Experts = Callable[[Activations, Tensor, Tensor | None], Tensor]
 
 
 class Ffns(NamedTuple):

@@ -1,19 +1,16 @@
 """The mixture-of-experts sublayer."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from htserve import specs
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.cpu.experts import CpuExperts
-from htserve.layers.moe.experts import DirectExperts, GroupedExperts, PlainExperts
+from htserve.layers.moe.dispatch import dispatched
+from htserve.layers.moe.experts import DirectExperts, Experts, GroupedExperts, PlainExperts
 from htserve.layers.moe.router import Router
 from htserve.layers.quantization.gguf import Activations
 from htserve.planning.plan import LayerShare
-
-Experts = Callable[[Activations, Tensor, Tensor | None], Tensor]
 
 
 class MixtureOfExperts:
@@ -25,6 +22,7 @@ class MixtureOfExperts:
         prefix = f"blk.{share.index}."
         self._ctx, self._router = ctx, Router(ctx, share.index, spec)
         self._cache = ctx.offloader.expert_cache and ctx.offloader.expert_cache.layers.get(share.index)
+        self._dispatches = ctx.ep.size > 1 and share.model == "target"
         self._decode: Experts
         self._prefill: Experts
         if not share.ffn and prefix + "ffn_down_shexp" not in ctx.weights:
@@ -40,4 +38,6 @@ class MixtureOfExperts:
     def __call__(self, x: Activations, batch: Batch, for_router: Activations | None = None) -> Tensor:
         experts = self._decode if batch.decoding else self._prefill
         choices = self._router(for_router or x, batch)
+        if self._dispatches:
+            return dispatched(self._ctx, experts, x, choices, batch)
         return self._ctx.tp.all_reduce(experts(x, choices, self._cache(choices, batch) if self._cache else None))

@@ -1,4 +1,4 @@
-"""Prefix-aware routing: which replica gets a request. Integers only, so that no test needs a process."""
+"""Prefix-aware routing: which replica gets a request, or which rank under data-parallel attention."""
 
 from collections import OrderedDict
 from collections.abc import Sequence

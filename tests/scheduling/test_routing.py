@@ -1,7 +1,7 @@
 import random
 
-from htserve.engine.routing import Bid, Prefixes, best
 from htserve.scheduling.image import CacheImage, PageImage
+from htserve.scheduling.routing import Bid, Prefixes, best
 
 
 def bid(n_uncached=0, n_requests=0, speed=1.0, active_at=0.0):
