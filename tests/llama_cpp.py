@@ -1,12 +1,13 @@
 """llama.cpp's programs, as the source of real files and as an oracle. Tests that need one skip unless it is on PATH."""
 
 import json
+import multiprocessing
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -18,10 +19,7 @@ START_SECONDS = 120
 
 # The converter knows only published tokenizers, so it is handed the tests' own. All else is its work.
 CONVERT = """
-import json, pathlib, runpy, sys
-script = sys.argv.pop(1)
-source = pathlib.Path(script).resolve().parent
-sys.path[:0] = str(source), str(source / "gguf-py")
+import runpy, sys
 import conversion, gguf
 
 def prepare_metadata(self, vocab_only, original=conversion.TextModel.prepare_metadata):
@@ -29,12 +27,13 @@ def prepare_metadata(self, vocab_only, original=conversion.TextModel.prepare_met
     original(self, vocab_only)
 
 def add_vocabulary(writer):
-    for key, value in json.load(sys.stdin).items():
+    for key, value in vocabulary.items():
         type = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, type)
 
 conversion.TextModel.prepare_metadata = prepare_metadata
-runpy.run_path(script, run_name="__main__")
+sys.argv = list(map(str, command))
+runpy.run_path(command[0], run_name="__main__")
 """
 
 
@@ -42,18 +41,37 @@ def program(name):
     return shutil.which(name) or pytest.skip(f"needs llama.cpp's {name} on PATH")
 
 
+def run_with_gguf_py(code, **variables):
+    """Runs Python code that imports the converter's own `gguf` package, which is newer than the published one.
+
+    Its process is forked from one that has made the slow imports, which saves seconds each time.
+    """
+    source = Path(program("convert_hf_to_gguf.py")).resolve().parent
+    start = f"import sys; sys.dont_write_bytecode = True; sys.path[:0] = {[str(source), str(source / 'gguf-py')]}\n"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "pytest", "transformers.models.auto.tokenization_auto"])
+    process = context.Process(target=exec, args=(start + code, variables))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
 def convert(model, folder):
     """Saves a transformers model in `folder`, and returns the F32 file that llama.cpp's converter makes of it."""
-    converter, path = program("convert_hf_to_gguf.py"), folder / "converted.gguf"
+    program("convert_hf_to_gguf.py")
     for tensor in model.state_dict(keep_vars=True).values():
         tensor.data = tensor.data.clone()  # safetensors refuses views
     model.save_pretrained(folder / "hf")
-    keys = tokenizer_keys(model.config.get_text_config().vocab_size)
+    return convert_saved(folder, model.config.get_text_config().vocab_size)
+
+
+def convert_saved(folder, n_vocab, outtype="f32", first=""):
+    """Converts the checkpoint in `folder / "hf"`. `first` is code that the converter's process starts with."""
+    keys, path = tokenizer_keys(n_vocab), folder / "converted.gguf"
     tokenizer = {"model": {"vocab": keys["tokenizer.ggml.tokens"]}, "added_tokens": []}  # Gemma's counts them there
     (folder / "hf/tokenizer.json").write_text(json.dumps(tokenizer))
-    vocabulary = json.dumps(keys | {"tokenizer.chat_template": TEMPLATE})
-    arguments = converter, folder / "hf", "--outtype", "f32", "--outfile", path
-    subprocess.run([sys.executable, "-B", "-c", CONVERT, *arguments], input=vocabulary, text=True, check=True)
+    command = program("convert_hf_to_gguf.py"), folder / "hf", "--outtype", outtype, "--outfile", path
+    run_with_gguf_py(first + CONVERT, command=command, vocabulary=keys | {"tokenizer.chat_template": TEMPLATE})
     return path
 
 

@@ -8,14 +8,14 @@ import sys
 from unittest import mock
 
 from htserve.checkpoint import open_checkpoint
-from htserve.checkpoint.blocks import BLOCKS
+from htserve.checkpoint.blocks import HELD
 from htserve.planning.layout import lay_out_weights
 from tests.serving import HTSERVE
 
 
 def unrounded(path, command=HTSERVE):
     """Stands in for a `python -m` command that serves this file. One of floats keeps the CPU's kernels."""
-    is_quantized = any(BLOCKS[tensor.type].size > 1 for tensor in open_checkpoint(path).tensors.values())
+    is_quantized = any(HELD[tensor.held_type].size > 1 for tensor in open_checkpoint(path).tensors.values())
     return [*command[:2], __spec__.name, *command[2:]] if is_quantized else command
 
 

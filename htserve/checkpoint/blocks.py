@@ -37,12 +37,17 @@ BLOCKS = {
     "MXFP4": Block(39, 32, 17),
     "NVFP4": Block(40, 64, 36),
 }
+NEWER_BLOCKS = {"Q1_0": Block(41, 128, 18), "Q2_0": Block(42, 64, 18), "F8_E4M3": Block(43, 1, 1)}  # than that package
 
 TOKEN_MAP, TOKEN_MAP_TYPE = "d2t", "I64"  # a drafter's, and the one tensor that holds integers
-STORED = BLOCKS | {TOKEN_MAP_TYPE: Block(27, 1, 8)}
+STORED = BLOCKS | NEWER_BLOCKS | {TOKEN_MAP_TYPE: Block(27, 1, 8)}
+
+# No file has these. They are how a rank holds a matrix with a `.scale`: see layers/quantization/gguf/scaled.py.
+SCALED_BLOCKS = {"NVFP4_SCALED": Block(-1, 64, 38), "F8_E4M3_SCALED": Block(-1, 32, 34)}
+HELD = STORED | SCALED_BLOCKS
 
 
 def row_bytes(type: str, n_columns: int) -> int:
-    """The bytes that `n_columns` weights, a whole number of blocks, take in a file."""
-    block = STORED[type]
+    """The bytes that `n_columns` weights, a whole number of blocks, take."""
+    block = HELD[type]
     return n_columns // block.size * block.n_bytes

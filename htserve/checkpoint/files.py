@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.header import FileHeader, TensorInfo, read_header
 from htserve.checkpoint.metadata import Metadata
+from htserve.checkpoint.scales import attach_scales
 from htserve.errors import UserError
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Checkpoint:
         self.tensors: dict[str, TensorInfo] = {tensor.name: tensor for tensor in tensors}
         if len(self.tensors) < len(tensors):
             raise UserError(f"{self.files[0]} is damaged: two tensors have one name. Download it again.")
+        self.tensors = attach_scales(self.tensors)
 
     @classmethod
     def from_files(cls, files: Sequence[str | Path]) -> Self:
@@ -85,6 +87,15 @@ class Checkpoint:
         tensor = self.tensors[name]
         flat = self._bytes(tensor.file, tensor.offset, tensor.n_bytes)
         return flat.reshape(*tensor.shape[:-1], row_bytes(tensor.type, tensor.shape[-1]))
+
+    def scales(self, name: str) -> "NDArray[np.float32]":
+        """What multiplies the tensor's weights: one factor, or one for each of its matrices."""
+        import numpy as np
+
+        scale = self.tensors[name].scale
+        return (
+            self._bytes(scale.file, scale.offset, scale.n_bytes).view(np.float32) if scale else np.ones(1, np.float32)
+        )
 
     def evict(self, names: Iterable[str]) -> None:
         """Drops tensors that `data` has given from the page cache."""

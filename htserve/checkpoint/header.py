@@ -38,6 +38,12 @@ class TensorInfo(Struct, frozen=True):
     file: Path
     offset: int  # from the start of the file
     n_bytes: int
+    scale: "TensorInfo | None" = None  # see scales.py
+
+    @property
+    def held_type(self) -> str:
+        """The key in `HELD` of the blocks that a rank holds."""
+        return f"{self.type}_SCALED" if self.scale or self.type == "F8_E4M3" else self.type
 
 
 class FileHeader(NamedTuple):

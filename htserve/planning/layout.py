@@ -47,10 +47,10 @@ class _Buffer:
         key = (tensor.name, rows)
         if key not in self.parts:
             n_rows, n_columns = sum(map(len, rows)), sum(map(len, columns))
-            one = self.matrix_bytes(tensor.type, n_rows, n_columns)
+            one = self.matrix_bytes(tensor.held_type, n_rows, n_columns)
             stack = units if source.stacked else None
             n_bytes = one * len(stack) if stack else one
-            self.parts[key] = Part(tensor.name, tensor.type, rows, columns, self.take(n_bytes), n_bytes, stack)
+            self.parts[key] = Part(tensor.name, tensor.held_type, rows, columns, self.take(n_bytes), n_bytes, stack)
         return self.parts[key]
 
     def vector(self, source: Source, units: Span) -> Vector:

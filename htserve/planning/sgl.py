@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from msgspec.structs import replace
 
+from htserve.checkpoint.blocks import BLOCKS
 from htserve.errors import UserError
 from htserve.planning.plan import RankPlan
 
@@ -16,7 +17,7 @@ def for_sgl(rank: RankPlan) -> RankPlan:
     for parts in rank.layout.matrices.values():
         for part in parts:
             stacked = part.stack is not None or part.tensor.endswith("attn_kv_b.weight")  # that is cut by head
-            if stacked or part.type in UNREADABLE:
+            if stacked or part.type in UNREADABLE or part.type not in BLOCKS:
                 kind = "a stack of matrices" if stacked else part.type
                 raise UserError(f"--gguf-kernels sgl cannot run {part.tensor}, which is {kind}. Leave the flag out.")
     return replace(rank, layout=replace(rank.layout, repacked=False))

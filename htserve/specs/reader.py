@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from htserve.checkpoint import TensorInfo
-from htserve.checkpoint.blocks import BLOCKS
+from htserve.checkpoint.blocks import HELD
 from htserve.specs.header import Header
 from htserve.specs.operator import Operator
 from htserve.specs.span import Span
@@ -138,7 +138,7 @@ class TensorReader:
 
 def block_step(source: Source, width: int) -> int:
     """The fewest units, of `width` columns each, that end on a boundary of the source's quant blocks."""
-    return math.lcm(BLOCKS[source.tensor.type].size, width) // width
+    return math.lcm(HELD[source.tensor.held_type].size, width) // width
 
 
 def _all(*size: int) -> Cut:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from htserve.checkpoint.blocks import BLOCKS
+from htserve.checkpoint.blocks import BLOCKS, NEWER_BLOCKS, SCALED_BLOCKS
 from htserve.cpu.compiler import TARGETS, shared_library, usable_targets
 from htserve.cuda.compiler import PACKAGE_ROOT, Unit
 from htserve.layers.cpu.glu import gated_unit
@@ -18,7 +18,8 @@ from htserve.layers.quantization.gguf.panels import formats
 @pytest.mark.parametrize("target", [name for name in TARGETS if name not in usable_targets()])
 def test_everything_compiles_for_the_processors_that_this_is_not(target):
     units = [Unit(source, ()) for source in PACKAGE_ROOT.rglob("*.cpp") if source != formats.SOURCE]
-    units += [Unit(formats.SOURCE, tuple(formats.type_macros(type).items())) for type in BLOCKS]
+    types = (BLOCKS | NEWER_BLOCKS | SCALED_BLOCKS).keys() - {"F8_E4M3"}  # which is always held scaled
+    units += [Unit(formats.SOURCE, tuple(formats.type_macros(type).items())) for type in types]
     for unit in units:
         assert shared_library(unit, TARGETS[target]).read_bytes().startswith(b"\x7fELF")
 

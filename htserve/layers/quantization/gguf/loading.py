@@ -15,10 +15,11 @@ from htserve.cpu import this_cpu
 from htserve.cuda import Gpu
 from htserve.cuda.staging import BUFFER_BYTES, StagingRing, Transfer, sender
 from htserve.errors import UserError
+from htserve.layers.quantization.gguf.floats import to_floats
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.linear import Buffer, floats
 from htserve.layers.quantization.gguf.panels.loading import load_panels
-from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector, to_floats
+from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector
 from htserve.planning.plan import Layout
 
 REPACK = Path(__file__).with_name("repack.cu")

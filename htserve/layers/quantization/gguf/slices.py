@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from htserve.checkpoint import Checkpoint
-from htserve.checkpoint.blocks import TOKEN_MAP_TYPE, row_bytes
+from htserve.checkpoint.blocks import SCALED_BLOCKS, row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS
 from htserve.cuda.staging import Bytes
+from htserve.layers.quantization.gguf.floats import to_floats
+from htserve.layers.quantization.gguf.scaled import read_factors, write_scaled
 from htserve.planning.plan import Part, Vector
 from htserve.specs.span import Span
 
@@ -22,6 +24,7 @@ class Piece:
     source: Bytes  # the part's whole tensor, as [matrices, rows, bytes]
     matrices: Span
     rows: Span
+    factors: NDArray[np.float16] | None = None  # for each matrix of the tensor, if its blocks are held scaled
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -38,13 +41,17 @@ class Piece:
 
     def gather(self, flat: Bytes) -> None:
         """Joins the runs of rows and of columns, still as GGUF blocks."""
-        part, target = self.part, flat.reshape(self.shape)
+        part, type = self.part, self.part.type.removesuffix("_SCALED")
+        n_bytes = row_bytes(type, part.n_columns)
+        target = flat.reshape(self.shape) if self.factors is None else np.empty((*self.shape[:2], n_bytes), np.uint8)
         first = self.matrices.start + (0 if part.stack is None else part.stack.start)
         source = self.source[first : first + len(self.matrices)]
-        columns = tuple(Span(row_bytes(part.type, run.start), row_bytes(part.type, run.stop)) for run in part.columns)
+        columns = tuple(Span(row_bytes(type, run.start), row_bytes(type, run.stop)) for run in part.columns)
         for rows_to, rows_from in _joined(part.rows, self.rows):
-            for bytes_to, bytes_from in _joined(columns, Span(0, self.shape[2])):
+            for bytes_to, bytes_from in _joined(columns, Span(0, n_bytes)):
                 target[:, rows_to, bytes_to] = source[:, rows_from, bytes_from]
+        if self.factors is not None:
+            write_scaled(flat, part.type, target, self.factors[first : first + len(source)])
 
 
 def pieces(checkpoint: Checkpoint, part: Part, max_bytes: int) -> Iterator[Piece]:
@@ -54,25 +61,16 @@ def pieces(checkpoint: Checkpoint, part: Part, max_bytes: int) -> Iterator[Piece
     data = checkpoint.data(part.tensor)
     source = data.reshape(-1, *np.atleast_2d(data).shape[-2:])
     n_matrices = 1 if part.stack is None else len(part.stack)
+    factors = read_factors(checkpoint, part.tensor, len(source)) if part.type in SCALED_BLOCKS else None
     rows_at_once = max_bytes // row_bytes(part.type, part.n_columns) // TILE_ROWS * TILE_ROWS
     for matrices in _steps(n_matrices, max(1, rows_at_once // part.n_rows)):
         for rows in _steps(part.n_rows, rows_at_once):
-            yield Piece(part, source, matrices, rows)
+            yield Piece(part, source, matrices, rows, factors)
 
 
 def read_vector(checkpoint: Checkpoint, vector: Vector) -> NDArray[np.float32]:
     values = to_floats(checkpoint.data(vector.tensor), checkpoint.tensors[vector.tensor].type)
     return np.concatenate([values[:0], *(values[run.start : run.stop] for run in vector.rows)]).reshape(vector.shape)
-
-
-def to_floats(blocks: Bytes, type: str) -> NDArray[np.float32]:
-    if type == "F32":  # all that a GPU rank usually meets, which then need not import gguf
-        return blocks.view(np.float32)
-    if type == TOKEN_MAP_TYPE:  # fp32 holds any token exactly
-        return blocks.view(np.int64).astype(np.float32)
-    import gguf
-
-    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[type])
 
 
 def _steps(total: int, step: int) -> Iterator[Span]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 # The types that look their weights up, and the class of the gguf package that holds their table.
-CODEBOOKS = {"IQ4_NL": "IQ4_NL", "IQ4_XS": "IQ4_NL", "MXFP4": "MXFP4", "NVFP4": "MXFP4"}
+CODEBOOKS = {"IQ4_NL": "IQ4_NL", "IQ4_XS": "IQ4_NL", "MXFP4": "MXFP4", "NVFP4": "MXFP4", "NVFP4_SCALED": "MXFP4"}
 GRIDS = {"IQ1_M": "IQ1_S"} | {type: type for type in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")}
 GRID_BYTES = 16 * 1024  # the shared memory to leave for them: the two largest grids
 

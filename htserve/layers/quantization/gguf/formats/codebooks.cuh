@@ -58,18 +58,27 @@ struct MXFP4 : Codebook<136, false, MXFP4_MAGNITUDES> {
   }
 };
 
-struct NVFP4 : Codebook<144, false, MXFP4_MAGNITUDES> {
+// With SCALED, each block starts with an fp16 of 256 times its tensor's scale: see scaled.py.
+template <bool SCALED> struct Nvfp4 : Codebook<144 + 8 * SCALED, false, MXFP4_MAGNITUDES> {
+  static constexpr int META = 512, FACTOR = META + 64, HEAD = 2 * SCALED;
+
   DEV void pack(const u8* row, int h, int t) {
-    const u8* block = row + 36 * t;
-    put_codes(h, t, [&](int c) { return plane<8, 4>(block + 4, c % 64); });
-    for (int i = 0; i < 4; i++) put_field(META, 8, i, h, block[i] == 127 ? 0 : block[i] & 127);  // its NaN counts as 0
+    const u8* block = row + (HEAD + 36) * t + HEAD;
+    this->put_codes(h, t, [&](int c) { return plane<8, 4>(block + 4, c % 64); });
+    for (int i = 0; i < 4; i++) this->put_field(META, 8, i, h, block[i] == 127 ? 0 : block[i] & 127);  // NaN counts as 0
+    if constexpr (SCALED) this->put_field(FACTOR, 16, 0, h, half_at(block - HEAD));
   }
 
   DEV Scales scales() const {  // an E4M3 number's bits, put in a half, give 1/256 of its value
+    u32 factor = power_of_2(7);
+    if constexpr (SCALED) factor = hmul(this->fields(FACTOR, 16, 0), power_of_2(-1));
     Scales s;
     UNROLL for (int i = 0; i < 4; i++)
-      s.scale[i] = hmul(prmt(word[META / 32 + i / 2], 0, i % 2 ? 0x4342 : 0x4140) << 7, power_of_2(7));
+      s.scale[i] = hmul(prmt(this->word[META / 32 + i / 2], 0, i % 2 ? 0x4342 : 0x4140) << 7, factor);
     return s;
   }
 };
+
+using NVFP4 = Nvfp4<false>;
+using NVFP4_SCALED = Nvfp4<true>;
 #endif

@@ -1,4 +1,4 @@
-// F16, BF16 and F32. They are multiplied as fp16, like every other type.
+// F16, BF16, F32 and FP8. They are multiplied as fp16, like every other type.
 #pragma once
 #include "layers/quantization/gguf/formats/record.cuh"
 
@@ -49,6 +49,30 @@ struct F32 : Floats<4> {
     UNROLL for (int i = 0; i < 2; i++) {
       const uint4 v = piece(4 * j + 2 * h + i);
       w[2 * i] = halves_of(v.x, v.y), w[2 * i + 1] = halves_of(v.z, v.w);
+    }
+  }
+};
+
+// Blocks of 32 that start with an fp16 of 256 times their tensor's scale: see scaled.py.
+struct F8_E4M3_SCALED : Record<272> {
+  static constexpr int META = 1024;
+
+  DEV void pack(const u8* row, int h, int t) {
+    const u8* blocks = row + 68 * t;
+    NO_UNROLL for (int c = 0; c < 64; c++) put(c / 8 * 128 + 64 * h + c % 8 * 8, 8, blocks[c / 32 * 34 + 2 + c % 32]);
+    for (int i = 0; i < 2; i++) put_field(META, 16, i, h, half_at(blocks + 34 * i));
+  }
+
+  DEV Scales scales() const {
+    Scales s;
+    UNROLL for (int i = 0; i < 4; i++) s.scale[i] = fields(META, 16, i / 2);
+    return s;
+  }
+
+  DEV void decode(const Scales& s, int h, int j, u32 (&w)[4]) const {  // its bits, put in a half, give 1/256 of it
+    UNROLL for (int p = 0; p < 4; p++) {
+      const u32 high = prmt(word[4 * j + 2 * h + p / 2], 0, p % 2 ? 0x3424 : 0x1404);
+      w[p] = hmul(and_or(high >> 1, twice(0x3f80), high & twice(0x8000)), both(s.scale[j / 2], h));
     }
   }
 };

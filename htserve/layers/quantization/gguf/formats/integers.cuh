@@ -202,6 +202,35 @@ struct Q6_K : Integers<210, 6, 32> {
   }
 };
 
+// ---- One or two bits, after an fp16 scale ----
+
+struct Q1_0 : Integers<36, 1, 0, true> {  // blocks of 128 signs
+  DEV void pack(const u8* row, int h, int t) {
+    put_codes(h, t, [&](int c) { return plane<1, 1>(row + c / 128 * 18 + 2, c % 128); });
+    put_shared(h, t, half_at(row), LAST_BYTE - 8);
+    put_shared(h, t, half_at(row + 18));
+  }
+
+  DEV Scales scales() const {
+    const u32 first = shared(LAST_BYTE - 8), second = shared(), d = threadIdx.x % 4 < 2 ? first : second;
+    Scales s;
+    UNROLL for (int i = 0; i < 4; i++) s.scale[i] = hmul(d, power_of_2(1)), s.offset[i] = d ^ twice(0x8000);
+    return s;
+  }
+};
+
+struct Q2_0 : Integers<72, 2, 1> {  // blocks of 64
+  DEV void pack(const u8* row, int h, int t) {
+    put_codes(h, t, [&](int c) { return plane<1, 2>(row + 18 * t + 2, c % 64); });
+    put_field(META, 16, 0, h, half_at(row + 18 * t));
+  }
+
+  DEV Scales scales() const {
+    const u32 d = fields(META, 16, 0);
+    return {{d, d, d, d}, {}};
+  }
+};
+
 // ---- Ternary: blocks of 256 with one scale ----
 
 struct TQ2_0 : Integers<66, 2, 1> {

@@ -56,6 +56,14 @@ struct BF16 : FloatBlock<2> {
   INLINE Floats weights(int column) const { return bit_cast<Floats>(convert<Words>(field<Halves>(2 * column)) << 16); }
 };
 
+// The _SCALED types start with an fp16 of 256 times their tensor's scale: see scaled.py.
+struct F8_E4M3_SCALED : Block<32, 34, 0> {
+  static constexpr bool FLOATS = true;
+  INLINE Floats weights(int column) const {  // its bits, put in a half, give 1/256 of its value
+    return half_at(0) * half(bit_cast<Words>(field<Ints>(2 + column / 4 * 4) << (24 - column % 4 * 8) >> 17) & 0xbf80);
+  }
+};
+
 // ---- Blocks of 32 ----
 
 template <int BITS, bool AFFINE_> struct Block32 : Block<32, 4 * BITS + 2 + 2 * AFFINE_, BITS> {
@@ -124,6 +132,23 @@ struct Q6_K : Block<256, 210, 6, 16> {
   }
 };
 
+// ---- One or two bits, after an fp16 scale ----
+
+struct Q1_0 : Block<128, 18, 2> {
+  static constexpr int BIAS = 1;
+  INLINE Words codes(int quad) const { return spread(bits(2, 4 * quad, 4)) << 1; }
+  INLINE Floats scale(int) const { return half_at(0); }
+};
+
+struct Q2_0 : Block<64, 18, 2> {
+  static constexpr int BIAS = 1;
+  INLINE Words codes(int quad) const {
+    const Words pairs = byte(2, quad) | byte(2, quad) << 12;
+    return (pairs | pairs << 6) & each_byte(3);
+  }
+  INLINE Floats scale(int) const { return half_at(0); }
+};
+
 // ---- Ternary ----
 
 struct TQ2_0 : Block<256, 66, 2> {
@@ -170,12 +195,19 @@ struct MXFP4 : Block<32, 17, 8> {
   INLINE Floats scale(int) const { return 0.5f * bit_cast<Floats>(convert<Words>(field<Vector<u8>>(0)) << 23); }
 };
 
-struct NVFP4 : Block<64, 36, 8, 16> {
-  INLINE Words codes(int quad) const { return levels(plane<8, 4>(4, quad)); }
+template <bool SCALED> struct Nvfp4 : Block<64, 36 + 2 * SCALED, 8, 16> {
+  static constexpr int HEAD = 2 * SCALED;
+
+  INLINE Words codes(int quad) const { return levels(this->template plane<8, 4>(HEAD + 4, quad)); }
   INLINE Floats scale(int span) const {  // an E4M3 number's bits, put in a half, give 1/256 of its value
-    return 128 * half(byte(0, span) == 127 ? Words(0) : (byte(0, span) & 127) << 7);  // its NaN counts as 0
+    const Words e4m3 = this->byte(HEAD, span);
+    const Floats own = half(e4m3 == 127 ? Words(0) : (e4m3 & 127) << 7);  // its NaN counts as 0
+    return SCALED ? this->half_at(0) / 2 * own : 128 * own;
   }
 };
+
+using NVFP4 = Nvfp4<false>;
+using NVFP4_SCALED = Nvfp4<true>;
 #endif
 
 // ---- The types in which an index picks 4 or 8 weights from a GRID, scaled by d * (2 s + 1) ----

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from htserve.checkpoint.blocks import BLOCKS
 from htserve.checkpoint.panels import column_groups
 from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
 from htserve.cpu import Cpu
@@ -15,6 +14,7 @@ from htserve.layers.quantization.gguf.panels.formats import format_address
 
 SOURCE = Path(__file__).with_name("matmul.cpp")
 QUANTIZED_GROUP_BYTES, FLOAT_GROUP_BYTES = 48, 128  # as in format.h
+FLOAT_TYPES = ("F32", "F16", "BF16", "F8_E4M3_SCALED")  # their input is not quantized
 
 
 class Panels(NamedTuple):
@@ -31,7 +31,7 @@ class Matrices:
         self.table = torch.tensor(rows, dtype=torch.int64)
         self.width = TILE_ROWS * sum(row_tiles(part.n_rows) for part in parts)
         self._parts = parts  # the table holds only their addresses
-        forms = {FLOAT_GROUP_BYTES if BLOCKS[part.type].size == 1 else QUANTIZED_GROUP_BYTES for part in parts}
+        forms = {FLOAT_GROUP_BYTES if part.type in FLOAT_TYPES else QUANTIZED_GROUP_BYTES for part in parts}
         self._token_bytes = sum(forms) * column_groups(n_columns)
 
     def scratch(self, n_tokens: int) -> Tensor:
