@@ -7,6 +7,7 @@ from htserve.errors import UserError
 from htserve.specs import Header, ModelSpec
 from htserve.specs.drafters import KINDS, AnySeparate
 from htserve.specs.drafters.separate import require_same_tokens
+from htserve.specs.ollama import take_or_refuse_ollamas
 from htserve.specs.unread import refuse_unread_keys
 
 # A hyphen in an architecture's name is an underscore in its file's.
@@ -18,6 +19,7 @@ def read_model(gguf: Header) -> ModelSpec:
         raise UserError(
             f"{gguf.metadata.source} is a drafter. Name its model, and it as --speculative-draft-model-path."
         )
+    take_or_refuse_ollamas(gguf)
     if gguf.architecture not in ARCHITECTURES:
         raise UserError(
             f"{gguf.metadata.source} has the architecture {gguf.architecture!r}, which htserve does not run. "

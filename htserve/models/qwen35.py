@@ -6,9 +6,7 @@ from htserve.specs import Block, Experts, Header, ModelSpec, Sublayer, block_ffn
 
 
 def read(gguf: Header, experts: Experts | None = None, reordered: bool = True) -> ModelSpec:
-    # Ollama's files say in which order their value heads are, and bundle a vision tower and an unconverted MTP layer.
-    grouped = not gguf.boolean("ssm.v_head_reordered", reordered)
-    gguf.tensors_read.update(name for name in gguf.tensors if name.startswith(("v.", "mtp.")))
+    grouped = not gguf.boolean("ssm.v_head_reordered", reordered)  # only Ollama's files say
     attention = replace(read_attention(gguf), qk_norm=True, gated=True)
     recurrent = _recurrent_layers(gguf)
 
