@@ -75,12 +75,12 @@ def convert_saved(folder, n_vocab, outtype="f32", first=""):
     return path
 
 
-def logprobs(path, prompt, tokens, n_vocab):
+def logprobs(path, prompt, tokens, n_vocab, *flags):
     """[tokens, vocabulary]: what llama.cpp expects in the place of each of `tokens`, which follow `prompt`."""
     rows = torch.full((len(tokens), n_vocab), torch.nan)
     # It reports no logprobs with a token that is half a character, so it is made to say "!". They are from before that.
     fields = {"n_predict": 1, "n_probs": n_vocab, "temperature": 0, "logit_bias": [[0, 1000]]}
-    with server(path) as http:
+    with server(path, *flags) as http:
         for index, row in enumerate(rows):
             reply = http.post("/completion", json={"prompt": prompt + tokens[:index], **fields}).raise_for_status()
             for entry in reply.json()["completion_probabilities"][0]["top_logprobs"]:

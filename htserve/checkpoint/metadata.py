@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from htserve.errors import UserError
 
-STRING, ARRAY = 8, 9
+STRING, ARRAY, INT64, FLOAT64 = 8, 9, 11, 12
 FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 INTEGERS = frozenset({0, 1, 2, 3, 4, 5, 10, 11})
 KINDS = {"integer": INTEGERS, "number": INTEGERS | {6, 12}, "boolean": {7}, "string": {STRING}}
@@ -70,6 +70,9 @@ class Metadata:
         """The value as the file stores it: what a cache should hash."""
         return self._field(key).payload
 
+    def overruled(self, values: Mapping[str, int | float | str]) -> "Metadata":
+        return Metadata(self.source, {**self._fields, **{key: _encode(value) for key, value in values.items()}})
+
     def _scalar(self, key: str, kind: str, default: object) -> Any:
         if default is not None and key not in self:
             return default
@@ -90,6 +93,13 @@ class Metadata:
 
     def _damaged(self, fault: str) -> UserError:
         return UserError(f"{self.source} has bad metadata: {fault}. Download or convert the model again.")
+
+
+def _encode(value: int | float | str) -> Field:
+    if isinstance(value, str):
+        return Field(STRING, None, LENGTH.pack(len(value.encode())) + value.encode())
+    type = INT64 if isinstance(value, int) else FLOAT64
+    return Field(type, None, struct.pack(f"<{FORMATS[type]}", value))
 
 
 def _strings(payload: bytes) -> Iterator[str]:

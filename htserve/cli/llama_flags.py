@@ -8,6 +8,8 @@ EQUIVALENTS = {
     "-m --model": "the MODEL argument, as in `htserve serve model.gguf`",
     "-hf -hfr --hf-repo -hff --hf-file": "the MODEL argument, as in `htserve serve owner/name:Q4_K_M`",
     "-c --ctx-size": "--context-length for one request, and --max-total-tokens for all",
+    "--rope-scaling --rope-scale": "--yarn-factor",
+    "--yarn-orig-ctx": "--yarn-original-context",
     "-np --parallel": "--max-running-requests",
     "-a --alias": "--served-model-name",
     "-ctk -ctv --cache-type-k --cache-type-v": "--kv-cache-dtype, for keys and values alike",

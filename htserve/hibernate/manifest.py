@@ -106,9 +106,10 @@ class Manifest(Struct, frozen=True):
 
 
 def cache_layout(plan: Plan) -> str:
-    """The hash of which heads and tokens lie where in each rank's pages and slots."""
+    """The hash of which heads and tokens lie where in each rank's pages and slots, and of how the keys were turned."""
     spread = "by request" if plan.dp_attention else plan.context_parallel
-    return value_hash((plan.kv_dtype, spread, plan.page_tokens, [_cache_places(rank) for rank in plan.ranks]))
+    layout = plan.kv_dtype, spread, plan.page_tokens, [_cache_places(rank) for rank in plan.ranks]
+    return value_hash((*layout, plan.target.rope_choice) if plan.target.rope_choice else layout)
 
 
 def _cache_places(rank: RankPlan) -> tuple[object, ...]:

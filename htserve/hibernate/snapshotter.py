@@ -144,7 +144,7 @@ class Snapshotter:
         if manifest.cache_version != CACHE_VERSION:
             return "they were parked by a version of htserve whose cache holds other values"
         if not parked_plan(self._plan, manifest.cache_layout):
-            return "they were parked with another split, cache type or drafter"
+            return "they were parked with another split, cache type, drafter or RoPE scaling"
         return None
 
     def _write(self, kind: str, source: Segments | OpenBlob) -> Blob:

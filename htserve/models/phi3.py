@@ -1,5 +1,7 @@
 """Phi-3, 3.5 and 4: Llama with fused matrices and, for long contexts, LongRoPE."""
 
+from msgspec.structs import replace
+
 from htserve.specs import Block, FeedForward, Header, ModelSpec, Sublayer, read_attention
 from htserve.specs.rope import original_context
 
@@ -9,8 +11,9 @@ SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.we
 def read(gguf: Header) -> ModelSpec:
     # As in llama.cpp, the server's context picks the factors for every request, and the file's window is not applied.
     is_long = (gguf.asked_context or gguf.count("context_length")) > original_context(gguf)
+    factors = LONG_FACTORS if is_long else SHORT_FACTORS
     gguf.tensors_read |= {SHORT_FACTORS, LONG_FACTORS}
     gguf.count("attention.sliding_window", 0, least=0)
-    attention = read_attention(gguf, factors=LONG_FACTORS if is_long else SHORT_FACTORS)
+    attention = read_attention(gguf, factors=factors)
     block = Block(Sublayer(attention, "attn_norm"), Sublayer(FeedForward(fused=True), "ffn_norm"))
-    return ModelSpec.of(gguf, lambda index: block)
+    return replace(ModelSpec.of(gguf, lambda index: block), rope_choice=factors if factors in gguf.tensors else "")

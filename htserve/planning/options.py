@@ -14,6 +14,7 @@ from htserve.specs.draft import MAX_DRAFTS
 MAX_RANKS = 8
 MAX_REPLICAS = 8
 MAX_RUNNING = 64
+MAX_YARN_FACTOR = 1024
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -21,6 +22,8 @@ class Options(Struct, frozen=True, kw_only=True):
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
     context_length: int | None = None
+    yarn_factor: float | None = None
+    yarn_original_context: int | None = None
     max_total_tokens: int | None = None
     max_running_requests: int | None = None
     kv_cache_dtype: KvDtype = "f16"
@@ -126,6 +129,8 @@ class Options(Struct, frozen=True, kw_only=True):
         limits = {
             "--dp-size": (self.dp_size, 1, MAX_REPLICAS),
             "--context-length": (self.context_length, 2, math.inf),
+            "--yarn-factor": (self.yarn_factor, 1, MAX_YARN_FACTOR),
+            "--yarn-original-context": (self.yarn_original_context, 2, math.inf),
             "--max-total-tokens": (self.max_total_tokens, 2, math.inf),
             "--max-running-requests": (self.max_running_requests, 1, MAX_RUNNING),
             "--rank-auto-reserve-mib": (self.rank_auto_reserve_mib, 0, math.inf),
@@ -136,6 +141,8 @@ class Options(Struct, frozen=True, kw_only=True):
             if value is not None and not least <= value <= most:
                 allowed = f"{least} or more" if most == math.inf else f"{least} to {most}"
                 raise UserError(f"{flag} is {value}. Give {allowed}.")
+        if self.yarn_original_context and not self.yarn_factor:
+            raise UserError("--yarn-original-context needs --yarn-factor. Give both, or neither.")
         if self.context_length and self.max_total_tokens and self.context_length > self.max_total_tokens:
             raise UserError("--context-length is more than --max-total-tokens. Lower the one or raise the other.")
 

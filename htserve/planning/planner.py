@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
-from htserve.models import read_model
 from htserve.planning.automatic import Choice, choose
 from htserve.planning.budget import buckets, page_tokens
 from htserve.planning.cards import pick_card
+from htserve.planning.context import read_target
 from htserve.planning.dp_attention import dp_attention_split
 from htserve.planning.drafting import choose_drafting
 from htserve.planning.figures import GIB
@@ -24,7 +24,6 @@ from htserve.planning.refusals import forbidden_offload, ram_advice, ram_shortag
 from htserve.planning.sgl import for_sgl
 from htserve.planning.speed import estimate, prefill_cost
 from htserve.planning.splits import Split
-from htserve.specs import Header, ModelSpec
 
 
 class _Unplaceable(Exception):
@@ -45,9 +44,7 @@ def make_plan(
     weights keeps within `ram_bytes`, its processes included.
     """
     options.check()
-    gguf = Header(checkpoint, options.context_length)
-    target = read_model(gguf)
-    _check_context(target, options)
+    gguf, target = read_target(checkpoint, options)
     device = _device(cards, options)
     drafting, *fallbacks = choose_drafting(gguf, target, options, device)
     host_bytes = host_bytes or total_host_bytes()
@@ -107,14 +104,6 @@ def make_plan(
         stage_ratios=chosen.split.stage_ratios,
         dp_attention=chosen.split.dp_attention,
     )
-
-
-def _check_context(target: ModelSpec, options: Options) -> None:
-    if (options.context_length or 0) > target.context_length:
-        raise UserError(
-            f"--context-length is {options.context_length:,}, but this model attends to at most "
-            f"{target.context_length:,} tokens. Lower it, or leave it out."
-        )
 
 
 def _device(cards: Sequence[Card], options: Options) -> Device:

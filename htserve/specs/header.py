@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import TypeVar
 
 from htserve.checkpoint import Checkpoint
@@ -19,6 +20,12 @@ class Header:
         self.architecture = self.metadata.string("general.architecture")
         self.keys_read: set[str] = set()
         self.tensors_read: set[str] = set()  # folded into a spec, or known to be spare, so that no rank loads them
+
+    def overruled(self, keys: Mapping[str, int | float | str]) -> "Header":
+        """As if the file had these values."""
+        other = Header(self.checkpoint, self.asked_context)
+        other.metadata = self.metadata.overruled({self.full(key): value for key, value in keys.items()})
+        return other
 
     @functools.cached_property
     def drafter(self) -> "Header | None":

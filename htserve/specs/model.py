@@ -120,6 +120,7 @@ class ModelSpec(Struct, frozen=True):
     bert_input: BertInput | None = None  # such a model has no final norm
     pooling: Pooling | None = None  # in the head's place: the model embeds or reranks, and generates nothing
     folded_tensors: tuple[str, ...] = ()  # see `Header.tensors_read`
+    rope_choice: str = ""  # what the options made of the file's RoPE, if anything: parked keys serve only the same
 
     @classmethod
     def of(cls, gguf: Header, block: Callable[[int], Block], *, mtp: bool = False) -> Self:

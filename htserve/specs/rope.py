@@ -56,6 +56,20 @@ def yarn_mscale(gguf: Header, multiplier: float = 0.1) -> float:
     return 1 + multiplier * math.log(max(_factor(gguf), 1.0)) if _scaling(gguf) == "yarn" else 1.0
 
 
+def is_scaled(gguf: Header) -> bool:
+    return _factor(gguf) != 1 or any(name.startswith("rope_") for name in gguf.tensors)
+
+
+def yarn_keys(factor: float, original: int) -> dict[str, int | float | str]:
+    """Those of a file whose configuration had this YaRN when it was converted."""
+    return {
+        "context_length": int(factor * original),
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": factor,
+        "rope.scaling.original_context_length": original,
+    }
+
+
 def original_context(gguf: Header) -> int:
     return gguf.count("rope.scaling.original_context_length", gguf.count("context_length"))
 

@@ -114,7 +114,7 @@ def test_another_cache_type_keeps_the_weights_only(model, folder):
     parked(model, folder)
     rig = Rig(model, folder, kv_cache_dtype="q8_0")
     assert (rig.boot, rig.cache()) == ("restored", ([], []))
-    assert "another split, cache type or drafter" in rig.log
+    assert "another split, cache type, drafter" in rig.log
 
 
 def test_smaller_pools_take_the_most_valuable_part(model, folder):
