@@ -43,19 +43,23 @@ class ThreadCommunicator(Communicator):
 
 
 class Rank(Driver):
-    def __init__(self, path, plan, world):
-        tp, pp = (Communicator.solo(), world) if plan.pipeline_parallel else (world, Communicator.solo())
-        self.plan, self.ctx = plan, replace(load_context(path, plan, rank=world.rank), tp=tp)
+    def __init__(self, path, ctx, world):
+        tp, pp = (Communicator.solo(), world) if ctx.plan.pipeline_parallel else (world, Communicator.solo())
+        self.plan, self.ctx = ctx.plan, replace(ctx, tp=tp)
         self.runner = Runner(self.ctx, pp, MaskFactory(open_checkpoint(path)))
-        self.scheduler, self._wants_logprobs = Scheduler(plan), {}
+        self.scheduler, self._wants_logprobs = Scheduler(self.plan), {}
+
+
+def drivers_of(path, contexts):
+    n_ranks, mailboxes = len(contexts), defaultdict(queue.SimpleQueue)
+    return [Rank(path, ctx, ThreadCommunicator(rank, n_ranks, mailboxes)) for rank, ctx in enumerate(contexts)]
 
 
 def split_drivers(path, **options):
     """CPU ranks, split as `options` say."""
     plan = plan_for(path, **options)
-    n_ranks, mailboxes = len(plan.ranks), defaultdict(queue.SimpleQueue)
-    assert n_ranks > 1
-    return [Rank(path, plan, ThreadCommunicator(rank, n_ranks, mailboxes)) for rank in range(n_ranks)]
+    assert len(plan.ranks) > 1
+    return drivers_of(path, [load_context(path, plan, rank=rank.index) for rank in plan.ranks])
 
 
 def generate_split(path, prompt, max_tokens, sampling, **options):

@@ -64,6 +64,9 @@ QWEN_VL = {"head_dim": 32, "rope_parameters": rope(mrope_section=[6, 5, 5], mrop
 QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 128}
 QWEN_TOWER |= {"num_position_embeddings": 4, "patch_size": 2, "deepstack_visual_indexes": [0]}
 GLM = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "routed_scaling_factor": 1.8}
+KIMI = LATENT | GLM | {"n_group": 1, "topk_group": 1, "scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
+KIMI_YARN = {"factor": 32.0, "beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+KIMI |= {"rope_parameters": rope(50_000.0, rope_type="yarn", original_max_position_embeddings=32, **KIMI_YARN)}
 
 FAMILIES = {
     "gemma3": Family(
@@ -91,6 +94,7 @@ FAMILIES = {
     "glm-4.7-flash": Family(
         "Glm4MoeLiteForCausalLM", LATENT | GLM | {"v_head_dim": 96, "scoring_func": "sigmoid"}, mtp=add_glm_mtp
     ),
+    "kimi-k2": Family("DeepseekV3ForCausalLM", KIMI),
 }
 
 

@@ -33,12 +33,12 @@ class Rig:
     """Boots at once. `cards` are the ranks' keys."""
 
     def __init__(self, model, folder, ratio=(1,), cards=None, changes=None, **options):
-        plan = plan_for(Path(model), changes=changes, rank_tp_ratio=ratio, **options)
+        plan = plan_for(Path(model), changes=changes, **{"rank_tp_ratio": ratio} | options)
         if cards:
             plan = replace(plan, ranks=tuple(replace(r, key=key) for r, key in zip(plan.ranks, cards, strict=True)))
         self.plan, self.messages = plan, []
         self.memories = [Memory(plan, rank, None) for rank in plan.ranks]
-        board, barrier = [b""] * len(ratio), threading.Barrier(len(ratio), timeout=60)
+        board, barrier = [b""] * len(plan.ranks), threading.Barrier(len(plan.ranks), timeout=60)
 
         def start(rank):
             group, files = ThreadCommunicator(rank, board, barrier), ModelFiles(plan.files)

@@ -2,21 +2,26 @@
 
 import pytest
 
+from htserve.distributed import Communicator
 from tests import llama_cpp
 from tests.builders import families, models
 from tests.builders.seeded import prompt_of
 from tests.comparing import max_error
 from tests.cpu.test_models import assert_as_close_as_the_twins
 from tests.driving import Driver, plan_for
+from tests.hibernate.rig import Rig
 from tests.models.logprobs import KERNELS, TWINS, reference_rows, reply_error
 from tests.models.sparse import same_experts
 from tests.offload.spilling import spilling
-from tests.threads import generate_split
+from tests.threads import drivers_of, generate_split, generate_together
 
 pytestmark = pytest.mark.slow
 
 PROMPT = prompt_of(3 * families.WINDOW + 5)
 SAMPLING = {"temperature": 1.0, "top_logprobs": 5, "seed": 1}
+# Only two tokens are allowed, so that some drafts are right.
+COIN_PROMPT = [7, 8, 8, 7, 7, 7, 8, 7, 8, 8, 8] * 4
+COIN = {"logit_bias": {7: 100.0, 8: 100.0}, "temperature": 5.0, "seed": 1}
 CHUNKED = {"changes": {"chunk_tokens": 50}}
 FP32, GELU_TABLE = 1e-3, 2e-2  # how far llama.cpp's logprobs may be off. It looks GELU up in a table of fp16.
 # b9222 cannot load these. So here are f5e6915's logprobs of tokens 0 to 5, after PROMPT and token 1.
@@ -28,7 +33,7 @@ RECORDED = {
 SPLITS = {
     "tensors": {"rank_tp_ratio": (2, 1, 1)},
     "tokens": {"rank_tp_ratio": (1, 1), "rank_kv_ratio": (1, 3)},
-    "layers": {"rank_layer_ratio": (1, 1)},
+    "layers": {"rank_tp_ratio": None, "rank_layer_ratio": (1, 1)},
 }
 
 
@@ -59,17 +64,38 @@ def test_kernels_match_transformers(converted, routers, gpu):
     assert_matches(model, routers, Driver(path, gpu).generate(prompt, 3, **SAMPLING), KERNELS, prompt)
 
 
+def drafting(model):
+    return {"speculative_algorithm": "mtp" if hasattr(model, "mtp") else "ngram", "speculative_num_steps": 3}
+
+
 def test_drafts_leave_the_tokens_unchanged(converted):
-    """Only two tokens are allowed, so that some drafts are right."""
     model, path = converted
-    algorithm = "mtp" if hasattr(model, "mtp") else "ngram"
-    prompt, biases = (
-        [7, 8, 8, 7, 7, 7, 8, 7, 8, 8, 8] * 4,
-        {"logit_bias": {7: 100.0, 8: 100.0}, "temperature": 5.0, "seed": 1},
-    )
-    driver = Driver(path, speculative_algorithm=algorithm, speculative_num_steps=3)
-    assert driver.generate(prompt, 40, **biases).tokens == Driver(path).generate(prompt, 40, **biases).tokens
+    driver = Driver(path, **drafting(model))
+    assert driver.generate(COIN_PROMPT, 40, **COIN).tokens == Driver(path).generate(COIN_PROMPT, 40, **COIN).tokens
     assert 0 < driver.scheduler.load.accepted < driver.scheduler.load.drafted
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_split_that_drafts_goes_on_after_hibernation(converted, tmp_path, split):
+    model, path = converted
+
+    def boot():
+        rig = Rig(path, tmp_path, **SPLITS[split], **drafting(model))
+        drivers = drivers_of(path, [memory.context(Communicator.solo()) for memory in rig.memories])
+        for driver in drivers:
+            driver.scheduler.import_cache(rig.image)
+        return rig, drivers
+
+    rig, drivers = boot()
+    said = COIN_PROMPT + generate_together(drivers, COIN_PROMPT, 8, **COIN).tokens
+    assert drivers[0].scheduler.load.drafted
+    rig.image = drivers[0].scheduler.export_cache()
+    rig.order("park")
+    (rig, drivers), plain, next_turn = boot(), Driver(path), [*said, 9, 10]
+    assert rig.boot == "restored" and said == COIN_PROMPT + plain.generate(COIN_PROMPT, 8, **COIN).tokens
+    reply, expected = generate_together(drivers, next_turn, 2, **SAMPLING), plain.generate(next_turn, 2, **SAMPLING)
+    assert reply.n_cached >= 32 and reply.tokens == expected.tokens
+    assert max_error(*([step.chosen for step in it.logprobs] for it in (reply, expected))) < TWINS
 
 
 @pytest.mark.parametrize("converted", [name for name, it in families.FAMILIES.items() if it.mtp], indirect=True)
@@ -103,4 +129,6 @@ def test_llama_cpp_matches_transformers(converted):
         assert max_error(RECORDED[config.model_type], expected[-1, :6]) < FP32
     else:
         tolerance = GELU_TABLE if "gemma" in config.model_type else FP32
-        assert max_error(llama_cpp.logprobs(path, PROMPT, [1, 2], config.vocab_size), expected) < tolerance
+        beta = str(config.rope_parameters.get("beta_fast", 32))  # it ignores that key in Kimi's files
+        rows = llama_cpp.logprobs(path, PROMPT, [1, 2], config.vocab_size, "--yarn-beta-fast", beta)
+        assert max_error(rows, expected) < tolerance
