@@ -13,6 +13,7 @@ from tests.builders import models
 from tests.builders.seeded import prompt_of
 from tests.models.logprobs import SERVED, complete, completion_error
 from tests.serving import cluster, placed, running, serving
+from tests.twins import unrounded
 
 SPLIT = "--rank-layer-ratio", "1,1", "--rank-tp-ratio", "1/2,1"
 SMALL = "--max-total-tokens", 1024, "--speculative-algorithm", "mtp", "--speculative-num-steps", 2
@@ -26,7 +27,8 @@ def two_hosts(folder):
         (folder / host / "model.gguf", "--hibernate-dir", folder / host, *shared, *SMALL, *placed(*SPLIT, n_nodes=2))
         for host in "ab"
     )
-    with running(*second, "--node-rank", 1, env=env) as node, serving(*first, env=env) as server:
+    planner = unrounded(first[0])
+    with running(*second, "--node-rank", 1, env=env) as node, serving(*first, env=env, command=planner) as server:
         yield server, node
 
 
