@@ -49,6 +49,29 @@ class Constraint(Struct, frozen=True):
     after_token: int | None = None  # the output is free until it holds this token, which ends the thought
 
 
+class ImageSpan(Struct, frozen=True):
+    """The tokens of a prompt that stand for an image, row by row."""
+
+    start: int
+    n_rows: int
+    n_columns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.n_rows * self.n_columns
+
+    @property
+    def n_saved_positions(self) -> int:
+        """Under M-RoPE an image takes only as many positions as its longer side has tokens."""
+        return self.n_rows * self.n_columns - max(self.n_rows, self.n_columns)
+
+
+class Image(Struct, frozen=True):
+    span: ImageSpan
+    key: int  # of its pixels; negative, as no token is
+    pixels: bytes  # RGB, in the size that the tower takes
+
+
 class Submit(Message, frozen=True):
     """The front has checked that the prompt is not empty and that prompt and `max_tokens` fit the context."""
 
@@ -60,6 +83,15 @@ class Submit(Message, frozen=True):
     constraint: Constraint | None = None
     branch_points: list[int] = []  # lengths of the prompt's prefixes that later requests are likely to share
     scores: bool = False  # wants the logprobs of the prompt's own tokens, with `Sampling.top_logprobs`
+    images: list[Image] = []  # in order
+
+    @property
+    def keyed_prompt(self) -> list[int]:
+        """As the prefix cache knows it: all images have the same tokens, so their keys take those places."""
+        keyed = list(self.prompt)
+        for image in self.images:
+            keyed[image.span.start : image.span.stop] = [image.key] * (image.span.stop - image.span.start)
+        return keyed
 
 
 class Arrivals(Message, frozen=True):
@@ -222,7 +254,16 @@ class Admit(Message, frozen=True):
     sampling: Sampling
     end_tokens: list[int]
     constraint: Constraint | None
-    rope_offset: int = 0  # a token's RoPE position less its place in the cache
+    rope_offset: int = 0  # a token's RoPE position less its place in the cache, after the last image
+    images: list[ImageSpan] = []
+
+
+class Encode(Message, frozen=True):
+    """Runs the vision tower on an image, some of whose rows this step's chunks hold."""
+
+    req_index: int
+    span: ImageSpan
+    pixels: bytes
 
 
 class MapPages(Message, frozen=True):
@@ -249,7 +290,7 @@ class ListTiles(Message, frozen=True):
     tiles: list[int]
 
 
-Change = Admit | MapPages | CopyPage | CopySlot | ListTiles
+Change = Admit | Encode | MapPages | CopyPage | CopySlot | ListTiles
 
 
 class SaveState(Struct, frozen=True):

@@ -13,7 +13,7 @@ from htserve.distributed import Communicator
 from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Sampling, Submit
 from htserve.planning import Options, make_plan, parse_cards
-from htserve.planning.drafting import with_drafter
+from htserve.planning.companions import with_companions
 from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
 from htserve.scheduling.scheduler import Scheduler
@@ -38,7 +38,7 @@ def plan_for(path, gpu=None, changes=None, **options):
     cards = parse_cards("RTX 3090") if gpu else []
     device = {"device": "cuda"} if gpu else {"device": "cpu", "gguf_kernels": "twins"}
     options = Options(**SMALL | device | options)
-    plan = make_plan(with_drafter(open_checkpoint(path), options), cards, options)
+    plan = make_plan(with_companions(open_checkpoint(path), options), cards, options)
     return msgspec.structs.replace(plan, **changes or {})
 
 
@@ -61,13 +61,15 @@ class Driver:
         self.scheduler = Scheduler(self.plan)
         self._wants_logprobs = {}  # by id
 
-    def submit(self, prompt, max_tokens, end_tokens=(), constraint=None, branch_points=(), scores=False, **sampling):
+    def submit(
+        self, prompt, max_tokens, end_tokens=(), constraint=None, branch_points=(), scores=False, images=(), **sampling
+    ):
         """Greedy unless it is given a temperature. Logprobs are always computed, since they show a NaN."""
         id = len(self._wants_logprobs) + 1
         self._wants_logprobs[id] = "top_logprobs" in sampling
         sampling = Sampling(**{"temperature": 0.0, "top_logprobs": 0} | sampling)
         fields = list(prompt), max_tokens, sampling, list(end_tokens), constraint, list(branch_points), scores
-        self.scheduler.submit(Submit(id, *fields))
+        self.scheduler.submit(Submit(id, *fields, list(images)))
         return id
 
     def finish(self):

@@ -56,23 +56,30 @@ def run_with_gguf_py(code, **variables):
     assert process.exitcode == 0
 
 
-def convert(model, folder):
+def convert(model, folder, **options):
     """Saves a transformers model in `folder`, and returns the F32 file that llama.cpp's converter makes of it."""
     program("convert_hf_to_gguf.py")
     for tensor in model.state_dict(keep_vars=True).values():
         tensor.data = tensor.data.clone()  # safetensors refuses views
     model.save_pretrained(folder / "hf")
-    return convert_saved(folder, model.config.get_text_config().vocab_size)
+    return convert_saved(folder, model.config.get_text_config().vocab_size, **options)
 
 
-def convert_saved(folder, n_vocab, outtype="f32", first=""):
+def convert_saved(folder, n_vocab, outtype="f32", first="", keys=None, flags=()):
     """Converts the checkpoint in `folder / "hf"`. `first` is code that the converter's process starts with."""
-    keys, path = tokenizer_keys(n_vocab), folder / "converted.gguf"
+    keys, path = keys or tokenizer_keys(n_vocab), folder / "converted.gguf"
     tokenizer = {"model": {"vocab": keys["tokenizer.ggml.tokens"]}, "added_tokens": []}  # Gemma's counts them there
     (folder / "hf/tokenizer.json").write_text(json.dumps(tokenizer))
-    command = program("convert_hf_to_gguf.py"), folder / "hf", "--outtype", outtype, "--outfile", path
+    command = program("convert_hf_to_gguf.py"), folder / "hf", "--outtype", outtype, "--outfile", path, *flags
     run_with_gguf_py(first + CONVERT, command=command, vocabulary=keys | {"tokenizer.chat_template": TEMPLATE})
     return path
+
+
+def convert_tower(folder, settings):
+    """Writes the mmproj file beside what `convert` made. `settings` are those of the image processor."""
+    (folder / "hf/preprocessor_config.json").write_text(json.dumps(settings))
+    flags = "--mmproj", "--outtype", "f32", "--outfile", folder / "mmproj-converted.gguf"
+    run_with_gguf_py(CONVERT, command=(program("convert_hf_to_gguf.py"), folder / "hf", *flags))
 
 
 def logprobs(path, prompt, tokens, n_vocab, *flags):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from htserve.checkpoint.files import DRAFTER_FILES, SIDECAR_PREFIX, model_name, part_names, sidecar_folders
+from htserve.checkpoint.projectors import ranked
 from htserve.errors import UserError
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
@@ -13,8 +14,9 @@ QUANT = re.compile(r"\b[IT]?Q\d_", re.IGNORECASE)
 RECIPE = re.compile(r"\b(UD|i1)-", re.IGNORECASE)  # marks a quantizer's own variant of a quant
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
 NEEDED_SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
-POOLING_SETTINGS = "1_Pooling/config.json"
-SETTINGS = (POOLING_SETTINGS, "modules.json", *NEEDED_SETTINGS, "chat_template.jinja", "chat_template.json")
+POOLING_SETTINGS, IMAGE_SETTINGS = "1_Pooling/config.json", "preprocessor_config.json"
+TEMPLATES = ("chat_template.jinja", "chat_template.json")
+SETTINGS = (POOLING_SETTINGS, "modules.json", IMAGE_SETTINGS, *NEEDED_SETTINGS, *TEMPLATES)
 CONVERTED_QUANTS = ("", "Q8_0")
 MAX_LISTED = 30
 
@@ -78,6 +80,12 @@ def choose_sidecar(names: Sequence[str], model: str, start: str = SIDECAR_PREFIX
         if found := sorted(name for name in names if name.startswith(prefix) and name.endswith(".gguf")):
             return matching(found, "")[:1]
     return []
+
+
+def choose_projectors(names: Sequence[str], model: str) -> list[Path]:
+    """The mmproj files that will be found beside the model, the best first."""
+    folders = sidecar_folders(path := PurePosixPath(model))
+    return ranked((file for file in map(PurePosixPath, names) if file.parent in folders), path)
 
 
 def _is_model(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Converts a safetensors model to a Q8_0 GGUF file, once, a tensor at a time and without torch."""
+"""Converts a safetensors model to a GGUF file, once, a tensor at a time and without torch."""
 
 import json
 import math
@@ -25,19 +25,20 @@ from rich.progress import track
 
 from htserve.checkpoint.choosing import (
     CONVERTED_QUANTS,
+    IMAGE_SETTINGS,
     POOLING_SETTINGS,
     SETTINGS,
     has_all_weights,
     list_files,
     weight_files,
 )
-from htserve.checkpoint.conversion_tables import ENCODERS, Description, classifies, describe
+from htserve.checkpoint.conversion_tables import ENCODERS, PROCESSOR, SEEING, Description, classifies, describe
 from htserve.checkpoint.tokenizer_conversion import add_tokenizer
 from htserve.errors import UserError
 
 VERSION = 1  # part of a cached file's key: raise it when the output changes
 SOURCE_TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
-UNQUANTIZED = ("position_embd", "token_types", "cls")  # small matrices, which are loaded as fp32 anyway
+UNQUANTIZED = ("position_embd", "v.position_embd", "token_types", "cls")  # small, and loaded as fp32 anyway
 POOLINGS = {  # by sentence-transformers' older names, and its newer
     **dict.fromkeys(["mean_tokens", "mean"], PoolingType.MEAN),
     **dict.fromkeys(["cls_token", "cls"], PoolingType.CLS),
@@ -67,13 +68,16 @@ def converted(folder: Path, name: str, quant: str) -> Path:
         inputs = [file.resolve() for file in files if file.exists()]
         key = repr([VERSION, *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs)])
         cache = platformdirs.user_cache_path("htserve") / "converted"
-        target = cache / xxhash.xxh3_64_hexdigest(key.encode()) / f"{name}-Q8_0.gguf"
+        type = _matrix_type(folder, quant)
+        target = cache / xxhash.xxh3_64_hexdigest(key.encode()) / f"{name}-{type.name}.gguf"
         if not target.exists():
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=cache) as private:
                 draft = Path(private, target.name)
-                _convert(folder, name, draft)
+                _convert(folder, name, draft, type)
                 target.parent.mkdir(exist_ok=True)
+                for mmproj in set(Path(private).iterdir()) - {draft}:
+                    mmproj.replace(target.with_name(mmproj.name))
                 draft.replace(target)
         return target
 
@@ -85,13 +89,21 @@ def check_convertible(folder: Path, name: str, quant: str) -> None:
         _writer(folder, name, _describe(folder, name))
 
 
-def lacks_pooling(folder: Path, name: str) -> bool:
+def _lacks_pooling(folder: Path, name: str) -> bool:
     """Whether it is an embedding model without sentence-transformers' files, which transformers does not download."""
     with suppress(OSError, UserError):
         fields = _read_json(folder / "config.json")
         embeds = "embedding" in name.lower() or (fields.get("model_type") in ENCODERS and not classifies(fields))
         return embeds and not (folder / POOLING_SETTINGS).exists()
     return False
+
+
+def lacks_settings(folder: Path, name: str) -> bool:
+    """Whether a download by transformers has left out a file that the conversion needs."""
+    with suppress(OSError, UserError):
+        if _read_json(folder / "config.json").get("model_type") in SEEING:
+            return not (folder / IMAGE_SETTINGS).exists()
+    return _lacks_pooling(folder, name)
 
 
 def pools(folder: Path, name: str) -> bool:
@@ -125,14 +137,22 @@ def _check_quant(quant: str) -> None:
         raise ValueError(f"it has only safetensors, which become Q8_0 and not {quant}")
 
 
+def _matrix_type(folder: Path, quant: str) -> Type:
+    """Encoders are small, and have outliers that a CPU's 8-bit products with Q8_0 would blur."""
+    return Type.F16 if not quant and _read_json(folder / "config.json")["model_type"] in ENCODERS else Type.Q8_0
+
+
 def _read_json(file: Path) -> dict[str, Any]:
     with _parsing(file):
         return msgspec.convert(json.loads(file.read_text(encoding="utf-8")), dict[str, Any])
 
 
 def _describe(folder: Path, name: str) -> Description:
-    description = describe(_read_json(folder / "config.json"))
-    if lacks_pooling(folder, name):
+    fields = _read_json(folder / "config.json")
+    if fields.get("model_type") in SEEING:
+        fields[PROCESSOR] = _read_json(folder / IMAGE_SETTINGS)
+    description = describe(fields)
+    if _lacks_pooling(folder, name):
         raise ValueError(f"it has no {POOLING_SETTINGS} to say how its tokens become one vector")
     if QWEN_RERANKER in name.lower():
         description.keys["pooling_type"] = PoolingType.RANK.value
@@ -156,13 +176,7 @@ def _pooling(folder: Path) -> PoolingType:
 
 def _writer(folder: Path, name: str, description: Description) -> gguf.GGUFWriter:
     """A writer with all the metadata, and no path yet."""
-    writer = gguf.GGUFWriter(None, description.architecture)
-    writer.add_name(name)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
-    for key, value in description.keys.items():
-        if value is not None:
-            adders[type(value)](f"{description.architecture}.{key}", value)  # type: ignore[operator]
+    writer = _with_keys(name, description)
     for file in folder / "tokenizer_config.json", folder / "chat_template.json":
         if file.exists():
             _read_json(file)  # the gguf package is about to read it, and would not name it if it were damaged
@@ -172,7 +186,18 @@ def _writer(folder: Path, name: str, description: Description) -> gguf.GGUFWrite
     return writer
 
 
-def _convert(folder: Path, name: str, path: Path) -> None:
+def _with_keys(name: str, description: Description) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, description.architecture)
+    writer.add_name(name)
+    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
+    for key, value in description.keys.items():
+        if value is not None:
+            add = writer.add_array if isinstance(value, list) else adders[type(value)]
+            add(f"{description.architecture}.{key}", value)  # type: ignore[operator]
+    return writer
+
+
+def _convert(folder: Path, name: str, path: Path, type: Type) -> None:
     description = _describe(folder, name)
     writer, tensors = _writer(folder, name, description), _tensors(folder, description)
     if QWEN_RERANKER in name.lower():
@@ -180,14 +205,18 @@ def _convert(folder: Path, name: str, path: Path) -> None:
         head, answers = tensors.pop("output.weight", tensors["token_embd.weight"]), ["yes", "no"]
         rows = [vocabulary[answer] for answer in answers]
         tensors["cls.output.weight"] = _Tensor((len(rows), head.shape[1]), lambda: head.values()[rows])
-    _write(writer, tensors, name, path)
+    _write(writer, tensors, name, path, type)
+    if tower := description.tower:
+        mmproj = path.with_name(f"mmproj-{name}-F16.gguf")
+        _write(_with_keys(name, tower), _tensors(folder, tower), f"{name}'s vision tower", mmproj, Type.F16)
 
 
-def _write(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], name: str, path: Path) -> None:
+def _write(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], name: str, path: Path, matrix_type: Type) -> None:
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{matrix_type.name}"])
     types = {}
     for name_in_file, (shape, _) in tensors.items():
         type = types[name_in_file] = (
-            Type.Q8_0 if len(shape) == 2 and not name_in_file.startswith(UNQUANTIZED) else Type.F32
+            matrix_type if len(shape) == 2 and not name_in_file.startswith(UNQUANTIZED) else Type.F32
         )
         if type == Type.Q8_0 and shape[-1] % 32:
             raise ValueError(f"{name_in_file} has rows of {shape[-1]}, which is no multiple of 32")
@@ -203,8 +232,9 @@ def _write(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], name: str, path
 
 def _tensors(folder: Path, description: Description) -> dict[str, _Tensor]:
     """By their GGUF names."""
-    architecture = gguf.MODEL_ARCH[description.architecture.upper()]
-    names = gguf.get_tensor_name_map(architecture, description.keys["block_count"])
+    architecture = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == description.architecture)
+    n_blocks = description.keys.get("block_count") or description.keys["vision.block_count"]
+    names = gguf.get_tensor_name_map(architecture, n_blocks)
     files = weight_files(list_files(folder))
     if not has_all_weights(files):
         raise UserError(f"{folder} lacks some parts of the model's safetensors. Download them all.")

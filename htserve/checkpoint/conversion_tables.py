@@ -19,7 +19,12 @@ SHAPE_KEYS = {
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
 }
-ENCODERS = ("bert", "xlm-roberta")
+ENCODERS, SEEING = ("bert", "xlm-roberta"), ("idefics3", "smolvlm")
+PROCESSOR = "image_processor"  # among a config's fields, those of the model's preprocessor
+SMOLVLM_TOWER = r"model\.(vision_model|connector)\."
+SMOLVLM_TEXT = {"model_type": "llama", "num_attention_heads": 32, "rms_norm_eps": 1e-6}
+SMOLVLM_VISION: Fields = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12}
+SMOLVLM_VISION |= {"num_attention_heads": 16, "layer_norm_eps": 1e-6}
 DECODER_RENAMES = {r".*rotary_emb\.inv_freq": "", r"^(?=embed_tokens|layers|norm)": "model."}
 BERT_RENAMES = {
     r"^(bert|roberta)\.": "",
@@ -38,6 +43,7 @@ class Description(msgspec.Struct):
     extras: dict[str, NDArray[np.float32]] = {}
     interleaved_head: int = 0  # its size, if GGUF's rotated pairs are neighbouring rows, and not half a head apart
     first_position: int = 0  # the row of the position table that a text's first token has
+    tower: "Description | None" = None  # of its mmproj file
 
 
 class _Shape(msgspec.Struct):
@@ -130,9 +136,29 @@ def _bert(fields: Fields) -> Description:
     return Description("bert", config.vocab_size, keys, renames, first_position=first_position)
 
 
+def _smolvlm(fields: Fields) -> Description:
+    """Its config leaves out what transformers has a default for."""
+    text, vision = _decoder(SMOLVLM_TEXT | fields["text_config"]), SMOLVLM_VISION | fields["vision_config"]
+    pixels = fields[PROCESSOR]
+    keys = {f"vision.{key}": vision[field] for key, field in SHAPE_KEYS.items() if key != "context_length"}
+    keys |= {f"vision.{key}": vision[key] for key in ("image_size", "patch_size")}
+    keys |= {f"vision.{key}": [float(value) for value in pixels[key]] for key in ("image_mean", "image_std")}
+    keys |= {
+        "projector_type": "idefics3",
+        "vision.projection_dim": text.keys["embedding_length"],
+        "vision.attention.layer_norm_epsilon": float(vision["layer_norm_eps"]),
+        "vision.projector.scale_factor": fields.get("scale_factor", 2),
+        "vision.preproc_image_size": pixels["size"]["longest_edge"],
+    }
+    text.renames = {SMOLVLM_TOWER + ".*": "", r"^model\.text_model\.": "model."} | text.renames
+    text.tower = Description("clip", 0, keys, {f"^(?!{SMOLVLM_TOWER}).*": ""})
+    return text
+
+
 FAMILIES: dict[str, Callable[[Fields], Description]] = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], _decoder),
     **dict.fromkeys(ENCODERS, _bert),
+    **dict.fromkeys(SEEING, _smolvlm),
 }
 
 

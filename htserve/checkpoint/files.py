@@ -1,4 +1,4 @@
-"""One model out of its files: the parts of a split file, and perhaps a sidecar with its MTP layer, or a drafter."""
+"""One model out of its files: the parts of a split file, perhaps an MTP sidecar or a drafter, and an mmproj file."""
 
 import copy
 import mmap
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.header import FileHeader, TensorInfo, read_header
 from htserve.checkpoint.metadata import Metadata
+from htserve.checkpoint.projectors import TENSOR_PREFIXES, is_projector, ranked, vision_tensors
 from htserve.checkpoint.scales import attach_scales
 from htserve.errors import UserError
 
@@ -33,7 +34,7 @@ AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 class Checkpoint:
     def __init__(self, headers: Sequence[FileHeader], notes: Sequence[str] = ()) -> None:
-        """`headers` are the model's parts in order, then a sidecar's or a drafter's."""
+        """`headers` are the model's parts in order, then a sidecar's or a drafter's, then an mmproj file's."""
         self.headers = tuple(headers)
         self.files = tuple(header.path for header in headers)
         self.metadata = headers[0].metadata
@@ -43,8 +44,12 @@ class Checkpoint:
         n_parts = _n_parts(self.metadata)
         tensors = [tensor for header in headers[:n_parts] for tensor in header.tensors]
         self.drafter: Checkpoint | None = None  # its file as if it were alone
+        self.projector: FileHeader | None = None
         for other in headers[n_parts:]:
-            if is_sidecar(other):  # it repeats the embedding and the head, which the trunk's stand in for
+            if is_projector(other.metadata):  # it replaces a tower that the model's file bundles, as Ollama's do
+                self.projector = other
+                tensors = [it for it in tensors if not it.name.startswith(TENSOR_PREFIXES)] + vision_tensors(other)
+            elif is_sidecar(other):  # it repeats the embedding and the head, which the trunk's stand in for
                 tensors += [tensor for tensor in other.tensors if tensor.name.startswith("blk.")]
             else:
                 self.drafter = self._of([other])
@@ -67,7 +72,12 @@ class Checkpoint:
         if is_sidecar(header) and not _continues(header, self.metadata):
             raise UserError(f"{header.path} is the MTP layer of a model of another shape or vocabulary.")
         extra = [] if is_sidecar(header) and any(map(_has_mtp, parts)) else [header]
-        return self._of([*parts, *extra], notes)
+        return self._of([*parts, *extra, *filter(None, [self.projector])], notes)
+
+    def with_projector(self, header: FileHeader) -> "Checkpoint":
+        if not is_projector(header.metadata):
+            raise UserError(f"{header.path} is not an mmproj file. Name the one that was published with the model.")
+        return self._of([*self.headers, header], self.notes)
 
     def with_notes(self, *notes: str) -> "Checkpoint":
         return self._of(self.headers, (*self.notes, *notes))
@@ -210,6 +220,10 @@ def files_beside(model: Path, prefixes: Sequence[str]) -> list[Path]:
     places = product(sidecar_folders(model), prefixes)
     found = [path for folder, prefix in places for path in sorted(folder.glob(f"{prefix}*.gguf"))]
     return sorted(found, key=likeness, reverse=True)
+
+
+def projectors_beside(model: Path) -> list[Path]:
+    return ranked((path for folder in sidecar_folders(model) for path in folder.glob("*.gguf")), model)
 
 
 def _continues(sidecar: FileHeader, trunk: Metadata) -> bool:

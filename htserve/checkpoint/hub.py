@@ -12,6 +12,7 @@ from htserve.checkpoint.choosing import (
     NEEDED_SETTINGS,
     SETTINGS,
     choose_model,
+    choose_projectors,
     choose_sidecar,
     has_all_weights,
     list_files,
@@ -39,9 +40,9 @@ def _cached(repository: str, quant: str) -> Path | None:
         if len(matches) == 1:
             return snapshot / matches[0]
         if quant.upper() in CONVERTED_QUANTS and has_all_weights(names) and set(NEEDED_SETTINGS) <= set(names):
-            from htserve.checkpoint.conversion import converted, lacks_pooling
+            from htserve.checkpoint.conversion import converted, lacks_settings
 
-            if not lacks_pooling(snapshot, name := repository.partition("/")[2]):
+            if not lacks_settings(snapshot, name := repository.partition("/")[2]):
                 return converted(snapshot, name, quant)
     return None
 
@@ -60,13 +61,15 @@ def _downloaded(repository: str, quant: str, check: Check | None) -> Path:
     if model_files(names) or not weight_files(names):
         model = choose_model(repository, names, quant)
         parts, sidecars = part_names(model), choose_sidecar(names, model)
+        projectors = choose_projectors(names, model)
         if check:
             from htserve.checkpoint.remote import RemoteCheckpoint
 
             with _hub_errors(repository):
                 drafters = [name for start in DRAFTER_FILES for name in choose_sidecar(names, model, start)]
-                files = RemoteCheckpoint(repository, info.sha, parts, sidecars).first_to_pass(check, drafters).files
-            sidecars = [name for name in (*sidecars, *drafters) if Path(name) in files]
+                remote = RemoteCheckpoint(repository, info.sha, parts, sidecars)
+                chosen = remote.with_first_projector(remote.first_to_pass(check, drafters), check, projectors)
+            sidecars = [file.as_posix() for file in chosen.files[len(parts) :]]
         return download([*sidecars, *reversed(parts)])
 
     from htserve.checkpoint.conversion import check_convertible, converted

@@ -39,6 +39,14 @@ class RemoteCheckpoint(Checkpoint):
                 return checkpoint
         raise errors[None]
 
+    def with_first_projector(self, chosen: Checkpoint, check: Check, names: Sequence[Path]) -> Checkpoint:
+        """`chosen` with the first of these mmproj files that passes, or as it is."""
+        for name in names:
+            with suppress(UserError):
+                check(seeing := chosen.with_projector(self._header(name)))
+                return seeing
+        return chosen
+
     def _bytes(self, file: Path, offset: int, n_bytes: int) -> NDArray[np.uint8]:
         return np.frombuffer(self._read(file, offset, offset + n_bytes), np.uint8)
 

@@ -21,9 +21,10 @@ from htserve.hibernate.hashing import bytes_hash
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Store
 from htserve.planning import Options, find_cards
-from htserve.planning.drafting import with_drafter
+from htserve.planning.companions import with_companions
 from htserve.planning.host import available_host_bytes, total_host_bytes
 from htserve.planning.hosts import Host, plan_hosts
+from htserve.planning.options import NO_MMPROJ
 from htserve.planning.plan import Plan
 
 LEAST_KEY_LENGTH = 16
@@ -62,7 +63,7 @@ def join(flags: Namespace) -> None:
 
 
 def _open(flags: Namespace, options: Options, store: Store | None) -> Checkpoint:
-    return with_drafter(open_checkpoint(resolve(flags.model)), options, store.splits if store else None)
+    return with_companions(open_checkpoint(resolve(flags.model)), options, store.splits if store else None)
 
 
 def _key() -> str:
@@ -91,6 +92,7 @@ def _terms(flags: Namespace, options: Options, model: ModelFiles, store: Store |
     files = model.identify(file for manifest in (store.manifests() if store else ()) for file in manifest.files)
     given = asdict(options) | {"nnodes": flags.nnodes, "hibernate_dir": store and "given"}
     given["speculative_draft_model_path"] = options.speculative_draft_model_path and "given"
+    given["mmproj"] = options.mmproj and (NO_MMPROJ if options.mmproj == NO_MMPROJ else "given")
     return Terms(
         {
             "htserve's version": f"{htserve.__version__} (sources {_source_hash()})",

@@ -17,7 +17,7 @@ from htserve.server.defaults import Defaults
 
 PRESET_KEYS = Defaults.__struct_fields__
 MODEL_KEYS = (*PRESET_KEYS, *Options.__struct_fields__, "model", "chat_template", "sleep_idle_seconds")
-MODEL_FLAGS = ("model", "speculative_draft_model_path")  # a file, or a hub name
+MODEL_FLAGS = ("model", "speculative_draft_model_path", "mmproj")  # a file, or else a name
 MUST_EXIST = ("models_dir", "chat_template")
 
 Keys = tuple[str, ...]  # the way to a value, as the file spells it
@@ -113,7 +113,7 @@ class _Reader:
         path = self._path.parent / Path(text).expanduser()
         if (flag.dest in MUST_EXIST or text.endswith(".gguf")) and not path.exists():
             raise ArgumentTypeError(f"{path} does not exist")
-        if flag.dest == "model":  # which may also be on the hub, or a folder with a :QUANT
+        if flag.dest in MODEL_FLAGS:  # which may also be on the hub, or a folder with a :QUANT
             return str(path) if Path(str(path).rpartition(":")[0] or path).exists() else text
         return path
 

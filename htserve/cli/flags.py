@@ -149,6 +149,7 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--chat-template", type=values.path, metavar="FILE", help="a Jinja template to use in place of the model's")
     add("--yarn-factor", type=values.positive, metavar="X", help="stretch the model's context X times, with YaRN")
     add("--yarn-original-context", type=values.tokens, metavar="N", help="what it stretches (default: the file's)")
+    add("--mmproj", metavar="FILE", help="the vision tower that reads images, or none (default: one beside the model)")
 
     add = parser.add_argument_group("memory", "By default, these are fitted to the cards.").add_argument
     add("--device", choices=["auto", "cuda", "cpu"], help="auto takes the CPU when there is no card")

@@ -19,6 +19,8 @@ EQUIVALENTS = {
     "--spec-type": "--speculative-algorithm",
     "-md --model-draft --spec-draft-model -hfd --hf-repo-draft": "--speculative-draft-model-path",
     "--draft --draft-n --draft-max --spec-draft-n-max": "--speculative-num-steps",
+    "-mm -mmu --mmproj-url": "--mmproj, with a file",
+    "--no-mmproj": "--mmproj none",
     "--chat-template-file": "--chat-template",
     "--temp": "--temperature",
     "--repeat-penalty": "--repetition-penalty",
@@ -32,6 +34,7 @@ NEEDLESS = {
     "-ngl --gpu-layers --n-gpu-layers -cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor -fit --fit": (
         "what does not fit the cards goes to RAM, up to --cpu-offload-gb"
     ),
+    "--mmproj-offload --no-mmproj-offload": "a vision tower goes to RAM when the card is short",
     "-fa --flash-attn": "flash attention is always on",
     "--jinja --reasoning-format": "the model's template is always used, and its thoughts are always set apart",
     "-b --batch-size -ub --ubatch-size -t --threads -tb --threads-batch --threads-http": "that is chosen for you",

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from htserve.checkpoint.projectors import TENSOR_PREFIXES
 from htserve.planning.figures import GIB, server_ram_bytes
 from htserve.planning.plan import Plan, RankPlan
 
@@ -65,6 +66,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "max_total_tokens": plan.total_pages * plan.page_tokens,
         "max_running_requests": plan.total_running,
         "speculative_algorithm": plan.drafter,
+        "reads_images": plan.models.vision is not None,
         "ranks": [_rank_json(rank) for rank in plan.ranks],
         "estimated_tokens_per_second": plan.estimate and {k: round(v) for k, v in asdict(plan.estimate).items()},
         "reasons": list(plan.reasons),
@@ -101,9 +103,7 @@ def _offloading(plan: Plan) -> Iterator[str]:
         offload, card = rank.offload, rank.card
         if not (offload.host and card):
             continue
-        cache, streaming, parts = offload.expert_cache, offload.streaming, []
-        if offload.host_bytes > cache.host_bytes + streaming.host_bytes:
-            parts.append("the embedding")
+        cache, streaming, parts = offload.expert_cache, offload.streaming, _read_in_place(rank)
         if cache.blocks:
             parts.append(f"the experts of {len(cache.blocks)} layers, {cache.n_bytes / cache.host_bytes:.0%} cached")
         if streaming.sublayers:
@@ -113,6 +113,15 @@ def _offloading(plan: Plan) -> Iterator[str]:
             link = f"{card.link / 1e9:.3g} GB/s ({'measured' if card.link_measured else 'assumed'})"
             yield f"About {n_bytes / 1e6:,.0f} MB a token cross its link of {link}"
     yield f"Needs {(plan.pinned_bytes + server_ram_bytes(len(plan.ranks))) / GIB:.1f} GiB of free RAM"
+
+
+def _read_in_place(rank: RankPlan) -> list[str]:
+    offload = rank.offload
+    in_buffers = offload.expert_cache.host_bytes + offload.streaming.host_bytes
+    tower = {parts[0].offset for name, parts in rank.layout.matrices.items() if name.startswith(TENSOR_PREFIXES)}
+    tower_bytes = sum(len(run) for run in offload.host if run.start in tower)
+    sizes = {"the embedding": offload.host_bytes - in_buffers - tower_bytes, "the vision tower": tower_bytes}
+    return [name for name, n_bytes in sizes.items() if n_bytes]
 
 
 def _place(rank: RankPlan) -> str:

@@ -24,6 +24,7 @@ from htserve.cli.recipes import catalog_of, recipe_of
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
 from htserve.planning import Options, find_cards, make_plan, parse_cards
+from htserve.planning.companions import with_companions
 from htserve.planning.drafting import with_drafter
 from htserve.planning.figures import GIB
 from htserve.planning.host import available_host_bytes
@@ -151,14 +152,16 @@ def _planned(
         return [first, *others]
 
     def before_download(checkpoint: Checkpoint) -> None:
-        plan_for(with_drafter(checkpoint, options) if options.speculative_draft_model_path else checkpoint)
+        first, *_ = plan_for(with_drafter(checkpoint, options) if options.speculative_draft_model_path else checkpoint)
+        if checkpoint.projector and (options.mmproj or not first.models.vision):
+            raise UserError("Its mmproj file would not be used.")
         _check_front(checkpoint.metadata, recipe.template)
 
     store = Store(flags.hibernate_dir) if flags.hibernate_dir else None
     if store:
         store.check()
     cards_now()  # a driver that cannot run is refused before any download or conversion
-    checkpoint = with_drafter(
+    checkpoint = with_companions(
         open_checkpoint(resolve(flags.model, before_download)), options, store.splits if store else None
     )
     return checkpoint, plan_for(checkpoint, store.splits(checkpoint.files) if store else ())

@@ -153,7 +153,7 @@ class Engine:
         candidates = self._candidates()
         chosen = candidates[best([_bid(replica, submit) for replica in candidates])]
         generation = chosen.generate(submit)
-        chosen.supervisor.prefixes.add(submit.prompt)
+        chosen.supervisor.prefixes.add(submit.keyed_prompt)
         for replica in self._living:
             if replica is not chosen:
                 replica.rouse()
@@ -213,7 +213,7 @@ class Engine:
 
 def _bid(replica: Replica, submit: Submit) -> Bid:
     plan, requests = replica.plan, replica.requests
-    n_uncached = len(submit.prompt) - replica.supervisor.prefixes.n_cached(submit.prompt)
+    n_uncached = len(submit.prompt) - replica.supervisor.prefixes.n_cached(submit.keyed_prompt)
     speed = plan.estimate.decode if plan.estimate else 1.0
     return Bid(n_uncached, len(requests), plan.total_running, speed, requests.active_at)
 

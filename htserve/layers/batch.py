@@ -32,6 +32,15 @@ class Save(NamedTuple):
     target: int
 
 
+class ImageRows(NamedTuple):
+    """What a prefill pass has of images. Only the target sees it."""
+
+    rows: Tensor  # int64 [n]: which of the batch's they are
+    values: Tensor  # fp32 [n, planes, n_embd]: their embeddings, and then what is added after each first block
+    pair_positions: Tensor | None  # M-RoPE: int32 [all rows, pairs], in the place of `rope_positions`
+    horizons: Tensor | None  # int32 [all rows]: the last position that each sees where attention is bidirectional
+
+
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # int32 [rows]
@@ -47,6 +56,7 @@ class Batch:
     rounds: Sequence["Batch"] = ()  # if it has saves: its rows cut at them, for a recurrence to take in turn
     lengths: tuple[int, ...] = ()  # in prefill, where the host knows them: each sequence's rows
     rank_rows: tuple[int, ...] = ()  # under data-parallel attention: each rank's rows, unless all have as many
+    images: ImageRows | None = None
 
     @property
     def n_rows(self) -> int:
@@ -60,6 +70,10 @@ class Batch:
     def n_certain(self) -> int:
         """How many of each sequence's rows, at most, can never be taken back."""
         return 0 if self.tentative else 1 if self.decoding else self.width
+
+    @property
+    def pair_positions(self) -> Tensor | None:
+        return self.images.pair_positions if self.images else None
 
     def column(self, field: str) -> Tensor:
         return self.seqs[:, SeqSpan._fields.index(field)]

@@ -119,6 +119,8 @@ class Block:
         self.ffn(x, batch)
         if self._layer_input:
             self._layer_input(x, batch)
+        if batch.images and (plane := 1 + self.index) < batch.images.values.shape[1]:  # Qwen3-VL's deepstack
+            x.settle()[batch.images.rows] += batch.images.values[:, plane]
 
 
 class Decoder:
@@ -163,6 +165,8 @@ class Decoder:
     def _start(self, batch: Batch, taps: Sequence[int]) -> Residual:
         if self._token_embd:
             embedded = self._token_embd(batch.tokens)
+            if batch.images:
+                embedded[batch.images.rows] = batch.images.values[:, 0]
             embedded = self._bert_input(embedded, batch) if self._bert_input else embedded
             return Residual(embedded, self._layer_embd(embedded, batch) if self._layer_embd else None)
         widths = filter(None, (self._ctx.target.n_embd, self._ctx.target.n_layer_inputs))

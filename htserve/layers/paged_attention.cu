@@ -8,7 +8,7 @@
 // half of the key, they add their scores, and each takes half of the value.
 //
 // Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, TILE (16 or 32 tokens), STAGES, those of kv_cache.cuh, and the fields of
-// `Sight`: WINDOW (0 for none), CAUSAL, FIRST.
+// `Sight`: WINDOW (0 for none), CAUSAL, FIRST. With HORIZONS, a pass may say how far each row sees: see `ImageRows`.
 #include "layers/kv_cache.cuh"
 
 constexpr int PITCH = ROW_VALUES + 8;  // of a tile's fp16 rows; the padding spares ldmatrix bank conflicts
@@ -158,8 +158,9 @@ struct Queries {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const u8* pages, i64 page_bytes,
-       const int* page_tables, int table_stride, const u8* fresh, int n_splits, float* partial, i64 split_stride) {
+attend(const SeqSpan* seqs, const int* horizons, const u16* queries, int n_heads, float scale, const u8* pages,
+       i64 page_bytes, const int* page_tables, int table_stride, const u8* fresh, int n_splits, float* partial,
+       i64 split_stride) {
   const int lane = threadIdx.x % 32, t = lane % 4, per_row = n_heads / gridDim.y, split = blockIdx.x % n_splits;
   // The last queries see the most tokens, so they start first.
   const int block_first = (gridDim.x - 1 - blockIdx.x) / n_splits * QUERIES;
@@ -168,7 +169,8 @@ attend(const SeqSpan* seqs, const u16* queries, int n_heads, float scale, const 
   const SeqSpan seq = seqs[blockIdx.z];
   const auto n_visible = [&](int first, int count) {  // to the last live one of these queries
     const int row = CAUSAL ? min((first + count - 1) / per_row, seq.n_live - 1) : seq.n_live - 1;
-    return first / per_row < seq.n_live ? n_cached(seq.position + row + 1) : 0;
+    if (first / per_row >= seq.n_live) return 0;
+    return n_cached((HORIZONS && horizons ? horizons[seq.first_row + row] : seq.position + row) + 1);
   };
   const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
   const int step = n_splits * TILE;

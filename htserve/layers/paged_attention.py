@@ -36,12 +36,15 @@ class PagedAttention:
         self._ctx, self._cache, self._sight = ctx, cache, sight
         self._key_dim, self._value_dim = key_dim, value_dim
         self._scale = scale * math.log2(math.e)  # weights are powers of two
+        vision = ctx.plan.models.vision
+        self._looks_ahead = bool(vision and vision.is_bidirectional_in(sight.window))
         self._halved = key_dim > WARP_DIM
         self._on_cpu = ctx.cpu and CpuPagedAttention(ctx, cache, value_dim, self._scale, sight)
         if ctx.gpu:
             tile, n_stages, self._shared_bytes = self._staging(ctx.gpu.target.shared_bytes)
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "TILE": tile, "STAGES": n_stages, **cache.macros}
             macros |= {"WINDOW": sight.window, "CAUSAL": sight.causal, "FIRST": sight.first}
+            macros |= {"HORIZONS": self._looks_ahead}
             self._kernel = ctx.gpu.kernel(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
 
     def _staging(self, shared_limit: int) -> tuple[int, int, int]:
@@ -59,8 +62,9 @@ class PagedAttention:
     def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
         """queries: [rows, heads, key_dim]. Returns a partial."""
         gpu, n_kv_heads = self._ctx.gpu, self._cache.n_kv_heads
+        horizons = batch.images.horizons if batch.images and self._looks_ahead else None
         if not gpu:
-            return (self._on_cpu or self._plain)(queries, batch)
+            return (self._on_cpu or self._plain)(queries, batch, horizons)
         n_rows, n_heads, _ = queries.shape
         n_groups = -(-batch.width * n_heads // (n_kv_heads * (8 if self._halved else 16) * WARPS))
         # Splits fill the card. They fix the order of summation, so in decoding they may not depend on the batch.
@@ -68,13 +72,13 @@ class PagedAttention:
         n_splits = max(1, min(MAX_ATTENTION_SPLITS, gpu.n_sms // n_blocks))
         partial = self._ctx.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
         self._kernel(
-            (n_groups * n_splits, n_kv_heads, batch.n_seqs), 32 * WARPS, batch.seqs, queries, n_heads,
+            (n_groups * n_splits, n_kv_heads, batch.n_seqs), 32 * WARPS, batch.seqs, horizons, queries, n_heads,
             self._scale, *self._cache.arguments, self._cache.fresh, n_splits, partial, Long(partial.stride(0)),
             shared_bytes=self._shared_bytes,
         )  # fmt: skip
         return partial
 
-    def _plain(self, queries: Tensor, batch: Batch) -> Tensor:
+    def _plain(self, queries: Tensor, batch: Batch, horizons: Tensor | None) -> Tensor:
         partial = torch.full((1, *queries.shape[:2], self._value_dim + 4), -torch.inf)
         for seq in batch.live_seqs:
             positions, rows = self._cache.read(seq)
@@ -84,7 +88,8 @@ class PagedAttention:
             scores = torch.bmm(q * self._scale, rows[..., : self._key_dim].mT).view(-1, seq.n_live, len(positions))
             distances = torch.arange(seq.position, seq.position + seq.n_live)[:, None] - positions
             window, causal, first = self._sight
-            unseen = (distances < 0) & causal | (distances >= (window or math.inf)) | (positions < first)
+            is_later = distances < 0 if horizons is None else horizons[seq.live_rows, None] < positions
+            unseen = is_later & causal | (distances >= (window or math.inf)) | (positions < first)
             scores.masked_fill_(unseen, -torch.inf)
             peak = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0)
             total = scores.sub_(peak).exp2_().sum(-1, keepdim=True)

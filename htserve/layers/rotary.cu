@@ -6,10 +6,11 @@ constexpr int DIM = ROW_VALUES / 2, WARPS = 4;
 constexpr int TURNS = (PAIRS + 31) / 32;  // the pairs that a lane turns
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-rotary(const SeqSpan* seqs, const int* rope_positions, const float* q, const float* k, const float* v, int row_stride,
-       int q_head_stride, int n_heads, int n_kv_heads, const float* q_norm, const float* k_norm, float eps,
-       const float* frequencies, float magnitude, float temperature_scale, int temperature_length, u8* pages,
-       i64 page_bytes, const int* page_tables, int table_stride, u8* fresh, u16* queries) {
+rotary(const SeqSpan* seqs, const int* rope_positions, const int* pair_positions, const float* q, const float* k,
+       const float* v, int row_stride, int q_head_stride, int n_heads, int n_kv_heads, const float* q_norm,
+       const float* k_norm, float eps, const float* frequencies, float magnitude, float temperature_scale,
+       int temperature_length, u8* pages, i64 page_bytes, const int* page_tables, int table_stride, u8* fresh,
+       u16* queries) {
   __shared__ float staged[WARPS][DIM];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.z * WARPS + warp;
   const bool is_query = head < n_heads, is_value = head >= n_heads + n_kv_heads;
@@ -23,8 +24,11 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const float* q, const flo
   const float* weight = is_value ? nullptr : is_query ? q_norm : k_norm;
   float weights[DIM / 32], sines[TURNS], cosines[TURNS];
   if (weight) UNROLL for (int i = 0; i < DIM / 32; i++) weights[i] = weight[32 * i + lane];
-  UNROLL for (int i = 0; i < TURNS; i++)
-    sincosf(rope_position * frequencies[(32 * i + lane) % PAIRS], &sines[i], &cosines[i]);
+  UNROLL for (int i = 0; i < TURNS; i++) {
+    const int pair = (32 * i + lane) % PAIRS;
+    const int turn = pair_positions && needed ? pair_positions[row * PAIRS + pair] : rope_position;
+    sincosf(turn * frequencies[pair], &sines[i], &cosines[i]);
+  }
   const float temperature = 1 + temperature_scale * logf(1 + rope_position / temperature_length);
   wait_for_previous_kernel();
   if (!needed) return;

@@ -37,9 +37,9 @@ class Rotary:
         n_heads, n_kv_heads = q.shape[1], k.shape[1]
         self._kernel(
             (batch.width, batch.n_seqs, -(-(n_heads + 2 * n_kv_heads) // WARPS)), 32 * WARPS, batch.seqs,
-            batch.rope_positions, q, k, v, k.stride(0), q.stride(1), n_heads, n_kv_heads, self._q_norm, self._k_norm,
-            self._ctx.target.eps, self._frequencies, self._rope.magnitude, self._temperature.scale,
-            self._temperature.length, *self._cache.arguments, self._cache.fresh, queries,
+            batch.rope_positions, batch.pair_positions, q, k, v, k.stride(0), q.stride(1), n_heads, n_kv_heads,
+            self._q_norm, self._k_norm, self._ctx.target.eps, self._frequencies, self._rope.magnitude,
+            self._temperature.scale, self._temperature.length, *self._cache.arguments, self._cache.fresh, queries,
         )  # fmt: skip
         return queries
 
@@ -58,10 +58,13 @@ def rotate(x: Tensor, batch: Batch, rope: specs.Rope) -> Tensor:
     """Turns the leading dims of x, [rows, heads, dim], in place."""
     turned = x[..., : 2 * len(rope.frequencies)]
     pairs = turned.unflatten(-1, (-1, 2)) if rope.interleaved else turned.unflatten(-1, (2, -1)).mT
-    pairs.copy_(torch.view_as_real(torch.complex(*pairs.unbind(-1)) * _turns(batch.rope_positions, rope)))
+    positions = batch.rope_positions if batch.pair_positions is None else batch.pair_positions
+    pairs.copy_(torch.view_as_real(torch.complex(*pairs.unbind(-1)) * _turns(positions, rope)))
     return x
 
 
 @functools.lru_cache(2)  # a pass's layers ask for the same; a tensor is hashed by its identity
 def _turns(positions: Tensor, rope: specs.Rope) -> Tensor:
-    return torch.polar(torch.tensor(rope.magnitude), positions[:, None, None] * torch.tensor(rope.frequencies))
+    return torch.polar(
+        torch.tensor(rope.magnitude), positions.view(len(positions), 1, -1) * torch.tensor(rope.frequencies)
+    )

@@ -45,6 +45,10 @@ class RankNeeds:
         if problem.models.draft and any(group.model == "draft" for group, _ in assignment):
             self.n_blocks += problem.models.draft.n_block_runs(problem.max_window - 1)
         self.tapped_bytes = 4 * len(problem.models.taps) * problem.target.n_embd  # of a token
+        vision, n_embd = problem.models.vision, problem.target.n_embd
+        self.image_bytes = 4 * vision.n_planes * n_embd if vision else 0  # of a token
+        has_tower = any(units and group.kind == "vision" for group, units in assignment)
+        self.tower_bytes = vision.peak_bytes(n_embd) if vision and has_tower else 0  # it runs between passes
         self.vocab = next((units for group, units in assignment if group.kind in ("embedding", "head")), Span())
         self.workspace_bytes = self._workspace_bytes() if problem.device == "cuda" else 0
         self.partial_bytes = self._partial_bytes()
@@ -62,7 +66,9 @@ class RankNeeds:
         decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
         stream_bytes = 4 * problem.target.stream_values + self.tapped_bytes
         waiting = (problem.pass_chunks - 1) * stream_bytes  # the streams of a pass's other chunks
-        prefill = chunk_tokens * (self.token_bytes + waiting) + figures.PREFILL_SPARE_BYTES
+        images = problem.pass_chunks * self.image_bytes
+        prefill = max(chunk_tokens * (self.token_bytes + waiting + images), self.tower_bytes)
+        prefill += figures.PREFILL_SPARE_BYTES
         activations = max(prefill, decode_step + figures.LOGPROBS_COPIES * logits)
         n_graphs = len(buckets(max_running)) * len(problem.drafting.depths) if n_decoded else 0
         graphs = n_graphs * self.n_blocks * figures.GRAPH_BYTES_PER_LAYER + decode_step if on_gpu else 0

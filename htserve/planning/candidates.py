@@ -73,9 +73,10 @@ def _layer_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
     n_layers = problem.target.n_layers
     trunk = [group for group in problem.groups if group.model == "target" and group.block is not None]
     embedding = file_bytes(problem.groups[:1])
-    ending = file_bytes(problem.groups[1 + len(trunk) :]) + (embedding if problem.models.draft else 0)
+    tower = file_bytes(group for group in problem.groups if group.kind == "vision")
+    ending = file_bytes(problem.groups[1 + len(trunk) :]) - tower + (embedding if problem.models.draft else 0)
     rooms = _rooms(problem, cards)
-    rooms[0] -= embedding
+    rooms[0] -= embedding + tower
     rooms[-1] -= ending
     demand = file_bytes(trunk) + problem.cache_bytes(n_tokens, figures.SHARE_STATES)
     shares = [max(room, 1) / demand for room in rooms]

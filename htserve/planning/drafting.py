@@ -24,9 +24,6 @@ class Drafting(NamedTuple):
     depths: tuple[int, ...]  # the engine picks among them by measured acceptance
     draft: AnyDraft | None = None
 
-    def models(self, target: ModelSpec) -> Models:
-        return Models(target, self.draft)
-
 
 NO_DRAFTING = Drafting("none", (0,))
 WITHOUT_A_MODEL: dict[Device, Drafting] = {"cuda": Drafting("ngram", (0, 3, 7)), "cpu": NO_DRAFTING}

@@ -15,6 +15,7 @@ MAX_RANKS = 8
 MAX_REPLICAS = 8
 MAX_RUNNING = 64
 MAX_YARN_FACTOR = 1024
+NO_MMPROJ = "none"
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -41,6 +42,7 @@ class Options(Struct, frozen=True, kw_only=True):
     speculative_algorithm: str = "auto"  # see `drafting.ALGORITHMS`; in any case
     speculative_draft_model_path: str | None = None  # a file
     speculative_num_steps: int | None = None
+    mmproj: str | None = None  # a file, or NO_MMPROJ
 
     @property
     def stage_ratios(self) -> tuple[Ratio, ...] | None:

@@ -255,7 +255,7 @@ class RankPlan(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
-    files: tuple[str, ...]  # the model's parts, then a sidecar's
+    files: tuple[str, ...]  # the model's parts, then its companions
     models: Models
     device: Device
     ranks: tuple[RankPlan, ...]

@@ -16,7 +16,7 @@ from htserve.planning.drafting import choose_drafting
 from htserve.planning.figures import GIB
 from htserve.planning.host import total_host_bytes
 from htserve.planning.keeping import earlier_split, keep_parked, parked_without_offload
-from htserve.planning.options import MAX_RANKS, Options
+from htserve.planning.options import MAX_RANKS, NO_MMPROJ, Options
 from htserve.planning.plan import FIRST_REVISION, Card, Device, Plan, PrefillCost, Sharing
 from htserve.planning.pools import Fit, fit, held_tokens
 from htserve.planning.problem import Problem
@@ -24,6 +24,9 @@ from htserve.planning.refusals import forbidden_offload, ram_advice, ram_shortag
 from htserve.planning.sgl import for_sgl
 from htserve.planning.speed import estimate, prefill_cost
 from htserve.planning.splits import Split
+from htserve.specs import Models
+from htserve.specs.towers import read_tower
+from htserve.specs.vision import Tower
 
 
 class _Unplaceable(Exception):
@@ -48,17 +51,28 @@ def make_plan(
     device = _device(cards, options)
     drafting, *fallbacks = choose_drafting(gguf, target, options, device)
     host_bytes = host_bytes or total_host_bytes()
-    problems = [
-        Problem(each.models(target), each.models(target).groups(gguf), options, device, each, host_bytes, ram_bytes)
-        for each in (drafting, *fallbacks)
-    ]
-    problem, (chosen, reasons) = _decide(problems, cards, parked)
+
+    def problems_with(vision: Tower | None) -> list[Problem]:
+        pairs = [(Models(target, each.draft, vision), each) for each in (drafting, *fallbacks)]
+        return [Problem(its, its.groups(gguf), options, device, each, host_bytes, ram_bytes) for its, each in pairs]
+
+    problems = problems_with(vision := None if target.pooling else read_tower(gguf))
+    try:
+        problem, (chosen, reasons) = _decide(problems, cards, parked)
+    except UserError:
+        if not vision or options.mmproj:
+            raise
+        problem, (chosen, reasons) = _decide(problems := problems_with(None), cards, parked)
     if earlier := _as_parked(problems, chosen, cards, parked):
         problem, (chosen, reasons) = earlier
     elif kept := keep_parked(problem, chosen, parked):
         chosen, reasons = kept, [f"Kept the snapshot's split, which is nearly the best: {kept.split.flags()}"]
     if drafting.draft and not problem.models.draft:
         reasons.append(f"The {drafting.draft.title} {drafting.draft.noun} does not fit, and is left out.")
+    if vision and checkpoint.projector:
+        name = checkpoint.projector.path.name
+        used = f"Images are read with {name}. --mmproj {NO_MMPROJ} saves its memory."
+        reasons.append(used if problem.models.vision else f"{name} does not fit, so images are not read.")
 
     for card in dict.fromkeys(chosen.split.cards):
         if card and (headroom := problem.headroom_bytes(card)):

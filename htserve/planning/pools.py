@@ -139,6 +139,8 @@ def chunk_tokens(problem: Problem, split: Split, preset: PoolPreset) -> int:
     usual = min(preset.chunk_tokens, figures.STAGE_CHUNK_TOKENS) if split.pipeline_parallel else preset.chunk_tokens
     if split.dp_attention:  # the experts take a chunk of every rank at once
         usual = max(usual >> (len(split.cards) - 1).bit_length(), min(usual, figures.STAGE_CHUNK_TOKENS))
+    if (vision := problem.models.vision) and vision.bidirectional:  # an image goes through in one chunk
+        usual = max(usual, vision.framing.max_tokens)
     return max(usual, problem.wanted_context) if problem.target.reads_whole else usual
 
 

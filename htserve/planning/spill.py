@@ -1,7 +1,7 @@
 """Chooses which of a rank's weights go to host memory when its card is too small.
 
-First the embedding, of which a token reads one row. Then routed experts, behind a cache. Last whole sublayers, which
-cross the link at every step.
+First what kernels read in place: the embedding, of which a token takes one row, and a vision tower, which only an image
+needs. Then routed experts, behind a cache. Last whole sublayers, which cross the link at every step.
 """
 
 import bisect
@@ -44,7 +44,7 @@ class Spiller:
         self._n_bytes = layout.n_bytes
         held = [_movable(group, len(units), layout) for group, units in assignment if units and group.matrices]
         heads = [it.run for it in held if it.group.kind == "head"]
-        self._embeddings = [it for it in held if it.group.kind == "embedding" and it.run not in heads]
+        self._embeddings = [it for it in held if it.group.kind in ("embedding", "vision") and it.run not in heads]
         # A draft model's weights are read once for every draft, so its experts go last and the rest stays.
         routed = _spread([it for it in held if it.group.active_share < 1])
         self._experts = sorted(routed, key=lambda it: it.group.model == "draft")

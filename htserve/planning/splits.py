@@ -96,6 +96,8 @@ def _by_tensors(
         n_steps = math.ceil(group.n_units / group.step)
         if group.kind in ("replicated", "table") or (only_experts and not is_expert(group)):
             units = [group.all_units] * n_ranks
+        elif group.kind == "vision":
+            units = [Span(0, 1)] + [Span()] * (n_ranks - 1)
         elif group.kind in ("embedding", "head"):
             units = _units(group, apportion(n_steps, vocab_ratio or ratio))
         elif group.follows is not None:
@@ -132,7 +134,7 @@ def _by_layers(groups: Sequence[TensorGroup], ratio: Ratio, n_layers: int) -> li
         elif group.model == "target" and group.kind == "embedding":
             stages = {0, last} if has_draft else {0}
         else:
-            stages = {last}
+            stages = {0 if group.kind == "vision" else last}
         for stage in stages:
             assignments[stage].append((group, group.all_units))
     return assignments

@@ -1,7 +1,7 @@
 """A rank's model with its drafter and sampler, and the three phases that every step is made of."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -67,7 +67,8 @@ class Model:
             yield self._observed(batch, states[:-1], states[-1]) if states else Hidden()
 
     def _observed(self, batch: Batch, tapped: Sequence[Tensor], final: Tensor) -> Hidden:
-        return Hidden(final, self._drafter.observe(batch, tapped, final) if self._drafter else None)
+        as_text = replace(batch, images=None) if batch.images else batch
+        return Hidden(final, self._drafter.observe(as_text, tapped, final) if self._drafter else None)
 
     def commit(self, batch: Batch, hidden: Hidden, masks: Tensor, samples: bool = True) -> Commit:
         """Without `samples` no stage waits for the last, which is what lets prefill chunks overlap."""

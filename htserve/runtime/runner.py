@@ -20,6 +20,7 @@ from htserve.messages import (
     CopyPage,
     CopySlot,
     Decode,
+    Encode,
     ListTiles,
     MapPages,
     Prefill,
@@ -27,6 +28,7 @@ from htserve.messages import (
     StepResult,
 )
 from htserve.runtime.decoding import DecodeStep, Inputs
+from htserve.runtime.images import Images
 from htserve.runtime.model import Commit, Model
 from htserve.runtime.results import Event, HostRequestState, PendingStep, Reading, download
 from htserve.runtime.traffic import Traffic
@@ -39,6 +41,7 @@ class Runner:
         plan = ctx.plan
         self._ctx, self._requests, self._grammars = ctx, ctx.requests, grammars
         self._model = Model(ctx, pp)
+        self._images = plan.models.vision and Images(ctx, plan.models.vision, pp)
         self._inputs = Inputs(
             req_indices=ctx.empty(plan.max_running, dtype=torch.int32).fill_(-1),
             drafts=ctx.empty(plan.max_running, MAX_DRAFTS, dtype=torch.int32).fill_(-1),
@@ -72,6 +75,8 @@ class Runner:
 
     def rehearse(self) -> None:
         """Runs prefill passes of padding, so that cuBLAS and torch load their kernels now rather than mid-request."""
+        if self._images:
+            self._images.rehearse()
         n_rows = self._ctx.plan.chunk_tokens
         while n_rows:
             batch = self._ctx.batches.padding(n_rows, self._ctx.weights.prefers_tiled(n_rows))
@@ -108,6 +113,8 @@ class Runner:
         match change:
             case Admit():
                 self._admit(change)
+            case Encode() if self._images:
+                self._images.encode(change)
             case MapPages():
                 self._requests.map_pages(change)
             case CopyPage(source, target):
@@ -119,6 +126,8 @@ class Runner:
 
     def _admit(self, admit: Admit) -> None:
         self._requests.admit(admit)
+        if self._images:
+            self._images.forget(admit.req_index)
         request = self._host_states[admit.req_index] = HostRequestState(admit.req_index, admit.sampling.top_logprobs)
         if admit.constraint:
             try:
@@ -138,6 +147,7 @@ class Runner:
         for index, chunks in enumerate(turns):
             tiled = self._ctx.weights.prefers_tiled(sum(chunk.stop - chunk.start for chunk in chunks))
             batch, ends, end_rows = self._ctx.batches.prefill(chunks, tiled, resumes=index > 0)
+            batch = self._images.fill(batch, chunks) if self._images else batch
             parts.append((replace(batch, rank_rows=rank_rows), ends, end_rows))
         batches = [batch for batch, _, _ in parts]
         states = self._model.forward_together(batches)

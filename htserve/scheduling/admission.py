@@ -107,8 +107,10 @@ class Admission:
         tokens = request.tokens
         if self._reads_whole:
             return [ChunkEnd(len(tokens))]
+        vision = self._plan.models.vision
+        whole = [image.span for image in request.submit.images] if vision and vision.bidirectional else []
         if not self._recurrent:
-            return cut(n_cached, len(tokens), self._plan)
+            return cut(n_cached, len(tokens), self._plan, whole)
         points = sorted(set(request.submit.branch_points))
         wanted = dict.fromkeys(points, ReusePriority.TURN)
         if len(points) > 1:
@@ -120,7 +122,7 @@ class Admission:
         fork = max(min(n_shared, len(tokens) - 1), match.length if match.forks else 0)
         if request.n_cached is None:  # a preempted request matches its own old pages, which nobody else shares
             wanted.setdefault(fork, ReusePriority.TURN)
-        return cut_for_states(n_cached, len(tokens), self._plan, wanted)
+        return cut_for_states(n_cached, len(tokens), self._plan, wanted, whole)
 
     def _start(self, request: Request, match: Match, n_cached: int, chunk_ends: list[ChunkEnd], setup: Setup) -> bool:
         """Appends to `setup`, or returns False if there are too few pages."""
@@ -147,20 +149,24 @@ class Admission:
         assert slot is not None, "a plan has a slot for every running request"
         if state and state.slot != slot:
             setup.append(CopySlot(state.slot, slot))
+        vision, spans = self._plan.models.vision, [image.span for image in submit.images]
         admit = Admit(
             req_index=req_index,
             slot=slot,
-            tokens=list(request.tokens),
+            tokens=submit.prompt + request.tokens[len(submit.prompt) :],
             n_prompt=len(submit.prompt),
             n_cached=n_cached,
             limit=request.limit,
             sampling=submit.sampling,
             end_tokens=submit.end_tokens,
             constraint=submit.constraint,
+            rope_offset=-sum(span.n_saved_positions for span in spans) if vision and vision.rope_sections else 0,
+            images=spans,
         )
         setup += [admit, MapPages(req_index, 0, list(lease.pages))]
 
-        self.running[submit.id] = RunningRequest(request, req_index, slot, lease, state, n_cached, chunk_ends)
+        images = [image for image in submit.images if image.span.stop > n_cached]
+        self.running[submit.id] = RunningRequest(request, req_index, slot, lease, state, n_cached, chunk_ends, images)
         if request.n_cached is None:
             request.n_cached = n_cached
         return True

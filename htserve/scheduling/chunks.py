@@ -1,7 +1,9 @@
 """Chunked prefill: where a prompt is cut, and after which chunks its recurrent state is saved."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from htserve.messages import ImageSpan
 from htserve.planning.plan import Plan
 from htserve.scheduling.cache import ReusePriority
 
@@ -19,21 +21,32 @@ class ChunkEnd(NamedTuple):
     checkpoint: int | None = None  # a length within the chunk whose state is saved too
 
 
-def cut(start: int, length: int, plan: Plan) -> list[ChunkEnd]:
-    """Halves a chunk for as long as the plan expects it to take too long: on a slow card, or deep in a context."""
+def cut(start: int, length: int, plan: Plan, whole: Sequence[ImageSpan] = ()) -> list[ChunkEnd]:
+    """Halves a chunk for as long as the plan expects it to take too long: on a slow card, or deep in a context.
+
+    No chunk ends inside one of the `whole` images, whose rows attend to their later ones too.
+    """
     chunk_ends = []
     while start < length:
         size = plan.chunk_tokens
         while size > MIN_CHUNK_TOKENS and plan.prefill_cost.seconds(start, start + size) > MAX_STEP_SECONDS:
             size //= 2
-        start = min(start + size, length)
-        chunk_ends.append(ChunkEnd(start))
+        stop = min(start + size, length)
+        if image := _around(stop, whole):
+            stop = image.start if image.start > start else image.stop
+        chunk_ends.append(ChunkEnd(start := stop))
     return chunk_ends
 
 
-def cut_for_states(start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
+def _around(length: int, images: Sequence[ImageSpan]) -> ImageSpan | None:
+    return next((image for image in images if image.start < length < image.stop), None)
+
+
+def cut_for_states(
+    start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority], whole: Sequence[ImageSpan] = ()
+) -> list[ChunkEnd]:
     """Also sees to a state before the last quarter of a long prompt, which serves the same with another ending."""
-    chunk_ends = _cut_at(start, length, plan, wanted)
+    chunk_ends = _cut_at(start, length, plan, wanted, whole)
     earliest, point = length * 5 // 8, length * 3 // 4
     has_state = start >= earliest or any(end.saves and earliest <= end.stop < point + MIN_GAIN for end in chunk_ends)
     if length >= LONG_PROMPT_TOKENS and not has_state:
@@ -42,12 +55,14 @@ def cut_for_states(start: int, length: int, plan: Plan, wanted: dict[int, ReuseP
     return chunk_ends
 
 
-def _cut_at(start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority]) -> list[ChunkEnd]:
+def _cut_at(
+    start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority], whole: Sequence[ImageSpan]
+) -> list[ChunkEnd]:
     """Adds a boundary at each wanted state that gains enough, and saves checkpoints at some of the other boundaries."""
     goals: dict[int, ReusePriority | None] = {}
     saved = start
     for point in sorted(wanted):
-        if saved + MIN_GAIN <= point <= length:
+        if saved + MIN_GAIN <= point <= length and not _around(point, whole):
             goals[point], saved = wanted[point], point
     goals.setdefault(length, None)
 
@@ -55,7 +70,7 @@ def _cut_at(start: int, length: int, plan: Plan, wanted: dict[int, ReusePriority
     spacing = max(CHECKPOINT_TOKENS, length // MAX_CHECKPOINTS)
     saved = start
     for goal, reuse in goals.items():
-        for stop in (end.stop for end in cut(start, goal, plan)):
+        for stop in (end.stop for end in cut(start, goal, plan, whole)):
             # A plain prompt's last two boundaries serve an exact repeat of it, and a longer prompt that starts with it.
             at_the_end = reuse is None and goal - stop <= plan.chunk_tokens
             if stop == goal and reuse:

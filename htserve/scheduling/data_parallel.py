@@ -39,9 +39,10 @@ class DataParallelScheduler:
 
     def submit(self, submit: Submit) -> None:
         """A request stays with one rank, which is chosen as a replica is."""
-        rank = best([self._bid(rank, submit.prompt) for rank in range(len(self.schedulers))])
+        prompt = submit.keyed_prompt
+        rank = best([self._bid(rank, prompt) for rank in range(len(self.schedulers))])
         self._chosen_at[rank] = next(self._clock)
-        self._prefixes[rank].add(submit.prompt)
+        self._prefixes[rank].add(prompt)
         self.schedulers[rank].submit(submit)
 
     def cancel(self, cancel: Cancel) -> None:

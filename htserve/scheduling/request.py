@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from htserve.messages import Logprobs, Submit
+from htserve.messages import Image, Logprobs, Submit
 from htserve.scheduling.cache import Lease
 from htserve.scheduling.chunks import ChunkEnd
 from htserve.scheduling.depth import Acceptance
@@ -12,7 +12,7 @@ from htserve.scheduling.tree import State
 @dataclass(eq=False, slots=True)
 class Request:
     submit: Submit
-    tokens: list[int]  # the prompt, and the output that has come back from the device
+    tokens: list[int]  # the keyed prompt, and the output that has come back from the device
     n_cached: int | None = None  # at its first admission
     acceptance: Acceptance = field(default_factory=Acceptance)
     scores: list[Logprobs] | None = None  # so far, while its prompt is being scored
@@ -38,6 +38,7 @@ class RunningRequest:
     base: State | None  # the saved state that it started from
     n_prefilled: int  # launched chunks included
     chunk_ends: list[ChunkEnd]  # of the chunks still to launch
+    unencoded: list[Image] = field(default_factory=list)
     n_steps_ahead: int = 0  # launched and uncollected steps that sample for it
     n_tokens_ahead: int = 0  # the most tokens that they can add
     n_decodes_ahead: int = 0

@@ -9,6 +9,7 @@ from htserve.messages import (
     Cancel,
     Chunk,
     Decode,
+    Encode,
     Load,
     MapPages,
     Output,
@@ -81,7 +82,7 @@ class Scheduler:
         )
 
     def submit(self, submit: Submit) -> None:
-        self.admission.enqueue(Request(submit, list(submit.prompt), scores=[] if submit.scores else None))
+        self.admission.enqueue(Request(submit, submit.keyed_prompt, scores=[] if submit.scores else None))
 
     def cancel(self, cancel: Cancel) -> None:
         if active := self.admission.running.get(cancel.id):
@@ -140,6 +141,9 @@ class Scheduler:
         chunks = _without_overwritten_saves([self.admission.advance(active) for active in takers])
         served = {}
         for chunk, active in zip(chunks, takers, strict=True):
+            while active.unencoded and active.unencoded[0].span.start < chunk.stop:
+                image = active.unencoded.pop(0)
+                setup.append(Encode(active.req_index, image.span, image.pixels))
             self._shortlist.follow_prompt(active.request.tokens[chunk.start : chunk.stop])
             if chunk.scores or not active.chunk_ends:
                 served[active.req_index] = active

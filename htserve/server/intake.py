@@ -16,7 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from htserve.errors import UserError
 from htserve.server.errors import ApiError
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES = 16 << 20, 64 << 20
+IMAGE_STARTS = (b"iVBORw0KGgo", b"/9j/", b"\\/9j\\/", b"UklGR", b"R0lGOD")  # PNG, JPEG, WebP and GIF in base64
 MAX_NESTING = 100
 UPLOAD_SECONDS = 60
 MAX_IGNORED_NAMES = 256  # in the log
@@ -74,13 +75,15 @@ class Intake:
 
 
 async def _upload(request: Request) -> bytes:
-    body = bytearray()
+    body, limit = bytearray(), MAX_BODY_BYTES
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise ApiError(413, f"The request is larger than {MAX_BODY_BYTES >> 20} MiB. Send less.")
+                if len(body) > limit and any(start in body for start in IMAGE_STARTS):
+                    limit = MAX_BODY_BYTES_WITH_IMAGES
+                if len(body) > limit:
+                    raise ApiError(413, f"The request is larger than {limit >> 20} MiB. Send less.")
     except TimeoutError:
         raise ApiError(408, f"The request's body did not arrive within {UPLOAD_SECONDS} seconds.") from None
     return bytes(body)

@@ -22,7 +22,7 @@ from htserve.errors import UserError
 from htserve.hibernate.model_files import part_stamps
 from htserve.hibernate.store import Store
 from htserve.messages import Stamp
-from htserve.planning.drafting import with_drafter
+from htserve.planning.companions import with_companions
 from htserve.planning.plan import Parking, Plan
 from htserve.planning.replicas import plan_replicas
 from htserve.planning.room import Room
@@ -155,7 +155,7 @@ class Library(Models):
 
     def _plan(self, offer: Offer) -> list[Plan]:
         store = Store(self._hibernate_dir) if self._hibernate_dir else None
-        checkpoint = with_drafter(
+        checkpoint = with_companions(
             open_checkpoint(as_gguf(offer.file)), offer.recipe.options, store.splits if store else None
         )
         parked = store.splits(checkpoint.files) if store else ()

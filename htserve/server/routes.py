@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from htserve.checkpoint.files import projectors_beside
 from htserve.engine import Engine
 from htserve.errors import UserError
 from htserve.server.intake import read_body
@@ -120,7 +121,12 @@ def _modalities(listing: Listing) -> dict[str, list[str]]:
     """As OpenRouter and llama-server put it. A model that has not been planned is taken to chat."""
     pooling = listing.plans[0].target.pooling if listing.plans else None
     output = "text" if not pooling else "rerank" if pooling.ranks else "embeddings"
-    return {"input_modalities": ["text"], "output_modalities": [output]}
+    return {"input_modalities": ["text", "image"] if _sees(listing) else ["text"], "output_modalities": [output]}
+
+
+def _sees(listing: Listing) -> bool:
+    """A model that has not been planned is taken to, if an mmproj file lies beside it."""
+    return bool(listing.plans[0].models.vision if listing.plans else projectors_beside(listing.file))
 
 
 def _model_card(listing: Listing, models: Models) -> dict[str, object]:

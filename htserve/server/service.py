@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 from htserve.engine import Engine, Generation
 from htserve.engine.registry import Ticket
 from htserve.errors import UserError
-from htserve.messages import Constraint, Sampling, Submit
+from htserve.messages import Constraint, Image, Sampling, Submit
 from htserve.server.budget import BudgetedGeneration
 from htserve.server.defaults import Defaults
 from htserve.server.embedder import Embedder
@@ -18,7 +18,8 @@ from htserve.server.meter import Meter
 from htserve.server.queued import QueuedGeneration
 from htserve.server.reply import Reply
 from htserve.server.settings import Settings, overridden
-from htserve.text.chat import Chat, ThinkingBudget
+from htserve.text.album import AlbumMaker
+from htserve.text.chat import Chat, Prompt, ThinkingBudget
 from htserve.text.conversation import Conversation, OutputFormat
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.infill import Gap, infill_prompt
@@ -43,6 +44,7 @@ class _Job(NamedTuple):
     constraint: Constraint | None
     readers: Callable[[], tuple[Detokenizer, ReplyParser | None]]
     budget: ThinkingBudget | None = None
+    images: Sequence[Image] = ()
 
 
 class Service:
@@ -66,6 +68,8 @@ class Service:
         self._max_prompt = engine.plan.context_length - 1
         # A grammar may queue for its trial, and a count may be far longer than any prompt.
         self._plain_lane, self._grammar_lane, self._counting_lane = Lane(), Lane(), Lane()
+        vision = engine.plan.models.vision
+        self._albums = AlbumMaker(vision.framing if vision else None)
         pooling = engine.plan.target.pooling
         self.purpose: Purpose = "generating text" if not pooling else "reranking" if pooling.ranks else "embedding"
         self._embedder = pooling and Embedder(engine, pooling, tokenizer, self.meter, take_ticket)
@@ -103,12 +107,12 @@ class Service:
         self._require("generating text")
         conversation = self.defaults.fill(conversation)
         lane = self._grammar_lane if conversation.promises_a_form else self._plain_lane
-        prompt = await lane.run(conversation, lambda: self._chat.prepare(conversation, self._max_prompt))
+        prompt = await lane.run(conversation, lambda: self._prepare(conversation, self._max_prompt))
 
         def readers() -> tuple[Detokenizer, ReplyParser]:
             return prompt.detokenizer(settings.stop), prompt.parser()
 
-        job = _Job(prompt.tokens, prompt.branch_points, prompt.constraint, readers, prompt.budget)
+        job = _Job(prompt.tokens, prompt.branch_points, prompt.constraint, readers, prompt.budget, prompt.images)
         return await self._start(protocol, [job], settings)
 
     async def complete(
@@ -145,7 +149,7 @@ class Service:
 
     async def render(self, conversation: Conversation) -> list[int]:
         return await self._counting_lane.run(
-            conversation, lambda: self._chat.prepare(self.defaults.fill(conversation), MAX_COUNTED_TOKENS).tokens
+            conversation, lambda: self._prepare(self.defaults.fill(conversation), MAX_COUNTED_TOKENS).tokens
         )
 
     async def tokenize(self, text: str, *, add_bos: bool) -> list[int]:
@@ -161,6 +165,10 @@ class Service:
             raise UserError(
                 f"{self.model} is a model for {self.purpose}, at {ROUTES[self.purpose]}, and not for {purpose}."
             )
+
+    def _prepare(self, conversation: Conversation, limit: int) -> Prompt:
+        conversation, album = self._albums.take(conversation, limit)
+        return self._chat.prepare(conversation, limit, album)
 
     def _text_readers(self, settings: Settings) -> tuple[Detokenizer, None]:
         return Detokenizer(self.tokenizer, settings.stop), None
@@ -187,7 +195,7 @@ class Service:
                 for sampling in samplings:
                     readers = job.readers()
                     fields = limit, sampling, end_tokens, job.constraint, job.branch_points, settings.scores
-                    submit = Submit(0, job.tokens, *fields)
+                    submit = Submit(0, job.tokens, *fields, list(job.images))
                     start = partial(self._generate, submit, job.budget, settings.idle_seconds)
                     source = QueuedGeneration(self._take_ticket(), start) if self._take_ticket else start()
                     reply.add(source, job.tokens, *readers)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from htserve.checkpoint.files import DRAFTER_PREFIX
+from htserve.checkpoint.projectors import TENSOR_PREFIXES
 from htserve.errors import UserError
 from htserve.specs.attention import Attention
 from htserve.specs.draft import Draft
@@ -194,10 +195,11 @@ class ModelSpec(Struct, frozen=True):
         yield top.vocabulary("head", "output", self.n_vocab, "output" if top.has("output.weight") else "token_embd")
 
     def refuse_unclaimed(self, gguf: Header, groups: Sequence[TensorGroup]) -> None:
-        """A tensor that nothing reads may change the arithmetic. An MTP layer or a drafter may be left out whole."""
+        """A tensor that nothing reads may change the arithmetic. A drafter or a tower may be left out whole."""
         claimed = {*self.folded_tensors, *gguf.tensors_read, *(name for group in groups for name in group.tensors)}
         after_the_last = range(self.n_layers, max(gguf.n_blocks, self.n_layers + 1))
         optional = [f"blk.{index}." for index in after_the_last if index < gguf.n_blocks or gguf.checkpoint.has_mtp]
+        optional += TENSOR_PREFIXES if gguf.checkpoint.projector else ()
         unloaded = tuple(start for start in optional if not any(name.startswith(start) for name in claimed))
         for name in gguf.tensors:
             if name not in claimed and not name.startswith((DRAFTER_PREFIX, *unloaded)):

@@ -6,6 +6,7 @@ from htserve.specs.drafters import AnySeparate
 from htserve.specs.header import Header
 from htserve.specs.model import Block, ModelSpec, Mtp
 from htserve.specs.tensors import ModelName, TensorGroup
+from htserve.specs.vision import Tower
 
 AnyDraft = Mtp | AnySeparate
 
@@ -15,6 +16,7 @@ class Models(Struct, frozen=True):
 
     target: ModelSpec
     draft: AnyDraft | None = None
+    vision: Tower | None = None
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -24,8 +26,9 @@ class Models(Struct, frozen=True):
         return (self.draft if self.draft and model == "draft" else self.target).blocks[index]
 
     def groups(self, gguf: Header) -> list[TensorGroup]:
-        """In the order of the forward pass."""
+        """In the order of the forward pass, and then the tower."""
         target = self.target
         groups = [*target.groups(gguf), *(self.draft.groups(gguf, target.n_vocab) if self.draft else ())]
+        groups += [self.vision.group(gguf)] if self.vision else []
         target.refuse_unclaimed(gguf, groups)
         return groups

@@ -12,13 +12,14 @@ from htserve.specs.span import Span
 if TYPE_CHECKING:
     from htserve.specs.operator import Operator
 
-ModelName = Literal["target", "draft"]
+ModelName = Literal["target", "draft", "vision"]
 Kind = Literal[
     "embedding",  # a unit is a token
     "head",
     "replicated",  # one unit, which every rank of its block holds
     "table",  # the same, but no prompt is multiplied by it
     "sharded",  # an operator's own units
+    "vision",  # one unit, the whole tower, which the first rank holds
 ]
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
-from htserve.messages import Constraint
+from htserve.messages import Constraint, Image
+from htserve.text.album import Album
 from htserve.text.constraints import Constrainer
 from htserve.text.conversation import Conversation, OutputFormat
 from htserve.text.detokenizer import Detokenizer
@@ -52,6 +53,7 @@ class Prompt:
     branch_points: list[int]
     constraint: Constraint | None
     budget: ThinkingBudget | None
+    images: list[Image]
     _tokenizer: Tokenizer
     _reply: ReplyFormat
 
@@ -91,7 +93,7 @@ class Chat:
     def traits(self) -> Traits:
         return self._traits
 
-    def prepare(self, conversation: Conversation, limit: int | None = None) -> Prompt:
+    def prepare(self, conversation: Conversation, limit: int | None = None, album: Album | None = None) -> Prompt:
         """Blocks, so call it off the event loop.
 
         Raises `PromptTooLong` beyond `limit` tokens, and `UserError` for what the template or the grammar cannot do:
@@ -100,7 +102,9 @@ class Chat:
         """
         self._check(conversation)
         rendered = (self._with_tools if conversation.offered else self._plain).render(conversation)
-        tokens, branch_points = self._tokenizer.encode_quoted(rendered.text, rendered.branch_places, limit=limit)
+        album = album or Album()
+        places = [len(album.marked_up(rendered.text[:place])) for place in rendered.branch_places]
+        tokens, branch_points = self._tokenizer.encode_quoted(album.marked_up(rendered.text), places, limit=limit)
         if not tokens:
             raise UserError("the chat template made an empty prompt of this conversation")
 
@@ -124,7 +128,8 @@ class Chat:
             verbatim=conversation.output_format is not None,
             leading_space=self._tokenizer.adds_space and not (is_begun or constraint),
         )
-        return Prompt(tokens, sorted(set(branch_points) - {0}), constraint, budget, self._tokenizer, reply)
+        images = album.placed(rendered.text, tokens, self._tokenizer.vocabulary.literals)
+        return Prompt(tokens, sorted(set(branch_points) - {0}), constraint, budget, images, self._tokenizer, reply)
 
     def constrain(self, output_format: OutputFormat) -> Constraint:
         """The checked constraint for a text completion. Blocks, like `prepare`."""

@@ -5,7 +5,7 @@ import json
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sized
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -27,6 +27,7 @@ QUICK_SECONDS = 0.5  # slower renders take turns, since each thread that spins k
 MAX_PROMPT_CHARS = 1 << 26  # twice what the largest request can become by quoting
 MAX_PRODUCT_SIZE = 1 << 20
 _PACE = "render pace"  # no template can spell a name with a space, or so assign to it
+_PROBE = "probe_question"
 _REPEATING = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)  # every loop and recursion passes through one
 
 
@@ -44,11 +45,15 @@ class Template:
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
             fault = f"line {error.lineno}: {error.message}" if isinstance(error, jinja2.TemplateSyntaxError) else error
             raise UserError(f"the chat template is not valid Jinja ({fault}); give one with --chat-template") from None
+        self._wants_parts = False
+        if not self._shows(_PROBE):
+            self._wants_parts = self._shows([{"type": "text", "text": _PROBE}])
 
     def render(
         self, turns: list[Turn], tools: list[dict[str, Any]] | None = None, variables: Mapping[str, Any] | None = None
     ) -> str:
         """The prompt for the reply to `turns`. Its users' strings must have been quoted."""
+        turns = list(map(_in_parts, turns)) if self._wants_parts else turns
         own = {"messages": list(turns), "tools": list(tools) if tools else None, "add_generation_prompt": True}
         try:
             with closing(_Pace(self._slow_turn, self._closed)) as pace:
@@ -60,6 +65,17 @@ class Template:
     def close(self) -> None:
         """Fails the renders that are running, so that a server that is stopping need not wait for them."""
         self._closed.set()
+
+    def _shows(self, content: object) -> bool:
+        with suppress(UserError):
+            return _PROBE in self.render([{"role": "user", "content": content}])
+        return False
+
+
+def _in_parts(turn: Turn) -> Turn:
+    """SmolVLM's template, for one, shows nothing of a plain string."""
+    is_plain = isinstance(turn["content"], str)
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]} if is_plain else turn
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -70,6 +70,8 @@ def randomized(model):
         if tensor.ndim == 2:
             blocks = gguf.quantize(noise / math.sqrt(tensor.shape[1]), gguf.GGMLQuantizationType.Q8_0)
             tensor.copy_(torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)))
+        elif tensor.ndim > 2:
+            tensor.copy_(torch.from_numpy(noise / math.sqrt(tensor[0].numel())))
         else:
             is_scale = name.endswith("weight") and model.config.model_type != "gemma3_text"  # which scales by 1 + w
             tensor.copy_(torch.from_numpy(0.2 * noise + is_scale))

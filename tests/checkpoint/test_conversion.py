@@ -134,7 +134,7 @@ def test_a_damaged_file_is_named_and_nothing_is_cached(tmp_path, cache, name):
         file.write_bytes(content)
         with pytest.raises(UserError, match=f"{file.name} is damaged or incomplete"):
             resolve(str(file.parent))
-    assert list(cache.iterdir()) == []
+    assert list(cache.glob("*")) == []
 
 
 def test_parts_named_as_qwen_does_are_found_and_all_are_needed(tmp_path):

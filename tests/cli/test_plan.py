@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +13,7 @@ from huggingface_hub import constants, hf_api
 
 from htserve.checkpoint import open_checkpoint, remote
 from htserve.cli import main
+from tests.builders import vision
 from tests.builders.drafters import N_VOCAB, build_drafter
 from tests.builders.synthetic import build_quick
 
@@ -134,6 +136,18 @@ def test_a_drafter_has_a_hub_name_too(hub, tmp_path, capsys):
     build_drafter(hub.folder / "dspark-M.gguf", "dspark")
     assert main(["plan", str(model), "--device", "cpu", "--speculative-draft-model-path", "owner/repo"]) == 0
     assert "DSpark drafts" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flags", "fetched"), [([], ["mmproj-F16.gguf"]), (["--mmproj", "none"], [])])
+def test_one_mmproj_file_comes_with_a_hub_model(hub, tmp_path, capsys, flags, fetched):
+    converted = vision.smolvlm(tmp_path / "seeing").path
+    shutil.copy(converted, hub.folder / "M-Q8_0.gguf")
+    for name in "mmproj-BF16.gguf", "mmproj-F16.gguf":
+        shutil.copy(next(converted.parent.glob("mmproj*")), hub.folder / name)
+    capsys.readouterr()
+    assert main(["plan", "owner/repo", "--device", "cpu", "--json", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["reads_images"] == bool(fetched)
+    assert [path.name for path in hub.cache.rglob("mmproj*")] == fetched
 
 
 @pytest.mark.parametrize("takes_ranges", [True, False])

@@ -1,5 +1,5 @@
-"""Picking a model, and images for those that read them. The server has one model that reads none, so the tests
-answer for it where they need more."""
+"""Picking a model, and images for those that read them. The usual server has one model that reads none, so the
+tests answer for it where they need more."""
 
 import base64
 import shutil
@@ -7,8 +7,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from tests.builders import vision
 from tests.page.driving import turns
-from tests.server.scripted import scripted_library
+from tests.server.scripted import scripted_front, scripted_library
 
 pytestmark = pytest.mark.slow
 
@@ -116,3 +117,13 @@ def test_images_are_pasted_chosen_kept_and_sent_to_the_model_that_reads_them(new
     expect(tab.page.locator(".question").get_by_text("reads no images")).to_be_visible()
     tab.ask("And you?")
     assert turns(front) == [("user", "What are these?"), ("assistant", "A square."), ("user", "And you?")]
+
+
+def test_an_attached_image_reaches_the_ranks_of_a_model_that_reads_it(new_tab, tmp_path):
+    with scripted_front(vision.smolvlm(tmp_path).path) as seeing:
+        tab = new_tab().open(seeing.url)
+        expect(tab.state).to_have_text("ready")
+        choose(tab, "clear.png", png(tab, 90, 30))
+        expect(tab.page.locator("#attached img")).to_have_count(1)
+        tab.ask("What is this?")
+        assert [set(image.pixels) for image in seeing.ranks.submits[-1].images] == [{255}] * 3

@@ -20,6 +20,7 @@ from htserve.cli.recipes import catalog_of
 from htserve.engine import Engine
 from htserve.messages import Arrivals, Cancel, Control, Done, Load, Logprobs, Output, Progress, Ready
 from htserve.planning import Options, make_plan
+from htserve.planning.companions import with_companions
 from htserve.planning.plan import Parking
 from htserve.planning.room import Room
 from htserve.server.app import make_app
@@ -160,7 +161,7 @@ class Front(Clients):
         checkpoint = open_checkpoint(model)
         self.tokenizer = load_tokenizer(checkpoint)
         self.ranks = ScriptedRanks(self.tokenizer)
-        self.engine = Engine(make_plan(checkpoint, [], Options()))
+        self.engine = Engine(make_plan(with_companions(checkpoint, Options()), [], Options()))
         self.supervisor = self.engine.replicas[0].supervisor
         self.supervisor.ranks = self.ranks
         chat, defaults = Chat(checkpoint, self.tokenizer), recommended_sampling(checkpoint.metadata)

@@ -17,7 +17,7 @@ from tests.tiers import slow_except
 
 TEXTS = [*pooled.CORPUS, "", "dog " * 100]
 LONG = "fox " * 400
-CLOSE = 0.01  # the weights become Q8_0, and a CPU rounds their inputs to 8 bits too
+CLOSE = 0.01  # a decoder's weights become Q8_0, and a CPU rounds their inputs to 8 bits too
 
 
 @pytest.fixture(scope="module")

@@ -80,9 +80,9 @@ struct Softmax {
 };
 
 // queries: [rows, heads, key_dim]. A cached row starts with the key and ends with the value. `Sight` has the
-// three arguments after the scale.
+// three arguments after the scale. `horizons` are those of `ImageRows`, if any.
 void attend(Tensor<int, 2> seqs, int width, Tensor<float, 3> queries, float scale, int window, bool causal,
-            int first_seen, CACHE_PARAMETERS, Tensor<float, 4> partial) {
+            int first_seen, Tensor<int> horizons, CACHE_PARAMETERS, Tensor<float, 4> partial) {
   const Cache cache = CACHE;
   const int n_splits = partial.shape[0], key_dim = queries.shape[2], value_dim = partial.shape[3] - 4;
   const int group = queries.shape[1] / cache.n_heads(), n_blocks = ceil_div(width * group, MAX_QUERIES);
@@ -96,7 +96,10 @@ void attend(Tensor<int, 2> seqs, int width, Tensor<float, 3> queries, float scal
     };
     const auto position = [&](int i) { return seq.position + (first + i) / group; };
     const auto oldest = [&](int i) { return max(window ? position(i) - window + 1 : 0, first_seen); };
-    const auto latest = [&](int i) { return causal ? position(i) : seq.position + seq.n_live - 1; };
+    const auto latest = [&](int i) {
+      if (horizons) return horizons[seq.first_row + (first + i) / group];
+      return causal ? position(i) : seq.position + seq.n_live - 1;
+    };
 
     Softmax softmaxes[MAX_QUERIES];
     Tile tile;

@@ -40,7 +40,8 @@ class CpuRotary:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         queries = torch.empty(q.shape)
-        self._kernel(batch.seqs, batch.width, batch.rope_positions, q, k, v, *self._constants, *self._cache(), queries)
+        rows = batch.seqs, batch.width, batch.rope_positions, batch.pair_positions
+        self._kernel(*rows, q, k, v, *self._constants, *self._cache(), queries)
         return queries
 
 
@@ -62,9 +63,9 @@ class CpuPagedAttention:
         self._kernel, self._cache = ctx.cpu.kernel(ATTENTION, "attend"), CacheArguments(ctx, cache)
         self._value_dim, self._scale, self._sight = value_dim, scale, sight
 
-    def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, queries: Tensor, batch: Batch, horizons: Tensor | None) -> Tensor:
         partial = torch.empty(DECODE_SPLITS if batch.decoding else 1, *queries.shape[:2], self._value_dim + 4)
-        self._kernel(batch.seqs, batch.width, queries, self._scale, *self._sight, *self._cache(), partial)
+        self._kernel(batch.seqs, batch.width, queries, self._scale, *self._sight, horizons, *self._cache(), partial)
         return partial
 
 

@@ -4,16 +4,18 @@
 extern "C" void sincosf(float x, float* sin, float* cos);
 extern "C" float log1pf(float x);
 
-// RoPE at one position.
+// RoPE at one position, or with M-RoPE at one for each pair.
 struct Turns {
   int n_pairs;
   bool interleaved;
   float cos[MAX_ROW_VALUES / 4], sin[MAX_ROW_VALUES / 4];
 
-  Turns(int position, Tensor<float> frequencies, float magnitude, bool interleaved)
+  Turns(int position, Tensor<float> frequencies, float magnitude, bool interleaved, const int* by_pair = nullptr)
       : n_pairs(frequencies.shape[0]), interleaved(interleaved) {
-    for (int i = 0; i < n_pairs; i++)
-      sincosf(position * frequencies[i], sin + i, cos + i), sin[i] *= magnitude, cos[i] *= magnitude;
+    for (int i = 0; i < n_pairs; i++) {
+      sincosf((by_pair ? by_pair[i] : position) * frequencies[i], sin + i, cos + i);
+      sin[i] *= magnitude, cos[i] *= magnitude;
+    }
   }
 
   void operator()(float* __restrict x) const {
@@ -35,14 +37,14 @@ template <class Body> void for_live_rows(Tensor<int, 2> seqs, int width, int row
 }
 
 // q, k, v and queries: [rows, heads, dim].
-void rotary(Tensor<int, 2> seqs, int width, Tensor<int> positions, Tensor<float, 3> q, Tensor<float, 3> k,
-            Tensor<float, 3> v, Tensor<float> q_norm, Tensor<float> k_norm, Tensor<float> v_norm, float eps,
-            Tensor<float> frequencies, float magnitude, bool interleaved, float temperature_scale,
+void rotary(Tensor<int, 2> seqs, int width, Tensor<int> positions, Tensor<int, 2> pair_positions, Tensor<float, 3> q,
+            Tensor<float, 3> k, Tensor<float, 3> v, Tensor<float> q_norm, Tensor<float> k_norm, Tensor<float> v_norm,
+            float eps, Tensor<float> frequencies, float magnitude, bool interleaved, float temperature_scale,
             int temperature_length, CACHE_PARAMETERS, Tensor<float, 3> queries) {
   const Cache cache = CACHE;
   const int dim = q.shape[2];
   for_live_rows(seqs, width, (q.shape[1] + 2 * k.shape[1]) * dim, [&](const SeqSpan& seq, int row, int position) {
-    const Turns turn(positions[row], frequencies, magnitude, interleaved);
+    const Turns turn(positions[row], frequencies, magnitude, interleaved, pair_positions ? pair_positions[row] : nullptr);
     const float sharpening = 1 + temperature_scale * log1pf(positions[row] / temperature_length);
     for (int head = 0; head < q.shape[1]; head++) {
       float* query = queries[row][head];

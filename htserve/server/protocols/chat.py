@@ -20,12 +20,13 @@ from htserve.server.protocols.common import (
     choice_among,
 )
 from htserve.server.protocols.custom_tools import custom_arguments, custom_input, custom_tool
-from htserve.server.protocols.parts import Part, json_text, note, refuse_unreadable, text_of, thought_of
+from htserve.server.protocols.parts import Part, content_of, json_text, refuse_unreadable, text_of, thought_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Service
 from htserve.server.settings import TokenLimit
 from htserve.server.wire import answer
+from htserve.text.attachments import note
 from htserve.text.conversation import Conversation, Message, Role, Tool, ToolCall, ToolChoice
 
 ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"developer": "system", "function": "tool"}
@@ -69,7 +70,7 @@ class ChatMessage(Struct):
         calls = [*self.tool_calls, *([ChatCall(function=self.function_call)] if self.function_call else [])]
         return Message(
             ROLES[self.role],
-            text_of(self.content) or self.refusal or (note("audio") if self.audio else ""),
+            content_of(self.content) or self.refusal or (note("audio") if self.audio else ""),
             text_of(self.reasoning_content or self.reasoning) or thought_of(self.content),
             tuple(call.parsed() for call in calls),
             self.tool_call_id,

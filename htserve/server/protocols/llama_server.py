@@ -41,7 +41,7 @@ async def props(service: Named) -> Response:
             "total_slots": service.engine.max_running,
             "model_alias": service.model,
             "model_path": Path(plan.files[0]).name,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": plan.models.vision is not None, "audio": False},
             "chat_template": service.template,
             "build_info": f"htserve {__version__}",
             "is_sleeping": service.engine.state == "asleep",

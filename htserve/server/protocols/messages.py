@@ -13,7 +13,7 @@ from htserve.server.errors import MESSAGES_PATH, ApiError
 from htserve.server.intake import read_body
 from htserve.server.models import Offered
 from htserve.server.protocols.common import Effort, Format, FormatConfig, Name
-from htserve.server.protocols.parts import Part, json_text, refuse_unreadable, text_of, thought_of
+from htserve.server.protocols.parts import Part, content_of, json_text, refuse_unreadable, text_of, thought_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.settings import SamplingFields, Settings, Stops, TokenLimit
@@ -52,7 +52,7 @@ class Turn(Struct):
     def _message(self, blocks: list[Part]) -> Message:
         calls = tuple(_call(block) for block in blocks if _is_call(block))
         said = [block for block in blocks if not _is_call(block) and block.get("type") not in TOOL_CHANGES]
-        return Message(self.role, text_of(said), thought_of(blocks), calls)
+        return Message(self.role, content_of(said), thought_of(blocks), calls)
 
 
 def _is_call(block: Part) -> bool:
@@ -68,7 +68,7 @@ def _call(block: Part) -> ToolCall:
 
 
 def _result(block: Part) -> Message:
-    text = text_of(block.get("content"))
+    text = content_of(block.get("content"))
     if block.get("is_error") is True:
         text = f"Error: {text or 'the tool failed.'}"
     return Message("tool", text, tool_call_id=text_of(block.get("tool_use_id")))

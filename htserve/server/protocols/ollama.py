@@ -24,12 +24,12 @@ from htserve.server.intake import read_body
 from htserve.server.models import Listing, Offered, listing_of
 from htserve.server.protocols.chat import ChatCall, ChatTool
 from htserve.server.protocols.common import Effort
-from htserve.server.protocols.parts import note, text_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Service
 from htserve.server.settings import ModelName, SamplingFields, Settings, Stop, Stops
 from htserve.server.wire import Json, answer
+from htserve.text.attachments import attach
 from htserve.text.conversation import Conversation, JsonSchema, Message, Role
 from htserve.text.infill import Gap, can_infill
 
@@ -38,7 +38,6 @@ NDJSON = "application/x-ndjson"
 DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
 UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 FOR_EVER_SECONDS = 100 * 365 * 86_400  # Ollama's clients take a date this far off as never
-NO_IMAGES = "This server reads text only. Remove the images."
 
 KeepAlive = Annotated[float | str, Meta(description='Seconds, or as "1h30m". Negative is for ever.')]
 
@@ -92,7 +91,7 @@ class OllamaMessage(Struct):
     tool_name: str = ""
 
     def parsed(self) -> Message:
-        text = text_of([self.content, note("image") if self.images else None])
+        text = "\n".join(filter(None, [*(attach("image", data) for data in self.images), self.content]))
         calls = tuple(call.parsed() for call in self.tool_calls)
         return Message(self.role, text, self.thinking, calls, self.tool_call_id, self.tool_name)
 
@@ -107,8 +106,8 @@ class GenerateRequest(OllamaRequest, kw_only=True):
     system: str = ""
     raw: Annotated[bool, Meta(description="The prompt goes through no template.")] = False
     suffix: str = ""
-    images: Annotated[list[str], Meta(description="Refused, as are the next two.")] = []
-    template: str = ""
+    images: list[str] = []
+    template: Annotated[str, Meta(description="Refused, as is the next.")] = ""
     context: list[int] = []
 
 
@@ -136,8 +135,6 @@ async def chat(request: Request, models: Offered) -> Response:
     service = await models.service(body.model)
     if not body.messages:
         return await _load_or_unload(service, body)
-    if body.messages[-1].role == "user" and body.messages[-1].images:
-        raise UserError(NO_IMAGES)
     conversation = body.conversation((message.parsed() for message in body.messages), body.tools)
     reply = await service.chat("ollama", conversation, body.settings())
     return await answer(reply, OllamaWriter(reply, service, body), stream=body.stream, media_type=NDJSON)
@@ -147,11 +144,11 @@ async def chat(request: Request, models: Offered) -> Response:
 async def generate(request: Request, models: Offered) -> Response:
     body = await read_body(request, GenerateRequest)
     service = await models.service(body.model)
-    if body.images:
-        raise UserError(NO_IMAGES)
+    if body.images and (body.raw or body.suffix):
+        raise UserError("Images need the chat template. Leave out raw and suffix.")
     if body.template or body.context:
         raise UserError("template and context are not supported. Send a raw prompt, or use /api/chat.")
-    if not (body.prompt or body.suffix):
+    if not (body.prompt or body.suffix or body.images):
         return await _load_or_unload(service, body)
     if body.suffix:
         reply, _ = await service.infill("ollama", Gap(body.prompt, body.suffix), body.settings(), body.output_format)
@@ -159,9 +156,8 @@ async def generate(request: Request, models: Offered) -> Response:
         reply = await service.complete("ollama", [body.prompt], body.output_format, body.settings())
     else:
         system = [Message("system", body.system)] if body.system else []
-        reply = await service.chat(
-            "ollama", body.conversation([*system, Message("user", body.prompt)]), body.settings()
-        )
+        question = OllamaMessage("user", body.prompt, images=body.images).parsed()
+        reply = await service.chat("ollama", body.conversation([*system, question]), body.settings())
     return await answer(reply, OllamaWriter(reply, service, body), stream=body.stream, media_type=NDJSON)
 
 
@@ -202,6 +198,7 @@ async def show(request: Request, models: Offered) -> Response:
     family = plan.target.architecture
     thinks = traits.thought_tags and service.defaults.thinking is not False  # clients turn on what a model can do
     able = {"completion": True, "tools": traits.dialect, "thinking": thinks, "insert": can_infill(service.tokenizer)}
+    able |= {"vision": plan.models.vision is not None}
     if pooling := plan.target.pooling:
         able = {"embedding": not pooling.ranks}
     sizes = {

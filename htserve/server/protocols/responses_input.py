@@ -10,7 +10,8 @@ from msgspec import Meta, Struct
 from htserve.errors import UserError
 from htserve.server.protocols.common import Name
 from htserve.server.protocols.custom_tools import custom_arguments, custom_tool
-from htserve.server.protocols.parts import json_text, note, text_of
+from htserve.server.protocols.parts import content_of, json_text, text_of
+from htserve.text.attachments import note
 from htserve.text.conversation import Message, Tool, ToolCall
 
 CALLABLE_TOOLS = ("function", "custom")
@@ -30,7 +31,7 @@ def messages_of(item: Item) -> Iterator[Message]:
     """A turn's thought, text and calls come as an item each. The history joins an assistant's messages again."""
     kind, call_id = item_type(item), text_of(item.get("call_id"))
     name = flat_name(text_of(item.get("namespace")), text_of(item.get("name")))
-    result = text_of([item.get(key) for key in RESULT_KEYS])
+    result = content_of([item.get(key) for key in RESULT_KEYS])
     if kind == "message":
         yield _message(item)
     elif kind == "reasoning":
@@ -52,7 +53,7 @@ def _message(item: Item) -> Message:
         case "system" | "developer":
             return Message("system", text_of(item.get("content")))
         case "user" | "assistant" as role:
-            return Message(role, text_of(item.get("content")), name=text_of(item.get("name")))
+            return Message(role, content_of(item.get("content")), name=text_of(item.get("name")))
     raise UserError("A message in the input needs the role system, developer, user or assistant.")
 
 
