@@ -9,7 +9,7 @@ from htserve.checkpoint.projectors import ranked
 from htserve.errors import UserError
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
-COMPANION = re.compile(rf"^({SIDECAR_PREFIX}|{'|'.join(DRAFTER_FILES)}|imatrix)|mmproj", re.IGNORECASE)
+COMPANION = re.compile(rf"^({'|'.join(DRAFTER_FILES)}|imatrix)|mmproj", re.IGNORECASE)
 QUANT = re.compile(r"\b[IT]?Q\d_", re.IGNORECASE)
 RECIPE = re.compile(r"\b(UD|i1)-", re.IGNORECASE)  # marks a quantizer's own variant of a quant
 WEIGHTS = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")

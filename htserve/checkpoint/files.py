@@ -26,7 +26,7 @@ SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gg
 MTP_TENSOR = ".nextn.eh_proj.weight"
 SIDECAR_PREFIX = "mtp-"
 SIDECAR_FOLDER = "MTP"
-DRAFTER_FILES = ("dspark-", "dflash-", "eagle3-")  # how their names start
+DRAFTER_FILES = (SIDECAR_PREFIX, "dspark-", "dflash-", "eagle3-")  # how their names start
 DRAFTER_PREFIX = "draft."  # of a separate drafter's tensors, among the model's
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)
@@ -71,7 +71,7 @@ class Checkpoint:
             raise UserError(f"{header.path} is split into parts, which a drafter may not be. Merge them.")
         if is_sidecar(header) and not _continues(header, self.metadata):
             raise UserError(f"{header.path} is the MTP layer of a model of another shape or vocabulary.")
-        extra = [] if is_sidecar(header) and any(map(_has_mtp, parts)) else [header]
+        extra = [] if is_sidecar(header) and any(map(holds_mtp, parts)) else [header]
         return self._of([*parts, *extra, *filter(None, [self.projector])], notes)
 
     def with_projector(self, header: FileHeader) -> "Checkpoint":
@@ -80,7 +80,7 @@ class Checkpoint:
         return self._of([*self.headers, header], self.notes)
 
     def with_notes(self, *notes: str) -> "Checkpoint":
-        return self._of(self.headers, (*self.notes, *notes))
+        return self._of(self.headers, tuple(dict.fromkeys([*self.notes, *notes])))
 
     @property
     def has_mtp(self) -> bool:
@@ -137,7 +137,7 @@ def with_sidecar(
     parts: list[FileHeader], candidates: Iterable[Path], read: Callable[[Path], FileHeader]
 ) -> tuple[list[FileHeader], list[str]]:
     """Adds the first candidate that holds the MTP layer which the parts lack. Also returns notes on that choice."""
-    if any(map(_has_mtp, parts)):
+    if any(map(holds_mtp, parts)):
         return parts, []
     notes = []
     for candidate in candidates:
@@ -145,7 +145,8 @@ def with_sidecar(
             sidecar = read(candidate)
             if _continues(sidecar, parts[0].metadata):
                 return [*parts, sidecar], [f"The MTP layer comes from {candidate.name}."]
-            notes.append(f"{candidate.name} is not this model's MTP layer, and is not used.")
+            if holds_mtp(sidecar):  # or else it may be a drafter
+                notes.append(f"{candidate.name} is not this model's MTP layer, and is not used.")
         except UserError as error:
             notes.append(f"{candidate.name!r} is not used. {error}")
     return parts, notes
@@ -201,12 +202,12 @@ def _read_parts(given: FileHeader) -> list[FileHeader]:
     return parts
 
 
-def _has_mtp(header: FileHeader) -> bool:
+def holds_mtp(header: FileHeader) -> bool:
     return any(tensor.name.endswith(MTP_TENSOR) for tensor in header.tensors)
 
 
 def is_sidecar(header: FileHeader) -> bool:
-    return _has_mtp(header) and not any(tensor.name.startswith("blk.0.") for tensor in header.tensors)
+    return holds_mtp(header) and not any(tensor.name.startswith("blk.0.") for tensor in header.tensors)
 
 
 def files_beside(model: Path, prefixes: Sequence[str]) -> list[Path]:
@@ -235,7 +236,7 @@ def _continues(sidecar: FileHeader, trunk: Metadata) -> bool:
     keys = ["general.architecture", "tokenizer.ggml.tokens", *(ours + key for key in shape)]
     blocks = {tensor.name.split(".")[1] for tensor in sidecar.tensors if tensor.name.startswith("blk.")}
     return (
-        _has_mtp(sidecar)
+        holds_mtp(sidecar)
         and blocks == {str(n_layers)}
         and all(key in sidecar.metadata and sidecar.metadata.raw(key) == trunk.raw(key) for key in keys if key in trunk)
     )

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from htserve.checkpoint.files import Check, Checkpoint, with_sidecar
+from htserve.checkpoint.files import Check, Checkpoint, holds_mtp, with_sidecar
 from htserve.checkpoint.header import CutShort, FileHeader, parse_header
 from htserve.errors import UserError
 
@@ -32,7 +32,9 @@ class RemoteCheckpoint(Checkpoint):
         errors = {}
         for name in order:
             try:
-                check(checkpoint := self.with_drafter(self._header(Path(name))) if name else self)
+                if (header := name and self._header(Path(name))) and holds_mtp(header):
+                    continue
+                check(checkpoint := self.with_drafter(header) if header else self)
             except UserError as error:
                 errors[name] = error
             else:

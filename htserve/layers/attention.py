@@ -27,16 +27,17 @@ class Attention:
     def __init__(self, ctx: RankContext, spec: specs.Attention, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
         self._ctx, self._spec, self._heads, self._kv_heads = ctx, spec, spec.heads(share.mixer), share.mixer
-        self._context_parallel = ctx.plan.context_parallel and not spec.ring_tokens
+        keeper = next((it for it in ctx.rank.layers_of(share.model) if it.index == spec.kv_from), share)
+        in_ring = bool(keeper.cache.ring_tokens)
+        self._context_parallel = ctx.plan.context_parallel and not in_ring
         self._qkv = ctx.weights.linear(prefix + "attn_qkv") if share.mixer else None
         self._biases = {name: ctx.optional_vector(f"{prefix}{name}.bias") for name in spec.projections}
         self._output = RowParallelLinear(ctx, prefix + "attn_output")
         n_kv_heads = spec.n_kv_heads if self._context_parallel else len(share.mixer)
         self._merge = Merge(ctx, spec.head_dim, ctx.optional_vector(prefix + "attn_sinks.weight"))
         self._cache: KvCache | None = None
-        if n_kv_heads and (spec.ring_tokens or ctx.rank.page_share):
-            keeper = next((it for it in ctx.rank.layers_of(share.model) if it.index == spec.kv_from), share)
-            self._cache = cache = KvRing(ctx, share) if spec.ring_tokens else KvPages(ctx, keeper, n_kv_heads)
+        if n_kv_heads and (in_ring or ctx.rank.page_share):
+            self._cache = cache = KvRing(ctx, keeper) if in_ring else KvPages(ctx, keeper, n_kv_heads)
             self._rotary = Rotary(ctx, spec, share.index, cache)
             self._attend = PagedAttention(ctx, cache, spec.head_dim, spec.head_dim, spec.scale, spec.sight)
 

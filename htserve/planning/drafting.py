@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from htserve.checkpoint import Checkpoint
-from htserve.checkpoint.files import DRAFTER_FILES, files_beside
+from htserve.checkpoint.files import DRAFTER_FILES, files_beside, holds_mtp
 from htserve.checkpoint.header import read_header
 from htserve.errors import UserError
 from htserve.models import read_drafter, read_model
@@ -15,7 +15,7 @@ from htserve.specs import AnyDraft, Header, Models, ModelSpec
 from htserve.specs.drafters import KINDS
 
 DEFAULT_DEPTH = 3
-ALGORITHMS = ("auto", "none", "mtp", "ngram", *dict.fromkeys(kind.kind for kind in KINDS))
+ALGORITHMS = tuple(dict.fromkeys(["auto", "none", "mtp", "ngram", *(kind.kind for kind in KINDS)]))
 SYNONYMS = {"nextn": "mtp"}
 
 
@@ -62,12 +62,14 @@ def with_drafter(
         if algorithm in ("none", "ngram"):
             raise UserError(f"--speculative-algorithm {algorithm} uses no draft model. Leave one of the two flags out.")
         return checkpoint.with_drafter(read_header(Path(path)))
-    if algorithm in ("none", "ngram", "mtp") or (algorithm == "auto" and checkpoint.has_mtp):
+    if algorithm in ("none", "ngram") or (algorithm in ("auto", "mtp") and checkpoint.has_mtp):
         return checkpoint
     notes: list[str] = []
     for file in files_beside(checkpoint.files[0], DRAFTER_FILES):
         try:
-            joined = checkpoint.with_drafter(read_header(file), *notes, f"Drafts come from {file.name}.")
+            if holds_mtp(header := read_header(file)):  # `open_checkpoint` has judged it
+                continue
+            joined = checkpoint.with_drafter(header, *notes, f"Drafts come from {file.name}.")
             target = read_model(gguf := Header(joined))
             Models(target, draft := read_drafter(gguf, target)).groups(gguf)
         except UserError as error:

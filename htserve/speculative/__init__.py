@@ -11,6 +11,7 @@ from htserve.speculative.dflash2 import DFlash2
 from htserve.speculative.drafter import Drafter
 from htserve.speculative.dspark import DSpark
 from htserve.speculative.eagle3 import Eagle3
+from htserve.speculative.gemma4_assistant import Gemma4Assistant
 from htserve.speculative.mtp import Mtp
 from htserve.speculative.ngram import Ngram
 from htserve.speculative.standalone import Standalone
@@ -23,6 +24,7 @@ DRAFTERS: dict[type, Callable[[RankContext, Any], Drafter]] = {
     drafters.DFlash: DFlash,
     drafters.DFlash2: DFlash2,
     drafters.DSpark: DSpark,
+    drafters.Gemma4Assistant: Gemma4Assistant,
     drafters.Standalone: Standalone,
 }
 

@@ -20,14 +20,14 @@ class Chain(ABC):
         self._one_row_on = ctx.requests.upload(SeqSpan(1, -1, -1, 1, 0, 0))
 
     @abstractmethod
-    def _step(self, batch: Batch, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
-        """From a row for each request and the state before it, to the logits and the next state."""
+    def _step(self, batch: Batch, index: int, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
+        """From a row for each request and the state before it, to the logits of draft `index` and the next state."""
 
     def propose(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         state = None
         for index in range(depth):
             batch = replace(self._ctx.batches.window(req_indices, drafts, index, index + 1), tentative=True)
-            logits, state = self._step(batch, self._carried(batch) if state is None else state, shortlist)
+            logits, state = self._step(batch, index, self._carried(batch) if state is None else state, shortlist)
             self._sample(logits, batch, drafts[:, index])
         self._copier.overrule(req_indices, drafts, depth)
 

@@ -40,7 +40,7 @@ class Eagle3(Chain):
         remember(self._block, self._join(self._state_norm.floats(Residual(before)), batch), batch)
         return states
 
-    def _step(self, batch: Batch, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, batch: Batch, index: int, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
         normed = self._state_norm.floats(Residual(state))
         delta = self._block.mixer.operator(self._join(normed, batch), batch)
         x = Residual(normed if self._spec.norm_before_residual else state)

@@ -42,7 +42,7 @@ class Mtp(Chain):
         remember(self._block, self._block.mixer.norm(self._join(before, batch), batch), batch)
         return hidden
 
-    def _step(self, batch: Batch, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, batch: Batch, index: int, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
         x = self._join(state, batch)
         self._block(x, batch)
         hidden = self._head_norm.floats(x)

@@ -22,7 +22,7 @@ class Standalone(Chain):
         """It takes every pass that the target takes, so its caches are as right, whoever made the drafts."""
         self._forward(batch)
 
-    def _step(self, batch: Batch, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, batch: Batch, index: int, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
         return self._head(self._forward(batch), shortlist), state
 
     def _forward(self, batch: Batch) -> Tensor:
