@@ -8,6 +8,7 @@ weights that one token needs, times tokens a second. Drafts and batches read the
 pass 100%.
 
 With --free-gib, the rest of the card's memory is held meanwhile. The card keeps its speed and its link.
+With --device cpu, both run on the cores that this process may use, which taskset can limit.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import httpx
@@ -28,6 +29,7 @@ import numpy as np
 from htserve.checkpoint import open_checkpoint
 from htserve.cli.bench import CASES, WARM_UP, measure
 from htserve.cli.client import Client
+from htserve.planning.host import usable_cores
 
 ROWS = {  # name: its case, and its label in the table
     "plain": ("decode", "`decode`, plain"),
@@ -39,6 +41,7 @@ ROWS = {  # name: its case, and its label in the table
     "turn": ("prefill-200", "`prefill-200`"),
 }
 LLAMA_FLAGS = "-ngl 999 -fa on -c 49152 -b 2048 -ub 2048 --cache-ram 0 -bs"
+LLAMA_CPU_FLAGS = f"--device none -c 8192 --cache-ram 0 -t {usable_cores()}"
 DRAFTED = ["drafts", "sampled", "at-30k"]
 N_REPEATS = 3  # the servers round differently, so their replies part, and with them their luck with drafts
 READ_CEILING = """
@@ -149,34 +152,37 @@ def main() -> None:
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--rows", type=lambda text: text.split(","), default=list(ROWS)[:-1], help=", ".join(ROWS))
     parser.add_argument("--llama-drafts", default="3,5,7", help="the draft lengths to try for llama.cpp")
-    parser.add_argument("--llama-flags", default=LLAMA_FLAGS, help="default: %(default)s")
+    parser.add_argument("--llama-flags", help=f"default: {LLAMA_FLAGS}, or on a CPU {LLAMA_CPU_FLAGS}")
     parser.add_argument("--llama-draft-flags", default="", help="further ones for when it drafts")
     parser.add_argument("--repeats", type=int, default=N_REPEATS, help="a row is the median of so many replies")
     parser.add_argument("--free-gib", type=float, help="leave only so much of the card free")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
+    on_cpu = args.device == "cpu"
 
     prefills = ["prefill", "turn"]
     our_settings = {"--speculative-algorithm none": ["plain"], "": [*DRAFTED, "batch", *prefills]}
     their_settings = {"-np 1": ["plain"], "-np 8 -kvu": ["batch", *prefills]}
-    if args.free_gib:  # eight requests' states would not fit
+    if args.free_gib or on_cpu:  # eight requests' states would not fit
         their_settings = {"-np 1": ["plain", *prefills]}
     for n in args.llama_drafts.split(","):
         their_settings[f"-np 1 --spec-type draft-mtp --spec-draft-n-max {n} {args.llama_draft_flags}"] = DRAFTED
-    with card(args.free_gib) as (ceiling, name):
-        ours = best_speeds(
-            [sys.executable, "-m", "htserve", "serve", str(args.model)], our_settings, args.rows, args.repeats
-        )
-        command = [args.llama_server, "-m", str(args.model), *args.llama_flags.split()]
+    with nullcontext() if on_cpu else card(args.free_gib) as found:
+        command = [sys.executable, "-m", "htserve", "serve", str(args.model), "--device", args.device]
+        ours = best_speeds(command, our_settings, args.rows, args.repeats)
+        flags = args.llama_flags or (LLAMA_CPU_FLAGS if on_cpu else LLAMA_FLAGS)
+        command = [args.llama_server, "-m", str(args.model), *flags.split()]
         theirs = best_speeds(command, their_settings, args.rows, args.repeats)
 
-    token_share = bytes_per_token(args.model) / ceiling
-    print(f"{args.model.name} on an {name}, which reads {ceiling / 1e9:,.0f} GB/s\n")
+    place = f"an {found[1]}, which reads {found[0] / 1e9:,.0f} GB/s" if found else f"{usable_cores()} cores"
+    print(f"{args.model.name} on {place}\n")
     print("| Case | llama.cpp, tok/s | htserve, tok/s | Ratio |\n|---|---|---|---|")
     for row in args.rows:
-        cells = [
-            f"{s[row]:,.0f}" + f" ({s[row] * token_share:.0%})" * ROWS[row][0].startswith("decode")
-            for s in (theirs, ours)
-        ]
+        speeds = theirs[row], ours[row]
+        cells = [f"{speed:,.{int(speed < 50)}f}" for speed in speeds]
+        if found and ROWS[row][0].startswith("decode"):
+            share = bytes_per_token(args.model) / found[0]
+            cells = [f"{cell} ({speed * share:.0%})" for cell, speed in zip(cells, speeds, strict=True)]
         print(f"| {ROWS[row][1]} | {cells[0]} | {cells[1]} | {ours[row] / theirs[row]:.2f} |")
 
 
