@@ -9,6 +9,7 @@ import torch
 
 from htserve.checkpoint import open_checkpoint
 from htserve.distributed import Communicator
+from htserve.distributed.grid import Pipeline
 from htserve.runtime.runner import Runner
 from htserve.scheduling.scheduler import Scheduler
 from htserve.text.masks import MaskFactory
@@ -43,16 +44,25 @@ class ThreadCommunicator(Communicator):
 
 
 class Rank(Driver):
-    def __init__(self, path, ctx, world):
-        tp, pp = (Communicator.solo(), world) if ctx.plan.pipeline_parallel else (world, Communicator.solo())
+    def __init__(self, path, ctx, tp, pp):
         self.plan, self.ctx = ctx.plan, replace(ctx, tp=tp)
         self.runner = Runner(self.ctx, pp, MaskFactory(open_checkpoint(path)))
         self.scheduler, self._wants_logprobs = Scheduler(self.plan), {}
 
 
 def drivers_of(path, contexts):
-    n_ranks, mailboxes = len(contexts), defaultdict(queue.SimpleQueue)
-    return [Rank(path, ctx, ThreadCommunicator(rank, n_ranks, mailboxes)) for rank, ctx in enumerate(contexts)]
+    def group(size):
+        mailboxes = defaultdict(queue.SimpleQueue)
+        return (
+            [ThreadCommunicator(rank, size, mailboxes) for rank in range(size)] if size > 1 else [Communicator.solo()]
+        )
+
+    stages, drivers = contexts[0].plan.stages, []
+    for stage, firsts in zip(stages, group(len(stages)), strict=True):
+        for rank, tp in zip(stage, group(len(stage)), strict=True):
+            pp = Pipeline(firsts.rank, firsts.size, None if tp.rank else firsts, tp)
+            drivers.append(Rank(path, contexts[rank], tp, pp))
+    return drivers
 
 
 def split_drivers(path, **options):

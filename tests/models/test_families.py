@@ -13,6 +13,7 @@ from tests.hibernate.rig import Rig
 from tests.models.logprobs import KERNELS, TWINS, reference_rows, reply_error
 from tests.models.sparse import same_experts
 from tests.offload.spilling import spilling
+from tests.runtime.test_dp_attention import REQUESTS, Ranks, assert_alike, replies
 from tests.threads import drivers_of, generate_split, generate_together
 
 pytestmark = pytest.mark.slow
@@ -30,10 +31,12 @@ RECORDED = {
     "muse_glimmer_text": [-11.1458, -14.2155, -6.6781, -9.9659, -5.4948, -9.079],
     "qwen3_next": [-13.4159, -8.1617, -12.4555, -18.4555, -7.5044, -11.9618],
 }
+SPARSE = [name for name, family in families.FAMILIES.items() if any("experts" in key for key in family.config)]
 SPLITS = {
     "tensors": {"rank_tp_ratio": (2, 1, 1)},
     "tokens": {"rank_tp_ratio": (1, 1), "rank_kv_ratio": (1, 3)},
-    "layers": {"rank_tp_ratio": None, "rank_layer_ratio": (1, 1)},
+    "layers": {"rank_layer_ratio": (1, 1)},
+    "grid": {"rank_tp_ratio": ((1, 1), (1,)), "rank_layer_ratio": (1, 1)},
 }
 
 
@@ -58,6 +61,12 @@ def test_a_split_matches_transformers(converted, routers, split):
     assert_matches(model, routers, generate_split(path, PROMPT, 4, SAMPLING, **CHUNKED, **SPLITS[split]))
 
 
+@pytest.mark.parametrize("converted", SPARSE, indirect=True)
+def test_data_parallel_attention_gives_one_ranks_replies(converted):
+    _, path = converted
+    assert_alike(replies(Ranks(path, (2, 1)), REQUESTS), replies(Driver(path), REQUESTS), TWINS)
+
+
 def test_kernels_match_transformers(converted, routers, gpu):
     model, path = converted
     prompt = PROMPT[: families.WINDOW + 6]
@@ -75,7 +84,7 @@ def test_drafts_leave_the_tokens_unchanged(converted):
     assert 0 < driver.scheduler.load.accepted < driver.scheduler.load.drafted
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("split", ["tokens", "grid"])
 def test_a_split_that_drafts_goes_on_after_hibernation(converted, tmp_path, split):
     model, path = converted
 
