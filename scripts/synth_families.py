@@ -1,4 +1,4 @@
-"""The published sizes of Gemma 4 and gpt-oss, for synth_gguf.py."""
+"""The published sizes of Gemma 4, gpt-oss, Qwen3-Embedding and Qwen's vision tower, for synth_gguf.py."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -151,7 +151,70 @@ class GptOss:
                 yield matrix(f"{p}{name}.bias", shape[:-1], Type.F32, 0.02)
 
 
-FAMILIES: dict[str, Gemma4 | GptOss] = {
+class QwenEmbedding:
+    architecture, vocab, layers, hidden, ffn, heads, kv_heads, head_dim = "qwen3", 151_669, 28, 1024, 3072, 16, 8, 128
+
+    def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
+        add_shared_hyperparameters(writer, self.layers, self.hidden, self.ffn, self.heads)
+        writer.add_context_length(32_768)
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_dim)
+        writer.add_value_length(self.head_dim)
+        writer.add_rope_freq_base(1e6)
+        writer.add_pooling_type(gguf.PoolingType.LAST)
+
+    def tensors(self, base: Type, high: Type) -> Iterator[Tensor]:
+        n, queries, keys = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes = {"attn_q": (queries, n), "attn_k": (keys, n), "attn_v": (keys, n), "attn_output": (n, queries)}
+        shapes |= {"ffn_gate": (self.ffn, n), "ffn_up": (self.ffn, n), "ffn_down": (n, self.ffn)}
+        norms = {"attn": n, "ffn": n, "attn_q": self.head_dim, "attn_k": self.head_dim}
+        yield matrix("token_embd.weight", (self.vocab, n), high, 1.0)
+        yield constant("output_norm.weight", n)
+        for p in (f"blk.{index}." for index in range(self.layers)):
+            yield from (matrix(f"{p}{name}.weight", shape, base) for name, shape in shapes.items())
+            yield from (constant(f"{p}{name}_norm.weight", size) for name, size in norms.items())
+
+
+@dataclass(frozen=True)
+class QwenTower:
+    """The mmproj file of the larger sizes of Qwen3.5, in F16."""
+
+    target_hidden: int
+
+    markers = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
+    layers, hidden, ffn, heads, patch, grid = 27, 1152, 4304, 16, 16, 48
+
+    def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
+        integers = {"block_count": self.layers, "embedding_length": self.hidden, "feed_forward_length": self.ffn}
+        integers |= {"attention.head_count": self.heads, "patch_size": self.patch, "image_size": self.patch * self.grid}
+        for key, value in (integers | {"projection_dim": self.target_hidden, "spatial_merge_size": 2}).items():
+            writer.add_uint32(f"clip.vision.{key}", value)
+        writer.add_clip_has_vision_encoder(True)
+        writer.add_clip_projector_type("qwen3vl_merger")
+        writer.add_vision_use_gelu(True)
+        writer.add_vision_attention_layernorm_eps(1e-6)
+        writer.add_vision_image_mean([0.5] * 3)
+        writer.add_vision_image_std([0.5] * 3)
+
+    def tensors(self) -> Iterator[Tensor]:
+        n = self.hidden
+        shapes, norms = {"mm.0": (4 * n, 4 * n), "mm.2": (self.target_hidden, 4 * n)}, ["v.post_ln"]
+        for p in (f"v.blk.{index}." for index in range(self.layers)):
+            shapes |= {p + "attn_qkv": (3 * n, n), p + "attn_out": (n, n)}
+            shapes |= {p + "ffn_up": (self.ffn, n), p + "ffn_down": (n, self.ffn)}
+            norms += p + "ln1", p + "ln2"
+        for name, shape in shapes.items():
+            yield from (matrix(f"{name}.weight", shape, Type.F16), constant(f"{name}.bias", shape[0], 0.0))
+        for name in norms:
+            yield from (constant(f"{name}.weight", n), constant(f"{name}.bias", n, 0.0))
+        for frame in "", ".1":
+            yield matrix(f"v.patch_embd.weight{frame}", (n, 3, self.patch, self.patch), Type.F16, 0.02)
+        yield constant("v.patch_embd.bias", n, 0.0)
+        yield matrix("v.position_embd.weight", (self.grid**2, n), Type.F32)
+
+
+FAMILIES: dict[str, Gemma4 | GptOss | QwenEmbedding] = {
+    "embed-0.6b": QwenEmbedding(),
     "gemma4-31b": Gemma4(60, 5376, 21504, 32, 16, 4),
     "gemma4-26b-a4b": Gemma4(30, 2816, 2112, 16, 8, 2, experts=128),
     "gemma4-e4b": Gemma4(42, 2560, 10240, 8, 2, 2, window=512, context=131_072, shared_kv_layers=18, layer_input=256),

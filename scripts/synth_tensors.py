@@ -46,8 +46,8 @@ def block_pool(kind: Type, std: float) -> np.ndarray:
 def matrix(name: str, shape: tuple[int, ...], kind: Type, std: float | None = None) -> Tensor:
     def make() -> np.ndarray:
         scale = std or shape[-1] ** -0.5
-        if kind == Type.F32:
-            return rng.standard_normal(shape, np.float32) * np.float32(scale)
+        if kind in (Type.F32, Type.F16):
+            return gguf.quants.quantize(rng.standard_normal(shape, np.float32) * np.float32(scale), kind)
         pool = block_pool(kind, scale)
         return pool.take(rng.integers(0, len(pool), math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0]), axis=0)
 
