@@ -34,7 +34,7 @@ def windows_of(steps):
     return [step["window"] for step in steps]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_except(CASES, "eagle3", "dflash"))
 def test_the_drafts_and_their_probabilities_are_llama_cpps(tmp_path, target, monkeypatch, case):
     driver = Driver(target, changes={"chunk_tokens": 32}, **drafting(build_drafter(tmp_path / "draft.gguf", case)))
     windows, chances = watch_windows(driver), watch_chances(monkeypatch)
