@@ -14,6 +14,7 @@ from htserve.messages import GREEDY_BELOW, Sampling
 
 MAX_STOPS, MAX_STOP_CHARS = 64, 1024
 SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
+BANNED = -100.0  # as a logit bias
 RECOMMENDED = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 ModelName = Annotated[Any, Meta(description="Picks a model of a library. A single model answers to any name.")]
@@ -79,7 +80,8 @@ class Settings:
         fields = self.fields
         if unknown := [token for token in fields.logit_bias if not 0 <= token < n_vocab]:
             raise UserError(f"logit_bias names token {unknown[0]}, but this model's ids run from 0 to {n_vocab - 1}.")
-        sampling = replace(overridden(defaults, fields), top_logprobs=self.top_logprobs)
+        bias = defaults.logit_bias | fields.logit_bias
+        sampling = replace(overridden(defaults, fields), logit_bias=bias, top_logprobs=self.top_logprobs)
         if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
             sampling = replace(sampling, temperature=0.0, top_p=1.0)
         if not 0 <= sampling.top_k < n_vocab:
@@ -96,7 +98,13 @@ def recommended_sampling(metadata: Metadata) -> Sampling:
         fields = msgspec.convert(given | {"top_k": metadata.integer("general.sampling.top_k", 0)}, SamplingFields)
     except msgspec.ValidationError as error:
         raise UserError(f"{metadata.source} recommends impossible sampling: {error}. Convert it again.") from None
-    return overridden(Sampling(), fields)
+    return replace(overridden(Sampling(), fields), logit_bias=dict.fromkeys(_suppressed_tokens(metadata), BANNED))
+
+
+def _suppressed_tokens(metadata: Metadata) -> list[int]:
+    """Those that the model is known to say by mistake, as Gemma 4 12B does its markers of images and sound."""
+    key, n_vocab = "tokenizer.ggml.suppress_tokens", metadata.length("tokenizer.ggml.tokens")
+    return [token for token in metadata.integers(key) if 0 <= token < n_vocab] if key in metadata else []
 
 
 def overridden(sampling: Sampling, fields: Struct) -> Sampling:

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from htserve.checkpoint import open_checkpoint
 from htserve.errors import UserError
+from htserve.server.settings import SamplingFields, Settings, recommended_sampling
 from tests.builders import conversion, models, writer
 from tests.builders.seeded import prompt_of
 from tests.driving import Driver, plan_for
@@ -68,3 +70,15 @@ def test_ollamas_other_layouts_are_named(tmp_path, architecture, keys, tensor):
     writer.finish(file)
     with pytest.raises(UserError, match=f"Ollama's own conversion of a {architecture} model"):
         plan_for(tmp_path / "m.gguf")
+
+
+def test_a_files_suppressed_tokens_are_not_said_unless_a_request_asks(tmp_path):
+    def said(suppressed, bias):
+        path = tmp_path / f"{len(suppressed)}-{len(bias)}.gguf"
+        models.build("llama", path, metadata={"tokenizer.ggml.suppress_tokens": [*suppressed, -1, 600]})
+        defaults = recommended_sampling(open_checkpoint(path).metadata)
+        (sampling,) = Settings(SamplingFields(logit_bias=bias)).samplings(defaults, 600)
+        return Driver(path).generate(PROMPT, 1, logit_bias=sampling.logit_bias).tokens[0]
+
+    likeliest = said([], {})
+    assert said([likeliest], {0: 0.0, 1: 0.0}) != likeliest == said([likeliest], {likeliest: 0.0})
