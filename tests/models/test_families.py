@@ -1,10 +1,11 @@
 """Each further family as llama.cpp's converter writes it, against transformers and llama.cpp."""
 
+import gguf
 import pytest
 
 from htserve.distributed import Communicator
 from tests import llama_cpp
-from tests.builders import families, models
+from tests.builders import families, models, writer
 from tests.builders.seeded import prompt_of
 from tests.comparing import max_error
 from tests.cpu.test_models import assert_as_close_as_the_twins
@@ -115,6 +116,22 @@ def test_the_mtp_layer_predicts_what_transformers_layers_would(converted):
     head, drafter._head = drafter._head, lambda *arguments: predictions.append(head(*arguments)) or predictions[-1]
     first, _ = driver.generate(PROMPT, 2).tokens
     assert max_error(predictions[0][0], models.draft_logits(model, [*PROMPT, first])[-1]) < TWINS
+
+
+@pytest.mark.parametrize("converted", ["qwen3next"], indirect=True)
+def test_older_files_keep_the_checkpoints_fused_inputs(converted, routers, tmp_path):
+    model, path = converted
+    reader, older = gguf.GGUFReader(path), tmp_path / "older.gguf"
+    keys = {key: field.contents() for key, field in reader.fields.items() if key.startswith("qwen3next.")}
+    file = writer.start(older, "qwen3next", {}, model.config.vocab_size, metadata=keys)
+    for tensor in reader.tensors:
+        if tensor.name.endswith(".attn_qkv.weight"):
+            fused = model.model.layers[int(tensor.name.split(".")[1])].linear_attn.in_proj_qkvz.weight
+            writer.add_tensor(file, tensor.name.replace("attn_qkv", "ssm_in"), fused)
+        elif not tensor.name.endswith(".attn_gate.weight"):
+            writer.add_tensor(file, tensor.name, tensor.data)
+    writer.finish(file)
+    assert_matches(model, routers, generate_split(older, PROMPT, 2, SAMPLING, **SPLITS["tensors"]))
 
 
 def test_offload_changes_no_bit(converted, gpu):
