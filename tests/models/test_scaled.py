@@ -12,13 +12,14 @@ from htserve.checkpoint import open_checkpoint
 from tests import llama_cpp
 from tests.builders import models
 from tests.builders.seeded import prompt_of
-from tests.driving import Driver
+from tests.driving import ON_CPU, Driver
 from tests.models.logprobs import KERNELS, TWINS, reply_error
 from tests.models.sparse import same_experts
 from tests.threads import generate_split
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 FP8 = torch.float8_e4m3fn
+INT8 = 0.2  # how far a logprob may be off where the CPU's kernels quantize their input
 
 
 def fp8(weight):
@@ -69,6 +70,7 @@ def test_a_file_with_scales_gives_the_models_logprobs(tmp_path, gpu, routers, qu
     for generate, tolerance in (
         (lambda: generate_split(path, prompt, 3, sampling, rank_tp_ratio=(2, 1)), TWINS),
         (lambda: Driver(path, gpu).generate(prompt, 3, **sampling), KERNELS),
+        (lambda: Driver(path, **ON_CPU).generate(prompt, 3, **sampling), INT8 if type == "NVFP4" else TWINS),
     ):
         reply = generate()
         with same_experts(model, routers, tolerance):
