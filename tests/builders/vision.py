@@ -66,12 +66,13 @@ def smolvlm(folder):
 
 def qwen(folder, kind):
     """Qwen3.5 has recurrent layers and turns a part of each head. Qwen3-VL has a deepstack."""
-    is_hybrid = kind == "Qwen3_5"
+    is_hybrid = kind.startswith("Qwen3_5")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True}
     rope |= (
         {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]} if is_hybrid else {"mrope_section": [12, 10, 10]}
     )
     text = models.COMMON | (models.HYBRID if is_hybrid else {"head_dim": 64})
+    text |= families.QWEN_NEXT if kind.endswith("Moe") else {}
     tower = {"hidden_size": 96, "intermediate_size": 80, "depth": 3, "num_heads": 4, "patch_size": 4}
     tower |= {"out_hidden_size": 128, "num_position_embeddings": 36}
     config = getattr(transformers, f"{kind}Config")(

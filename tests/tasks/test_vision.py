@@ -4,8 +4,10 @@ import functools
 
 import httpx
 import pytest
+import torch
 
 from htserve.checkpoint import open_checkpoint
+from htserve.layers.vision import Tower
 from htserve.messages import Encode
 from htserve.text.album import AlbumMaker
 from htserve.text.attachments import attach
@@ -18,6 +20,7 @@ from tests.comparing import max_error
 from tests.driving import ON_CPU, Driver, plan_for
 from tests.models.logprobs import KERNELS, SERVED, TWINS, serving_split
 from tests.offload.spilling import spilling
+from tests.runtime.test_dp_attention import Ranks
 from tests.threads import generate_together, split_drivers
 from tests.tiers import slow_except
 
@@ -106,6 +109,7 @@ def test_a_tower_in_host_memory_changes_no_bit(built, gpu):
     slow_except(
         [
             ("qwen3vl", {"rank_layer_ratio": (1, 1, 2)}),  # its deepstack reaches the second stage
+            ("qwen3vl", {"rank_layer_ratio": (1, 3), "rank_tp_ratio": (1, 1)}),
             ("qwen35", {"rank_tp_ratio": (2, 1)}),
             ("gemma3", {"rank_tp_ratio": (1, 1), "rank_kv_ratio": (1, 2)}),
         ]
@@ -121,6 +125,35 @@ def test_a_split_with_a_draft_model_says_what_one_rank_says(built, name, split):
     expected, got = alone.generate(prompt.tokens, 12, **fields), generate_together(drivers, prompt.tokens, 12, **fields)
     assert got.tokens == expected.tokens and drivers[0].scheduler.load.drafted
     assert max_error(*([step.chosen for step in reply.logprobs] for reply in (got, expected))) < TWINS
+
+
+@pytest.mark.slow
+def test_under_data_parallel_attention_each_rank_encodes_its_own(tmp_path):
+    seeing = vision.qwen(tmp_path, "Qwen3_5Moe")
+    alone, ranks = Driver(seeing.path), Ranks(seeing.path, (1, 1))
+    prompts = [prompt_with(seeing, alone, *images) for images in ((WIDE, TALL), (TALL, WIDE))]
+    ids = [ranks.submit(prompt.tokens, 4, images=prompt.images) for prompt in prompts]
+    assert all(not scheduler.is_idle for scheduler in ranks.scheduler.schedulers)
+    replies = ranks.finish()
+    assert [replies[id].tokens for id in ids] == [
+        alone.generate(it.tokens, 4, images=it.images).tokens for it in prompts
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3vl", "gemma4"])
+def test_the_largest_image_keeps_to_the_planned_memory(built, gpu, name):
+    ctx = Driver(built(name).path, gpu).ctx
+    spec = ctx.plan.models.vision
+    tower, side = Tower(ctx, spec), spec.framing.token_side
+    pixels = torch.zeros(8 * side, spec.framing.max_tokens // 8 * side, 3, dtype=torch.uint8, device=gpu.device)
+    tower(pixels)  # cuBLAS takes its workspace
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    tower(pixels)
+    padding = 2  # these towers' rows are far narrower than a tile, to which a product's input is padded
+    assert torch.cuda.max_memory_allocated() - before <= padding * spec.peak_bytes(ctx.target.n_embd)
 
 
 @pytest.mark.slow
