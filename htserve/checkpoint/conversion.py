@@ -106,11 +106,11 @@ def lacks_settings(folder: Path, name: str) -> bool:
     return _lacks_pooling(folder, name)
 
 
-def pools(folder: Path, name: str) -> bool:
-    """Whether it is an embedding model or a reranker that can be converted, as far as its config says."""
+def pooling_type(folder: Path, name: str) -> int:
+    """GGUF's, for an embedding model or a reranker that can be converted, as far as its config says. Otherwise 0."""
     with suppress(UserError), _refusing(name):
-        return bool(_describe(folder, name).keys.get("pooling_type"))
-    return False
+        return int(_describe(folder, name).keys.get("pooling_type") or 0)
+    return 0
 
 
 @contextmanager

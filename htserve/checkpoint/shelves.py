@@ -33,6 +33,12 @@ def as_gguf(file: Path) -> Path:
     return converted(file.parent, _name_of(file), "")
 
 
+def pooling_type_of(safetensors: Path) -> int:
+    from htserve.checkpoint.conversion import pooling_type
+
+    return pooling_type(safetensors.parent, _name_of(safetensors))
+
+
 def _model_files(folder: Path) -> Iterator[Path]:
     """Follows links, since libraries span disks. What is hidden or cannot be read is passed over."""
     seen = set()
@@ -48,12 +54,7 @@ def _model_files(folder: Path) -> Iterator[Path]:
 
 def _pooling_weights(folder: Path, names: list[str]) -> list[str]:
     """Embedding models and rerankers seldom come as GGUF, and are small enough to convert when they are asked for."""
-    if not (weights := weight_files(names)):
-        return []
-
-    from htserve.checkpoint.conversion import pools
-
-    return weights[:1] if pools(folder, _name_of(folder / weights[0])) else []
+    return [name for name in weight_files(names)[:1] if pooling_type_of(folder / name)]
 
 
 def _name_of(file: Path) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 from htserve.cli.client import Client
 from htserve.cli.status import size
 
+ABILITIES = {"image": "reads images", "embeddings": "embeds", "rerank": "reranks"}  # by modality
+
 
 def models(flags: Namespace) -> None:
     cards = Client(flags.url, flags.api_key).call("GET", "/v1/models?fit=true", "object")["data"]
@@ -23,4 +25,10 @@ def _fit(card: dict[str, Any]) -> str:
         return ""
     places = {"on the cards": card["fit"]["card_bytes"], "in RAM": card["fit"]["ram_bytes"]}
     held = [f"{size(n_bytes)} {place}" for place, n_bytes in places.items() if n_bytes]
-    return ", ".join([f"{card['max_model_len']:,} tokens of context", *held])
+    return ", ".join([f"{card['max_model_len']:,} tokens of context", *held, *_abilities(card)])
+
+
+def _abilities(card: dict[str, Any]) -> list[str]:
+    modalities = [name for names in card["architecture"].values() for name in names]
+    drafts = [] if card["drafter"] == "none" else [f"drafts with {card['drafter']}"]
+    return [ABILITIES[name] for name in modalities if name in ABILITIES] + drafts

@@ -50,7 +50,7 @@ def _recipe_of_table(shared: Flags, table: ModelTable) -> Recipe:
     flags = _over(shared, table.flags)
     presets = {name: _from_flags(Defaults, _over(flags, own)) for name, own in table.presets.items()}
     file = resolve(flags["model"]).absolute() if flags["model"] else None
-    return recipe_of(flags, file=file, aliases=table.aliases, presets=presets)
+    return recipe_of(flags, file=file, aliases=table.aliases, presets=presets, own_flags=frozenset(table.flags))
 
 
 def _over(general: Flags, particular: Flags) -> Flags:

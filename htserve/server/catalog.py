@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from htserve.checkpoint.shelves import find_models
 from htserve.planning import Options
 from htserve.server.defaults import Defaults
+from htserve.specs import ModelSpec
 
 OLLAMA_TAG = ":latest"  # its clients add it to a name that has none
+CONTEXT_FLAGS = frozenset({"context_length", "max_total_tokens", "yarn_factor", "yarn_original_context"})
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,16 @@ class Recipe:
     file: Path | None = None  # None if it is the folder's model of that name
     aliases: tuple[str, ...] = ()
     presets: Mapping[str, Defaults] = field(default_factory=dict)
+    own_flags: frozenset[str] = frozenset()  # the others were given for the whole library
+
+    def options_for(self, model: ModelSpec) -> Options:
+        """The whole library's context is meant for the models that chat, and is only a limit for those."""
+        options, shared = self.options, CONTEXT_FLAGS - self.own_flags
+        if model.pooling:
+            return replace(options, **dict.fromkeys(shared))
+        if "context_length" in shared and options.context_length and not options.yarn_factor:
+            return replace(options, context_length=min(options.context_length, model.context_length))
+        return options
 
 
 class Offer(NamedTuple):

@@ -1,4 +1,4 @@
-"""Many models behind one port. A model's header is read when it is first asked for, and again if its file changes."""
+"""Many models behind one port. A model is planned when it is first asked for, and again if its files change."""
 
 import asyncio
 import os
@@ -13,16 +13,13 @@ from pathlib import Path
 from msgspec.structs import replace
 from prometheus_client.registry import Collector
 
-from htserve.checkpoint import Checkpoint, open_checkpoint
-from htserve.checkpoint.shelves import as_gguf
+from htserve.checkpoint import Checkpoint
 from htserve.engine import Engine, Unavailable
 from htserve.engine.journal import ModelLog
 from htserve.engine.registry import Registry
 from htserve.errors import UserError
-from htserve.hibernate.model_files import part_stamps
 from htserve.hibernate.store import Store
-from htserve.messages import Stamp
-from htserve.planning.companions import with_companions
+from htserve.models import read_model
 from htserve.planning.plan import Parking, Plan
 from htserve.planning.replicas import plan_replicas
 from htserve.planning.room import Room
@@ -30,8 +27,11 @@ from htserve.server.catalog import Catalog, Offer, pick
 from htserve.server.errors import ApiError
 from htserve.server.meter import Meters
 from htserve.server.models import Listing, Models
+from htserve.server.profiles import Profile
 from htserve.server.service import Service
 from htserve.server.settings import recommended_sampling
+from htserve.server.surveys import Stamps, Survey, checkpoint_of, survey
+from htserve.specs import Header
 from htserve.text.chat import Chat
 from htserve.text.tokenizer import load_tokenizer
 
@@ -40,7 +40,7 @@ from htserve.text.tokenizer import load_tokenizer
 class _Known:
     """What has been made of a model's files, as they were under these stamps."""
 
-    stamps: dict[Path, Stamp]
+    stamps: Stamps
     plans: Sequence[Plan] = ()  # of its replicas
     fault: str | None = None
     service: Service | None = None
@@ -52,9 +52,10 @@ class Library(Models):
     ) -> None:
         self.created = int(time.time())
         self._catalog, self._room, self._hibernate_dir = catalog, room, hibernate_dir
-        self._parking = parking
+        self._store, self._parking = Store(hibernate_dir) if hibernate_dir else None, parking
         self._registry = Registry(room.capacity, max_running)
         self._offers = catalog.offers()
+        self._surveys: dict[str, Survey] = {}
         self._known: dict[str, _Known] = {}
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._latest: str | None = None
@@ -80,21 +81,28 @@ class Library(Models):
         known = await asyncio.shield(self._study(offer, opens=True))  # a client that leaves breaks nothing off
         if not known.service:
             raise Unavailable(f"{offer.model} cannot be served. {known.fault}")
-        self._latest = offer.model
+        if known.service.profile.chats:
+            self._latest = offer.model
         return known.service.preset(offer.name, offer.defaults)
 
     async def current(self) -> Service:
-        """The one that was last asked for, or else the first that can be served."""
-        for name in filter(None, (self._latest, *(offer.name for offer in self._offers))):
+        """The chat model that was last asked for, or else the first that can be served."""
+        if self._latest:
             with suppress(ApiError, Unavailable):
-                return await self.service(name)
+                return await self.service(self._latest)
+        for listing in sorted(await self.listings(), key=lambda it: not it.profile.chats):
+            with suppress(ApiError, Unavailable):
+                return await self.service(listing.name)
         raise Unavailable("The library has no model that can be served. `htserve models` says why.")
 
     async def listings(self, *, planned: bool = False) -> list[Listing]:
         offers = self._offers = await asyncio.to_thread(self._catalog.offers)
         for offer in offers if planned else ():
             await asyncio.shield(self._study(offer, opens=False))
-        return [self._listing(offer) for offer in offers]
+        surveys = await asyncio.to_thread(lambda: [self._survey(offer) for offer in offers])
+        listings = list(map(self._listing, offers, surveys))
+        n_defaults = bool(self._catalog.default and pick(offers, self._catalog.default))
+        return listings[:n_defaults] + sorted(listings[n_defaults:], key=lambda it: not it.profile.chats)
 
     def n_queued(self, service: Service) -> int:
         return self._registry.n_waiting(service.engine)
@@ -124,15 +132,23 @@ class Library(Models):
         names = ", ".join(offer.name for offer in self._offers) or "none yet"
         raise ApiError(404, f"{problem}. The models are: {names}.", code="model_not_found", param="model")
 
-    def _listing(self, offer: Offer) -> Listing:
+    def _survey(self, offer: Offer) -> Survey:
+        found = self._surveys[offer.model] = survey(offer, self._store, self._surveys.get(offer.model))
+        return found
+
+    def _listing(self, offer: Offer, found: Survey) -> Listing:
+        """A plan knows better than the headers, since a tower may not fit, but only while its files are the same."""
         known = self._known.get(offer.model, _Known({}))
         engine = known.service.engine if known.service else None
-        return Listing(offer.name, offer.file, known.plans, engine, known.fault, offer.aliases)
+        is_current = known.stamps == found.stamps
+        profile = Profile.of(known.plans[0].models) if known.plans and is_current else found.profile
+        fault = known.fault if is_current else None
+        return Listing(offer.name, offer.file, profile, known.plans, engine, fault, offer.aliases)
 
     async def _study(self, offer: Offer, *, opens: bool) -> _Known:
         """Plans the model, and with `opens` gives it a service. One that is in use stays as it is."""
         async with self._opening[offer.model]:
-            stamps = await asyncio.to_thread(part_stamps, offer.file)
+            stamps = (await asyncio.to_thread(self._survey, offer)).stamps
             known = self._known.setdefault(offer.model, _Known(stamps))
             if known.stamps != stamps and (not known.service or await self._registry.retire(offer.model)):
                 if known.service:
@@ -154,13 +170,11 @@ class Library(Models):
             return known
 
     def _plan(self, offer: Offer) -> list[Plan]:
-        store = Store(self._hibernate_dir) if self._hibernate_dir else None
-        checkpoint = with_companions(
-            open_checkpoint(as_gguf(offer.file)), offer.recipe.options, store.splits if store else None
-        )
-        parked = store.splits(checkpoint.files) if store else ()
+        checkpoint = checkpoint_of(offer, self._store)
+        options = offer.recipe.options_for(read_model(Header(checkpoint, offer.recipe.options.context_length)))
+        parked = self._store.splits(checkpoint.files) if self._store else ()
         plans = plan_replicas(
-            self._room, offer.recipe.options, lambda room, own: room.plan_beside_a_sleeper(checkpoint, own, parked)
+            self._room, options, lambda room, own: room.plan_beside_a_sleeper(checkpoint, own, parked)
         )
         return [replace(plan, parking=self._parking) for plan in plans]
 

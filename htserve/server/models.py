@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from htserve.engine import Engine, State, Unavailable
 from htserve.planning.plan import Plan
+from htserve.server.profiles import Profile
 from htserve.server.service import Service
 
 ModelState = Literal[State, "parked", "broken"]
@@ -17,6 +18,7 @@ ModelState = Literal[State, "parked", "broken"]
 class Listing(NamedTuple):
     name: str
     file: Path
+    profile: Profile
     plans: Sequence[Plan]  # of its replicas; none until something has needed them, and likewise the next
     engine: Engine | None
     fault: str | None = None  # why it is broken
@@ -46,7 +48,7 @@ class Models(Protocol):
         """For a question about the server that names no model."""
 
     async def listings(self, *, planned: bool = False) -> list[Listing]:
-        """With `planned`, reads every header that has not been read."""
+        """The default comes first, and then those that chat. With `planned`, plans every one that has no plan."""
 
     def n_queued(self, service: Service) -> int:
         """The requests that wait for its model to get its turn."""
@@ -83,7 +85,7 @@ class OneModel(Models):
 
     async def listings(self, *, planned: bool = False) -> list[Listing]:
         engine = self._engine
-        return [Listing(self._service.model, Path(engine.plan.files[0]), engine.plans, engine)]
+        return [Listing(self._service.model, Path(engine.plan.files[0]), self._service.profile, engine.plans, engine)]
 
     def n_queued(self, service: Service) -> int:
         return 0

@@ -9,11 +9,11 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from htserve.checkpoint.files import projectors_beside
 from htserve.engine import Engine
 from htserve.errors import UserError
 from htserve.server.intake import read_body
 from htserve.server.models import Listing, Models, Named, Offered, listing_of
+from htserve.server.profiles import Profile, Purpose
 from htserve.server.schema import takes
 from htserve.server.service import MAX_COUNTED_TOKENS
 from htserve.server.settings import ModelName
@@ -22,6 +22,7 @@ from htserve.server.wire import Json
 from htserve.text.tokenizer import PromptTooLong
 
 CANNOT_WAKE = "The server cannot wake. POST /wake says why."  # the reason may name a path, and /health takes no key
+OUTPUTS: dict[Purpose, str] = {"generating text": "text", "embedding": "embeddings", "reranking": "rerank"}
 
 router = APIRouter()
 
@@ -117,16 +118,10 @@ async def _engines(models: Models, name: str | None) -> Sequence[Engine]:
     return [(await models.service(name)).engine] if name else models.engines
 
 
-def _modalities(listing: Listing) -> dict[str, list[str]]:
-    """As OpenRouter and llama-server put it. A model that has not been planned is taken to chat."""
-    pooling = listing.plans[0].target.pooling if listing.plans else None
-    output = "text" if not pooling else "rerank" if pooling.ranks else "embeddings"
-    return {"input_modalities": ["text", "image"] if _sees(listing) else ["text"], "output_modalities": [output]}
-
-
-def _sees(listing: Listing) -> bool:
-    """A model that has not been planned is taken to, if an mmproj file lies beside it."""
-    return bool(listing.plans[0].models.vision if listing.plans else projectors_beside(listing.file))
+def _modalities(profile: Profile) -> dict[str, list[str]]:
+    """As OpenRouter and llama-server put it."""
+    inputs = ["text", "image"] if profile.sees else ["text"]
+    return {"input_modalities": inputs, "output_modalities": [OUTPUTS[profile.purpose]]}
 
 
 def _model_card(listing: Listing, models: Models) -> dict[str, object]:
@@ -134,9 +129,10 @@ def _model_card(listing: Listing, models: Models) -> dict[str, object]:
     name, created = listing.name, models.created
     card = {"id": name, "object": "model", "created": created, "owned_by": "htserve"}
     card |= {"type": "model", "display_name": name, "lifecycle": "active"}
-    card |= {"created_at": datetime.fromtimestamp(created, UTC), "architecture": _modalities(listing)}
+    card |= {"created_at": datetime.fromtimestamp(created, UTC), "architecture": _modalities(listing.profile)}
     card |= {"status": {"value": listing.state, "fault": listing.fault}, "aliases": listing.aliases}
     if plans := listing.plans:
         card["max_model_len"] = plans[0].context_length
         card["fit"] = {"card_bytes": sum(it.card_bytes for it in plans), "ram_bytes": sum(it.ram_bytes for it in plans)}
+        card["drafter"] = plans[0].drafter
     return card

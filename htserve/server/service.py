@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from htserve.engine import Engine, Generation
 from htserve.engine.registry import Ticket
@@ -15,6 +15,7 @@ from htserve.server.defaults import Defaults
 from htserve.server.embedder import Embedder
 from htserve.server.lanes import Lane
 from htserve.server.meter import Meter
+from htserve.server.profiles import Profile, Purpose
 from htserve.server.queued import QueuedGeneration
 from htserve.server.reply import Reply
 from htserve.server.settings import Settings, overridden
@@ -30,7 +31,6 @@ MAX_CHOICES = 128
 MIDDLE_SHARE = 0.25  # of the context: the most that an infill's prompt is cut to leave for the reply
 MAX_COUNTED_TOKENS = 1 << 21  # for the routes that only count, which must answer beyond the context too
 
-Purpose = Literal["generating text", "embedding", "reranking"]
 ROUTES: dict[Purpose, str] = {
     "generating text": "/v1/chat/completions",
     "embedding": "/v1/embeddings",
@@ -71,7 +71,7 @@ class Service:
         vision = engine.plan.models.vision
         self._albums = AlbumMaker(vision.framing if vision else None)
         pooling = engine.plan.target.pooling
-        self.purpose: Purpose = "generating text" if not pooling else "reranking" if pooling.ranks else "embedding"
+        self.profile = Profile.of(engine.plan.models)
         self._embedder = pooling and Embedder(engine, pooling, tokenizer, self.meter, take_ticket)
 
     @property
@@ -161,10 +161,8 @@ class Service:
         return await self._counting_lane.run(tokens, lambda: self.tokenizer.decode(tokens))
 
     def _require(self, purpose: Purpose) -> None:
-        if purpose != self.purpose:
-            raise UserError(
-                f"{self.model} is a model for {self.purpose}, at {ROUTES[self.purpose]}, and not for {purpose}."
-            )
+        if purpose != (own := self.profile.purpose):
+            raise UserError(f"{self.model} is a model for {own}, at {ROUTES[own]}, and not for {purpose}.")
 
     def _prepare(self, conversation: Conversation, limit: int) -> Prompt:
         conversation, album = self._albums.take(conversation, limit)

@@ -1,6 +1,7 @@
 """A library's front, from its config file on, over scripted ranks that say their model's name."""
 
 import shutil
+from itertools import chain
 
 import openai
 import pytest
@@ -8,6 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from htserve.cli import main
 from htserve.server import wire
+from tests.builders import drafters, pooled, vision
+from tests.builders.synthetic import build_quick
 from tests.server.scripted import scripted_library, wait_until, write_model
 
 CONFIG = """
@@ -152,3 +155,68 @@ def test_logs_metrics_and_commands_name_the_model(library, caplog, capsys):
     alpha, _, _, beta, cut = (" ".join(line.split()) for line in run("models").splitlines())
     assert alpha.startswith("alpha, main asleep 2,048 tokens of context, ") and beta.startswith("beta asleep 4,096")
     assert cut.startswith("cut broken ") and "cut.gguf" in cut
+
+
+@pytest.fixture
+def mixed(model, tmp_path, monkeypatch):
+    """One flat folder, where the names of an embedder and a reranker come first."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (folder := tmp_path / "models").mkdir()
+    seeing = vision.smolvlm(tmp_path).path
+    shutil.copy(seeing, folder / "seeing.gguf")
+    shutil.copy(next(seeing.parent.glob("mmproj*")), folder / "mmproj-seeing.gguf")
+    shutil.copy(model, folder / "plain.gguf")
+    pooled.nomic(folder / "embedder.gguf")
+    pooled.cross_encoder(folder / "cross")
+    build_quick(folder / "drafted.gguf", mtp=False, n_vocab=drafters.N_VOCAB)
+    drafters.build_drafter(folder / "dflash-drafted.gguf", "dflash")
+    (tmp_path / "htserve.toml").write_text('models-dir = "models"\ndevice = "cpu"\ncontext-length = "6k"')
+    with scripted_library(tmp_path / "htserve.toml") as library:
+        yield library
+
+
+def modalities(library):
+    return {card.id: " ".join(chain(*card.architecture.values())) for card in library.openai.models.list()}
+
+
+def test_each_kind_of_model_is_listed_as_what_it_is_and_those_that_chat_come_first(mixed, capsys):
+    chatting = [("drafted", "text text"), ("plain", "text text"), ("seeing", "text image text")]
+    kinds = [*chatting, ("cross", "text rerank"), ("embedder", "text embeddings")]
+    assert list(modalities(mixed).items()) == kinds
+    assert mixed.http.get("/api/tags").json()["models"][-1]["details"]["family"] == "nomic-bert"
+    assert mixed.http.get("/props").json()["model_alias"] == "drafted"
+    for name in "plain", "embedder":
+        mixed.http.post("/tokenize", json={"model": name, "prompt": "Hi"}).raise_for_status()
+    assert mixed.http.get("/status").json()["model"] == "plain"
+
+    assert main(["models", "--url", mixed.url]) == 0
+    drafted, plain, *others = capsys.readouterr().out.splitlines()
+    assert "6,144 tokens" in drafted and drafted.endswith("drafts with dflash") and "4,096 tokens" in plain
+    assert [line.rpartition(", ")[2] for line in others] == ["reads images", "reranks", "embeds"]
+    assert list(modalities(mixed).items()) == kinds
+
+
+def test_a_drafter_and_an_mmproj_file_go_and_come_without_a_restart(mixed, tmp_path):
+    def companions():
+        listed = "image" in modalities(mixed)["seeing"]
+        assert [ask(mixed, name)[1] for name in ("seeing", "drafted")] == ["seeing", "drafted"]
+        assert mixed.http.get("/props?model=seeing").json()["modalities"]["vision"] == listed
+        return listed, mixed.http.get("/status?model=drafted").json()["speculation"]["algorithm"]
+
+    ask(mixed, "plain")
+    bystander, names = mixed.ranks["plain"], ["mmproj-seeing.gguf", "dflash-drafted.gguf"]
+    assert companions() == (True, "dflash")
+    for name in names:
+        (tmp_path / "models" / name).rename(tmp_path / name)
+    assert companions() == (False, "none")
+    for name in names:
+        (tmp_path / name).rename(tmp_path / "models" / name)
+    assert companions() == (True, "dflash")
+    ask(mixed, "plain")
+    assert mixed.ranks["plain"] is bystander
+
+
+def test_a_context_in_a_models_own_table_is_not_cut_to_fit(model, tmp_path):
+    (tmp_path / "htserve.toml").write_text(f'device = "cpu"\n[models.long]\nmodel = "{model}"\ncontext-length = "6k"')
+    with scripted_library(tmp_path / "htserve.toml") as library, pytest.raises(openai.APIError, match="at most 4,096"):
+        ask(library, "long")

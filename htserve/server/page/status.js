@@ -9,14 +9,16 @@ const PATIENCE_MS = 4000;
 
 export const server = {
   status: null, // what /status says, or null while there is a fault, so that nothing stale can be drawn
-  models: [], // the last list from /v1/models
+  models: [], // the last list from /v1/models, without those that only embed or rerank unless all do
   fault: null, // { state, message }
 };
+
+const chats = (model) => model.architecture?.output_modalities?.includes("text") ?? true;
 
 let timer;
 let isPolling = false;
 
-/** A library answers such a route for the model that is named, and otherwise for the one last asked for. */
+/** A library answers such a route for the model that is named, and otherwise for the chat model last asked for. */
 export function forPickedModel(route) {
   const model = preferences.get("model");
   const isChoice = server.models.length > 1 && server.models.some((each) => each.id === model);
@@ -36,7 +38,8 @@ export async function poll() {
   clearTimeout(timer);
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
-    server.models = (await get("v1/models", signal)).data;
+    const { data } = await get("v1/models", signal);
+    server.models = data.some(chats) ? data.filter(chats) : data;
     Object.assign(server, { status: await get(forPickedModel("status"), signal), fault: null });
   } catch (error) {
     Object.assign(server, { status: null, fault: faultOf(error) });

@@ -330,7 +330,7 @@ def _seconds(keep_alive: float | str | None) -> float | None:
 def _tag(listing: Listing) -> dict[str, Any]:
     """Its digest changes with the file, but is no hash of the content, which would take minutes for a library."""
     stamps = list(part_stamps(listing.file).values())
-    family = listing.plans[0].target.architecture if listing.plans else ""
+    family = listing.profile.architecture
     details = {"format": "gguf", "family": family, "families": [family] if family else []}
     return {
         "name": listing.name,
