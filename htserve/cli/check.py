@@ -1,9 +1,7 @@
 """`htserve check`: tests the cards in child processes, and prints a report that says nothing of their owner."""
 
-import os
 import platform
 import subprocess
-import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -14,14 +12,15 @@ from msgspec import json
 
 from htserve import __version__
 from htserve.check.findings import Finding
+from htserve.children import child_command, child_environment
 from htserve.errors import UserError
 from htserve.planning import find_cards
+from htserve.planning.link import measure_link
 from htserve.planning.nccl import nccl_environment
 from htserve.planning.nvml import WSL_DEVICE
 from htserve.planning.plan import Card
 
-CHILD_COMMAND = [sys.executable, "-m", "htserve.check"]
-LINK_COMMAND = [sys.executable, "-m", "htserve.planning.link"]
+CHILD_COMMAND = child_command("htserve.check")
 DEADLINE_SECONDS = {"card": 300, "links": 120}  # the first compiles every kernel, perhaps on few cores
 
 
@@ -44,7 +43,7 @@ def check(flags: Namespace) -> None:
 def _sections(cards: list[Card]) -> Iterator[tuple[str, list[Finding]]]:
     for card, findings in zip(cards, _run_children("card", cards), strict=True):
         memory = f"{card.free_bytes >> 20:,} of {card.total_bytes >> 20:,} MiB free"
-        yield f"Card {card.index}: {card.name}, {memory}", [*findings, _measure_link(card)]
+        yield f"Card {card.index}: {card.name}, {memory}", [*findings, _check_link(card)]
     title, ranks = ("Between the cards", cards) if len(cards) > 1 else ("Two ranks that take turns on it", cards * 2)
     first, *others = _run_children("links", ranks)
     yield title, list(dict.fromkeys([*first, *(finding for own in others for finding in own if not finding.ok)]))
@@ -57,7 +56,7 @@ def _run_children(job: str, cards: list[Card]) -> list[list[Finding]]:
         children = [
             subprocess.Popen(
                 [*CHILD_COMMAND, job, folder, str(index), json.encode(cards).decode()],
-                env=_environment(card),
+                env=child_environment(CUDA_VISIBLE_DEVICES=card.uuid, **nccl_environment(sockets=False)),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # libraries name hosts and paths there
@@ -83,17 +82,12 @@ def _findings(child: subprocess.Popen[bytes], report: Path, deadline: float) -> 
     return findings
 
 
-def _measure_link(card: Card) -> Finding:
+def _check_link(card: Card) -> Finding:
     try:
-        rate = float(subprocess.check_output(LINK_COMMAND, env=_environment(card), timeout=60, stderr=subprocess.PIPE))
+        rate = measure_link(card)
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
         return Finding.failure("Link", (error.stderr or b"no answer").decode(errors="replace").splitlines()[-1])
     return Finding("Link", True, f"reads host memory at {rate / 1e9:.1f} GB/s")
-
-
-def _environment(card: Card) -> dict[str, str]:
-    own = {"CUDA_VISIBLE_DEVICES": card.uuid, "PYTHONPATH": os.pathsep.join(sys.path)}
-    return os.environ | nccl_environment(sockets=False) | own
 
 
 def _driver() -> str:

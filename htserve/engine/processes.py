@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import weakref
 from collections.abc import Collection
@@ -13,12 +12,13 @@ from pathlib import Path
 
 from msgspec import msgpack
 
+from htserve.children import child_command, child_environment
 from htserve.planning.host import usable_cores
 from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Plan, RankPlan
 from htserve.runtime.channel import PLAN_FILE
 
-RANK_COMMAND = (sys.executable, "-P", "-m", "htserve.runtime")  # -P: it imports what the front would, and no more
+RANK_COMMAND = child_command("htserve.runtime")
 EXIT_SECONDS = 10.0
 MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
 
@@ -57,7 +57,7 @@ def _spawn(plan: Plan, rank: RankPlan, folder: Path, hibernate_dir: Path | None)
     arguments = [str(value) for value in (os.getpid(), folder, rank.index, hibernate_dir) if value is not None]
     return subprocess.Popen(
         [*RANK_COMMAND, *arguments],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _environment(plan, rank),
+        env=child_environment(**_environment(plan, rank)),
         stdin=subprocess.DEVNULL,
         process_group=0,  # out of Ctrl-C's reach
     )

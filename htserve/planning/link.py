@@ -1,6 +1,5 @@
 """Measures how fast a card reads pinned host memory. That takes a CUDA context, so it runs as a process of its own."""
 
-import os
 import subprocess
 import sys
 import time
@@ -9,8 +8,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 from platformdirs import user_cache_path
 
+from htserve.children import child_command, child_environment
 from htserve.planning.plan import Card
 
+LINK_COMMAND = child_command(__name__)
 N_BYTES, N_COPIES = 32 << 20, 6
 DEADLINE_SECONDS = 60
 
@@ -21,14 +22,20 @@ def with_measured_link(card: Card) -> Card:
     with suppress(OSError, ValueError):
         return replace(card, link=float(path.read_bytes()), slot_link=card.nominal_link)
     try:
-        environment, command = os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid}, [sys.executable, "-m", __name__]
-        rate = subprocess.check_output(command, env=environment, timeout=DEADLINE_SECONDS, stderr=subprocess.DEVNULL)
+        rate = measure_link(card)
     except subprocess.SubprocessError:
         return card
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(rate)
-    return replace(card, link=float(rate), slot_link=card.nominal_link)
+        path.write_text(str(rate))
+    return replace(card, link=rate, slot_link=card.nominal_link)
+
+
+def measure_link(card: Card) -> float:
+    """In bytes a second. Raises `subprocess.SubprocessError`, with the child's `stderr`."""
+    environment = child_environment(CUDA_VISIBLE_DEVICES=card.uuid)
+    answer = subprocess.check_output(LINK_COMMAND, env=environment, timeout=DEADLINE_SECONDS, stderr=subprocess.PIPE)
+    return float(answer)
 
 
 def _measure() -> float:

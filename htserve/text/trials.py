@@ -6,7 +6,6 @@ within them, and takes half a minute and gigabytes. Only the end of its process 
 
 import contextlib
 import ctypes
-import os
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from llguidance import LLTokenizer
 from msgspec import msgpack
 
+from htserve.children import child_command, child_environment
 from htserve.errors import UserError
 from htserve.text.guidance import fault_of, index_vocabulary, start_matcher
 from htserve.text.vocabulary import Vocabulary
@@ -77,8 +77,8 @@ def _spawn() -> tuple[Connection, subprocess.Popen[bytes]]:
     ours, theirs = Pipe()
     with theirs:
         return ours, subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            child_command(__name__),
+            env=child_environment(),
             stdin=theirs.fileno(),
             process_group=0,  # out of Ctrl-C's reach
         )

@@ -49,7 +49,7 @@ def test_the_report_and_its_exit_status(monkeypatch, capsys, fault, line):
     monkeypatch.setattr(check, "find_cards", lambda: cards)
     monkeypatch.setattr(check, "_driver", lambda: "580.65")
     monkeypatch.setattr(check, "CHILD_COMMAND", [sys.executable, "-c", CHILD.format(fault=fault)])
-    monkeypatch.setattr(check, "LINK_COMMAND", ["echo", "3.2e9"])
+    monkeypatch.setattr("htserve.planning.link.LINK_COMMAND", ["echo", "3.2e9"])
     assert main(["check"]) == (fault != "pass")
     report = capsys.readouterr().out
     assert line in report and "RTX 3060" in report and "3.2 GB/s" in report
