@@ -123,6 +123,9 @@ def test_a_history_reaches_the_template(front):
 def test_an_effort_switches_thinking(front, effort, thinks):
     chat(front, reasoning_effort=effort)
     assert front.prompt.endswith("assistant\n") == thinks
+    for reasoning in {"effort": effort}, {"enabled": thinks}, effort, thinks:
+        chat(front, extra_body={"reasoning": reasoning})
+        assert front.prompt.endswith("assistant\n") == thinks
     front.openai.responses.create(model="any", input="Hi", reasoning={"effort": effort})
     assert front.prompt.endswith("assistant\n") == thinks
 

@@ -130,6 +130,20 @@ class NamedChoice(Struct):
         return ToolChoice("required", tool.name, parallel=False)
 
 
+class ChatReasoning(Struct):
+    """OpenRouter's form."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: TokenLimit | None = None
+
+    @classmethod
+    def of(cls, given: "ChatReasoning | str | bool | None") -> "ChatReasoning":
+        if isinstance(given, ChatReasoning):
+            return given
+        return cls(effort=given) if isinstance(given, str) else cls(enabled=given)
+
+
 class ChatRequest(CompletionFields, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     max_completion_tokens: TokenLimit | None = None
@@ -141,6 +155,7 @@ class ChatRequest(CompletionFields, kw_only=True):
     parallel_tool_calls: bool = True
     functions: Annotated[list[Any], Meta(description="Refused: use tools.")] = []
     reasoning_effort: Effort | None = None
+    reasoning: ChatReasoning | Effort | bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
 
@@ -153,14 +168,16 @@ class ChatRequest(CompletionFields, kw_only=True):
             choice = self.tool_choice.parsed(parallel=self.parallel_tool_calls)
         else:
             choice = ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
+        reasoning = ChatReasoning.of(self.reasoning)
+        effort = self.reasoning_effort or reasoning.effort
         return Conversation(
             messages=tuple(message.parsed() for message in self.messages),
             tools=tuple(tool.parsed() for tool in self.tools),
             tool_choice=choice,
             output_format=self.output_format(),
-            thinking=thinking_of(self.reasoning_effort),
-            effort=self.reasoning_effort,
-            thinking_budget=self.thinking_budget(),
+            thinking=thinking_of(effort) if reasoning.enabled is None else reasoning.enabled,
+            effort=effort,
+            thinking_budget=self.thinking_budget(reasoning.max_tokens),
             template_kwargs=self.chat_template_kwargs,
             continue_last=self.continue_final_message,
         )
