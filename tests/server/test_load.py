@@ -12,7 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from htserve.engine import MAX_WAITING
 from htserve.messages import Loading
-from htserve.server.lanes import LONG_CHARS, N_SHORT_THREADS
+from htserve.server.lanes import LONG_CHARS, N_SHORT_THREADS, is_long
+from htserve.text.conversation import Conversation, JsonSchema, Message, Tool
+from htserve.text.infill import Gap
 from tests.server.scripted import N_CACHED, wait_until
 
 
@@ -96,6 +98,20 @@ def test_long_texts_are_counted_one_at_a_time_and_hold_up_no_other_request(front
         assert len(counting) == 1
         finish.set()
         assert [link.getresponse().status for link in links] == [200] * 6
+
+
+@pytest.mark.parametrize("n_chars", [100, LONG_CHARS + 1])
+def test_a_request_is_long_wherever_its_text_lies(n_chars):
+    text = "a" * n_chars
+    requests = [
+        [[7] * n_chars],
+        ["a"] * n_chars,
+        Gap("", text),
+        Conversation((Message("user", "Hi"), Message("assistant", reasoning=text))),
+        Conversation((), (Tool("f", parameters={"properties": {text: {}}}),)),
+        Conversation((), output_format=JsonSchema({"enum": [text]})),
+    ]
+    assert {is_long(request) for request in requests} == {n_chars > LONG_CHARS}
 
 
 def test_comments_keep_a_silent_stream_alive(front, monkeypatch):
