@@ -140,6 +140,7 @@ class Loading(Message, frozen=True):
 class Ready(Message, frozen=True):
     boot: Literal["cold", "restored"]
     prefixes: list[int] = []  # the hashes of the restored pages, by which requests find this replica
+    file_hashes: list[str] = []  # of the plan's files, if the ranks have needed them
 
 
 class Heartbeat(Message, frozen=True):

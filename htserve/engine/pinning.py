@@ -1,6 +1,7 @@
 """Holds the server to the model that it started with, through sleeps and through new ranks."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 
 from htserve.errors import UserError
@@ -19,6 +20,7 @@ class PinnedModel:
         self._evicts, self._store = plan.offloads, store
         self._first = {path: stamp_of(path) for path in map(Path, plan.files)}
         self._latest = dict(self._first)
+        self._reported: dict[tuple[Path, Stamp], str] = {}  # by the ranks
         self._hashes: dict[tuple[Path, Stamp], asyncio.Task[str | None]] = {}
 
     @property
@@ -26,8 +28,9 @@ class PinnedModel:
         """The latest under which the files are known to hold the model."""
         return list(self._latest.values())
 
-    def start_hashing(self) -> None:
-        """In the background. It cannot wait until it is needed, since by then the bytes may be others."""
+    def start_hashing(self, reported: Sequence[str]) -> None:
+        """In the background, unless the ranks have done it. By the time it is needed, the bytes may be others."""
+        self._reported.update(zip(self._first.items(), reported, strict=False))
         for path, stamp in self._first.items():
             self._hashing(path, stamp)
 
@@ -67,6 +70,8 @@ class PinnedModel:
 
     async def _find_hash(self, path: Path, stamp: Stamp) -> str | None:
         """None if the file loses that stamp first. Reads a chunk at a time, so that an exit need not wait."""
+        if reported := self._reported.get((path, stamp)):
+            return reported
         try:
             manifests = await asyncio.to_thread(self._store.manifests) if self._store else []
             for file in (file for manifest in manifests for file in manifest.files):

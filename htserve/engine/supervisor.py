@@ -260,7 +260,7 @@ class Supervisor:
                 readings.loading[message.rank] = message
             case Ready():
                 self._model.require_untouched()  # the file may have been replaced while they started
-                self._model.start_hashing()  # only now, so that it takes no time from loading
+                self._model.start_hashing(message.file_hashes)  # only now, so that it takes no time from loading
                 self.state, self.boot, self._resting = "ready", message.boot, False
                 self.ready_at = time.monotonic()
                 self.prefixes.reset(message.prefixes)

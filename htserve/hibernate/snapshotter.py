@@ -39,6 +39,10 @@ class Snapshotter:
         self._snapshot = self._store.snapshot(self._identity)
         self._bad_weights: Blob | None = None
 
+    @property
+    def file_hashes(self) -> list[str]:
+        return [file.hash for file in self._files]
+
     def find_weights(self) -> Manifest | str:
         """The snapshot for this plan, or why there is none. Rank 0 looks, since another server may be parking."""
         found: Manifest | str = by_leader(self._comm, self._look, Manifest | str)

@@ -51,7 +51,7 @@ class Leader:
         scheduler, gate = self._scheduler, self._gate
         boot, image = self._worker.residency.boot()
         scheduler.import_cache(image)
-        self._report(Ready(boot, image.prefix_hashes()))
+        self._report(Ready(boot, image.prefix_hashes(), self._worker.residency.file_hashes))
         self._report(Progress([], scheduler.load))
         while True:
             while self._inbox.has_mail() or (scheduler.is_idle and not gate.held and not self._control):

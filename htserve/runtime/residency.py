@@ -57,6 +57,10 @@ class Residency:
         """Of the KV pool, which is smaller than planned if the last wake found memory taken."""
         return len(self._memory.page_rows)
 
+    @property
+    def file_hashes(self) -> list[str]:
+        return self._snapshotter.file_hashes if self._snapshotter else []
+
     def boot(self) -> tuple[Literal["cold", "restored"], CacheImage]:
         """Fills the weights, from a snapshot where it can. The image says what the pools now hold."""
         start = time.monotonic()

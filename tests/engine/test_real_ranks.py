@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -69,4 +70,19 @@ async def test_layer_stages_serve_a_crowd_from_a_small_pool(model):
     answers = await asyncio.gather(*(read(engine.generate(submit)) for submit in submits))
     assert engine.load.preempted and not engine.load.used_pages
     assert answers == [await read(engine.generate(submit)) for submit in submits]
+    await engine.stop()
+
+
+@pytest.mark.slow
+@in_event_loop
+async def test_the_front_takes_the_ranks_hash_and_knows_a_touched_model_by_it(model, tmp_path):
+    engine = Engine(
+        make_plan(open_checkpoint(model), [], Options(device="cpu", context_length=2048)), tmp_path / "parked"
+    )
+    with mock.patch("htserve.engine.pinning.read_chunk", side_effect=OSError) as read_chunk:
+        await engine.start()
+        await engine.sleep()
+        assert not await engine.fault() and not read_chunk.called
+    os.utime(model, (1, 1))
+    assert len(await read(engine.generate(REQUEST))) == REQUEST.max_tokens
     await engine.stop()
