@@ -87,7 +87,7 @@ def test_a_cards_kernels(built, gpu, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen35", "gemma3", "gemma4-unified"])
+@pytest.mark.parametrize("name", ["qwen3vl", "gemma3", "gemma4-unified"])
 def test_a_cpus_kernels(built, name):
     driver = Driver(built(name).path, context_length=1024, **ON_CPU)
     assert ask(built(name), driver, WIDE, TALL)[0] < KERNELS

@@ -1,7 +1,7 @@
 // From a pasted or chosen file to a data URL that a model can read.
 
 const MAX_SIDE = 2048;
-const MAX_KEPT_BYTES = 2 ** 20; // every request carries all of a chat's images, and may have 16 MiB
+const MAX_KEPT_BYTES = 2 ** 20; // every request carries all of a chat's images, and may have 64 MiB
 const KEPT_TYPES = ["image/png", "image/jpeg"];
 
 /** A small PNG or JPEG stays as it is, and any other image becomes a JPEG. Rejects what the browser cannot decode. */
