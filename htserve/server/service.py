@@ -3,7 +3,8 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple, Self
 
 from htserve.engine import Engine, Generation
@@ -21,7 +22,7 @@ from htserve.server.reply import Reply
 from htserve.server.settings import Settings, overridden
 from htserve.text.album import AlbumMaker
 from htserve.text.chat import Chat, Prompt, ThinkingBudget
-from htserve.text.conversation import Conversation, OutputFormat
+from htserve.text.conversation import Conversation, OutputFormat, ToolChoice
 from htserve.text.detokenizer import Detokenizer
 from htserve.text.infill import Gap, infill_prompt
 from htserve.text.reply import ReplyParser
@@ -30,6 +31,7 @@ from htserve.text.tokenizer import PromptTooLong, Tokenizer
 MAX_CHOICES = 128
 MIDDLE_SHARE = 0.25  # of the context: the most that an infill's prompt is cut to leave for the reply
 MAX_COUNTED_TOKENS = 1 << 21  # for the routes that only count, which must answer beyond the context too
+NO_TOOLS = "Its template cannot call tools, so those that requests offer are left out. Another --chat-template may."
 
 ROUTES: dict[Purpose, str] = {
     "generating text": "/v1/chat/completions",
@@ -65,6 +67,7 @@ class Service:
         self.meter = Meter(engine)
         self.defaults, self.template, self.traits = Defaults(), chat.source, chat.traits
         self._chat, self._recommended, self._take_ticket = chat, recommended, take_ticket
+        self._warn_once = cache(engine.log.warning)
         self._max_prompt = engine.plan.context_length - 1
         # A grammar may queue for its trial, and a count may be far longer than any prompt.
         self._plain_lane, self._grammar_lane, self._counting_lane = Lane(), Lane(), Lane()
@@ -165,6 +168,9 @@ class Service:
             raise UserError(f"{self.model} is a model for {own}, at {ROUTES[own]}, and not for {purpose}.")
 
     def _prepare(self, conversation: Conversation, limit: int) -> Prompt:
+        if conversation.tools and conversation.tool_choice.mode == "auto" and not self.traits.dialect:
+            self._warn_once(NO_TOOLS)  # no refusal, since Open WebUI offers its own in every chat
+            conversation = replace(conversation, tool_choice=ToolChoice("none"))
         conversation, album = self._albums.take(conversation, limit)
         return self._chat.prepare(conversation, limit, album)
 

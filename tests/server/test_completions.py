@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from htserve.messages import Sampling
-from tests.server.scripted import CONTEXT, N_CACHED, N_VOCAB, call_text, wait_until
+from tests.builders.synthetic import build_quick
+from tests.server.scripted import CONTEXT, N_CACHED, N_VOCAB, call_text, scripted_front, wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 ADD = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
@@ -128,6 +129,17 @@ def test_an_effort_switches_thinking(front, effort, thinks):
         assert front.prompt.endswith("assistant\n") == thinks
     front.openai.responses.create(model="any", input="Hi", reasoning={"effort": effort})
     assert front.prompt.endswith("assistant\n") == thinks
+
+
+def test_a_model_that_calls_no_tools_answers_without_them_unless_a_call_is_required(tmp_path, caplog):
+    with scripted_front(build_quick(tmp_path / "plain.gguf", n_layers=1)) as front:
+        front.ranks.script = "Hello"
+        assert chat(front, tools=TOOLS).choices[0].message.content == "Hello"
+        reply = front.http.post("/api/chat", json={"messages": HI, "tools": TOOLS, "stream": False}).json()
+        assert reply["message"]["content"] == "Hello" and "add" not in front.prompt
+        assert caplog.text.count("cannot call tools") == 1
+        with pytest.raises(openai.BadRequestError, match="no way to call tools"):
+            chat(front, tools=TOOLS, tool_choice="required")
 
 
 def test_sampling_starts_from_the_files_recommendation(front):
