@@ -127,3 +127,10 @@ def test_an_attached_image_reaches_the_ranks_of_a_model_that_reads_it(new_tab, t
         expect(tab.page.locator("#attached img")).to_have_count(1)
         tab.ask("What is this?")
         assert [set(image.pixels) for image in seeing.ranks.submits[-1].images] == [{255}] * 3
+
+
+def test_models_that_cannot_chat_are_not_offered(new_tab, front):
+    tab = new_tab()
+    embedder = {"id": "embedder", "architecture": {"output_modalities": ["embeddings"]}}
+    tab.offer(embedder, SEEING, *front.http.get("/v1/models").json()["data"])
+    expect(tab.open(front.url).page.locator("#models b")).to_have_text(["seeing", "scripted"])
