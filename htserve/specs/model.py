@@ -196,11 +196,12 @@ class ModelSpec(Struct, frozen=True):
 
     def refuse_unclaimed(self, gguf: Header, groups: Sequence[TensorGroup]) -> None:
         """A tensor that nothing reads may change the arithmetic. A drafter or a tower may be left out whole."""
-        claimed = {*self.folded_tensors, *gguf.tensors_read, *(name for group in groups for name in group.tensors)}
+        loaded = {name for group in groups for name in group.tensors}
+        claimed = {*self.folded_tensors, *gguf.tensors_read, *loaded}
         after_the_last = range(self.n_layers, max(gguf.n_blocks, self.n_layers + 1))
         optional = [f"blk.{index}." for index in after_the_last if index < gguf.n_blocks or gguf.checkpoint.has_mtp]
         optional += TENSOR_PREFIXES if gguf.checkpoint.projector else ()
-        unloaded = tuple(start for start in optional if not any(name.startswith(start) for name in claimed))
+        unloaded = tuple(start for start in optional if not any(name.startswith(start) for name in loaded))
         for name in gguf.tensors:
             if name not in claimed and not name.startswith((DRAFTER_PREFIX, *unloaded)):
                 raise gguf.unsupported(f"the tensor {name!r}")

@@ -25,6 +25,8 @@ def is_on(switch):
 
 
 class Residency:
+    file_hashes = ()
+
     def __init__(self, rank, hibernate_dir, device):
         self.rank, self.hibernate_dir, self.model_files, self.asleep = rank, hibernate_dir, device.model_files, False
         self.device, self.n_pages = device, device.plan.n_pages
