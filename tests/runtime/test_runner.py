@@ -1,6 +1,5 @@
 """Ends, preemptions, prefix hits and grammars with drafts on, against plain decoding with none of them."""
 
-import functools
 import json
 
 import pytest
@@ -98,7 +97,7 @@ def test_rope_positions_are_apart_from_places_in_the_cache(quick, gpu, monkeypat
     """RoPE is relative. So shifting all positions, in prefill and decoding alike, changes the keys and no logprob."""
 
     def run(rope_offset):
-        monkeypatch.setattr(admission, "Admit", functools.partial(Admit, rope_offset=rope_offset))
+        monkeypatch.setattr(admission, "Admit", lambda *a, **kw: Admit(*a, **kw | {"rope_offset": rope_offset}))
         driver = Driver(quick, gpu if on_kernels else None)
         reply = driver.generate(PROMPT[:6], 3, top_logprobs=0)
         return [each.chosen for each in reply.logprobs], driver.ctx.caches.pages[0].cpu().view(torch.float16).float()
