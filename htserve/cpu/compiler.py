@@ -20,7 +20,7 @@ OPTIONS += ["-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-no
 
 
 @dataclass(frozen=True)
-class Target:
+class InstructionSet:
     machine: str
     features: str  # that it needs, as /proc/cpuinfo names them
     options: str
@@ -30,28 +30,30 @@ class Target:
         return [f"--target={self.machine}-linux-gnu", *self.options.split(), *OPTIONS]
 
 
-TARGETS = {  # the fastest first
-    "avx512-vnni": Target(
+INSTRUCTION_SETS = {  # the fastest first
+    "avx512-vnni": InstructionSet(
         "x86_64", "avx512bw avx512dq avx512vl avx512_vnni", "-march=x86-64-v4 -mavx512vnni -mprefer-vector-width=512"
     ),
-    "avx-vnni": Target("x86_64", "avx2 bmi2 f16c fma avx_vnni", "-march=x86-64-v3 -mavxvnni"),
-    "avx2": Target("x86_64", "avx2 bmi2 f16c fma", "-march=x86-64-v3"),
-    "sse2": Target("x86_64", "", "-march=x86-64"),
-    "neon-dotprod": Target("aarch64", "asimddp", "-march=armv8.2-a+dotprod -mno-outline-atomics"),
-    "neon": Target("aarch64", "", "-march=armv8-a -mno-outline-atomics"),
+    "avx-vnni": InstructionSet("x86_64", "avx2 bmi2 f16c fma avx_vnni", "-march=x86-64-v3 -mavxvnni"),
+    "avx2": InstructionSet("x86_64", "avx2 bmi2 f16c fma", "-march=x86-64-v3"),
+    "sse2": InstructionSet("x86_64", "", "-march=x86-64"),
+    "neon-dotprod": InstructionSet("aarch64", "asimddp", "-march=armv8.2-a+dotprod -mno-outline-atomics"),
+    "neon": InstructionSet("aarch64", "", "-march=armv8-a -mno-outline-atomics"),
 }
 
 
-def usable_targets() -> list[str]:
+def usable_instruction_sets() -> list[str]:
     listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     machine, features = platform.machine(), set(listed[1].split() if listed else ())
-    names = [name for name, it in TARGETS.items() if it.machine == machine and features >= set(it.features.split())]
+    names = [
+        name for name, it in INSTRUCTION_SETS.items() if it.machine == machine and features >= set(it.features.split())
+    ]
     if not names:
         raise UserError(f"htserve computes on x86-64 and 64-bit ARM processors, and this one is {machine}.")
     return names
 
 
-def shared_library(unit: Unit, target: Target) -> Path:
+def shared_library(unit: Unit, target: InstructionSet) -> Path:
     """It is linked to nothing, and takes its few functions of libc and libm from the process."""
     options = target.clang_options
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from htserve.cpu.compiler import TARGETS, shared_library, usable_targets
+from htserve.cpu.compiler import INSTRUCTION_SETS, shared_library, usable_instruction_sets
 from htserve.cpu.kernel import Argument, Kernel
 from htserve.cpu.tape import Arena, Tape
 from htserve.cuda.compiler import Unit
@@ -54,7 +54,7 @@ class Cpu:
 
     def _load(self, unit: Unit) -> ctypes.CDLL:
         if unit not in self._libraries:
-            path = shared_library(unit, TARGETS[self.target])
+            path = shared_library(unit, INSTRUCTION_SETS[self.target])
             try:
                 self._libraries[unit] = ctypes.CDLL(str(path))
             except OSError as error:
@@ -72,4 +72,4 @@ class Cpu:
 @functools.cache
 def this_cpu() -> Cpu:
     """With its best instruction set, and as many threads as torch has: the engine sets that for each rank."""
-    return Cpu(usable_targets()[0], torch.get_num_threads())
+    return Cpu(usable_instruction_sets()[0], torch.get_num_threads())

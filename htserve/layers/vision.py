@@ -21,8 +21,8 @@ class Tower:
     def __init__(self, ctx: RankContext, spec: specs.Tower) -> None:
         self._spec, self._positions, device = spec, ctx.weights.vector(specs.POSITIONS), ctx.requests.device
         self._mean, self._std = (255 * torch.tensor(values, device=device) for values in (spec.mean, spec.std))
-        self._stem, self._projector = _Steps(ctx, spec, spec.stem), _Steps(ctx, spec, spec.projector)
-        self._deepstack = {index: _Steps(ctx, spec, steps) for index, steps in spec.deepstack.items()}
+        self._stem, self._projector = _Transforms(ctx, spec, spec.stem), _Transforms(ctx, spec, spec.projector)
+        self._deepstack = {index: _Transforms(ctx, spec, transforms) for index, transforms in spec.deepstack.items()}
         layers = spec.layers
         self._blocks = [BLOCKS[layers.kind](ctx, spec, layers, it) for it in layers.prefixes()] if layers else []
 
@@ -137,9 +137,9 @@ class _Affine:
         return y.clamp_(*self._after) if self._after else y
 
 
-class _Steps:
-    def __init__(self, ctx: RankContext, spec: specs.Tower, steps: specs.Steps) -> None:
-        self._functions = [_function(ctx, spec, step) for step in steps]
+class _Transforms:
+    def __init__(self, ctx: RankContext, spec: specs.Tower, transforms: specs.Transforms) -> None:
+        self._functions = [_function(ctx, spec, step) for step in transforms]
 
     def __call__(self, x: Tensor) -> Tensor:
         for function in self._functions:
@@ -147,7 +147,7 @@ class _Steps:
         return x
 
 
-def _function(ctx: RankContext, spec: specs.Tower, step: specs.Step) -> Function:
+def _function(ctx: RankContext, spec: specs.Tower, step: specs.Transform) -> Function:
     name, eps = step.tensor, step.eps or spec.eps
     match step.kind:
         case "convolution":

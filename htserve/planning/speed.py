@@ -20,7 +20,7 @@ class Arithmetic(NamedTuple):
     prefill_token: float
 
 
-class Traffic(NamedTuple):
+class LinkLoad(NamedTuple):
     """What crosses each card's link in a pass. Every message is fp32 rows of the residual stream's width."""
 
     latency: float  # of a decode step
@@ -49,7 +49,7 @@ def prefill_cost(problem: Problem, split: Split) -> PrefillCost:
         flops = sum(group.operator.pair_flops(units) for group, units in assignment if group.operator)
         pair_seconds[card] += flops / (card.bandwidth * figures.FLOPS_PER_BYTE)
     n_stages = len(split.stages)  # a chunk goes through all of them in turn
-    token_bytes = _traffic(problem, split).prefill_row_bytes
+    token_bytes = _link_load(problem, split).prefill_row_bytes
     sending = token_bytes / _slowest_link(split, lambda card: card.nominal_link)
     n_chunks = len(split.cards) if split.dp_attention else 1  # that the experts may take at once
     token_seconds = n_stages * n_chunks * (_arithmetic(problem, split).prefill_token + sending)
@@ -61,7 +61,7 @@ class _Costs:
 
     def __init__(self, problem: Problem, split: Split, fitted: Fit | None) -> None:
         self._problem, self._split = problem, split
-        self._arithmetic, self._traffic = _arithmetic(problem, split), _traffic(problem, split)
+        self._arithmetic, self._link_load = _arithmetic(problem, split), _link_load(problem, split)
         self._link = _slowest_link(split, lambda card: card.link)
         self._ranks: Sequence[RankPlan] = fitted.ranks if fitted else ()
         self._pass_tokens = figures.ESTIMATED_PROMPT_TOKENS
@@ -70,17 +70,17 @@ class _Costs:
 
     def decode_token(self, depth: int) -> float:
         """Verifying drafts reads the weights no more often, but sends a row for each."""
-        n_drafted, traffic = depth if self._problem.models.draft else 0, self._traffic
-        row_seconds = traffic.decode_row_bytes / self._link
-        step = self._arithmetic.step + traffic.latency + (depth + 1) * row_seconds
+        n_drafted, link_load = depth if self._problem.models.draft else 0, self._link_load
+        row_seconds = link_load.decode_row_bytes / self._link
+        step = self._arithmetic.step + link_load.latency + (depth + 1) * row_seconds
         step = max(step, self._copying(lambda offload: offload.streaming.host_bytes))
         step += n_drafted * figures.DRAFT_SHARE * self._arithmetic.step
-        step += n_drafted * traffic.draft_share * (traffic.latency + row_seconds)
+        step += n_drafted * link_load.draft_share * (link_load.latency + row_seconds)
         step += (depth + 1) * self._copying(lambda offload: offload.expert_cache.token_bytes)
         return step / sum(figures.DRAFT_ACCEPTANCE**position for position in range(n_drafted + 1))
 
     def prefill_token(self) -> float:
-        resident = self._arithmetic.prefill_token + self._traffic.prefill_row_bytes / self._link
+        resident = self._arithmetic.prefill_token + self._link_load.prefill_row_bytes / self._link
         return max(resident, self._copying(lambda offload: offload.pass_bytes) / self._pass_tokens)
 
     def _copying(self, n_bytes: Callable[[Offload], float]) -> float:
@@ -116,20 +116,22 @@ def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
     return Arithmetic(step, prefill)
 
 
-def _traffic(problem: Problem, split: Split) -> Traffic:
+def _link_load(problem: Problem, split: Split) -> LinkLoad:
     """Decoding goes through the exchange, which sends an epoch beside every value, and prefill through NCCL."""
     n_stages, row_bytes = len(split.stages), 4 * problem.target.n_embd
     n_attention = sum(cache.is_paged for cache in problem.caches[: 2 * problem.target.n_layers])
     n_sums = 2 * problem.target.n_layers + (2 * n_attention if split.kv_ratio else 0)
     if split.dp_attention:  # a block's experts take a gather and a sum, and in decoding every rank sends a row
-        traffic = _summing(n_sums, len(split.cards), row_bytes)
-        return traffic._replace(decode_row_bytes=traffic.decode_row_bytes * (1 + len(split.cards)) / 2, draft_share=0)
+        link_load = _summing(n_sums, len(split.cards), row_bytes)
+        return link_load._replace(
+            decode_row_bytes=link_load.decode_row_bytes * (1 + len(split.cards)) / 2, draft_share=0
+        )
     if n_stages == 1:
         return _summing(n_sums, len(split.cards), row_bytes)
     # A stage writes its rows, and the next one reads them. Stages decode in turn, and prefill at once.
     pairs = zip(shares(split.ratio), split.stages, strict=True)
     within = [_summing(share * n_sums, len(stage), row_bytes) for share, stage in pairs]
-    return Traffic(
+    return LinkLoad(
         latency=n_stages * figures.EXCHANGE_SECONDS + sum(stage.latency for stage in within),
         decode_row_bytes=(n_stages - 1) * 4 * row_bytes + sum(stage.decode_row_bytes for stage in within),
         prefill_row_bytes=n_stages * row_bytes + max(stage.prefill_row_bytes for stage in within),
@@ -137,10 +139,10 @@ def _traffic(problem: Problem, split: Split) -> Traffic:
     )
 
 
-def _summing(n_sums: float, n_ranks: int, row_bytes: int) -> Traffic:
+def _summing(n_sums: float, n_ranks: int, row_bytes: int) -> LinkLoad:
     if n_ranks == 1:
-        return Traffic(0, 0, 0, 0)
-    return Traffic(
+        return LinkLoad(0, 0, 0, 0)
+    return LinkLoad(
         latency=n_sums * (n_ranks - 1) * figures.EXCHANGE_SECONDS,
         decode_row_bytes=n_sums * n_ranks * 2 * row_bytes,  # a rank writes its own, and reads all the others'
         prefill_row_bytes=n_sums * row_bytes * 2 * (n_ranks - 1) / n_ranks,  # around a ring twice

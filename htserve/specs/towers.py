@@ -9,33 +9,33 @@ from htserve.checkpoint import Metadata
 from htserve.checkpoint.projectors import projector_type
 from htserve.errors import UserError
 from htserve.specs.header import Header
-from htserve.specs.vision import Layers, Step, Steps, Tower
+from htserve.specs.vision import Layers, Tower, Transform, Transforms
 from htserve.text.framing import Framing
 from htserve.text.vocabulary import load_vocabulary
 
 KEY = "clip.vision."
-FINAL_NORM, JOIN, AVERAGE = Step("layer_norm", "v.post_ln"), Step("join"), Step("average")
+FINAL_NORM, JOIN, AVERAGE = Transform("layer_norm", "v.post_ln"), Transform("join"), Transform("average")
 QWEN = Framing("free", "<|image_pad|>", "<|vision_start|>", "<|vision_end|>", max_tokens=2048)  # 1080p, unscaled
 GEMMA4 = Framing("filling", "<pad>", "<|image>", "<image|>", max_tokens=280)
-GEMMA4_EMBEDDER = Step("rms_norm"), Step("linear", "mm.input_projection")
+GEMMA4_EMBEDDER = Transform("rms_norm"), Transform("linear", "mm.input_projection")
 
 
 def _smolvlm(gguf: Header, mmproj: Metadata) -> Tower:
     fence, longest = "<fake_token_around_image>", _count(mmproj, "preproc_image_size", _count(mmproj, "image_size"))
     framing = Framing("tiles", "<image>", fence, fence, longest_side=longest)
-    projector = FINAL_NORM, JOIN, Step("linear", "mm.model.fc")
+    projector = FINAL_NORM, JOIN, Transform("linear", "mm.model.fc")
     return _tower(mmproj, framing, _count(mmproj, "projector.scale_factor"), _layers(gguf, mmproj), projector)
 
 
 def _qwen(gguf: Header, mmproj: Metadata) -> Tower:
     """Of Qwen3-VL, and of Qwen3.5 and later, which have no deepstack."""
 
-    def mlp(first: str, second: str) -> Steps:
-        return Step("linear", first), Step("gelu"), Step("linear", second)
+    def mlp(first: str, second: str) -> Transforms:
+        return Transform("linear", first), Transform("gelu"), Transform("linear", second)
 
     layers, merge = replace(_layers(gguf, mmproj), rope_base=10_000.0), _count(mmproj, "spatial_merge_size", 2)
     deepstack = {
-        index: (JOIN, Step("layer_norm", f"{name}.norm"), *mlp(f"{name}.fc1", f"{name}.fc2"))
+        index: (JOIN, Transform("layer_norm", f"{name}.norm"), *mlp(f"{name}.fc1", f"{name}.fc2"))
         for index in range(layers.count)
         if f"{(name := f'v.deepstack.{index}')}.norm.weight" in gguf.tensors
     }
@@ -48,7 +48,12 @@ def _qwen(gguf: Header, mmproj: Metadata) -> Tower:
 
 def _gemma3(gguf: Header, mmproj: Metadata) -> Tower:
     framing = Framing("square", "<pad>", "\n\n<start_of_image>", "<end_of_image>\n\n")
-    projector = FINAL_NORM, AVERAGE, Step("rms_norm", "mm.soft_emb_norm"), Step("transposed", "mm.input_projection")
+    projector = (
+        FINAL_NORM,
+        AVERAGE,
+        Transform("rms_norm", "mm.soft_emb_norm"),
+        Transform("transposed", "mm.input_projection"),
+    )
     tower = _tower(mmproj, framing, _count(mmproj, "projector.scale_factor", 4), _layers(gguf, mmproj), projector)
     return replace(tower, bidirectional="all")
 
@@ -56,7 +61,7 @@ def _gemma3(gguf: Header, mmproj: Metadata) -> Tower:
 def _gemma4(gguf: Header, mmproj: Metadata) -> Tower:
     """No key says that the small sizes, which are those with per-layer embeddings, read an image causally."""
     layers = replace(_layers(gguf, mmproj), kind="gemma", rope_base=100.0)
-    projector = AVERAGE, Step("standardize", "v.std"), *GEMMA4_EMBEDDER
+    projector = AVERAGE, Transform("standardize", "v.std"), *GEMMA4_EMBEDDER
     tower = _tower(mmproj, GEMMA4, _count(mmproj, "projector.scale_factor", 3), layers, projector)
     is_small = gguf.count("embedding_length_per_layer_input", 0, least=0)
     halves = (0.5,) * 3  # the model centres the pixels itself, so its file has no mean
@@ -65,9 +70,9 @@ def _gemma4(gguf: Header, mmproj: Metadata) -> Tower:
 
 def _gemma4_unified(gguf: Header, mmproj: Metadata) -> Tower:
     """It has no transformer: a token's pixels are projected straight into the stream."""
-    first, second, third = (Step("layer_norm", f"v.patch_norm.{number}", 1e-5) for number in (1, 2, 3))
+    first, second, third = (Transform("layer_norm", f"v.patch_norm.{number}", 1e-5) for number in (1, 2, 3))
     tower = _tower(mmproj, GEMMA4, _count(mmproj, "projector.scale_factor", 3), None, (third, *GEMMA4_EMBEDDER))
-    stem = first, Step("linear", "v.patch_embd"), second
+    stem = first, Transform("linear", "v.patch_embd"), second
     return replace(tower, patch_side=tower.framing.token_side, stem=stem, positions="axial", bidirectional="windows")
 
 
@@ -95,7 +100,7 @@ def read_tower(gguf: Header) -> Tower | None:
     return tower
 
 
-def _tower(mmproj: Metadata, framing: Framing, merge: int, layers: Layers | None, projector: Steps) -> Tower:
+def _tower(mmproj: Metadata, framing: Framing, merge: int, layers: Layers | None, projector: Transforms) -> Tower:
     n_embd, patch_side, side = (_count(mmproj, key) for key in ("embedding_length", "patch_size", "image_size"))
     mean, std = (tuple(mmproj.numbers(f"{KEY}image_{name}")) for name in ("mean", "std"))
     framing = replace(framing, token_side=patch_side * merge, piece_side=side)

@@ -16,7 +16,7 @@ KERNELS = ("weight", "weight.1")  # of a convolution over a video's two frames; 
 CLAMPS = ("input_min", "input_max", "output_min", "output_max")  # that a matrix may have been trained with
 
 
-class Step(NamedTuple):
+class Transform(NamedTuple):
     """A "join" or an "average" makes one row of each square of patches. An "rms_norm" may be without weights."""
 
     kind: Literal[
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     eps: float | None = None  # if it is not the tower's
 
 
-Steps = tuple[Step, ...]
+Transforms = tuple[Transform, ...]
 
 
 class Layers(Struct, frozen=True):
@@ -51,10 +51,10 @@ class Tower(Struct, frozen=True):
     n_embd: int
     eps: float
     layers: Layers | None
-    projector: Steps
-    stem: Steps = (Step("convolution", "v.patch_embd"),)
+    projector: Transforms
+    stem: Transforms = (Transform("convolution", "v.patch_embd"),)
     positions: Literal["stretched", "axial"] = "stretched"  # a square table, or one for columns and one for rows
-    deepstack: dict[int, Steps] = {}  # by layer: the i-th of these adds to the target's stream after its block i
+    deepstack: dict[int, Transforms] = {}  # by layer: the i-th of these adds to the target's stream after its block i
     rope_sections: tuple[int, int] | None = None  # M-RoPE: how many of the target's pairs turn by row, and by column
     bidirectional: Literal["windows", "all"] | None = None  # the target's layers in which an image sees all of itself
 
@@ -82,14 +82,14 @@ class Tower(Struct, frozen=True):
     def group(self, gguf: Header) -> TensorGroup:
         """Checks every shape. A tensor of the mmproj file that this leaves unclaimed makes the file be refused."""
         claims = _Claims(TensorReader(gguf, "vision"), self)
-        if claims.steps(self.stem, 3 * self.patch_side**2) != self.n_embd:
+        if claims.transforms(self.stem, 3 * self.patch_side**2) != self.n_embd:
             raise gguf.damaged("its mmproj file embeds patches in another width than it states")
         claims.positions()
         if layers := self.layers:
             for prefix in layers.prefixes():
                 claims.block(layers, prefix)
         for projector in self.projector, *self.deepstack.values():
-            if claims.steps(projector, self.n_embd) != gguf.n_embd:
+            if claims.transforms(projector, self.n_embd) != gguf.n_embd:
                 raise gguf.unsupported("an mmproj file that was made for a model of another width")
         return TensorGroup("vision", "vision", None, claims.matrices, claims.vectors)
 
@@ -100,10 +100,10 @@ class _Claims:
         self.matrices: dict[str, tuple[Source, ...]] = {}
         self.vectors: dict[str, Source] = {}
 
-    def steps(self, steps: Steps, width: int) -> int:
+    def transforms(self, transforms: Transforms, width: int) -> int:
         """Returns the width of their result."""
         tower = self._tower
-        for kind, name, _ in steps:
+        for kind, name, _ in transforms:
             match kind:
                 case "join":
                     width *= tower.merge**2

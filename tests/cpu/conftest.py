@@ -3,9 +3,9 @@ import functools
 import pytest
 
 from htserve.cpu import Cpu
-from htserve.cpu.compiler import usable_targets
+from htserve.cpu.compiler import usable_instruction_sets
 
-BEST, *OTHERS = usable_targets()
+BEST, *OTHERS = usable_instruction_sets()
 new_cpu = functools.cache(Cpu)  # its threads last as long as the process
 
 

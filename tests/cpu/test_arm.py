@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from htserve.cpu.compiler import TARGETS, zig
+from htserve.cpu.compiler import INSTRUCTION_SETS, zig
 from htserve.cuda.compiler import PACKAGE_ROOT, Unit
 from htserve.layers.quantization.gguf.panels.formats import type_macros
 from tests.cpu.test_panels import as_seen_by, assert_close, panels_of
@@ -22,7 +22,16 @@ def test_products_match_the_gguf_package(tmp_path, target, type):
     (weights, (matrix,)), rows = panels_of(tmp_path, [(type, 16)], 512), random_rows(None, 3, 512)
     unit = Unit(Path(__file__).with_name("arm.cpp"), (*type_macros(type).items(), ("COLUMNS_READ", 512)))
     code, program, data = (tmp_path / name for name in ("arm.o", "arm", "data"))
-    zig("clang", *TARGETS[target].clang_options, f"-I{PACKAGE_ROOT}", *unit.definitions, "-c", unit.source, "-o", code)
+    zig(
+        "clang",
+        *INSTRUCTION_SETS[target].clang_options,
+        f"-I{PACKAGE_ROOT}",
+        *unit.definitions,
+        "-c",
+        unit.source,
+        "-o",
+        code,
+    )
     zig("ld.lld", code, "-o", program)
     data.write_bytes(weights.buffer.numpy().tobytes() + rows.numpy().tobytes())
     with data.open("rb") as file:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from htserve.checkpoint.blocks import BLOCKS, NEWER_BLOCKS, SCALED_BLOCKS
-from htserve.cpu.compiler import TARGETS, shared_library, usable_targets
+from htserve.cpu.compiler import INSTRUCTION_SETS, shared_library, usable_instruction_sets
 from htserve.cuda.compiler import PACKAGE_ROOT, Unit
 from htserve.layers.cpu.glu import gated_unit
 from htserve.layers.glu import GLUS
@@ -15,13 +15,13 @@ from htserve.layers.quantization.gguf.panels import formats
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [name for name in TARGETS if name not in usable_targets()])
+@pytest.mark.parametrize("target", [name for name in INSTRUCTION_SETS if name not in usable_instruction_sets()])
 def test_everything_compiles_for_the_processors_that_this_is_not(target):
     units = [Unit(source, ()) for source in PACKAGE_ROOT.rglob("*.cpp") if source != formats.SOURCE]
     types = (BLOCKS | NEWER_BLOCKS | SCALED_BLOCKS).keys() - {"F8_E4M3"}  # which is always held scaled
     units += [Unit(formats.SOURCE, tuple(formats.type_macros(type).items())) for type in types]
     for unit in units:
-        assert shared_library(unit, TARGETS[target]).read_bytes().startswith(b"\x7fELF")
+        assert shared_library(unit, INSTRUCTION_SETS[target]).read_bytes().startswith(b"\x7fELF")
 
 
 def test_idle_threads_sleep(use_cpu):
