@@ -54,7 +54,7 @@ def test_three_cards_with_offload(new_tab, front, header, monkeypatch):
         assert dict.fromkeys(planned, 0) | shown == pytest.approx(planned, rel=0.05, abs=2**19)
 
         card = tab.page.locator(".card", has_text=rank.card.name)
-        expect(card).to_contain_text(f"{rank.budget.total / GIB:.1f} GiB of {rank.card.total_bytes // GIB}.0 GiB")
+        expect(card).to_contain_text(f"{rank.budget.total / GIB:.1f} GiB of {rank.card.total_bytes / GIB:.1f} GiB")
         expect(card.locator(".gauges small")).to_have_text(["5.0 GiB in use", f"80% busy · {rank.card.index} °C"])
         shares = [planned[part] / rank.card.total_bytes for part in shown]
         assert tab.page.locator("#memory").evaluate(BAR_SHARES)[rank.index] == pytest.approx(shares, abs=0.01)
