@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draw docs/performance.svg from the table beside it. Needs matplotlib."""
+"""Draw docs/performance.svg from the table above it. Needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
 ROW = re.compile(r"^\| (\S+ \S+) \| (`.*?) \| ([\d,]+).*? \| ([\d,]+).*? \| ([\d.]+) \|$", re.MULTILINE)
 
-rows = ROW.findall(PAGE.read_text(encoding="utf-8"))
+rows = ROW.findall(PAGE.read_text(encoding="utf-8").partition("performance.svg")[0])
 plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "htserve"}
 figure, axes = plt.subplots(figsize=(8.6, 4.4), layout="constrained")
 bars = axes.barh([f"{model} {case.replace('`', '')}" for model, case, *_ in rows], [float(row[-1]) for row in rows])
