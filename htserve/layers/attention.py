@@ -22,8 +22,6 @@ class Attention:
     to their own tokens, and merge the results. A ring does not grow with the context, and so stays with its heads.
     """
 
-    finishes_norms = True
-
     def __init__(self, ctx: RankContext, spec: specs.Attention, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
         self._ctx, self._spec, self._heads, self._kv_heads = ctx, spec, spec.heads(share.mixer), share.mixer
@@ -38,7 +36,7 @@ class Attention:
         self._cache: KvCache | None = None
         if n_kv_heads and (in_ring or ctx.rank.page_share):
             self._cache = cache = KvRing(ctx, keeper) if in_ring else KvPages(ctx, keeper, n_kv_heads)
-            self._rotary = Rotary(ctx, spec, share.index, cache)
+            self._rotary = Rotary(ctx, spec, share.index, cache, self._hand_over_biases())
             self._attend = PagedAttention(ctx, cache, spec.head_dim, spec.head_dim, spec.scale, spec.sight)
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
@@ -59,6 +57,14 @@ class Attention:
         if self._cache:
             with self._cache.appending(batch):
                 self._rotary(q[:, :0], k, v, batch)
+
+    def _hand_over_biases(self) -> list[Tensor]:
+        """RoPE's kernel adds them if it reads q, k and v just as they were projected."""
+        biases = [bias for name in ("attn_q", "attn_k", "attn_v") if (bias := self._biases.get(name)) is not None]
+        if not self._ctx.gpu or self._context_parallel or self._spec.gated or len(biases) < 3:
+            return []
+        self._biases |= dict.fromkeys(("attn_q", "attn_k", "attn_v"))
+        return biases
 
     def _project(self, x: Activations, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Queries, keys and values of the heads that this rank caches, and its own heads' gates: [rows, heads, dim]."""

@@ -28,10 +28,8 @@ from htserve.specs import encoder
 
 
 class Operator(Protocol):
-    finishes_norms: bool  # only a `Linear` reads its input, so the norm may be fused into the product before
-
     def __call__(self, x: Activations, batch: Batch) -> Delta:
-        """What it adds to the residual stream."""
+        """What it adds to the residual stream. The norm that made `x` may be unfinished: see `Activations`."""
 
 
 OPERATORS: dict[type, Callable[[RankContext, Any, LayerShare], Operator]] = {
@@ -60,7 +58,7 @@ class Sublayer:
         return self._post_norm(result) if self._post_norm else result
 
     def result(self, x: Residual, batch: Batch) -> Delta:
-        return self.operator(self.norm(x, batch, fuse=self.operator.finishes_norms), batch)
+        return self.operator(self.norm(x, batch), batch)
 
 
 class Branches(Sublayer):

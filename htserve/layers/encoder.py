@@ -32,8 +32,6 @@ class LayerNorm:
 
 
 class EncoderAttention:
-    finishes_norms = True
-
     def __init__(self, ctx: RankContext, spec: specs.EncoderAttention, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
         self._ctx, self._spec = ctx, spec
@@ -67,8 +65,6 @@ class EncoderAttention:
 
 
 class Mlp:
-    finishes_norms = True
-
     def __init__(self, ctx: RankContext, spec: specs.Mlp, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
         self._gpu = ctx.gpu

@@ -12,8 +12,6 @@ from htserve.planning.plan import LayerShare
 class FeedForward:
     """ffn_down(glu(ffn_gate x, ffn_up x))."""
 
-    finishes_norms = True
-
     def __init__(self, ctx: RankContext, spec: specs.FeedForward, share: LayerShare) -> None:
         gate_up = f"blk.{share.index}.ffn_gate_up"
         self._gate_up = ctx.weights.linear(gate_up, spec.activation) if gate_up in ctx.weights else None

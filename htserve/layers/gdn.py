@@ -30,8 +30,6 @@ THREADS, BLOCK_COLUMNS = 128, 32  # as in gdn.cu
 
 
 class GatedDeltaNet:
-    finishes_norms = True
-
     def __init__(self, ctx: RankContext, spec: specs.GatedDeltaNet, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
         self._input = ctx.weights.linear(prefix + "ssm_in") if share.mixer else None

@@ -28,8 +28,6 @@ from htserve.specs.attention import Sight
 class LatentAttention:
     """A rank with heads computes the whole row, and normally caches it. Context parallelism is as in `Attention`."""
 
-    finishes_norms = True
-
     def __init__(self, ctx: RankContext, spec: specs.LatentAttention, share: LayerShare) -> None:
         self._n_heads = spec.n_heads
         self._ctx, self._heads, self._context_parallel = ctx, share.mixer, ctx.plan.context_parallel

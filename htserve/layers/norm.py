@@ -26,13 +26,15 @@ class Norm:
         self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rms_norm", COLUMNS=self._n_columns, THREADS=self._threads)
         self._on_cpu = ctx.cpu and ctx.cpu.kernel(CPU_SOURCE, "rms_norm")
 
-    def __call__(self, x: Residual, batch: Batch, fuse: bool = True) -> Activations:
-        """With `fuse`, a deferred `Projection` makes the norm in its epilogue, and the next product finishes it."""
-        if not self._kernel:
+    def __call__(self, x: Residual, batch: Batch) -> Activations:
+        """A deferred `Projection` makes the norm in its epilogue, and the next product finishes it."""
+        if not self._ctx.gpu:
             return Activations.of(None, self.floats(x), batch.tiled)
         delta = x.take_pending()
-        if fuse and isinstance(delta, Projection):
-            return delta.linear.add_and_norm(delta.x, x.values, self._weight, self._ctx.target.eps, x.new_counters())
+        if isinstance(delta, Projection):
+            y = x.next_normed(self._ctx.gpu, self._ctx.target.eps)
+            delta.add_and_norm(x.values, self._weight, y)
+            return y
         y = self._ctx.activations(batch, self._n_columns)
         self._launch(x.values, delta, None, *y.arguments)
         return y

@@ -1,14 +1,15 @@
 """The residual stream. An addition is deferred, so that it can be fused with the norm that follows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf import Activations
-from htserve.layers.quantization.gguf.tiled import TiledLinear
+from htserve.layers.quantization.gguf.activations import NORM_HEADROOM
 
 N_COUNTERS = 128  # zeroed at once, so that a pass launches one fill and not one for each norm
 
@@ -17,8 +18,8 @@ N_COUNTERS = 128  # zeroed at once, so that a pass launches one fill and not one
 class Projection:
     """A sublayer's last product, not made yet: its kernel can do the addition and the norm too."""
 
-    linear: TiledLinear
-    x: Activations
+    product: Callable[[], Tensor]
+    add_and_norm: Callable[[Tensor, Tensor, Activations], None]  # as `TiledLinear`'s, from `stream` on
 
 
 Delta = Tensor | Projection  # fp32 [rows, n_embd], already summed over the ranks
@@ -32,7 +33,7 @@ class Normed:
 
 
 def evaluate(delta: Delta) -> Tensor:
-    return delta.linear.product(delta.x) if isinstance(delta, Projection) else delta
+    return delta.product() if isinstance(delta, Projection) else delta
 
 
 class Residual:
@@ -42,6 +43,7 @@ class Residual:
         self.values, self.layer_inputs = values, layer_inputs  # see layer_inputs.py
         self.tapped: dict[int, Tensor] = {}  # the inputs of some blocks so far, which a drafter reads
         self._pending: Delta | Normed | None = None
+        self._normed: Activations | None = None
         self._counters: list[Tensor] = []
 
     def __iadd__(self, delta: Delta | Normed) -> Self:
@@ -61,11 +63,14 @@ class Residual:
         if not isinstance(self._pending, Projection):
             self.settle()
 
-    def new_counters(self) -> Tensor:
-        """int64 [rows] of zeros."""
+    def next_normed(self, gpu: Gpu, eps: float) -> Activations:
+        """Room for an unfinished norm. Each takes the last one's place, so that its padding is zeroed only once."""
+        if not self._normed:
+            n_rows, n_columns = self.values.shape
+            self._normed = Activations.empty(gpu, n_rows, n_columns, tiled=True, scale=NORM_HEADROOM)
         if not self._counters:
             self._counters = list(self.values.new_zeros(N_COUNTERS, len(self.values), dtype=torch.int64))
-        return self._counters.pop()
+        return replace(self._normed, squares=self._counters.pop(), eps=eps)
 
 
 def _add(stream: Tensor, delta: Delta | Normed | None) -> Tensor:

@@ -1,5 +1,5 @@
 // See rotary.py. A warp takes one head of one row: a query, a key or a value. Grid (width, sequences, heads / WARPS).
-// Macros: PAIRS, INTERLEAVED, V_NORM, and those of kv_cache.cuh.
+// Macros: PAIRS, INTERLEAVED, V_NORM, BIASED, and those of kv_cache.cuh.
 #include "layers/kv_cache.cuh"
 
 constexpr int DIM = ROW_VALUES / 2, WARPS = 4;
@@ -7,10 +7,10 @@ constexpr int TURNS = (PAIRS + 31) / 32;  // the pairs that a lane turns
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 rotary(const SeqSpan* seqs, const int* rope_positions, const int* pair_positions, const float* q, const float* k,
-       const float* v, int row_stride, int q_head_stride, int n_heads, int n_kv_heads, const float* q_norm,
-       const float* k_norm, float eps, const float* frequencies, float magnitude, float temperature_scale,
-       int temperature_length, u8* pages, i64 page_bytes, const int* page_tables, int table_stride, u8* fresh,
-       u16* queries) {
+       const float* v, const float* q_bias, const float* k_bias, const float* v_bias, int row_stride, int q_head_stride,
+       int n_heads, int n_kv_heads, const float* q_norm, const float* k_norm, float eps, const float* frequencies,
+       float magnitude, float temperature_scale, int temperature_length, u8* pages, i64 page_bytes,
+       const int* page_tables, int table_stride, u8* fresh, u16* queries) {
   __shared__ float staged[WARPS][DIM];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, head = blockIdx.z * WARPS + warp;
   const bool is_query = head < n_heads, is_value = head >= n_heads + n_kv_heads;
@@ -22,8 +22,12 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const int* pair_positions
   const int page = RING ? seq.slot : needed ? page_tables[seq.req_index * table_stride + position / PAGE_TOKENS] : 0;
   const int rope_position = needed ? rope_positions[row] : 0;
   const float* weight = is_value ? nullptr : is_query ? q_norm : k_norm;
-  float weights[DIM / 32], sines[TURNS], cosines[TURNS];
+  float weights[DIM / 32], biases[DIM / 32], sines[TURNS], cosines[TURNS];
   if (weight) UNROLL for (int i = 0; i < DIM / 32; i++) weights[i] = weight[32 * i + lane];
+  if (BIASED && needed) {
+    const float* bias = is_query ? q_bias + head * DIM : (is_value ? v_bias : k_bias) + kv_head * DIM;
+    UNROLL for (int i = 0; i < DIM / 32; i++) biases[i] = bias[32 * i + lane];
+  }
   UNROLL for (int i = 0; i < TURNS; i++) {
     const int pair = (32 * i + lane) % PAIRS;
     const int turn = pair_positions && needed ? pair_positions[row * PAIRS + pair] : rope_position;
@@ -35,7 +39,11 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const int* pair_positions
 
   const float* source = is_query ? q + head * q_head_stride : (is_value ? v : k) + kv_head * DIM;
   float x[DIM / 32], sum = 0;
-  UNROLL for (int i = 0; i < DIM / 32; i++) x[i] = source[(i64)row * row_stride + 32 * i + lane], sum += x[i] * x[i];
+  UNROLL for (int i = 0; i < DIM / 32; i++) {
+    x[i] = source[(i64)row * row_stride + 32 * i + lane];
+    if (BIASED) x[i] += biases[i];
+    sum += x[i] * x[i];
+  }
 
   if (!is_value) {
     if (weight) {

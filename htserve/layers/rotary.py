@@ -1,6 +1,7 @@
 """From projections to attention's inputs: norms and rotates queries and keys, and caches keys and values."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -19,14 +20,17 @@ WARPS = 4
 
 
 class Rotary:
-    def __init__(self, ctx: RankContext, spec: specs.Attention, index: int, cache: KvCache) -> None:
-        self._ctx, self._cache = ctx, cache
+    def __init__(
+        self, ctx: RankContext, spec: specs.Attention, index: int, cache: KvCache, biases: Sequence[Tensor] = ()
+    ) -> None:
+        """The kernel can first add `biases` to q, k and v, which saves three launches."""
+        self._ctx, self._cache, self._biases = ctx, cache, tuple(biases) or (None,) * 3
         self._rope, self._temperature, self._v_norm = spec.rope, spec.temperature, spec.v_norm
         self._frequencies = torch.tensor(self._rope.frequencies, device=ctx.requests.device)
         self._q_norm = ctx.optional_vector(f"blk.{index}.attn_q_norm.weight")
         self._k_norm = ctx.optional_vector(f"blk.{index}.attn_k_norm.weight")
         macros = {"PAIRS": len(self._frequencies), "INTERLEAVED": self._rope.interleaved, "V_NORM": spec.v_norm}
-        self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rotary", **macros, **cache.macros)
+        self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rotary", BIASED=bool(biases), **macros, **cache.macros)
         self._on_cpu = ctx.cpu and knows(spec, spec.rope) and CpuRotary(ctx, spec, cache, [self._q_norm, self._k_norm])
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
@@ -37,8 +41,8 @@ class Rotary:
         n_heads, n_kv_heads = q.shape[1], k.shape[1]
         self._kernel(
             (batch.width, batch.n_seqs, -(-(n_heads + 2 * n_kv_heads) // WARPS)), 32 * WARPS, batch.seqs,
-            batch.rope_positions, batch.pair_positions, q, k, v, k.stride(0), q.stride(1), n_heads, n_kv_heads,
-            self._q_norm, self._k_norm, self._ctx.target.eps, self._frequencies, self._rope.magnitude,
+            batch.rope_positions, batch.pair_positions, q, k, v, *self._biases, k.stride(0), q.stride(1), n_heads,
+            n_kv_heads, self._q_norm, self._k_norm, self._ctx.target.eps, self._frequencies, self._rope.magnitude,
             self._temperature.scale, self._temperature.length, *self._cache.arguments, self._cache.fresh, queries,
         )  # fmt: skip
         return queries

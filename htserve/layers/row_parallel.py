@@ -1,10 +1,14 @@
 """A sublayer's last matrix, where tensor parallelism sums over the ranks."""
 
+from functools import partial
+
+from torch import Tensor
+
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.tiled import TiledLinear
-from htserve.layers.residual import Delta, Projection, evaluate
+from htserve.layers.residual import Delta, Projection
 
 
 class RowParallelLinear:
@@ -16,13 +20,12 @@ class RowParallelLinear:
         self._bias = ctx.optional_vector(f"{name}.bias")
 
     def __call__(self, x: Activations | None, batch: Batch) -> Delta:
-        delta = self._product(x, batch)
-        return delta if self._bias is None else evaluate(delta).add_(self._bias)
+        if self._ctx.tp.size == 1 and x and x.tiled and isinstance(self._linear, TiledLinear):
+            return Projection(partial(self._sum, x, batch), partial(self._linear.add_and_norm, x, self._bias))
+        return self._sum(x, batch)
 
-    def _product(self, x: Activations | None, batch: Batch) -> Delta:
+    def _sum(self, x: Activations | None, batch: Batch) -> Tensor:
         ctx = self._ctx
-        if not (self._linear and x):
-            return ctx.tp.all_reduce(ctx.zeros(batch.n_rows, ctx.target.n_embd))
-        if ctx.tp.size == 1 and x.tiled and isinstance(self._linear, TiledLinear):
-            return Projection(self._linear, x)
-        return ctx.tp.all_reduce(self._linear.product(x))
+        own = self._linear.product(x) if self._linear and x else ctx.zeros(batch.n_rows, ctx.target.n_embd)
+        total = ctx.tp.all_reduce(own)
+        return total if self._bias is None else total.add_(self._bias)

@@ -14,6 +14,7 @@ from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.moe.experts import CHOICE_WORDS, Experts
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import evaluate
 
 
 def dispatched(ctx: RankContext, experts: Experts, x: Activations, choices: Tensor, batch: Batch) -> Tensor:
@@ -24,7 +25,7 @@ def dispatched(ctx: RankContext, experts: Experts, x: Activations, choices: Tens
     tiled = batch.decoding or ctx.weights.prefers_tiled(len(rows))
     partial = experts(Activations.of(ctx.gpu, rows, tiled), chosen.unflatten(1, (-1, CHOICE_WORDS)), None)
     first = sum(counts[: ep.rank])
-    return ep.all_reduce(partial)[first : first + batch.n_rows]
+    return ep.all_reduce(evaluate(partial))[first : first + batch.n_rows]
 
 
 def _all_rows(ep: Communicator, own: Tensor, counts: Sequence[int]) -> Tensor:

@@ -3,7 +3,7 @@
 *Choices* are int32 [tokens, n_used + 1, 2]: an expert, then the bits of its fp32 weight. A token's last choice is the
 shared expert, as number 0. Padding chooses expert -1, for which nothing is read, with weight 0.
 
-Each class here is called with activations and choices, and returns fp32 [tokens, n_embd]: the weighted sum of
+Each class here is called with activations and choices, and returns a `Delta`: the weighted sum of
 down(glu(gate x, up x)) over those chosen experts that the rank holds. With `addresses` from cache.py,
 the kernels read the routed ones there.
 """
@@ -18,19 +18,21 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from htserve import specs
-from htserve.checkpoint.tiles import TILE_COLUMNS, TILE_ROWS, row_tiles
+from htserve.checkpoint.tiles import TILE_COLUMNS, TILE_ROWS, column_tiles, row_tiles
 from htserve.cuda import Gpu
+from htserve.cuda.kernel import Argument
 from htserve.layers.glu import GLUS
 from htserve.layers.quantization.gguf.activations import Activations
 from htserve.layers.quantization.gguf.formats import GRID_BYTES
 from htserve.layers.quantization.gguf.stack import Stack, StackKernel
 from htserve.layers.quantization.gguf.weights import Weights
+from htserve.layers.residual import Delta, Projection
 from htserve.specs.span import Span
 
 HERE = Path(__file__).parent
 CHOICE_WORDS, JOB_WORDS = 2, 4  # the int32s in `struct Choice` and `struct Job`
 
-Experts = Callable[[Activations, Tensor, Tensor | None], Tensor]
+Experts = Callable[[Activations, Tensor, Tensor | None], Delta]
 
 
 class Ffns(NamedTuple):
@@ -81,32 +83,42 @@ class DirectExperts:
     """For decoding: two launches, and a token's bits never depend on its batch. See direct.cu."""
 
     SLICES = 4  # the quickest of 1, 2, 4 and 8 for up to 8 tokens of the 35B-A3B on an H100
+    DOWN_TILES, MAX_DOWN_WARPS = 3, 20  # a row of `down` is cut into slices of so many tiles, if a block can hold them
 
     def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
         self._gpu, self._owned = gpu, (owned.start, len(owned))
         gate, up, down = find_ffns(weights, prefix, "exps", len(owned)) or [None] * 3
         shared_gate, shared_up, shared_down = find_ffns(weights, prefix, "shexp", 1) or [None] * 3
-        self._width, self._shared_width = (stack.n_rows if stack else 0 for stack in (gate, shared_gate))
-        source = HERE / "direct.cu"
+        n_tiles = [column_tiles(stack.n_rows) if stack else 0 for stack in (gate, shared_gate)]
+        self._widths = [n * TILE_COLUMNS for n in n_tiles]
+        n_choices = spec.n_used + bool(shared_down)
+        n_slices = max(1, min(n_tiles[0] // self.DOWN_TILES, self.MAX_DOWN_WARPS // n_choices))
+        self._down_warps, source = n_choices * n_slices, HERE / "direct.cu"
         macros: dict[str, int | str] = {"USED": spec.n_used, "SLICES": self.SLICES, "GLU": spec.activation}
-        macros["BIASED"], self._biases = spec.biases, find_biases(weights, prefix)
+        macros |= {"DOWN_SLICES": n_slices, "DOWN_WARPS": self._down_warps, "BIASED": spec.biases}
+        self._biases = find_biases(weights, prefix)
         self._gate_up = StackKernel(gpu, source, "gate_up", [gate, up, shared_gate, shared_up], **macros)
         self._down = StackKernel(gpu, source, "down", [down, shared_down], **macros)
 
-    def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Tensor:
-        assert x.tiled and x.squares is None
-        n_tokens, n_choices, _ = choices.shape
-        hidden = (
-            Activations.empty(self._gpu, n_tokens * (n_choices - 1), self._width, tiled=True).data,
-            Activations.empty(self._gpu, n_tokens, self._shared_width, tiled=True).data,
-        )
-        y = torch.empty(n_tokens, x.n_columns, device=self._gpu.device)
-        height = row_tiles(max(self._width, self._shared_width))
-        chosen = choices, *self._owned, addresses
-        arguments = *chosen, x.data, *hidden, self._gpu.n_saturated, *self._biases[:2]
-        self._gate_up((n_tokens * n_choices, height), 64 * self.SLICES, *arguments)
-        self._down((n_tokens, row_tiles(x.n_columns)), 32 * n_choices, *chosen, *hidden, y, self._biases[2])
-        return y
+    def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Projection:
+        assert x.tiled
+        gpu, (n_tokens, n_choices, _), chosen = self._gpu, choices.shape, (choices, *self._owned, addresses)
+        counts = n_tokens * (n_choices - 1), n_tokens
+        hidden = [Activations.empty(gpu, *shape, tiled=True).data for shape in zip(counts, self._widths, strict=True)]
+        arguments = *chosen, x.data, *x.scaling, *hidden, gpu.n_saturated, *self._biases[:2]
+        self._gate_up((n_tokens * n_choices, row_tiles(max(self._widths))), 64 * self.SLICES, *arguments)
+        grid = n_tokens, row_tiles(x.n_columns)
+
+        def down(y: Tensor, *norm: Argument) -> Tensor:
+            outputs = y, y.shape[1], *norm, gpu.n_saturated
+            self._down(grid, 32 * self._down_warps, *chosen, *hidden, self._biases[2], *outputs)
+            return y
+
+        def add_and_norm(stream: Tensor, weight: Tensor, y: Activations) -> None:
+            down(y.data, stream, stream.stride(0), weight, y.squares)
+
+        shape = n_tokens, x.n_columns
+        return Projection(lambda: down(torch.empty(shape, device=gpu.device), None, 0, None, None), add_and_norm)
 
 
 class GroupedExperts:
@@ -160,6 +172,7 @@ class GroupedExperts:
             (self._gate_up, (gates, ups), self._biases[:2], x, hidden.data, -(-2 * width // n_rows)),
             (self._down, (downs, None), (self._biases[2], None), hidden, outputs, -(-x.n_columns // n_rows)),
         ):
-            arguments = *tables, jobs, order, *source.arguments, target, target.shape[1], self._gpu.n_saturated
-            kernel((n_jobs * per_job,), 32 * self.WARPS, *arguments, *biases, shared_bytes=shared_bytes)
+            arguments = *tables, jobs, order, *source.arguments, *source.scaling, target, target.shape[1]
+            grid, threads = (n_jobs * per_job,), 32 * self.WARPS
+            kernel(grid, threads, *arguments, self._gpu.n_saturated, *biases, shared_bytes=shared_bytes)
         return outputs

@@ -66,8 +66,8 @@ DEV void multiply_strip(const Stack& w, int matrix, int first_row, const Inputs&
 // y is row-major fp16 [pairs, y_columns]. Grid (jobs * blocks of rows).
 extern "C" __global__ void __maxnreg__(REGISTERS)
 grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const u64* first_addresses, const u64* second_addresses,
-        const Job* jobs, const int* order, const u16* x, int x_columns, int x_tiled, u16* y, int y_columns,
-        u64* n_saturated, const float* first_biases, const float* second_biases) {
+        const Job* jobs, const int* order, const u16* x, int x_columns, int x_tiled, SCALING_PARAMETERS, u16* y,
+        int y_columns, u64* n_saturated, const float* first_biases, const float* second_biases) {
   __shared__ int pairs[JOB_PAIRS], starts[JOB_PAIRS];
   const int warp = warp_index(), n_rows = 16 * first_height, per_job = (n_rows + PART_ROWS - 1) / PART_ROWS;
   const int block_row = blockIdx.x % per_job * PART_ROWS;
@@ -101,6 +101,10 @@ grouped(STACK_PARAMETERS(first), STACK_PARAMETERS(second), const u64* first_addr
     float v[8], up[8];
     load8(v, dynamic_shared<float>() + pair * PITCH + row);
     if (GATED) load8(up, dynamic_shared<float>() + pair * PITCH + PART_ROWS + row);
+    if (GATED) {
+      const float scale = SCALING.of(pairs[pair] / USED);
+      UNROLL for (int k = 0; k < 8; k++) v[k] *= scale, up[k] *= scale;
+    }
     if (BIASED) UNROLL for (int k = 0, at = job.matrix * n_rows + block_row + row; k < 8; k++) {
       v[k] += first_biases[at + k] / (GATED ? 1 : GLU_HEADROOM);
       if (GATED) up[k] += second_biases[at + k];

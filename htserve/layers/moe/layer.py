@@ -1,7 +1,5 @@
 """The mixture-of-experts sublayer."""
 
-from torch import Tensor
-
 from htserve import specs
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
@@ -10,13 +8,12 @@ from htserve.layers.moe.dispatch import dispatched
 from htserve.layers.moe.experts import DirectExperts, Experts, GroupedExperts, PlainExperts
 from htserve.layers.moe.router import Router
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import Delta, evaluate
 from htserve.planning.plan import LayerShare
 
 
 class MixtureOfExperts:
     """Ranks hold whole routed experts and columns of the shared one, perhaps none. One sum joins them all."""
-
-    finishes_norms = False  # the experts' kernels read their input as it is
 
     def __init__(self, ctx: RankContext, spec: specs.Experts, share: LayerShare) -> None:
         prefix = f"blk.{share.index}."
@@ -35,9 +32,10 @@ class MixtureOfExperts:
         else:
             self._decode = self._prefill = PlainExperts(ctx.weights, prefix, share.ffn, spec)
 
-    def __call__(self, x: Activations, batch: Batch, for_router: Activations | None = None) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch, for_router: Activations | None = None) -> Delta:
         experts = self._decode if batch.decoding else self._prefill
         choices = self._router(for_router or x, batch)
         if self._dispatches:
             return dispatched(self._ctx, experts, x, choices, batch)
-        return self._ctx.tp.all_reduce(experts(x, choices, self._cache(choices, batch) if self._cache else None))
+        own = experts(x, choices, self._cache(choices, batch) if self._cache else None)
+        return own if self._ctx.tp.size == 1 else self._ctx.tp.all_reduce(evaluate(own))

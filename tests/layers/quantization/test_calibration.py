@@ -6,6 +6,7 @@ import torch
 from htserve.layers.quantization.gguf import Activations, calibration
 from htserve.layers.quantization.gguf.calibration import Calibration, PrefillPaths
 from htserve.layers.quantization.gguf.launches import BUCKETS, Prefetch, candidates
+from htserve.layers.residual import Residual
 from tests.comparing import relative_error
 from tests.layers.quantization.matrices import random_rows, random_weights
 
@@ -21,8 +22,8 @@ def test_no_launch_or_batch_changes_a_bit(gpu, tmp_path, gated, n_columns):
         x = Activations.of(gpu, rows[tokens], tiled=True)
         if gated:
             return linear.gated(x).to_float()
-        stream, zeros = streams[tokens], rows.new_zeros(len(tokens), dtype=torch.int64)
-        normed = linear.add_and_norm(x, stream, streams[0], 1e-6, zeros)
+        normed = Residual(stream := streams[tokens]).next_normed(gpu, 1e-6)
+        linear.add_and_norm(x, streams[1], stream, streams[0], normed)
         return torch.cat([linear.product(x), stream, normed.to_float()], 1)
 
     alone = torch.cat([result([token]) for token in range(5)])

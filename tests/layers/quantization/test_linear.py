@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import silu
 
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.residual import Residual
 from tests.comparing import relative_error
 from tests.layers.quantization.matrices import random_rows, random_weights
 
@@ -63,11 +64,12 @@ def test_a_norm_between_two_products(gpu, tmp_path, n_tokens, size):
     second, (gate, up) = random_weights(tmp_path / "second", gpu, [("F16", 40), ("F16", 40)], 96)
     x = random_rows(gpu, n_tokens, 512) * min(size, 1) / 64
     stream, weight = size * random_rows(gpu, n_tokens, 96), 8 * random_rows(gpu, 1, 96)[0]
-    total = stream.cpu().double() + x.cpu().double() @ out.double().T
+    bias = size * random_rows(gpu, 1, 96)[0].flip(0)
+    total = (stream + bias).cpu().double() + x.cpu().double() @ out.double().T
     normed = torch.rms_norm(total, (96,), weight.cpu().double(), 1e-6)
 
-    zeros = stream.new_zeros(n_tokens, dtype=torch.int64)
-    y = first.linear("w").add_and_norm(Activations.of(gpu, x, tiled=True), stream, weight, 1e-6, zeros)
+    y = Residual(stream).next_normed(gpu, 1e-6)
+    first.linear("w").add_and_norm(Activations.of(gpu, x, tiled=True), bias, stream, weight, y)
     assert relative_error(stream, total) < 1e-3 and relative_error(y.to_float(), normed) < 2e-3
     assert relative_error(second.linear("w")(y)[0], normed @ gate.double().T) < 2e-3
     expected = silu(normed @ gate.double().T) * (normed @ up.double().T)

@@ -1,6 +1,7 @@
 """Products with a matrix for each expert or head, against the gguf package's values in float64."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from torch.nn.functional import gelu, silu
 from htserve.checkpoint.blocks import BLOCKS
 from htserve.layers.moe.experts import DirectExperts, GroupedExperts, PlainExperts
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.quantization.gguf.activations import SQUARES_UNIT
 from htserve.layers.quantization.gguf.heads import HeadLinear
 from htserve.layers.quantization.gguf.stack import Stack
+from htserve.layers.residual import Residual, evaluate
 from htserve.planning.plan import Layout, Part
 from htserve.specs import Experts
 from htserve.specs.span import Span
@@ -69,7 +72,7 @@ class Layer:
 
     def run(self, experts, x, choices, tiled):
         device = self.gpu.device if self.gpu else "cpu"
-        return experts(Activations.of(self.gpu, x.to(device), tiled), choices.to(device)).cpu()
+        return evaluate(experts(Activations.of(self.gpu, x.to(device), tiled), choices.to(device))).cpu()
 
     def expected(self, x, choices):
         y = torch.zeros(x.shape, dtype=torch.float64)
@@ -121,6 +124,23 @@ def test_a_decoded_token_has_the_same_bits_in_any_batch(gpu, tmp_path):
     together = layer.run(layer.direct, x, choices, tiled=True)
     assert relative_error(together, layer.expected(x, choices)) < 2e-3
     assert torch.equal(layer.run(layer.direct, x[3:], choices[3:], tiled=True), together[3:])
+
+
+def test_experts_finish_one_norm_and_begin_the_next(gpu, tmp_path):
+    """They are wide enough for two slices of `down`, and ragged."""
+    layer = Layer(tmp_path, gpu, MIXED, 288, 1568, 0, Span(0, N_EXPERTS))
+    (x, choices), eps = layer.inputs(3), 1e-6
+    x = x * torch.tensor([[64.0], [1.0], [0.25]])
+    squares = (x.square().sum(1) / SQUARES_UNIT).long().to(gpu.device)
+    unfinished = replace(Activations.of(gpu, x.to(gpu.device), tiled=True), squares=squares, eps=eps)
+    expected, choices = layer.expected(torch.rms_norm(x, (288,), eps=eps), choices), choices.to(gpu.device)
+    assert relative_error(layer.grouped(unfinished, choices), expected) < 5e-3
+
+    stream, weight = float(expected.std()) * random_rows(gpu, 3, 288), random_rows(gpu, 1, 288)[0]
+    total, y = stream.cpu().double() + expected, Residual(stream).next_normed(gpu, eps)
+    layer.direct(unfinished, choices).add_and_norm(stream, weight, y)
+    assert relative_error(stream, total) < 5e-3
+    assert relative_error(y.to_float(), torch.rms_norm(total, (288,), weight.cpu().double(), eps)) < 5e-3
 
 
 def test_outputs_beyond_fp16_survive_prefill(gpu, tmp_path):

@@ -5,7 +5,25 @@
 #pragma once
 #include "cuda/prelude.cuh"
 
-constexpr float GLU_HEADROOM = 16;  // as in activations.py
+constexpr float GLU_HEADROOM = 16, NORM_HEADROOM = 64, SQUARES_UNIT = 0x1p-24f;  // as in activations.py
+
+#define SCALING_PARAMETERS float x_scale, const u64 *x_squares, int x_length, float eps
+#define SCALING Scaling{x_scale, x_squares, x_length, eps}
+
+// What a product with these activations is still to be multiplied by.
+struct Scaling {
+  float scale;
+  const u64* squares;  // if their rows of `length` are still to be divided by their rms
+  int length;
+  float eps;
+
+  DEV float of(int token) const {
+    return squares ? scale * rsqrtf(fmaf(squares[token], __fdividef(SQUARES_UNIT, length), eps)) : scale;
+  }
+};
+
+// Adds a part of a row's sum of squares to its count.
+DEV void add_squares(u64* squares, float sum) { atomicAdd(squares, (u64)rintf(sum / SQUARES_UNIT)); }
 
 // In u16 units. Eight columns from a multiple of 8 are contiguous and 16-byte aligned.
 DEV int activation_index(int x_columns, int x_tiled, int token, int column) {

@@ -62,6 +62,11 @@ class Activations:
     def arguments(self) -> tuple[Tensor, int, int]:
         return self.data, self.data.shape[1], int(self.tiled)
 
+    @property
+    def scaling(self) -> tuple[float, Tensor | None, int, float]:
+        """SCALING_PARAMETERS of activations.cuh."""
+        return self.scale, self.squares, self.n_columns, self.eps
+
     def to_float(self) -> Tensor:
         """fp32 [n_tokens, n_columns]."""
         rows = self.data

@@ -8,28 +8,23 @@
 #include "layers/quantization/gguf/activations.cuh"
 
 enum { PREFETCH_NEVER, PREFETCH_ONCE, PREFETCH_ALWAYS };  // as in launches.py
-constexpr float NORM_HEADROOM = 64, SQUARES_UNIT = 0x1p-24f;  // as in activations.py
 
 DEV float4 fragment(const float (&sums)[4]) { return make_float4(sums[0], sums[1], sums[2], sums[3]); }
 DEV float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 DEV float4 operator*(float a, float4 b) { return make_float4(a * b.x, a * b.y, a * b.z, a * b.w); }
 
-#define PRODUCT_PARAMETERS                                                                                       \
-  void *y, int y_columns, int n_tokens, int gated, float x_scale, const u64 *x_squares, int x_length, float eps, \
-      float *stream, int stream_stride, const float *norm, u64 *y_squares, u64 *n_saturated
-#define PRODUCT \
-  Product{y, y_columns, n_tokens, x_scale, x_squares, x_length, eps, stream, stream_stride, norm, y_squares, \
-          n_saturated}
+#define PRODUCT_PARAMETERS                                                                             \
+  void *y, int y_columns, int n_tokens, int gated, SCALING_PARAMETERS, const float *bias, float *stream, \
+      int stream_stride, const float *norm, u64 *y_squares, u64 *n_saturated
+#define PRODUCT Product{y, y_columns, n_tokens, SCALING, bias, stream, stream_stride, norm, y_squares, n_saturated}
 
 // A warp stores one C fragment at a time: a row of tiles times a group of 8 tokens. `y` is fp32 [n_tokens, columns], or
 // tiled activations if the product is gated, or is added to a `stream` and normed: see TiledLinear.add_and_norm.
 struct Product {
   void* y;
   int columns, n_tokens;
-  float x_scale;
-  const u64* x_squares;  // if the input's rows of `x_length` are still to be divided by their rms
-  int x_length;
-  float eps;
+  Scaling x;
+  const float* bias;  // only with a stream
   float* stream;
   int stream_stride;
   const float* norm;
@@ -38,13 +33,14 @@ struct Product {
   // Fetches what storing will read, since by then no other work is left to hide the wait.
   DEV void prefetch(int place, int group) const {
     const int token = min(8 * group + int(threadIdx.x % 8), n_tokens - 1), row = 16 * place + threadIdx.x % 16 / 8 * 8;
-    if (x_squares) prefetch_l1(x_squares + token);
+    if (x.squares) prefetch_l1(x.squares + token);
+    if (bias) prefetch_l1(bias + row);
     if (stream) prefetch_l1(threadIdx.x % 32 < 16 ? stream + token * stream_stride + row : norm + row);
   }
 
   DEV void store(int place, int group, float4 sum) const {
     const int row = first_row(place), token = first_token(group);
-    if (stream) return add_and_norm(row, token, x_scale * sum);
+    if (stream) return add_and_norm(row, token, x.scale * sum);
     sum = scaled(token, sum);
     float* out = static_cast<float*>(y) + (i64)token * columns + row;
     if (token < n_tokens) out[0] = sum.x, out[8] = sum.z;
@@ -64,11 +60,8 @@ struct Product {
   static DEV int first_token(int group) { return 8 * group + threadIdx.x % 4 * 2; }
 
   DEV float4 scaled(int token, float4 sum) const {
-    if (!x_squares) return x_scale * sum;
-    const auto scale = [&](int token) {
-      return x_scale * rsqrtf(fmaf(x_squares[min(token, n_tokens - 1)], __fdividef(SQUARES_UNIT, x_length), eps));
-    };
-    const float first = scale(token), second = scale(token + 1);
+    if (!x.squares) return x.scale * sum;
+    const float first = x.of(min(token, n_tokens - 1)), second = x.of(min(token + 1, n_tokens - 1));
     return make_float4(first * sum.x, second * sum.y, first * sum.z, second * sum.w);
   }
 
@@ -87,6 +80,7 @@ struct Product {
     float* first = stream + min(token, n_tokens - 1) * stream_stride + row;
     float* second = stream + min(token + 1, n_tokens - 1) * stream_stride + row;
     const float upper = norm[row] / NORM_HEADROOM, lower = norm[row + 8] / NORM_HEADROOM;
+    if (bias) sum = sum + make_float4(bias[row], bias[row], bias[row + 8], bias[row + 8]);
     const float4 v = make_float4(first[0], second[0], first[8], second[8]) + sum;
     if (token < n_tokens) first[0] = v.x, first[8] = v.z;
     if (token + 1 < n_tokens) second[0] = v.y, second[8] = v.w;
@@ -98,6 +92,6 @@ struct Product {
     float total = (odd ? squares[1] : squares[0]) + shfl_xor(odd ? squares[0] : squares[1], 4);
     total += shfl_xor(total, 8);
     total += shfl_xor(total, 16);
-    if (row % 8 < 2 && token + odd < n_tokens) atomicAdd(y_squares + token + odd, (u64)rintf(total / SQUARES_UNIT));
+    if (row % 8 < 2 && token + odd < n_tokens) add_squares(y_squares + token + odd, total);
   }
 };

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from htserve.checkpoint.tiles import TILE_COLUMNS, TILE_ROWS, column_tiles, row_tiles
 from htserve.cuda import Gpu, Kernel, Long
 from htserve.cuda.kernel import Argument
-from htserve.layers.quantization.gguf.activations import GLU_HEADROOM, NORM_HEADROOM, TOKEN_GROUP, Activations
+from htserve.layers.quantization.gguf.activations import GLU_HEADROOM, TOKEN_GROUP, Activations
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.launches import (
     BUCKETS,
@@ -30,7 +29,7 @@ from htserve.specs.ffn import Activation
 
 HERE = Path(__file__).parent
 MAX_PARTS = 6  # as in parts.cuh
-NO_NORM = None, 0, None, None  # the stream, its stride, the norm's weights and the counters
+NO_NORM = None, None, 0, None, None  # the bias, the stream, its stride, the norm's weights and the counters
 HEADROOM = 16.0  # a product is divided by this when cuBLAS returns fp16, which keeps its sums far from 65504
 
 
@@ -99,15 +98,13 @@ class TiledLinear(Linear):
             self._gate(grid, 128, self._half_product(x), half, HEADROOM, *result.arguments, self._gpu.n_saturated)
         return result
 
-    def add_and_norm(self, x: Activations, stream: Tensor, weight: Tensor, eps: float, zeros: Tensor) -> Activations:
-        """stream += product, then rms(stream) * weight. `x` is tiled, and `zeros` is int64 [n_tokens].
+    def add_and_norm(self, x: Activations, bias: Tensor | None, stream: Tensor, weight: Tensor, y: Activations) -> None:
+        """stream += product + bias, then y = rms(stream) * weight. Both are tiled, and `y.squares` start at zero.
 
         No block sees a whole row, so each only adds its squares to the row's count, and the next product divides.
         """
         assert x.tiled and x.squares is None and self.width == stream.shape[1]
-        result = Activations.empty(self._gpu, x.n_tokens, self.width, tiled=True, scale=NORM_HEADROOM)
-        self._multiply(x, result.data, norm=(stream, stream.stride(0), weight, zeros))
-        return replace(result, squares=zeros, eps=eps)
+        self._multiply(x, y.data, norm=(bias, stream, stream.stride(0), weight, y.squares))
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
         assert x.tiled and len(self.parts) == 1 and tiles.dtype == torch.int32 and tiles.is_contiguous()
@@ -178,8 +175,7 @@ class TiledLinear(Linear):
 
     def _product_arguments(self, x: Activations, y: Tensor, gated: bool, norm: Sequence[Argument]) -> list[Argument]:
         """PRODUCT_PARAMETERS of product.cuh."""
-        scaling = x.scale, x.squares, x.n_columns, x.eps
-        return [y, y.shape[1], x.n_tokens, int(gated), *scaling, *norm, self._gpu.n_saturated]
+        return [y, y.shape[1], x.n_tokens, int(gated), *x.scaling, *norm, self._gpu.n_saturated]
 
 
 @contextmanager
