@@ -18,7 +18,7 @@ from htserve.planning.planner import make_plan
 
 RAM = "RAM"
 SLEEPER_BYTES = 1536 * MIB  # what a plan leaves of a card, for another model's CUDA context, graphs and tables
-LEAST_CONTEXT_SHARE = 0.5  # that it must keep for that
+LEAST_CONTEXT_SHARE, LEAST_SPEED_SHARE = 0.5, 0.95  # that it must keep for that
 
 Bytes = Mapping[str, int]  # by pool: each card's UUID, and RAM
 
@@ -52,15 +52,16 @@ class Room:
         return plan
 
     def plan_beside_a_sleeper(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:
-        """A KV cache grows to fill the card, where no other model could then sleep. So it yields, up to a point."""
+        """A cache of KV or of experts fills the card, where no other model could then sleep. So it yields a little."""
         whole = self.plan(checkpoint, options, parked)
-        if whole.device == "cpu" or whole.offloads:
+        if not whole.estimate:  # on the CPU
             return whole
         cards = [replace(card, free_bytes=max(0, card.free_bytes - SLEEPER_BYTES)) for card in self.cards]
         with suppress(UserError):
-            lean = make_plan(checkpoint, cards, options, parked, ram_bytes=self.ram_bytes)
-            is_as_fast = not lean.offloads and lean.drafter == whole.drafter
-            if is_as_fast and lean.context_length >= LEAST_CONTEXT_SHARE * whole.context_length:
+            lean = Room(cards, self.ram_bytes).plan(checkpoint, options, parked)
+            is_alike = lean.offloads == whole.offloads and lean.drafter == whole.drafter
+            is_as_fast = lean.estimate and lean.estimate.decode >= LEAST_SPEED_SHARE * whole.estimate.decode
+            if is_alike and is_as_fast and lean.context_length >= LEAST_CONTEXT_SHARE * whole.context_length:
                 return lean
         return whole
 

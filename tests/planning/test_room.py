@@ -11,10 +11,14 @@ from tests.builders.synthetic import QWEN_35B_A3B
 
 @pytest.mark.parametrize(
     ("card", "ram_gib", "offloads", "rest"),
-    [("RTX 5090", 60, False, "asleep"), ("RTX 3060", 28, True, "parked")],
+    [
+        ("RTX 5090", 60, [], "asleep"),
+        ("RTX 3090:23552", 60, ["35B"], "asleep"),
+        ("RTX 3060", 28, ["27B", "35B"], "parked"),
+    ],
 )
 @pytest.mark.parametrize(("first", "second"), [("27B", "35B"), ("35B", "27B")])
-def test_one_sleeps_beside_the_other_unless_they_offload(
+def test_one_sleeps_beside_the_other_unless_that_would_slow_it(
     header, monkeypatch, card, ram_gib, offloads, rest, first, second
 ):
     monkeypatch.setattr("htserve.planning.room.with_measured_link", lambda card: card)
@@ -22,7 +26,7 @@ def test_one_sleeps_beside_the_other_unless_they_offload(
     switcher = Switcher(room.capacity, max_running=4)
     for name, checkpoint in ("27B", header()), ("35B", header(shape=QWEN_35B_A3B)):
         plan = room.plan_beside_a_sleeper(checkpoint, Options())
-        assert plan.offloads == offloads and plan.context_length >= 16_384
+        assert plan.offloads == (name in offloads) and plan.context_length >= 16_384
         switcher.tenants[name] = Tenant(footprint(plan))
     switcher.loaded(first, now=0, load_ms=0)
     switcher.arrive(0, second)
