@@ -94,7 +94,7 @@ def placed(*flags, n_nodes=1):
 
     given = dict(itertools.pairwise(map(str, flags)))
     shares, n_stages = given.get("--rank-tp-ratio", "1"), given.get("--rank-layer-ratio", "").count(",") + 1
-    n_ranks = int(given.get("--dp-size", 1)) * len(re.split("[,/]", shares)) * (1 if "/" in shares else n_stages)
-    n_cards = torch.cuda.device_count()  # a cluster numbers them through its nodes
-    cards = ",".join(str(rank * n_nodes // n_ranks * n_cards) for rank in range(n_ranks))
+    stages = (shares.split("/") if "/" in shares else [shares] * n_stages) * int(given.get("--dp-size", 1))
+    nodes = [index * n_nodes // len(stages) for index, stage in enumerate(stages) for _ in stage.split(",")]
+    cards = ",".join(str(node * torch.cuda.device_count()) for node in nodes)  # numbered through the nodes
     return *flags, *(("--rank-gpu-id", cards) if torch.cuda.is_available() else ("--device", "cpu"))

@@ -1,8 +1,10 @@
 """A split whose ranks are threads of the test, which costs no start-up. Each runs its own copy of the scheduler."""
 
 import queue
+import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -16,11 +18,12 @@ from htserve.text.masks import MaskFactory
 from tests.driving import Driver, load_context, plan_for
 
 PATIENCE_SECONDS = 60
+TURN = threading.Lock()  # of the ranks that share a `gpu`, whose kernels are for one thread at a time
 
 
 class ThreadCommunicator(Communicator):
-    def __init__(self, rank, size, mailboxes):
-        self.rank, self.size, self._mailboxes = rank, size, mailboxes
+    def __init__(self, rank, size, mailboxes, takes_turns=False):
+        self.rank, self.size, self._mailboxes, self._takes_turns = rank, size, mailboxes, takes_turns
 
     def all_reduce(self, x):
         return x.copy_(sum(self.all_gather(x)))
@@ -40,7 +43,11 @@ class ThreadCommunicator(Communicator):
         return x.copy_(self._take("one", source))
 
     def _take(self, kind, source):
-        return self._mailboxes[kind, source, self.rank].get(timeout=PATIENCE_SECONDS)
+        with ExitStack() as waiting:
+            if self._takes_turns:
+                TURN.release()
+                waiting.callback(TURN.acquire)
+            return self._mailboxes[kind, source, self.rank].get(timeout=PATIENCE_SECONDS)
 
 
 class Rank(Driver):
@@ -49,13 +56,19 @@ class Rank(Driver):
         self.runner = Runner(self.ctx, pp, MaskFactory(open_checkpoint(path)))
         self.scheduler, self._wants_logprobs = Scheduler(self.plan), {}
 
+    def finish(self):
+        if not self.ctx.gpu:
+            return super().finish()
+        with TURN:
+            if self.ctx.gpu.device.type == "cuda":
+                torch.cuda.synchronize()  # makes the context current in this thread
+            return super().finish()
+
 
 def drivers_of(path, contexts):
     def group(size):
-        mailboxes = defaultdict(queue.SimpleQueue)
-        return (
-            [ThreadCommunicator(rank, size, mailboxes) for rank in range(size)] if size > 1 else [Communicator.solo()]
-        )
+        shared = size, defaultdict(queue.SimpleQueue), bool(contexts[0].gpu)
+        return [ThreadCommunicator(rank, *shared) for rank in range(size)] if size > 1 else [Communicator.solo()]
 
     stages, drivers = contexts[0].plan.stages, []
     for stage, firsts in zip(stages, group(len(stages)), strict=True):
@@ -65,11 +78,13 @@ def drivers_of(path, contexts):
     return drivers
 
 
-def split_drivers(path, **options):
-    """CPU ranks, split as `options` say."""
+def split_drivers(path, gpu=None, **options):
+    """Ranks on the twins or on one `gpu`, split as `options` say."""
     plan = plan_for(path, **options)
+    if gpu:
+        plan = plan_for(path, gpu, rank_gpu_id=("0",) * len(plan.ranks), **options)
     assert len(plan.ranks) > 1
-    return drivers_of(path, [load_context(path, plan, rank=rank.index) for rank in plan.ranks])
+    return drivers_of(path, [load_context(path, plan, gpu, rank.index) for rank in plan.ranks])
 
 
 def generate_split(path, prompt, max_tokens, sampling, **options):

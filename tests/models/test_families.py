@@ -74,14 +74,23 @@ def test_kernels_match_transformers(converted, routers, gpu):
     assert_matches(model, routers, Driver(path, gpu).generate(prompt, 3, **SAMPLING), KERNELS, prompt)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("split", ["tensors", "tokens", "layers"])
+def test_a_split_on_a_card_matches_transformers(converted, routers, gpu, split):
+    model, path = converted
+    reply = generate_split(path, PROMPT, 4, SAMPLING, gpu=gpu, **CHUNKED, **SPLITS[split])
+    assert_matches(model, routers, reply, KERNELS)
+
+
 def drafting(model):
     return {"speculative_algorithm": "mtp" if hasattr(model, "mtp") else "ngram", "speculative_num_steps": 3}
 
 
-def test_drafts_leave_the_tokens_unchanged(converted):
-    model, path = converted
-    driver = Driver(path, **drafting(model))
-    assert driver.generate(COIN_PROMPT, 40, **COIN).tokens == Driver(path).generate(COIN_PROMPT, 40, **COIN).tokens
+@pytest.mark.parametrize("on_card", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_drafts_leave_the_tokens_unchanged(converted, gpu, on_card):
+    (model, path), device = converted, gpu if on_card else None
+    plain, driver = Driver(path, device), Driver(path, device, **drafting(model))
+    assert driver.generate(COIN_PROMPT, 40, **COIN).tokens == plain.generate(COIN_PROMPT, 40, **COIN).tokens
     assert 0 < driver.scheduler.load.accepted < driver.scheduler.load.drafted
 
 

@@ -4,7 +4,6 @@ import itertools
 import queue
 import random
 import sys
-import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -26,32 +25,21 @@ from tests.driving import ON_CPU, Driver, load_context, plan_for
 from tests.models.logprobs import KERNELS, TWINS, complete, completion_error, reply_error
 from tests.scheduling.test_data_parallel import ACTIVITIES, activity
 from tests.serving import placed, serving
-from tests.threads import ThreadCommunicator
+from tests.threads import TURN, ThreadCommunicator
 from tests.tiers import slow_except
 
 CHUNKED = {"chunk_tokens": 32}  # so that one rank prefills while another decodes, and a third has finished
 REQUESTS = [(prompt_of(70), 3), (prompt_of(4) * 3, 12), (prompt_of(9)[::-1], 2), (prompt_of(40)[::-1], 5)]
 
 
-class TakingTurns(ThreadCommunicator):
-    """Kernels are not made for threads, so a rank computes only while the others wait."""
-
-    turn = threading.Lock()
-
+class Recording(ThreadCommunicator):
     def __init__(self, *place):
-        super().__init__(*place)
+        super().__init__(*place, takes_turns=True)
         self.calls = []
 
     def all_gather(self, x):
         self.calls.append((x.dtype, x.shape))
         return super().all_gather(x)
-
-    def _take(self, kind, source):
-        self.turn.release()
-        try:
-            return super()._take(kind, source)
-        finally:
-            self.turn.acquire()
 
 
 class Ranks(Driver):
@@ -61,7 +49,7 @@ class Ranks(Driver):
         options |= {"rank_gpu_id": ("0",) * len(ratio)} if gpu else {}
         self.plan = plan = plan_for(path, gpu, CHUNKED, enable_dp_attention=True, rank_tp_ratio=ratio, **options)
         mailboxes, grammars = defaultdict(queue.SimpleQueue), MaskFactory(open_checkpoint(path))
-        self._links = [TakingTurns(rank, len(ratio), mailboxes) for rank in range(len(ratio))]
+        self._links = [Recording(rank, len(ratio), mailboxes) for rank in range(len(ratio))]
         contexts = (replace(load_context(path, plan, gpu, link.rank), ep=link) for link in self._links)
         self._runners = [Runner(ctx, Communicator.solo(), grammars) for ctx in contexts]
         self.runner, self.scheduler, self._wants_logprobs = self, DataParallelScheduler(plan), {}
@@ -69,7 +57,7 @@ class Ranks(Driver):
 
     def launch(self, step):
         def launch_own(rank):
-            with TakingTurns.turn:
+            with TURN:
                 self._runners[rank].launch(step.of(rank))
 
         with ThreadPoolExecutor(len(self._runners)) as threads:
