@@ -24,6 +24,7 @@ from htserve.distributed import Communicator
 from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Admit, Chunk, Decode, ListTiles, MapPages, Prefill, Sampling, Step
 from htserve.planning import Options, find_cards, make_plan
+from htserve.planning.companions import with_companions
 from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
 from htserve.text.masks import MaskFactory
@@ -32,7 +33,7 @@ N_STEPS = 12
 
 
 def start(model: Path, options: Options):
-    checkpoint, gpu = open_checkpoint(model), Gpu()
+    checkpoint, gpu = with_companions(open_checkpoint(model), options), Gpu()
     plan = make_plan(checkpoint, find_cards(), options)
     memory, grammars = Memory(plan, plan.ranks[0], gpu), MaskFactory(checkpoint)
     ctx = memory.context(Communicator.solo())
@@ -47,7 +48,7 @@ def start(model: Path, options: Options):
 
 def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
     """What sets the case up, and the step to repeat."""
-    kind, size, depth, short, context = re.fullmatch(r"(decode|prefill):(\d+)(?:x(\d)(s)?)?(?:@(\d+))?", case).groups()
+    kind, size, depth, short, context = re.fullmatch(r"(decode|prefill):(\d+)(?:x(\d+)(s)?)?(?:@(\d+))?", case).groups()
     batch_size, n_new = (int(size), 128) if kind == "decode" else (1, int(size))
     length = int(context or 0) + n_new
     limit = length + 3 * N_STEPS * plan.max_window
@@ -112,6 +113,8 @@ def main() -> None:
     parser.add_argument("--kv-cache-dtype", default="f16")
     parser.add_argument("--max-total-tokens", type=int, default=49152)
     parser.add_argument("--speculative-algorithm", default="auto")
+    parser.add_argument("--speculative-num-steps", type=int)
+    parser.add_argument("--speculative-draft-model-path")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--kernels", type=int, default=12, help="how many to list for each case")
     args = parser.parse_args()
@@ -121,6 +124,8 @@ def main() -> None:
         kv_cache_dtype=args.kv_cache_dtype,
         context_length=min(32768, args.max_total_tokens),
         speculative_algorithm=args.speculative_algorithm,
+        speculative_num_steps=args.speculative_num_steps,
+        speculative_draft_model_path=args.speculative_draft_model_path,
         max_total_tokens=args.max_total_tokens,
     )
     plan, runner = start(args.model, options)

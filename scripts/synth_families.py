@@ -1,4 +1,4 @@
-"""The published sizes of Gemma 4, gpt-oss, Qwen3-Embedding and Qwen's vision tower, for synth_gguf.py."""
+"""The published sizes of Gemma 4, gpt-oss, Qwen3-Embedding, a drafter and Qwen's vision tower, for synth_gguf.py."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -151,28 +151,65 @@ class GptOss:
                 yield matrix(f"{p}{name}.bias", shape[:-1], Type.F32, 0.02)
 
 
-class QwenEmbedding:
-    architecture, vocab, layers, hidden, ffn, heads, kv_heads, head_dim = "qwen3", 151_669, 28, 1024, 3072, 16, 8, 128
+@dataclass(frozen=True)
+class Qwen3:
+    """The blocks that the two below share."""
+
+    vocab: int
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    context: int
+
+    kv_heads, head_dim = 8, 128
 
     def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
         add_shared_hyperparameters(writer, self.layers, self.hidden, self.ffn, self.heads)
-        writer.add_context_length(32_768)
+        writer.add_context_length(self.context)
         writer.add_head_count_kv(self.kv_heads)
         writer.add_key_length(self.head_dim)
         writer.add_value_length(self.head_dim)
         writer.add_rope_freq_base(1e6)
-        writer.add_pooling_type(gguf.PoolingType.LAST)
 
     def tensors(self, base: Type, high: Type) -> Iterator[Tensor]:
         n, queries, keys = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
         shapes = {"attn_q": (queries, n), "attn_k": (keys, n), "attn_v": (keys, n), "attn_output": (n, queries)}
         shapes |= {"ffn_gate": (self.ffn, n), "ffn_up": (self.ffn, n), "ffn_down": (n, self.ffn)}
         norms = {"attn": n, "ffn": n, "attn_q": self.head_dim, "attn_k": self.head_dim}
-        yield matrix("token_embd.weight", (self.vocab, n), high, 1.0)
         yield constant("output_norm.weight", n)
         for p in (f"blk.{index}." for index in range(self.layers)):
             yield from (matrix(f"{p}{name}.weight", shape, base) for name, shape in shapes.items())
             yield from (constant(f"{p}{name}_norm.weight", size) for name, size in norms.items())
+
+
+class QwenEmbedding(Qwen3):
+    architecture = "qwen3"
+
+    def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
+        super().add_hyperparameters(writer)
+        writer.add_pooling_type(gguf.PoolingType.LAST)
+
+    def tensors(self, base: Type, high: Type) -> Iterator[Tensor]:
+        yield matrix("token_embd.weight", (self.vocab, self.hidden), high, 1.0)
+        yield from super().tensors(base, high)
+
+
+class DFlash(Qwen3):
+    """For the 27B, whose embedding and head it uses. Its drafts are never right, so it shows only what they cost."""
+
+    architecture, taps = "dflash", (2, 17, 32, 47, 62)
+
+    def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
+        super().add_hyperparameters(writer)
+        writer.add_uint32("dflash.block_size", 16)
+        writer.add_array("dflash.target_layers", self.taps)
+        writer.add_mask_token_id(0)
+
+    def tensors(self, base: Type, high: Type) -> Iterator[Tensor]:
+        yield matrix("fc.weight", (self.hidden, len(self.taps) * self.hidden), base)
+        yield constant("enc.output_norm.weight", self.hidden)
+        yield from super().tensors(base, high)
 
 
 @dataclass(frozen=True)
@@ -213,8 +250,9 @@ class QwenTower:
         yield matrix("v.position_embd.weight", (self.grid**2, n), Type.F32)
 
 
-FAMILIES: dict[str, Gemma4 | GptOss | QwenEmbedding] = {
-    "embed-0.6b": QwenEmbedding(),
+FAMILIES: dict[str, Gemma4 | GptOss | QwenEmbedding | DFlash] = {
+    "dflash-27b": DFlash(248_320, 5, 5120, 17408, 32, 262_144),
+    "embed-0.6b": QwenEmbedding(151_669, 28, 1024, 3072, 16, 32_768),
     "gemma4-31b": Gemma4(60, 5376, 21504, 32, 16, 4),
     "gemma4-26b-a4b": Gemma4(30, 2816, 2112, 16, 8, 2, experts=128),
     "gemma4-e4b": Gemma4(42, 2560, 10240, 8, 2, 2, window=512, context=131_072, shared_kv_layers=18, layer_input=256),
