@@ -29,4 +29,5 @@ template <int N> DEV float lanes_sum(float value) {
 }
 
 DEV float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+DEV float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 DEV float silu(float x) { return __fdividef(x, 1.f + __expf(-x)); }

@@ -69,8 +69,6 @@ struct Conv {
     token.overlap = product(q, k) * scales[0] * scales[1];
     token.beta = sigmoid(raw.x), token.decay = expf(a * softplus(raw.y + dt));
   }
-
-  static DEV float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 };
 
 // Blocks this small find room beside the projection's. With 64 columns the 27B's step took 4% longer on an H100.

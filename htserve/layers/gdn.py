@@ -1,6 +1,8 @@
 """The Gated DeltaNet mixer.
 
-One recurrence serves prefill, decoding, verification and replay. A state cannot be rewound, so drafts never enter it:
+One recurrence serves decoding, verification and replay, and gdn_chunked.py a GPU's prefill.
+
+A state cannot be rewound, so drafts never enter it:
 a verify window stores the state after its first row, which is always accepted, and leaves every row's inputs in a
 ring. The next pass starts from the stored state and replays those that were accepted. The ring also holds the conv
 tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits.
@@ -18,6 +20,7 @@ from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
 from htserve.layers.cpu.gdn import CpuRecurrence
 from htserve.layers.cpu.known import knows
+from htserve.layers.gdn_chunked import ChunkedDeltaRule
 from htserve.layers.norm import rms_norm
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta
@@ -59,6 +62,7 @@ class Recurrence:
             state_bytes = self._matrices[0, 0].nbytes + self._rings[0, 0].nbytes
             macros = {"DIM": self._dim, "RING": self._rings.shape[2], "STATE_BYTES": state_bytes, "GROUP": self._group}
             self._recurrence = ctx.gpu.kernel(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
+            self._chunked = ChunkedDeltaRule(ctx.gpu, spec, self._n_key_heads, macros)
             self._finish = ctx.gpu.kernel(FINISH_SOURCE, "finish", **macros)
 
     def __call__(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Activations:
@@ -80,7 +84,10 @@ class Recurrence:
             shared = part.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, slot_stride
             grid = self._dim // BLOCK_COLUMNS, self._n_heads, part.n_seqs
             n_stored = None if part.resumes else ctx.caches.n_stored
-            self._recurrence(grid, THREADS, *shared, batch.n_certain, n_stored, taps, a, dt, eps, outputs)
+            if batch.decoding:
+                self._recurrence(grid, THREADS, *shared, batch.n_certain, n_stored, taps, a, dt, eps, outputs)
+            else:
+                self._chunked(shared, part, n_stored, (taps, a, dt, eps), outputs)
             grid = part.width, part.n_seqs, -(-n_columns // (4 * THREADS))
             self._finish(
                 grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *y.arguments, ctx.gpu.n_saturated

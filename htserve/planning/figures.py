@@ -24,6 +24,7 @@ TAP_COPIES = 3  # as the blocks left them, side by side, and normed
 LOGPROBS_COPIES = 3  # of the logits, while logprobs are worked out
 MAX_ATTENTION_SPLITS = 32  # each leaves a partial result for every decoded position
 PREFILL_SPARE_BYTES = 96 * MIB  # cuBLAS's workspace, and the attention splits of a short chunk
+GDN_SCRATCH_BYTES = 32 * MIB  # of that, where a layer has a recurrence instead of attention
 REQUEST_BYTES_PER_VOCAB_ROW = 8  # a penalty count and a bias
 REQUEST_SPARE_BYTES = 4 * KIB
 

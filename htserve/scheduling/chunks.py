@@ -6,6 +6,7 @@ from typing import NamedTuple
 from htserve.messages import ImageSpan
 from htserve.planning.plan import Plan
 from htserve.scheduling.cache import ReusePriority
+from htserve.specs.gdn import CHUNK_TOKENS
 
 MIN_GAIN = 48  # tokens; sparing a later request fewer is not worth another pass, a slot or a wait
 MAX_STEP_SECONDS = 5.0  # by the planner's estimate; a fifth of what the watchdog allows
@@ -47,7 +48,7 @@ def cut_for_states(
 ) -> list[ChunkEnd]:
     """Also sees to a state before the last quarter of a long prompt, which serves the same with another ending."""
     chunk_ends = _cut_at(start, length, plan, wanted, whole)
-    earliest, point = length * 5 // 8, length * 3 // 4
+    earliest, point = length * 5 // 8, length * 3 // 4 // CHUNK_TOKENS * CHUNK_TOKENS
     has_state = start >= earliest or any(end.saves and earliest <= end.stop < point + MIN_GAIN for end in chunk_ends)
     if length >= LONG_PROMPT_TOKENS and not has_state:
         index = next(index for index, end in enumerate(chunk_ends) if end.stop >= point)

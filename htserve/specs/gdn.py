@@ -13,6 +13,7 @@ from htserve.specs.span import Span
 from htserve.specs.tensors import TensorGroup, UnitSlice
 
 HEAD_DIMS = (32, 64, 128)  # what the kernels are built for
+CHUNK_TOKENS = 16  # that a GPU's prefill takes at once. A state saved at a multiple of this changes no later bit.
 
 
 class GatedDeltaNet(Operator, frozen=True):

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from htserve.layers import gdn_chunked
 from htserve.layers.gdn import Recurrence
 from tests.builders import synthetic
 from tests.comparing import relative_error
@@ -53,6 +54,17 @@ def test_kernel_matches_twin(tmp_path, gpu, monkeypatch, dim, n_taps):
     for spans, width in passes:
         inputs = twin.inputs(batch_of(twin.ctx, spans, width).n_rows)
         assert relative_error(kernel(inputs, spans, width), twin(inputs, spans, width)) < 2e-3
+
+
+@pytest.mark.parametrize("n_repeats", [1, 90])
+def test_prefill_keeps_its_bits_however_it_is_cut_at_whole_chunks(tmp_path, gpu, monkeypatch, n_repeats):
+    """Repeated tokens make the triangular system as badly conditioned as it gets."""
+    twin, kernel = layers(tmp_path, gpu, 32)
+    inputs = twin.inputs(90 // n_repeats).repeat(n_repeats, 1)
+    whole = kernel(inputs, [(0, 0, 90)])
+    assert relative_error(whole, twin(inputs, [(0, 0, 90)])) < 2e-3
+    monkeypatch.setattr(gdn_chunked, "GDN_SCRATCH_BYTES", 1)
+    assert torch.equal(torch.cat([kernel(inputs[:48], [(1, 0, 48)]), kernel(inputs[48:], [(1, 48, 42)])]), whole)
 
 
 @pytest.mark.parametrize(("dim", "depth"), slow_except([(128, 7), (32, 11), (32, 15)], (32, 15)))
