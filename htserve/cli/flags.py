@@ -152,7 +152,11 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--mmproj", metavar="FILE", help="the vision tower that reads images, or none (default: one beside the model)")
 
     add = parser.add_argument_group("memory", "By default, these are fitted to the cards.").add_argument
-    add("--device", choices=["auto", "cuda", "cpu"], help="auto takes the CPU when there is no card")
+    add(
+        "--device",
+        choices=["auto", "cuda", "cpu", "cuda+cpu"],
+        help="auto takes the CPU when there is no card; cuda+cpu has it decode the weights that are in RAM",
+    )
     add("--context-length", type=values.tokens, metavar="N", help="the most tokens in one request, its reply included")
     add(
         "--max-total-tokens",

@@ -80,6 +80,7 @@ def _rank_json(rank: RankPlan) -> dict[str, Any]:
         "n_layers": len(rank.layers_of("target")),
         "bytes": asdict(rank.budget),
         "host_bytes": rank.offload.host_bytes,
+        "cpu_stage_bytes": sum(map(len, rank.layout.panel_runs)),
     }
 
 
@@ -107,12 +108,23 @@ def _offloading(plan: Plan) -> Iterator[str]:
         if cache.blocks:
             parts.append(f"the experts of {len(cache.blocks)} layers, {cache.n_bytes / cache.host_bytes:.0%} cached")
         if streaming.sublayers:
-            parts.append(f"{len(streaming.sublayers)} sublayers, copied at every step")
+            use = "decoded by the CPU" if offload.cpu_stage else "copied at every step"
+            parts.append(f"{len(streaming.sublayers)} sublayers, {use}")
         yield f"In RAM for card {card.index}: {offload.host_bytes / GIB:.1f} GiB ({'; '.join(parts)})"
-        if n_bytes := cache.token_bytes + streaming.host_bytes:
-            link = f"{card.link / 1e9:.3g} GB/s ({'measured' if card.link_measured else 'assumed'})"
+        link = _rate(card.link, card.link_measured)
+        if stage := offload.cpu_stage:
+            pace = _rate(streaming.host_bytes / stage.first_row_seconds, stage.measured)
+            yield (
+                f"The CPU reads {streaming.host_bytes / 1e6:,.0f} MB a step at {pace} with {stage.n_threads} "
+                f"thread{'s' * (stage.n_threads > 1)}; a prefill pass copies them over the link of {link}"
+            )
+        elif n_bytes := cache.token_bytes + streaming.host_bytes:
             yield f"About {n_bytes / 1e6:,.0f} MB a token cross its link of {link}"
     yield f"Needs {(plan.pinned_bytes + server_ram_bytes(len(plan.ranks))) / GIB:.1f} GiB of free RAM"
+
+
+def _rate(bytes_per_second: float, measured: bool) -> str:
+    return f"{bytes_per_second / 1e9:.3g} GB/s ({'measured' if measured else 'assumed'})"
 
 
 def _read_in_place(rank: RankPlan) -> list[str]:

@@ -26,9 +26,10 @@ from htserve.hibernate.store import Store
 from htserve.planning import Options, find_cards, make_plan, parse_cards
 from htserve.planning.companions import with_companions
 from htserve.planning.drafting import with_drafter
-from htserve.planning.figures import GIB
-from htserve.planning.host import available_host_bytes
+from htserve.planning.figures import GIB, USUAL_CORES
+from htserve.planning.host import available_host_bytes, usable_cores
 from htserve.planning.plan import Card, Parking, Plan, Sharing
+from htserve.planning.processor import Processor
 from htserve.planning.replicas import plan_replicas, replica_advice
 from htserve.planning.room import Room
 from htserve.server.catalog import Recipe
@@ -113,7 +114,7 @@ def _library(flags: Namespace, url: str) -> tuple["Models", Callable[[], None]]:
     if flags.hibernate_dir:
         Store(flags.hibernate_dir).prepare()
     on_cpu = all(recipe.options.device == "cpu" for recipe in (catalog.usual, *catalog.recipes.values()))
-    room = Room([] if on_cpu else find_cards(), available_host_bytes())
+    room = Room([] if on_cpu else find_cards(), available_host_bytes(), n_cores=usable_cores())
 
     from htserve.server.library import Library
 
@@ -135,7 +136,7 @@ def _parking(flags: Namespace) -> Parking:
 def _planned(
     flags: Namespace, recipe: Recipe, cards: str | None = None, advises: bool = False
 ) -> tuple[Checkpoint, list[Plan]]:
-    """A plan for each replica. `cards` are another machine's, whose RAM is taken to be enough."""
+    """A plan for each replica. `cards` are another machine's, whose RAM is taken to be enough, and its CPU usual."""
     options = recipe.options
 
     def cards_now() -> list[Card]:
@@ -143,9 +144,11 @@ def _planned(
 
     def plan_for(checkpoint: Checkpoint, parked: Sequence[Sharing] = ()) -> list[Plan]:
         def plan_one(room: Room, own: Options) -> Plan:
-            return make_plan(checkpoint, room.cards, own, parked) if cards else room.plan(checkpoint, own, parked)
+            if cards and room.n_cores:
+                return make_plan(checkpoint, room.cards, own, parked, processor=Processor(room.n_cores))
+            return room.plan(checkpoint, own, parked)
 
-        room = Room(cards_now(), available_host_bytes())
+        room = Room(cards_now(), available_host_bytes(), n_cores=USUAL_CORES if cards else usable_cores())
         first, *others = plan_replicas(room, options, plan_one)
         if advises and (advice := replica_advice(room, options, first, plan_one)):
             first = replace(first, reasons=(*first.reasons, advice))

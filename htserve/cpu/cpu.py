@@ -3,14 +3,15 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from htserve.cpu.compiler import INSTRUCTION_SETS, shared_library, usable_instruction_sets
-from htserve.cpu.kernel import Argument, Kernel
+from htserve.cpu.job import Job
+from htserve.cpu.kernel import Argument, Call, Kernel
 from htserve.cpu.tape import Arena, Tape
 from htserve.cuda.compiler import Unit
 from htserve.errors import UserError
@@ -29,6 +30,7 @@ class Cpu:
         runtime.new_pool.restype = ctypes.c_void_p
         self._pool = runtime.new_pool(n_threads)
         self._replay = functools.partial(runtime.replay, ctypes.c_void_p(self._pool))
+        self._run_job = ctypes.cast(runtime.run_job, ctypes.c_void_p).value or 0
         self._arena = Arena()
         self._tape: Tape | None = None
         for _ in range(n_threads - 1):
@@ -42,6 +44,9 @@ class Cpu:
 
     def library(self, source: Path, **macros: int | str) -> ctypes.CDLL:
         return self._load(Unit(source, tuple(macros.items())))
+
+    def job(self, calls: Sequence[Call]) -> Job:
+        return Job(self._run_job, self._pool, calls)
 
     @contextmanager
     def recording(self) -> Iterator[Tape]:
@@ -70,6 +75,6 @@ class Cpu:
 
 
 @functools.cache
-def this_cpu() -> Cpu:
-    """With its best instruction set, and as many threads as torch has: the engine sets that for each rank."""
-    return Cpu(usable_instruction_sets()[0], torch.get_num_threads())
+def this_cpu(n_threads: int | None = None) -> Cpu:
+    """With its best instruction set, and by default as many threads as torch has: the engine sets a CPU rank's."""
+    return Cpu(usable_instruction_sets()[0], n_threads or torch.get_num_threads())

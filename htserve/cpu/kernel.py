@@ -4,11 +4,20 @@ import ctypes
 import re
 import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
 Argument = Tensor | int | float | None
 Listener = Callable[[int, bytes, tuple[Argument, ...]], None]  # hears the function's address, its cells and arguments
+
+
+class Call(NamedTuple):
+    """One that is still to be made."""
+
+    address: int
+    cells: bytes
+    args: tuple[Argument, ...]  # the cells hold only their addresses
 
 
 class Kernel:
@@ -24,6 +33,15 @@ class Kernel:
 
     def __call__(self, *args: Argument) -> None:
         """Returns when it is done. A tensor's last stride must be 1, and None is an empty one."""
+        cells = self._lay_out(args)
+        self._on_call(self._address, cells, args)
+        self._function(self._pool, cells)
+
+    def call(self, *args: Argument) -> Call:
+        """For a `Job`."""
+        return Call(self._address, self._lay_out(args), args)
+
+    def _lay_out(self, args: tuple[Argument, ...]) -> bytes:
         values: list[Argument] = []
         for arg, expected in zip(args, self._tensors, strict=True):
             if expected is None:
@@ -36,6 +54,4 @@ class Kernel:
             else:
                 assert arg is None
                 values += [0] * (1 + 2 * expected[1])
-        cells = self._cells.pack(*values)
-        self._on_call(self._address, cells, args)
-        self._function(self._pool, cells)
+        return self._cells.pack(*values)

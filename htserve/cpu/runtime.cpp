@@ -18,3 +18,11 @@ struct Call {
 EXPORT void replay(Pool* pool, const Call* calls, int n_calls) {
   for (int i = 0; i < n_calls; i++) calls[i].kernel(pool, calls[i].cells);
 }
+
+struct Job {
+  Pool* pool;
+  i64 n_calls;
+  Call calls[];
+};
+
+EXPORT void run_job(const Job* job) { replay(job->pool, job->calls, job->n_calls); }

@@ -64,7 +64,7 @@ class Identity(Struct, frozen=True):
             return "the snapshot is from a version of htserve that arranges weights differently"
         if parked.cards != self.cards:
             return f"the snapshot is for other cards or ranks ({', '.join(parked.cards)})"
-        return "the snapshot has another weight layout: a ratio, the drafter or the kernels have changed"
+        return "the snapshot has another weight layout: a ratio, the drafter, the kernels or a CPU stage have changed"
 
 
 class Shard(Struct, frozen=True):
@@ -125,6 +125,8 @@ def _layout_hash(layout: Layout) -> str:
     }
     vectors = {(vector.offset, vector.tensor, _bounds(*vector.rows)) for vector in layout.vectors.values()}
     arrangement = f"panels {PANELS_VERSION}" if layout.in_panels else layout.repacked
+    if layout.panel_runs:
+        arrangement = f"tiles, and panels {PANELS_VERSION} in {_bounds(*layout.panel_runs)}"
     return value_hash((layout.n_bytes, arrangement, sorted(parts), sorted(vectors)))
 
 

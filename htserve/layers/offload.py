@@ -11,6 +11,7 @@ from htserve.cuda.segments import Segments
 from htserve.layers.batch import Batch
 from htserve.layers.moe.cache import ExpertCache
 from htserve.layers.prefetch import Prefetcher
+from htserve.layers.quantization.gguf.cpu_stage.stage import CpuStage
 from htserve.planning.plan import Streamed, StreamingPlan
 
 
@@ -21,10 +22,19 @@ def stream_buffers(plan: StreamingPlan, ring: Tensor) -> dict[Streamed, Tensor]:
 
 
 class Offloader:
-    def __init__(self, plan: StreamingPlan, weights: Segments, ring: Tensor, expert_cache: ExpertCache | None) -> None:
-        self.expert_cache = expert_cache
+    def __init__(
+        self,
+        plan: StreamingPlan,
+        weights: Segments,
+        ring: Tensor,
+        expert_cache: ExpertCache | None,
+        cpu_stage: CpuStage | None = None,
+    ) -> None:
+        self.expert_cache, self._cpu_stage = expert_cache, cpu_stage
         copies = {
-            it.position: functools.partial(torch.Tensor.copy_, buffer, weights[it.run.start : it.run.stop], True)
+            it.position: functools.partial(
+                _fetch, buffer, weights[it.run.start : it.run.stop], cpu_stage.retilers[it.run] if cpu_stage else None
+            )
             for it, buffer in stream_buffers(plan, ring).items()
         }
         self._streamer = Prefetcher(copies, plan.n_buffers, weights.device)
@@ -36,6 +46,10 @@ class Offloader:
     @contextmanager
     def passing(self, batches: Sequence[Batch]) -> Iterator[Callable[[int], None]]:
         """Yields what to call with each sublayer's position, before anything of that sublayer is launched."""
+        if self._cpu_stage and batches[0].decoding:
+            with self._cpu_stage.decoding():
+                yield lambda position: None
+            return
         prefetchers = [self._streamer]
         if self.expert_cache and not batches[0].decoding:
             prefetchers += self.expert_cache.begin_prefill(sum(batch.n_rows for batch in batches))
@@ -49,3 +63,9 @@ class Offloader:
         yield enter
         if self.expert_cache:
             self.expert_cache.end_pass()
+
+
+def _fetch(buffer: Tensor, weights: Tensor, retile: Callable[[], None] | None) -> None:
+    buffer.copy_(weights, non_blocking=True)
+    if retile:
+        retile()

@@ -80,6 +80,17 @@ AMPLE_CACHED_SHARE = 0.75  # no more experts are offloaded than leave the cache 
 # github.com/dsc-chiba-u/uma-moe (results/locality).
 HIT_RATES = ((0.0, 0.0), (0.05, 0.46), (0.10, 0.62), (0.25, 0.82), (0.50, 0.946), (0.75, 0.989), (1.0, 1.0))
 
+# A CPU stage
+
+CPU_STAGE_GAIN = 1.25  # it takes the cores and rounds in its own way, so streaming must be this much slower for a turn
+FAST_LINK = 45e9  # as fast as a desktop's RAM. From here on a stage is not weighed.
+HANDOVER_SECONDS = 100e-6  # of a matrix, from the card to the CPU and back: assumed, not measured
+RETILING_SHARE = 1 / 16  # of a card's bandwidth, at which it turns panels into tiles: counted, not measured
+# For a CPU that has not been measured. RAM is two channels of DDR4-3200. The others are bytes of Q4_K a second on one
+# core of an AMD EPYC 7002 with AVX2: for one row, and for each further row.
+USUAL_CORES, RAM_BANDWIDTH = 8, 40e9
+CORE_BANDWIDTH, CORE_ROW_BANDWIDTH = 14e9, 28e9
+
 # Automatic splits
 
 USEFUL_CONTEXT = 32_768  # a slower split is preferred to one that holds less

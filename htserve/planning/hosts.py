@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
 from htserve.planning.figures import GIB
-from htserve.planning.options import Options
+from htserve.planning.options import WITH_CPU, Options
 from htserve.planning.plan import Card, Plan, Sharing
 from htserve.planning.planner import make_plan
 
@@ -29,6 +29,8 @@ class Host(Struct, frozen=True):
 
 def plan_hosts(checkpoint: Checkpoint, hosts: Sequence[Host], options: Options, parked: Sequence[Sharing] = ()) -> Plan:
     """Cards are numbered through the hosts in their order. Unless the flags say otherwise, each is a stage."""
+    if options.device == WITH_CPU:
+        raise UserError(f"--device {WITH_CPU} is for one host, since only node 0 plans. Leave it out with --nnodes.")
     placed = [(node, card) for node, host in enumerate(hosts) for card in host.cards]
     cards = [replace(card, index=index, node=node) for index, (node, card) in enumerate(placed)]
     if cards and (bare := [node for node, host in enumerate(hosts) if not host.cards]):

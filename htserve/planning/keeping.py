@@ -42,6 +42,12 @@ def parked_without_offload(cards: Sequence[Card], parked: Sequence[Sharing]) -> 
     return newest is not None and not newest.offloads
 
 
+def parked_without_cpu_stage(cards: Sequence[Card], parked: Sequence[Sharing]) -> bool:
+    """Whether the newest snapshot on these cards has tiles for all its weights, and replies that a card rounded."""
+    newest = _newest(cards, parked)
+    return newest is not None and not newest.cpu_stage
+
+
 def earlier_split(fresh: Split, cards: Sequence[Card], parked: Sequence[Sharing], options: Options) -> Split | None:
     """That of the newest snapshot on these cards, if it is of the first revision and no flag asks for another."""
     sharing = _newest(cards, parked)

@@ -16,12 +16,13 @@ MAX_REPLICAS = 8
 MAX_RUNNING = 64
 MAX_YARN_FACTOR = 1024
 NO_MMPROJ = "none"
+WITH_CPU = "cuda+cpu"  # cards, with a CPU stage
 
 
 class Options(Struct, frozen=True, kw_only=True):
     """Each field is the flag of that name. None leaves the choice to the planner."""
 
-    device: Literal["auto", "cuda", "cpu"] = "auto"
+    device: Literal["auto", "cuda", "cpu", "cuda+cpu"] = "auto"
     context_length: int | None = None
     yarn_factor: float | None = None
     yarn_original_context: int | None = None
@@ -115,6 +116,8 @@ class Options(Struct, frozen=True, kw_only=True):
             replica._check_ranks()
         if self.enable_dp_attention:
             self._check_dp_attention()
+        if self.device == WITH_CPU and self.against_offload:
+            raise UserError(f"--device {WITH_CPU} needs weights in RAM, which {self.against_offload} rules out.")
 
     def _check_dp_attention(self) -> None:
         if self.rank_layer_ratio or self.rank_vocab_ratio or self.rank_kv_ratio:

@@ -64,6 +64,13 @@ class Layout(Struct, frozen=True):
     n_bytes: int
     repacked: bool = True  # on a GPU: parts lie in tiles, and not as GGUF's own rows of blocks
     in_panels: bool = False  # on a CPU: they lie in panels, and not as the twins' fp32 matrices
+    panel_runs: tuple[Span, ...] = ()  # on a GPU: the bytes of a CPU stage, where panels lie in the place of tiles
+
+    def is_staged(self, part: Part) -> bool:
+        return any(run.start <= part.offset < run.stop for run in self.panel_runs)
+
+    def matrices_in(self, *runs: Span) -> list[tuple[Part, ...]]:
+        return [it for it in self.matrices.values() if any(run.start <= it[0].offset < run.stop for run in runs)]
 
 
 class LayerShare(Struct, frozen=True):
@@ -123,16 +130,36 @@ class StreamingPlan(Struct, frozen=True):
         return self.n_buffers * self.buffer_bytes
 
     @property
+    def runs(self) -> tuple[Span, ...]:
+        return tuple(sublayer.run for sublayer in self.sublayers)
+
+    @property
     def host_bytes(self) -> int:
-        return sum(len(sublayer.run) for sublayer in self.sublayers)
+        return sum(map(len, self.runs))
+
+
+class CpuStagePlan(Struct, frozen=True):
+    """In decoding, the CPU multiplies by the streamed sublayers' matrices, which then cross the link only in prefill.
+
+    All else of those sublayers stays with the card, and so do their KV and states.
+    """
+
+    n_threads: int
+    first_row_seconds: float  # of a step, if the CPU does nothing else
+    row_seconds: float  # for each further row
+    measured: bool
+
+    def seconds(self, n_rows: int) -> float:
+        return self.first_row_seconds + (n_rows - 1) * self.row_seconds
 
 
 class Offload(Struct, frozen=True):
-    """What of a rank's weights lives in pinned host memory. The layout is the same with it as without."""
+    """What of a rank's weights lives in pinned host memory. Only a CPU stage changes the layout's bytes."""
 
     host: tuple[Span, ...] = ()  # runs of the layout's bytes; an embedding among them is read in place
     expert_cache: ExpertCachePlan = ExpertCachePlan()
     streaming: StreamingPlan = StreamingPlan()
+    cpu_stage: CpuStagePlan | None = None
 
     @property
     def host_bytes(self) -> int:
@@ -222,6 +249,7 @@ class Sharing(Struct, frozen=True, omit_defaults=True):
     revision: int = FIRST_REVISION
     stage_ratios: tuple[Ratio, ...] | None = None
     dp_attention: bool = False
+    cpu_stage: bool = False
 
     def __post_init__(self) -> None:
         n_ranks = sum(map(len, self.stage_ratios or [self.ratio]))
@@ -334,6 +362,10 @@ class Plan(Struct, frozen=True):
         return any(rank.offload.host for rank in self.ranks)
 
     @property
+    def cpu_stages(self) -> list[CpuStagePlan]:
+        return [rank.offload.cpu_stage for rank in self.ranks if rank.offload.cpu_stage]
+
+    @property
     def pinned_bytes(self) -> int:
         return sum(rank.offload.host_bytes for rank in self.ranks)
 
@@ -355,7 +387,8 @@ class Plan(Struct, frozen=True):
     def link_allowance(self) -> float:
         """The seconds that deadlines add for what chunks are not sized by.
 
-        That is the copy of offloaded weights, which no smaller chunk would shorten, and a link slower than its slot.
+        That is the copy of offloaded weights, which no smaller chunk would shorten, a link slower than its slot, and
+        a CPU stage's largest step.
         """
         cards = [rank.card for rank in self.ranks if rank.card]
         if not cards:
@@ -363,16 +396,21 @@ class Plan(Struct, frozen=True):
         copying = sum(rank.offload.pass_bytes / card.link for rank, card in zip(self.ranks, cards, strict=True))
         link = min(*(card.link for card in cards), SOCKET_LINK if self.sockets else math.inf)
         lag = max(0.0, 1 / link - 1 / min(card.nominal_link for card in cards))
-        return 3 * (copying + lag * self.prefill_cost.token_bytes * self.chunk_tokens * self.pass_chunks)
+        on_cpu = sum(stage.seconds(self.max_decoded_rows) for stage in self.cpu_stages)
+        return 3 * (copying + on_cpu + lag * self.prefill_cost.token_bytes * self.chunk_tokens * self.pass_chunks)
 
     @property
     def max_window(self) -> int:
         return self.draft_depths[-1] + 1
 
     @property
+    def max_decoded_rows(self) -> int:
+        return self.max_running * self.max_window
+
+    @property
     def sharing(self) -> Sharing:
         kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.context_parallel else None
         uuids = tuple(rank.card.uuid for rank in self.ranks if rank.card)
         revision = self.revision if uuids else FIRST_REVISION  # no rule moves a split on the CPU
-        later = self.offloads, revision, self.stage_ratios, self.dp_attention
+        later = self.offloads, revision, self.stage_ratios, self.dp_attention, bool(self.cpu_stages)
         return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, *later)

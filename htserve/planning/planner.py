@@ -11,15 +11,17 @@ from htserve.planning.automatic import Choice, choose
 from htserve.planning.budget import buckets, page_tokens
 from htserve.planning.cards import pick_card
 from htserve.planning.context import read_target
+from htserve.planning.cpu_stage import weigh_cpu_stage
 from htserve.planning.dp_attention import dp_attention_split
-from htserve.planning.drafting import choose_drafting
+from htserve.planning.drafting import Drafting, choose_drafting
 from htserve.planning.figures import GIB
 from htserve.planning.host import total_host_bytes
-from htserve.planning.keeping import earlier_split, keep_parked, parked_without_offload
-from htserve.planning.options import MAX_RANKS, NO_MMPROJ, Options
+from htserve.planning.keeping import earlier_split, keep_parked, parked_without_cpu_stage, parked_without_offload
+from htserve.planning.options import MAX_RANKS, NO_MMPROJ, WITH_CPU, Options
 from htserve.planning.plan import FIRST_REVISION, Card, Device, Plan, PrefillCost, Sharing
 from htserve.planning.pools import Fit, fit, held_tokens
 from htserve.planning.problem import Problem
+from htserve.planning.processor import Processor
 from htserve.planning.refusals import forbidden_offload, ram_advice, ram_shortage, remedy, shortage
 from htserve.planning.sgl import for_sgl
 from htserve.planning.speed import estimate, prefill_cost
@@ -40,11 +42,12 @@ def make_plan(
     parked: Sequence[Sharing] = (),
     host_bytes: int | None = None,
     ram_bytes: float = math.inf,
+    processor: Processor | None = None,
 ) -> Plan:
     """Touches no device. `parked` are this model's snapshots, newest first.
 
     CPU ranks share `host_bytes`, which is all that the machine or container has unless given. A plan that offloads
-    weights keeps within `ram_bytes`, its processes included.
+    weights keeps within `ram_bytes`, its processes included. A CPU stage is weighed only if there is a `processor`.
     """
     options.check()
     gguf, target = read_target(checkpoint, options)
@@ -52,8 +55,8 @@ def make_plan(
     drafting, *fallbacks = choose_drafting(gguf, target, options, device)
     host_bytes = host_bytes or total_host_bytes()
 
-    def problems_with(vision: Tower | None) -> list[Problem]:
-        pairs = [(Models(target, each.draft, vision), each) for each in (drafting, *fallbacks)]
+    def problems_with(vision: Tower | None, draftings: Sequence[Drafting] = (drafting, *fallbacks)) -> list[Problem]:
+        pairs = [(Models(target, each.draft, vision), each) for each in draftings]
         return [Problem(its, its.groups(gguf), options, device, each, host_bytes, ram_bytes) for its, each in pairs]
 
     problems = problems_with(vision := None if target.pooling else read_tower(gguf))
@@ -67,6 +70,13 @@ def make_plan(
         problem, (chosen, reasons) = earlier
     elif kept := keep_parked(problem, chosen, parked):
         chosen, reasons = kept, [f"Kept the snapshot's split, which is nearly the best: {kept.split.flags()}"]
+    if device == "cuda" and (processor or options.device == WITH_CPU):
+        unflagged = replace(options, speculative_algorithm="auto", speculative_num_steps=None)
+        usual = problems_with(problem.models.vision, choose_drafting(gguf, target, unflagged, device))
+        problem, chosen, why = weigh_cpu_stage(
+            problem, chosen, usual, processor, parked_without_cpu_stage(cards, parked)
+        )
+        reasons += why
     if drafting.draft and not problem.models.draft:
         reasons.append(f"The {drafting.draft.title} {drafting.draft.noun} does not fit, and is left out.")
     if vision and checkpoint.projector:
@@ -123,7 +133,7 @@ def make_plan(
 def _device(cards: Sequence[Card], options: Options) -> Device:
     if options.device == "cpu":
         return "cpu"
-    if not cards and (options.device == "cuda" or options.rank_gpu_id or options.gguf_kernels == "sgl"):
+    if not cards and (options.device != "auto" or options.rank_gpu_id or options.gguf_kernels == "sgl"):
         raise UserError("No NVIDIA GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu.")
     return "cuda" if cards else "cpu"
 

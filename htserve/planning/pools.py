@@ -185,6 +185,8 @@ def _offloads(
     goal = math.ceil(problem.spill_tokens / page_tokens(split))
     reached = bisect.bisect(range(1, goal + 1), ram_bytes, key=lambda n_pages: sum(least_ram(n_pages)))
     shares, wanted = least_ram(reached), excesses(goal)
+    for index, n_bytes in enumerate(problem.least_freed):
+        wanted[index] = max(wanted[index], int(min(n_bytes, needs[index].layout.n_bytes)))
     rest = ram_bytes - sum(shares)
     return [
         rank.spill(excess, share + rest * excess / sum(wanted), embedding_only) if excess else Offload()

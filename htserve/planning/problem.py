@@ -25,6 +25,7 @@ class Problem(Struct, frozen=True):
     ram_bytes: float = math.inf  # that is free for the processes and the weights that they offload
     spills: Literal["nothing", "embedding", "layers"] = "nothing"
     revision: int = REVISION
+    least_freed: tuple[float, ...] = ()  # bytes that each rank spills even if its card has room for them
 
     @property
     def target(self) -> ModelSpec:

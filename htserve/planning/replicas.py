@@ -26,11 +26,12 @@ def plan_replicas(room: Room, options: Options, plan: Planner) -> list[Plan]:
         return [plan(room, options)]
     ram_bytes = (room.ram_bytes - figures.FRONT_RAM_BYTES) / n_replicas + figures.FRONT_RAM_BYTES
     host_bytes = (room.host_bytes or total_host_bytes()) // n_replicas
+    n_cores = room.n_cores and max(1, room.n_cores // n_replicas)
     plans = []
     hands = _deal(() if options.device == "cpu" else room.cards, options)
     for index, (cards, own) in enumerate(zip(hands, options.replicas, strict=True)):
         try:
-            plans.append(replace(plan(Room(cards, ram_bytes, host_bytes), own), n_replicas=n_replicas))
+            plans.append(replace(plan(Room(cards, ram_bytes, host_bytes, n_cores), own), n_replicas=n_replicas))
         except UserError as error:
             raise UserError(f"Replica {index} of {n_replicas}: {error}") from None
     context_length = min(each.context_length for each in plans)

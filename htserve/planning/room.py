@@ -10,11 +10,13 @@ from msgspec.structs import replace
 
 from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
+from htserve.planning.cpu_stage import could_use_cpu, streamed_matrices
 from htserve.planning.figures import FRONT_RAM_BYTES, MIB, RANK_RAM_BYTES
 from htserve.planning.link import with_measured_link
 from htserve.planning.options import Options
 from htserve.planning.plan import Card, Plan, Sharing
 from htserve.planning.planner import make_plan
+from htserve.planning.processor import measured_processor
 
 RAM = "RAM"
 SLEEPER_BYTES = 1536 * MIB  # what a plan leaves of a card, for another model's CUDA context, graphs and tables
@@ -37,6 +39,7 @@ class Room:
     cards: Sequence[Card]
     ram_bytes: float
     host_bytes: int | None = None  # for ranks on the CPU; None is all that the machine has
+    n_cores: int | None = None  # for a CPU stage; None weighs none
 
     @property
     def capacity(self) -> Bytes:
@@ -44,11 +47,21 @@ class Room:
         return cards | {RAM: int(self.ram_bytes) - FRONT_RAM_BYTES}
 
     def plan(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:
-        """For a model that has all of it. A link is measured only if weights or sums would cross it."""
+        """For a model that has all of it.
+
+        A link is measured only if weights or sums would cross it, and the CPU only if it might take those weights over.
+        """
         cards = () if options.device == "cpu" else self.cards
         plan = make_plan(checkpoint, cards, options, parked, self.host_bytes, self.ram_bytes)
         if plan.leans_on_links:
-            plan = make_plan(checkpoint, [*map(with_measured_link, cards)], options, parked, ram_bytes=self.ram_bytes)
+            cards = [*map(with_measured_link, cards)]
+            plan = make_plan(checkpoint, cards, options, parked, ram_bytes=self.ram_bytes)
+        if self.n_cores and could_use_cpu(plan.target, plan.ranks, options):
+            types = {part.type for parts in streamed_matrices(plan.ranks) for part in parts}
+            processor = measured_processor(self.n_cores, len(plan.ranks), types)
+            if not processor.paces and not plan.cpu_stages:
+                return replace(plan, reasons=(*plan.reasons, "Not a CPU stage: the CPU could not be measured."))
+            plan = make_plan(checkpoint, cards, options, parked, ram_bytes=self.ram_bytes, processor=processor)
         return plan
 
     def plan_beside_a_sleeper(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:

@@ -73,7 +73,10 @@ class _Costs:
         n_drafted, link_load = depth if self._problem.models.draft else 0, self._link_load
         row_seconds = link_load.decode_row_bytes / self._link
         step = self._arithmetic.step + link_load.latency + (depth + 1) * row_seconds
-        step = max(step, self._copying(lambda offload: offload.streaming.host_bytes))
+        if on_cpu := sum(rank.offload.cpu_stage.seconds(depth + 1) for rank in self._ranks if rank.offload.cpu_stage):
+            step += on_cpu - self._reading_staged() / figures.BANDWIDTH_REACHED  # the card waits meanwhile
+        else:
+            step = max(step, self._copying(lambda offload: offload.streaming.host_bytes))
         step += n_drafted * figures.DRAFT_SHARE * self._arithmetic.step
         step += n_drafted * link_load.draft_share * (link_load.latency + row_seconds)
         step += (depth + 1) * self._copying(lambda offload: offload.expert_cache.token_bytes)
@@ -81,10 +84,18 @@ class _Costs:
 
     def prefill_token(self) -> float:
         resident = self._arithmetic.prefill_token + self._link_load.prefill_row_bytes / self._link
-        return max(resident, self._copying(lambda offload: offload.pass_bytes) / self._pass_tokens)
+        retiling = self._reading_staged() / figures.RETILING_SHARE / self._pass_tokens
+        return max(resident, self._copying(lambda offload: offload.pass_bytes) / self._pass_tokens) + retiling
 
     def _copying(self, n_bytes: Callable[[Offload], float]) -> float:
-        seconds = [n_bytes(rank.offload) / rank.card.link for rank in self._ranks if rank.card]
+        return self._in_turn([n_bytes(rank.offload) / rank.card.link for rank in self._ranks if rank.card])
+
+    def _reading_staged(self) -> float:
+        """What the cards would take to read the CPU's weights from their own memory."""
+        return self._in_turn([sum(map(len, it.layout.panel_runs)) / it.card.bandwidth for it in self._ranks if it.card])
+
+    def _in_turn(self, seconds: Sequence[float]) -> float:
+        """Of each rank."""
         return sum(max(seconds[stage.start : stage.stop], default=0.0) for stage in self._split.stages)
 
 

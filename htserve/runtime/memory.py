@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from htserve.cpu import this_cpu
 from htserve.cuda import Gpu
 from htserve.cuda.memory import OutOfMemory, Region, out_of_memory
 from htserve.cuda.pinned import PinnedRegion, PinningRefused
@@ -17,6 +18,7 @@ from htserve.layers.context import RankContext
 from htserve.layers.moe.cache import ExpertCache
 from htserve.layers.offload import Offloader, stream_buffers
 from htserve.layers.quantization.gguf import Weights
+from htserve.layers.quantization.gguf.cpu_stage.stage import CpuStage
 from htserve.layers.requests import RequestTable
 from htserve.planning.figures import GIB
 from htserve.planning.host import available_host_bytes
@@ -53,10 +55,14 @@ class Memory:
         plan, rank, gpu, offload = self._plan, self._rank, self._gpu, self._rank.offload
         streamed = {it.run: buffer for it, buffer in stream_buffers(offload.streaming, self._ring.tensor).items()}
         in_place = [run for run in offload.host if run not in streamed]
-        weights = Weights(rank.layout, self._joined(self.pinned.mapped, streamed), self.workspace.tensor, gpu, in_place)
+        on_card, cpu_stage = self._joined(self.pinned.mapped, streamed), None
+        if gpu and offload.cpu_stage:
+            cpu = this_cpu(offload.cpu_stage.n_threads)
+            cpu_stage = CpuStage(rank.layout, self.buffer, on_card, plan.max_decoded_rows, gpu, cpu)
+        weights = Weights(rank.layout, on_card, self.workspace.tensor, gpu, in_place, cpu_stage)
         if gpu and offload.expert_cache.blocks:
             self._expert_cache = ExpertCache(plan, rank, self._expert_pool.tensor, weights, gpu)
-        offloader = Offloader(offload.streaming, self.buffer, self._ring.tensor, self._expert_cache)
+        offloader = Offloader(offload.streaming, self.buffer, self._ring.tensor, self._expert_cache, cpu_stage)
         caches = Caches(plan, self.page_rows, self.slot_rows)
         requests = self._requests = RequestTable(plan, rank.vocab, caches, gpu)
         tp, ep = (Communicator.solo(), stage) if plan.dp_attention else (stage, Communicator.solo())

@@ -99,7 +99,7 @@ class Runner:
         wants_logprobs = any(request and request.top_logprobs is not None for request in requests)
         logprobs = download(self._model.logprobs(commit.hidden, commit.picks)) if wants_logprobs else None
         outcomes = download(commit.outcomes)
-        self.traffic.mark()
+        self.traffic.mark(decodes=not isinstance(work, Prefill))
         self._pending.append(PendingStep(requests, outcomes, logprobs, readings, start, Event(self._requests.device)))
 
     def collect(self) -> StepResult:

@@ -18,10 +18,13 @@ class Traffic:
         self._counters = cache.counters if cache else None
         self._rank = ctx.rank
         self._marks: deque[Tensor] = deque()
+        self._streamed: deque[int] = deque()
         self._totals = torch.zeros(3, dtype=torch.int64)
         self.last = Fetched()
 
-    def mark(self) -> None:
+    def mark(self, decodes: bool) -> None:
+        offload = self._rank.offload
+        self._streamed.append(0 if decodes and offload.cpu_stage else offload.streaming.host_bytes)
         if self._counters is not None:
             self._marks.append(download(self._counters))
 
@@ -31,5 +34,5 @@ class Traffic:
         if self._marks:
             earlier, self._totals = self._totals, self._marks.popleft()
             n_chosen, n_missed, n_bytes = (self._totals - earlier).tolist()
-        self.last = Fetched(n_chosen, n_missed, n_bytes + self._rank.offload.streaming.host_bytes)
+        self.last = Fetched(n_chosen, n_missed, n_bytes + self._streamed.popleft())
         return n_bytes / self._rank.card.link if n_missed and self._rank.card else 0.0

@@ -18,7 +18,7 @@ from htserve.errors import UserError
 from htserve.layers.quantization.gguf.floats import to_floats
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.linear import Buffer, floats
-from htserve.layers.quantization.gguf.panels.loading import load_panels
+from htserve.layers.quantization.gguf.panels.loading import interleave, load_panels
 from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector
 from htserve.planning.plan import Layout
 
@@ -48,7 +48,7 @@ def load_weights(
             for piece in _reporting(work, progress)
         )
     elif work:
-        repacker = Repacker(gpu, buffer, work)
+        repacker = Repacker(gpu, layout, buffer, work)
         StagingRing(gpu.device, len(repacker.scratch)).upload(
             Transfer(piece.n_bytes, piece.gather, functools.partial(repacker.repack, piece))
             for piece in _reporting(work, progress)
@@ -60,8 +60,8 @@ def load_weights(
 class Repacker:
     """Turns pieces of GGUF blocks into tiles, on the device."""
 
-    def __init__(self, gpu: Gpu, buffer: Buffer, work: list[Piece]) -> None:
-        self.buffer = buffer
+    def __init__(self, gpu: Gpu, layout: Layout, buffer: Buffer, work: list[Piece]) -> None:
+        self.layout, self.buffer = layout, buffer
         self.scratch = torch.empty(max(piece.n_bytes for piece in work), dtype=torch.uint8, device=gpu.device)
         self.tiles = self.scratch.new_empty(max(len(_place_of_tiles(piece, buffer)) for piece in work))
         self.kernels = {
@@ -72,12 +72,18 @@ class Repacker:
         self.flag_of = dict(zip(names, self.flags, strict=True))
 
     def repack(self, piece: Piece, staged: Tensor) -> None:
-        """The tiles are made in one place and then copied, since theirs may be in host memory."""
+        """The tiles are made in one place and then copied, since theirs may be in host memory.
+
+        A CPU stage keeps panels in their place. Its prefill will read tiles, so theirs are made for the check of range.
+        """
         part, (n_matrices, n_rows, n_bytes), place = piece.part, piece.shape, _place_of_tiles(piece, self.buffer)
         blocks, tiles = self.scratch[: len(staged)].copy_(staged, non_blocking=True), self.tiles[: len(place)].zero_()
         grid = n_matrices * row_tiles(n_rows), column_tiles(part.n_columns)
         self.kernels[part.type](grid, 32, blocks, n_rows, n_bytes, tiles, self.flag_of[part.tensor])
-        place.copy_(tiles, non_blocking=True)
+        if self.layout.is_staged(part):
+            interleave(this_cpu(), part.type, staged.view(piece.shape), place.view(n_matrices, row_tiles(n_rows), -1))
+        else:
+            place.copy_(tiles, non_blocking=True)
 
     def overflowing(self) -> set[str]:
         return {name for name, flag in zip(self.flag_of, self.flags.tolist(), strict=True) if flag}

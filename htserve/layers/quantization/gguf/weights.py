@@ -10,6 +10,7 @@ from htserve.cpu import this_cpu
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf.activations import arrange_kernel
 from htserve.layers.quantization.gguf.calibration import Calibration, GraphStopwatch, PrefillPaths
+from htserve.layers.quantization.gguf.cpu_stage.stage import CpuStage, StageLinear
 from htserve.layers.quantization.gguf.linear import Buffer, Linear, PlainLinear, floats
 from htserve.layers.quantization.gguf.panels.linear import PanelLinear
 from htserve.layers.quantization.gguf.sgl import SglLinear
@@ -25,10 +26,16 @@ class Weights:
     """Holds addresses only, so it may be built and calibrated before the buffer is filled."""
 
     def __init__(
-        self, layout: Layout, buffer: Buffer, workspace: Tensor, gpu: Gpu | None, in_host: Sequence[Span] = ()
+        self,
+        layout: Layout,
+        buffer: Buffer,
+        workspace: Tensor,
+        gpu: Gpu | None,
+        in_host: Sequence[Span] = (),
+        cpu_stage: CpuStage | None = None,
     ) -> None:
         """Kernels read the runs `in_host` over the link."""
-        self._in_host = in_host
+        self._in_host, self._cpu_stage = in_host, cpu_stage
         self.layout, self.buffer, self.workspace, self.gpu = layout, buffer, workspace, gpu
         self.cpu = this_cpu() if layout.in_panels else None
         self.prefill = PrefillPaths() if layout.repacked else PrefillPaths(SGL_TILED_TOKENS)
@@ -62,7 +69,10 @@ class Weights:
                 self._linears[name] = TiledLinear(parts, self.buffer, self.workspace, self.gpu, activation)
             else:
                 self._linears[name] = SglLinear(parts, self.buffer, self.gpu, activation)
-        return self._linears[name]
+        linear = self._linears[name]
+        if self._cpu_stage and self.layout.is_staged(linear.parts[0]):
+            return StageLinear(self._cpu_stage, linear)
+        return linear
 
     def prefers_tiled(self, n_tokens: int) -> bool:
         """Whether a prefill pass of so many tokens is faster with tiled activations than through cuBLAS."""

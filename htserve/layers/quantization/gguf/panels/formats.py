@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,13 @@ SOURCE = Path(__file__).with_name("format.cpp")
 def format_address(cpu: Cpu, type: str) -> int:
     """Of its `Format`: see format.h."""
     return ctypes.addressof(ctypes.c_char.in_dll(cpu.library(SOURCE, **type_macros(type)), "format"))
+
+
+def interleaving(cpu: Cpu, type: str) -> tuple[int, int, int]:
+    """The bytes of its block and of its words, and where in a block those lie that are left over from whole words."""
+    fields = struct.Struct("3i?")  # with which a `Format` starts
+    _, block_bytes, word_bytes, odd_last = fields.unpack(ctypes.string_at(format_address(cpu, type), fields.size))
+    return block_bytes, word_bytes, block_bytes - block_bytes % 4 if odd_last else 0
 
 
 @functools.cache

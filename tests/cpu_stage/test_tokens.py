@@ -1,0 +1,73 @@
+"""A rank with a CPU stage, against itself and against the card alone."""
+
+import pytest
+
+from htserve.scheduling.image import CacheImage
+from tests.builders import models
+from tests.builders.seeded import prompt_of
+from tests.builders.synthetic import build_quick
+from tests.comparing import max_error
+from tests.driving import Driver, plan_for
+from tests.models.logprobs import reply_error
+from tests.offload.conftest import SHAPE
+from tests.offload.test_residency import Rank
+from tests.offload.test_same_tokens import converse
+
+STAGED = {"device": "cuda+cpu", "cpu_offload_gb": 1.0}
+DRAFTS = {"speculative_algorithm": "mtp", "speculative_num_steps": 2}
+CHUNKS = {"chunk_tokens": 32}
+INT8_ERROR = 0.2  # of a logprob
+
+
+def chosen(reply):
+    return [step.chosen for step in reply.logprobs]
+
+
+def test_drafts_change_no_bit_and_only_prefill_crosses_the_link(dense, gpu):
+    plain, drafting = (Driver(dense, gpu, **STAGED, **drafts) for drafts in ({}, DRAFTS))
+    prompt = [256 + 7 * i for i in range(5)]
+    expected, reply = (it.generate(prompt, 4, top_logprobs=0) for it in (plain, drafting))
+    assert reply == expected and drafting.runner.traffic.last.n_bytes == 0
+
+    on_card = Driver(dense, gpu).generate(prompt, 4, top_logprobs=0)
+    assert reply.tokens == on_card.tokens and chosen(reply)[1:] != chosen(on_card)[1:]
+    assert max_error(chosen(reply), chosen(on_card)) < INT8_ERROR
+
+    plain.generate(prompt[::-1], 1)
+    assert plain.runner.traffic.last.n_bytes == plain.plan.ranks[0].offload.streaming.host_bytes > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ffn", [32, 256])
+def test_chunks_batches_and_the_prefix_cache(tmp_path, gpu, ffn):
+    """With narrow FFNs the mixers go to the CPU too."""
+    path = build_quick(tmp_path / "model.gguf", noise=0.5, **SHAPE | {"ffn": ffn})
+    replies = converse(Driver(path, gpu, CHUNKS, **STAGED))
+    assert replies == converse(Driver(path, gpu, CHUNKS, **STAGED, **DRAFTS))
+    assert sorted(reply.n_cached for reply in replies) == [0, 0, 50]
+    for reply, on_card in zip(replies, converse(Driver(path, gpu, CHUNKS)), strict=True):
+        assert reply.tokens == on_card.tokens and max_error(chosen(reply), chosen(on_card)) < INT8_ERROR
+
+
+@pytest.mark.slow
+def test_a_model_keeps_to_its_reference(tmp_path, gpu):
+    path, prompt = tmp_path / "model.gguf", prompt_of(70)
+    reference = models.build(path=path, config={"num_hidden_layers": 4}, **models.CASES["qwen3"])
+    driver = Driver(path, gpu, {"chunk_tokens": 40}, **STAGED)
+    assert driver.plan.cpu_stages
+    assert reply_error(reference, prompt, driver.generate(prompt, 4, top_logprobs=2)) < INT8_ERROR
+
+
+def test_its_snapshot_is_its_own_and_it_wakes_with_its_panels(dense, gpu, tmp_path):
+    plan = plan_for(dense, gpu, **STAGED)
+    on_card = Rank(plan_for(dense, gpu), gpu, tmp_path)
+    on_card.residency.park(CacheImage())
+    first = Rank(plan, gpu, tmp_path)
+    weights = first.weights
+    assert first.boot == "cold" and weights != on_card.weights
+    for action in first.residency.sleep, first.residency.hibernate:
+        action(CacheImage())
+        first.residency.wake()
+        assert first.weights == weights
+    second = Rank(plan, gpu, tmp_path)
+    assert (second.boot, second.weights) == ("restored", weights)
