@@ -1,4 +1,8 @@
-"""Chooses between streaming a dense model's spill to the card at every step, and letting the CPU decode it in place."""
+"""Chooses between streaming a dense model's spill to the card at every step, and letting the CPU decode it in place.
+
+The CPU rounds in its own way, and drafts must change no token. So whether there is a stage, and which sublayers it has,
+follow from the *usual* problems: those with the drafts of a start without flags, and then with what may replace them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,8 +21,14 @@ from htserve.planning.speed import turn_seconds
 from htserve.planning.splits import Split
 from htserve.specs import Experts, ModelSpec
 
+NOTHING_TO_TAKE = "No sublayer is in RAM, so the CPU has none. --cpu-offload-gb N gives it up to N GiB."
+FOLLOWS_DRAFTS = (
+    "The CPU's share follows the memory that these drafts take, so other drafts may round differently. "
+    f"--device {WITH_CPU} with --cpu-offload-gb N fixes the share."
+)
 
-class Staging(NamedTuple):
+
+class Weighed(NamedTuple):
     problem: Problem
     fit: Fit
     reasons: list[str]
@@ -37,37 +47,40 @@ def could_use_cpu(target: ModelSpec, ranks: Sequence[RankPlan], options: Options
 
 
 def weigh_cpu_stage(
-    problem: Problem, chosen: Fit, usual: Sequence[Problem], processor: Processor | None, parked_without: bool
-) -> Staging:
-    """`chosen`, with a CPU stage if it should have one. Its split stays. Without a `processor`, only a flag adds one.
+    problem: Problem, chosen: Fit, usual: Sequence[Problem], processor: Processor, parked_without: bool
+) -> Weighed:
+    """`chosen`, with a CPU stage if it should have one. Its split stays as it is."""
+    options = problem.options
+    if options.device == WITH_CPU:
+        return _as_asked(problem, chosen, usual, processor)
+    if not could_use_cpu(problem.target, chosen.ranks, options):
+        return Weighed(problem, chosen, [])
+    judged, streaming = _first_with_room(usual, chosen.split) or (problem, chosen)
+    if _obstacle(problem.target, streaming.ranks):
+        return Weighed(problem, chosen, [])
+    streamed, staged = (turn_seconds(judged, it.split, it) for it in (streaming, _staged(streaming, processor)))
+    turn = f"an estimated {staged:.0f} s for a turn with the usual drafts, against {streamed:.0f} s by streaming"
+    if staged * figures.CPU_STAGE_GAIN > streamed:
+        return Weighed(problem, chosen, [f"Not a CPU stage: {turn}."])
+    if parked_without and options.cpu_offload_gb != "auto":
+        reason = f"Kept the snapshot's plan, which has no CPU stage. --cpu-offload-gb auto leaves it for one: {turn}."
+        return Weighed(problem, chosen, [reason])
+    problem, chosen, reasons = _like(streaming, problem, chosen)
+    return Weighed(problem, _staged(chosen, processor), [f"Chose a CPU stage: {turn} (--device cuda).", *reasons])
 
-    The CPU rounds in its own way, and drafts must change no token. So whether there is a stage, and which sublayers it
-    has, follow from the `usual` problems, which have the drafts of a start without flags.
-    """
-    options, unchanged = problem.options, Staging(problem, chosen, [])
-    is_forced = options.device == WITH_CPU
-    if is_forced and isinstance(options.cpu_offload_gb, int | float):
-        problem, chosen = _spilling(problem, chosen, (math.inf,) * len(chosen.ranks))
-    elif could_use_cpu(problem.target, chosen.ranks, options) and (processor or is_forced):
-        usual_problem, usual_fit = _first_with_room(usual, chosen.split) or (problem, chosen)
-        if not is_forced:
-            assert processor
-            is_chosen, reason = _judge(usual_problem, usual_fit, processor, parked_without)
-            unchanged.reasons.append(reason)
-            if not is_chosen:
-                return unchanged
-        problem, chosen = _spilling(problem, chosen, tuple(rank.offload.freed_bytes for rank in usual_fit.ranks))
-    elif not is_forced:
-        return unchanged
-    if obstacle := _obstacle(problem.target, chosen.ranks):
-        if not is_forced:
-            return unchanged._replace(reasons=[])
+
+def _as_asked(problem: Problem, chosen: Fit, usual: Sequence[Problem], processor: Processor) -> Weighed:
+    """A number of GiB is taken in full, whether the cards need the room or not."""
+    spilled = Weighed(problem, chosen, [])
+    if problem.options.cpu_offload_gb not in (None, "auto"):
+        spilled = _spilling(problem, chosen, (math.inf,) * len(chosen.ranks))
+    elif streamed_matrices(chosen.ranks) and (found := _first_with_room(usual, chosen.split)):
+        spilled = _like(found[1], problem, chosen)
+    if obstacle := _obstacle(problem.target, spilled.fit.ranks):
         raise UserError(f"--device {WITH_CPU} does not suit this model: {obstacle}. Leave the flag out.")
-    if not streamed_matrices(chosen.ranks):
-        return unchanged._replace(
-            reasons=["No sublayer is in RAM, so the CPU has none. --cpu-offload-gb N gives it N GiB."]
-        )
-    return Staging(problem, _staged(chosen, processor or Processor()), unchanged.reasons)
+    if not streamed_matrices(spilled.fit.ranks):
+        return Weighed(problem, chosen, [NOTHING_TO_TAKE])
+    return spilled._replace(fit=_staged(spilled.fit, processor))
 
 
 def _obstacle(target: ModelSpec, ranks: Sequence[RankPlan]) -> str | None:
@@ -76,22 +89,8 @@ def _obstacle(target: ModelSpec, ranks: Sequence[RankPlan]) -> str | None:
     if any(isinstance(block.ffn.operator, Experts) for block in target.blocks.values()):
         return "a CPU stage takes no experts, which have a cache on the card instead"
     if any(part.stack for parts in streamed_matrices(ranks) for part in parts):
-        return "a CPU stage takes no latent attention, and the FFNs alone free too little of the card"
+        return "a CPU stage takes no latent attention, and some of that would be in RAM"
     return None
-
-
-def _judge(problem: Problem, streaming: Fit, processor: Processor, parked_without: bool) -> tuple[bool, str]:
-    """Whether to have a stage, and why."""
-    streamed, staged = (turn_seconds(problem, it.split, it) for it in (streaming, _staged(streaming, processor)))
-    turn = f"an estimated {staged:.0f} s for a turn with the usual drafts, against {streamed:.0f} s by streaming"
-    if staged * figures.CPU_STAGE_GAIN > streamed:
-        return False, f"Not a CPU stage: {turn}."
-    if parked_without and problem.options.cpu_offload_gb != "auto":
-        return (
-            False,
-            f"Kept the snapshot's plan, which has no CPU stage. --cpu-offload-gb auto leaves it for one: {turn}.",
-        )
-    return True, f"Chose a CPU stage: {turn} (--device cuda)."
 
 
 def _first_with_room(problems: Sequence[Problem], split: Split) -> tuple[Problem, Fit] | None:
@@ -101,11 +100,25 @@ def _first_with_room(problems: Sequence[Problem], split: Split) -> tuple[Problem
     return None
 
 
-def _spilling(problem: Problem, chosen: Fit, least_freed: tuple[float, ...]) -> tuple[Problem, Fit]:
-    """With so many bytes off each rank's card, as far as the RAM goes. It stays as it is if that would cost context."""
+def _like(usual: Fit, problem: Problem, chosen: Fit) -> Weighed:
+    """With the usual sublayers in RAM, or more if its own drafts need the room.
+
+    A start without drafts does not read a separate drafter's file, and so cannot leave room for it.
+    """
+    problem, chosen, _ = _spilling(problem, chosen, tuple(rank.offload.freed_bytes for rank in usual.ranks))
+    own, usually = (
+        [[it.position for it in rank.offload.streaming.sublayers] for rank in each.ranks] for each in (chosen, usual)
+    )
+    is_separate = problem.models.draft not in (None, problem.target.mtp)
+    return Weighed(problem, chosen, [FOLLOWS_DRAFTS] * (is_separate or own != usually))
+
+
+def _spilling(problem: Problem, chosen: Fit, least_freed: tuple[float, ...]) -> Weighed:
+    """With so many bytes off each card, as far as the RAM goes. It stays as it is if that would cost context."""
     wider = replace(problem, spills="layers", least_freed=least_freed)
-    fitted = fit(wider, chosen.split)
-    return (wider, fitted) if fitted.room_tokens >= min(chosen.room_tokens, wider.spill_tokens) else (problem, chosen)
+    if (fitted := fit(wider, chosen.split)).room_tokens < min(chosen.room_tokens, wider.spill_tokens):
+        return Weighed(problem, chosen, [])
+    return Weighed(wider, fitted, [])
 
 
 def _staged(fitted: Fit, processor: Processor) -> Fit:

@@ -47,7 +47,7 @@ def make_plan(
     """Touches no device. `parked` are this model's snapshots, newest first.
 
     CPU ranks share `host_bytes`, which is all that the machine or container has unless given. A plan that offloads
-    weights keeps within `ram_bytes`, its processes included. A CPU stage is weighed only if there is a `processor`.
+    weights keeps within `ram_bytes`, its processes included. Without a `processor`, only a flag adds a CPU stage.
     """
     options.check()
     gguf, target = read_target(checkpoint, options)
@@ -73,9 +73,8 @@ def make_plan(
     if device == "cuda" and (processor or options.device == WITH_CPU):
         unflagged = replace(options, speculative_algorithm="auto", speculative_num_steps=None)
         usual = problems_with(problem.models.vision, choose_drafting(gguf, target, unflagged, device))
-        problem, chosen, why = weigh_cpu_stage(
-            problem, chosen, usual, processor, parked_without_cpu_stage(cards, parked)
-        )
+        parked_without = parked_without_cpu_stage(cards, parked)
+        problem, chosen, why = weigh_cpu_stage(problem, chosen, usual, processor or Processor(), parked_without)
         reasons += why
     if drafting.draft and not problem.models.draft:
         reasons.append(f"The {drafting.draft.title} {drafting.draft.noun} does not fit, and is left out.")

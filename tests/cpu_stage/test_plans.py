@@ -24,6 +24,10 @@ def plan_on(checkpoint, cards, cpu=USUAL, parked=(), **options):
     return make_plan(checkpoint, parse_cards(cards), Options(**options), parked, processor=cpu)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def staged(plan):
     return [it.position for rank in plan.ranks if rank.offload.cpu_stage for it in rank.offload.streaming.sublayers]
 
@@ -40,7 +44,7 @@ def test_a_thin_link_gets_a_stage_in_the_same_memory(header):
 
 
 @pytest.mark.parametrize(
-    ("cards", "cpu"), [("RTX 3060@25", USUAL), ("RTX 3060@12", SLOW), ("RTX 3060@6", Processor(2))]
+    ("cards", "cpu"), [("RTX 3060@25", USUAL), slow("RTX 3060@12", SLOW), slow("RTX 3060@6", Processor(2))]
 )
 def test_streaming_stays_unless_the_cpu_is_clearly_quicker(header, cards, cpu):
     plan = plan_on(header(), cards, cpu, context_length=4096)
@@ -49,22 +53,30 @@ def test_streaming_stays_unless_the_cpu_is_clearly_quicker(header, cards, cpu):
 
 
 @pytest.mark.parametrize(
-    ("shape", "cards"), [({}, "RTX 3060@45"), ({}, "RTX 3090@3"), ({"shape": QWEN_35B_A3B}, "RTX 2060@3")]
+    ("shape", "cards"), [({}, "RTX 3060@45"), slow({}, "RTX 3090@3"), slow({"shape": QWEN_35B_A3B}, "RTX 2060@3")]
 )
 def test_a_fast_link_a_large_card_and_a_sparse_model_weigh_none(header, shape, cards):
     assert plan_on(header(**shape), cards, QUICK) == plan_on(header(**shape), cards, None)
 
 
 @pytest.mark.parametrize(
-    "drafts", [{"speculative_algorithm": "none"}, {"speculative_algorithm": "ngram"}, {"speculative_num_steps": 2}]
+    "drafts",
+    [{"speculative_algorithm": "none"}, slow({"speculative_algorithm": "ngram"}), slow({"speculative_num_steps": 2})],
 )
 def test_drafts_move_no_sublayer(header, drafts):
     """Though they take memory, and make streaming cheaper."""
     usual, other = (plan_on(header(), "RTX 3060", **flags) for flags in ({}, drafts))
     assert staged(usual) == staged(other) != [] and usual.chunk_tokens == other.chunk_tokens
-    assert not staged(plan_on(header(), "RTX 3060@25", **drafts))
+    assert "follows the memory" not in printed(other) and not staged(plan_on(header(), "RTX 3060@25", **drafts))
 
 
+@pytest.mark.slow
+def test_drafts_that_need_more_than_the_usual_say_so(header):
+    usual, deep = (plan_on(header(), "RTX 3060", max_running_requests=8, speculative_num_steps=n) for n in (None, 15))
+    assert set(staged(usual)) < set(staged(deep)) and "follows the memory that these drafts take" in printed(deep)
+
+
+@pytest.mark.slow
 def test_a_flag_asks_for_a_stage_and_another_sizes_it(header):
     assert staged(plan_on(header(), "RTX 3060@60", None, device="cuda+cpu")) == staged(plan_on(header(), "RTX 3060"))
     assert "No sublayer is in RAM" in printed(plan_on(header(), "H100", device="cuda+cpu"))
@@ -72,6 +84,7 @@ def test_a_flag_asks_for_a_stage_and_another_sizes_it(header):
     assert staged(roomy) == staged(tight) != [] and 8.8 * GIB < roomy.pinned_bytes <= 9 * GIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("split", "n_threads"), [("rank_tp_ratio", 3), ("rank_layer_ratio", 6)])
 def test_ranks_share_the_cores_unless_they_take_turns(header, split, n_threads):
     plan = plan_on(header(), "RTX 2060,RTX 2060", device="cuda+cpu", **{split: (1, 1)})

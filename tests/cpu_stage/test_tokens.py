@@ -23,6 +23,14 @@ def chosen(reply):
     return [step.chosen for step in reply.logprobs]
 
 
+def error_against(on_card, reply):
+    """Until a near tie parts them, which must leave a decoded token to compare."""
+    pairs = enumerate(zip(reply.tokens, on_card.tokens, strict=True))
+    n_alike = next((index for index, (own, other) in pairs if own != other), len(reply.tokens))
+    assert n_alike > 1
+    return max_error(chosen(reply)[:n_alike], chosen(on_card)[:n_alike])
+
+
 def test_drafts_change_no_bit_and_only_prefill_crosses_the_link(dense, gpu):
     plain, drafting = (Driver(dense, gpu, **STAGED, **drafts) for drafts in ({}, DRAFTS))
     prompt = [256 + 7 * i for i in range(5)]
@@ -30,8 +38,7 @@ def test_drafts_change_no_bit_and_only_prefill_crosses_the_link(dense, gpu):
     assert reply == expected and drafting.runner.traffic.last.n_bytes == 0
 
     on_card = Driver(dense, gpu).generate(prompt, 4, top_logprobs=0)
-    assert reply.tokens == on_card.tokens and chosen(reply)[1:] != chosen(on_card)[1:]
-    assert max_error(chosen(reply), chosen(on_card)) < INT8_ERROR
+    assert 0 < error_against(on_card, reply) < INT8_ERROR
 
     plain.generate(prompt[::-1], 1)
     assert plain.runner.traffic.last.n_bytes == plain.plan.ranks[0].offload.streaming.host_bytes > 0
@@ -46,7 +53,7 @@ def test_chunks_batches_and_the_prefix_cache(tmp_path, gpu, ffn):
     assert replies == converse(Driver(path, gpu, CHUNKS, **STAGED, **DRAFTS))
     assert sorted(reply.n_cached for reply in replies) == [0, 0, 50]
     for reply, on_card in zip(replies, converse(Driver(path, gpu, CHUNKS)), strict=True):
-        assert reply.tokens == on_card.tokens and max_error(chosen(reply), chosen(on_card)) < INT8_ERROR
+        assert error_against(on_card, reply) < INT8_ERROR
 
 
 @pytest.mark.slow

@@ -37,6 +37,14 @@ class CpuStage:
             for run in layout.panel_runs
         }
         self.is_decoding = False
+        self._jobs: dict[tuple[tuple[int, bytes], ...], Job] = {}  # a stream or a graph may call one at any later time
+
+    def launch(self, calls: list[Call]) -> None:
+        """As one step of the card's current stream."""
+        key = tuple((call.address, call.cells) for call in calls)
+        if key not in self._jobs:
+            self._jobs[key] = self.cpu.job(calls)
+        launch_host_function(self.gpu.device, self._jobs[key].function, self._jobs[key].argument)
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -63,13 +71,12 @@ class StageLinear(Linear):
         self._matrices = Matrices(cpu, panels, TILE_COLUMNS * column_tiles(self.n_columns))
         self._untile, self._clear = (cpu.kernel(INPUTS, name) for name in ("untile", "clear"))
         self._product, self._glu = cpu.kernel(MATMUL, "product"), cpu.kernel(glu.SOURCE, self.activation)
-        self._jobs: dict[tuple[tuple[int, bytes], ...], Job] = {}  # a graph may call one at any later time
 
     def product(self, x: Activations) -> Tensor:
         if not self._stage.is_decoding:
             return self._on_card.product(x)
         product = self._mailbox.product(x.n_tokens, self.width)
-        self._launch(self._multiplying(x, product))
+        self._stage.launch(self._multiplying(x, product))
         return torch.empty(product.shape, device=self._stage.gpu.device).copy_(product, non_blocking=True)
 
     def gated(self, x: Activations) -> Activations:
@@ -78,7 +85,7 @@ class StageLinear(Linear):
         product, n_columns = self._mailbox.product(x.n_tokens, self.width), self.parts[0].n_rows
         rows = self._mailbox.rows(x.n_tokens, n_columns)
         gating = self._glu.call(*(product[:, span] for span in self.spans), rows[:, :n_columns])
-        self._launch([*self._multiplying(x, product), gating, self._clear.call(rows[:, n_columns:])])
+        self._stage.launch([*self._multiplying(x, product), gating, self._clear.call(rows[:, n_columns:])])
         return Activations(rows, x.n_tokens, n_columns, tiled=True)
 
     def select(self, tiles: Tensor, x: Activations) -> Tensor:
@@ -100,9 +107,3 @@ class StageLinear(Linear):
         halves = mailbox.halves(*x.data.shape).copy_(x.data, non_blocking=True)
         squares = None if x.squares is None else mailbox.squares[: x.n_tokens].copy_(x.squares, non_blocking=True)
         return [self._untile.call(halves, x.scale, squares, SQUARES_UNIT / x.n_columns, x.eps, rows), multiplying]
-
-    def _launch(self, calls: list[Call]) -> None:
-        key = tuple((call.address, call.cells) for call in calls)
-        if key not in self._jobs:
-            self._jobs[key] = self._stage.cpu.job(calls)
-        launch_host_function(self._stage.gpu.device, self._jobs[key].function, self._jobs[key].argument)
