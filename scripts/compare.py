@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("--llama-draft-flags", default="", help="further ones for when it drafts")
     parser.add_argument("--repeats", type=int, default=N_REPEATS, help="a row is the median of so many replies")
     parser.add_argument("--free-gib", type=float, help="leave only so much of the card free")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--device", choices=["cuda", "cpu", "cuda+cpu"], default="cuda")
     args = parser.parse_args()
     on_cpu = args.device == "cpu"
 

@@ -3,15 +3,17 @@
 import pytest
 
 from htserve.scheduling.image import CacheImage
-from tests.builders import models
+from tests.builders import families, models
 from tests.builders.seeded import prompt_of
 from tests.builders.synthetic import build_quick
 from tests.comparing import max_error
-from tests.driving import Driver, plan_for
+from tests.driving import Driver, load_context, plan_for
+from tests.emulator import EmulatedGpu
 from tests.models.logprobs import reply_error
 from tests.offload.conftest import SHAPE
 from tests.offload.test_residency import Rank
 from tests.offload.test_same_tokens import converse
+from tests.threads import drivers_of, generate_together
 
 STAGED = {"device": "cuda+cpu", "cpu_offload_gb": 1.0}
 DRAFTS = {"speculative_algorithm": "mtp", "speculative_num_steps": 2}
@@ -63,6 +65,26 @@ def test_a_model_keeps_to_its_reference(tmp_path, gpu):
     driver = Driver(path, gpu, {"chunk_tokens": 40}, **STAGED)
     assert driver.plan.cpu_stages
     assert reply_error(reference, prompt, driver.generate(prompt, 4, top_logprobs=2)) < INT8_ERROR
+
+
+@pytest.mark.slow
+def test_so_does_one_that_norms_its_sublayers_results(tmp_path, gpu):
+    (reference, path), prompt = families.convert("gemma3", tmp_path), prompt_of(20)
+    driver = Driver(path, gpu, **STAGED)
+    assert driver.plan.cpu_stages
+    assert reply_error(reference, prompt, driver.generate(prompt, 4, top_logprobs=2)) < INT8_ERROR
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [{"rank_tp_ratio": (2, 1)}, {"rank_layer_ratio": (1, 1)}])
+def test_each_rank_of_a_split_has_a_stage(tmp_path, split):
+    """Ranks that are threads cannot share a real card."""
+    path, gpu = build_quick(tmp_path / "model.gguf", noise=0.5, n_layers=8, **SHAPE | {"ffn": 96}), EmulatedGpu()
+    plan, prompt = plan_for(path, gpu, rank_gpu_id=("0", "0"), **STAGED, **DRAFTS, **split), list(range(256, 262))
+    assert len(plan.cpu_stages) == 2
+    drivers = drivers_of(path, [load_context(path, plan, EmulatedGpu(), rank) for rank in range(2)])
+    reply = generate_together(drivers, prompt, 4, top_logprobs=0)
+    assert error_against(Driver(path, gpu).generate(prompt, 4, top_logprobs=0), reply) < INT8_ERROR
 
 
 def test_its_snapshot_is_its_own_and_it_wakes_with_its_panels(dense, gpu, tmp_path):
