@@ -209,6 +209,12 @@ def _add_serving_flags(parser: Parser) -> None:
         metavar="N",
         help="drafts a step (default: follows their acceptance)",
     )
+    add(
+        "--speculative-eagle-topk",
+        type=values.count,
+        metavar="K",
+        help="guesses at each draft's token; more than 1 (the default) makes a tree",
+    )
 
     add = parser.add_argument_group("handing the cards back").add_argument
     add("--hibernate-dir", type=values.path, metavar="DIR", help="park here on hibernate and exit; restore from here")

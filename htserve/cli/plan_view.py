@@ -163,4 +163,5 @@ def _drafting(plan: Plan) -> str:
     if plan.drafter == "none":
         return "no drafts"
     name = plan.models.draft.title if plan.models.draft else "n-gram"
-    return f"{name} drafts {'up to ' * (len(plan.draft_depths) > 1)}{plan.draft_depths[-1]}"
+    tree = f", with {plan.draft_topk} guesses at each" * (plan.draft_topk > 1)
+    return f"{name} drafts {'up to ' * (len(plan.draft_depths) > 1)}{plan.draft_depths[-1]}{tree}"

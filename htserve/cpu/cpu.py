@@ -36,10 +36,10 @@ class Cpu:
         for _ in range(n_threads - 1):
             threading.Thread(target=runtime.work, args=(ctypes.c_void_p(self._pool),), daemon=True).start()
 
-    def kernel(self, source: Path, name: str) -> Kernel:
-        key = Unit(source, ()), name
+    def kernel(self, source: Path, name: str, **macros: int | str) -> Kernel:
+        key = Unit(source, tuple(macros.items())), name
         if key not in self._kernels:
-            self._kernels[key] = Kernel(self.library(source), name, self._pool, self._note)
+            self._kernels[key] = Kernel(self.library(source, **macros), name, self._pool, self._note)
         return self._kernels[key]
 
     def library(self, source: Path, **macros: int | str) -> ctypes.CDLL:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -57,6 +57,8 @@ class Batch:
     lengths: tuple[int, ...] = ()  # in prefill, where the host knows them: each sequence's rows
     rank_rows: tuple[int, ...] = ()  # under data-parallel attention: each rank's rows, unless all have as many
     images: ImageRows | None = None
+    nodes: Tensor | None = None  # of a tree (see tree.py): int32 [rows, fields of SeqSpan], each row as a sequence
+    paths: Tensor | None = None  # of a tree: int32 [rows, MAX_DRAFTS], which start with the drafts that lead to each
 
     @property
     def n_rows(self) -> int:
@@ -65,6 +67,34 @@ class Batch:
     @property
     def n_seqs(self) -> int:
         return self.seqs.shape[0]
+
+    @property
+    def is_tree(self) -> bool:
+        return self.nodes is not None
+
+    @property
+    def n_leaves(self) -> int:
+        return self.n_rows - self.n_seqs * self.width if self.is_tree else 0
+
+    @property
+    def n_nodes(self) -> int:
+        """The most rows of a sequence, with its leaves."""
+        return self.width + self.n_leaves // self.n_seqs
+
+    def leaves_beside(self, seq_index: int, level: int) -> range:
+        """Their rows. Level 0 is the request's last token, which has none."""
+        if not (level and self.is_tree):
+            return range(0)
+        n_siblings = self.n_leaves // (self.n_seqs * (self.width - 1))
+        first = (seq_index * (self.width - 1) + level - 1) * n_siblings
+        return range(first, first + n_siblings)
+
+    @property
+    def by_row(self) -> "Batch":
+        """A batch whose spans cover all rows, for what takes each row by itself."""
+        if self.nodes is None:
+            return self
+        return replace(self, seqs=self.nodes, width=1, drafts=self.paths, nodes=None, paths=None)
 
     @property
     def n_certain(self) -> int:

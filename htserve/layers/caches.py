@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from htserve.layers.batch import Batch
+from htserve.layers.leaf_rows import LeafRows
 from htserve.planning.plan import LayerShare, Plan
 from htserve.specs import GatedDeltaNet
 from htserve.specs import caches as sizes
@@ -15,7 +16,7 @@ class Caches:
     def __init__(self, plan: Plan, pages: Tensor, slots: Tensor) -> None:
         """pages: uint8 [n_pages, page_bytes]. slots: uint8 [n_slots, slot_bytes]."""
         self.pages, self.slots = pages, slots
-        self._plan = plan
+        self._plan, self.leaf_rows = plan, LeafRows(plan)
         self.headers = slots[:, : sizes.slot_header_bytes(plan.target.n_embd)]
         # How many tokens a slot's matrices hold. Its rings hold the accepted drafts after those, which the next
         # pass replays.

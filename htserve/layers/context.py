@@ -1,12 +1,14 @@
 """What a rank's layers are built from."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from htserve.cpu import Cpu
 from htserve.cuda import Gpu
+from htserve.cuda.kernel import Kernel
 from htserve.distributed import Communicator
 from htserve.layers.batch import Batch
 from htserve.layers.batching import BatchBuilder
@@ -41,6 +43,13 @@ class RankContext:
     @property
     def target(self) -> ModelSpec:
         return self.plan.target
+
+    def tree_kernels(self, source: Path, name: str, **macros: int | str) -> dict[bool, Kernel]:
+        """By `Batch.is_tree`: a kernel that includes tree.cuh. Without a card there are none."""
+        counts = {False: 0, True: self.plan.draft_topk - 1}
+        if not self.gpu:
+            return {}
+        return {is_tree: self.gpu.kernel(source, name, LEAVES=count, **macros) for is_tree, count in counts.items()}
 
     def optional_vector(self, name: str) -> Tensor | None:
         return self.weights.vector(name) if name in self.weights else None

@@ -1,5 +1,6 @@
 // Gated DeltaNet's conv and delta rule: see gdn.py. A matrix's columns do not meet, so a block takes 32 of them, for
 // one value head of one sequence. It holds them in registers, and goes through the tokens a tile at a time.
+// A tree's leaf is one more token, which leaves the matrix as it was and stays out of later tokens' conv.
 // Grid (DIM / 32, value heads, sequences). Macros: TAPS, and those of gdn.cuh.
 #include "layers/gdn.cuh"
 
@@ -34,10 +35,10 @@ struct Matrix {
   }
 
   // Returns the new matrix times q, which is worked out from the old one, so that both products run at once.
-  DEV float2 update(const Token& token) {
+  DEV float2 update(const Token& token, bool is_leaf) {
     const float2 known = transposed_times(token.k()), answer = transposed_times(token.q());
     const float2 delta = times(token.beta, multiply_add(-token.decay, known, token.v()[pair]));
-    UNROLL for (int i = 0; i < DIM / 8; i++)
+    if (!is_leaf) UNROLL for (int i = 0; i < DIM / 8; i++)
       rows[i] = multiply_add(own(token.k(), i), delta, times(token.decay, rows[i]));
     return multiply_add(token.overlap, delta, times(token.decay, answer));
   }
@@ -46,14 +47,16 @@ struct Matrix {
 // The conv, and the inputs that it reads. It lies in shared memory.
 struct Conv {
   float2 taps[PAIRS][TAPS][LANES];
-  u32 recent[RECENT][PAIRS][LANES], beta_alpha[RECENT];  // fp16, by position
+  enum { PLACES = RECENT + (LEAVES ? TILE : 0) };
+  u32 recent[PLACES][PAIRS][LANES], beta_alpha[PLACES];  // fp16, by position, and then a tile's leaves
 
-  DEV void prepare(Token& token, int position, float a, float dt, float eps) const {
+  DEV void prepare(Token& token, int position, int own_place, float a, float dt, float eps) const {
     const int lane = threadIdx.x % LANES;
     float2 y[PAIRS] = {};
     UNROLL for (int p = 0; p < PAIRS; p++) {
       UNROLL for (int i = 0; i < TAPS; i++) {
-        const float2 x = unpack(recent[(u32)(position - (TAPS - 1) + i) % RECENT][p][lane]), tap = taps[p][i][lane];
+        const u32 place = LEAVES && i == TAPS - 1 ? own_place : (u32)(position - (TAPS - 1) + i) % RECENT;
+        const float2 x = unpack(recent[place][p][lane]), tap = taps[p][i][lane];
         y[p] = make_float2(fmaf(tap.x, x.x, y[p].x), fmaf(tap.y, x.y, y[p].y));
       }
       y[p] = make_float2(silu(y[p].x), silu(y[p].y));
@@ -63,7 +66,7 @@ struct Conv {
       UNROLL for (int p = 0; p < KEY_PAIRS; p++) sum = fmaf(left[p].x, right[p].x, fmaf(left[p].y, right[p].y, sum));
       return lanes_sum<LANES>(sum);
     };
-    const float2 *q = y, *k = y + KEY_PAIRS, raw = unpack(beta_alpha[position % RECENT]);
+    const float2 *q = y, *k = y + KEY_PAIRS, raw = unpack(beta_alpha[LEAVES ? own_place : position % RECENT]);
     const float scales[3] = {rsqrtf(product(q, q) + eps) * rsqrtf(DIM), rsqrtf(product(k, k) + eps), 1};
     UNROLL for (int p = 0; p < PAIRS; p++) token.pairs[p][lane] = times(scales[p / KEY_PAIRS], y[p]);
     token.overlap = product(q, k) * scales[0] * scales[1];
@@ -87,7 +90,8 @@ recurrence(HEAD_PARAMETERS, int n_certain, const int* n_stored, const float* wei
   const Head head = HEAD(blockIdx.y, seq);
   const auto dim = [&](int p) { return 2 * ((p < 2 * KEY_PAIRS ? p % KEY_PAIRS : blockIdx.x) * LANES + lane); };
   const auto channel = [&](int p) { return head.first_channel(p / KEY_PAIRS) + dim(p); };
-  const int stored = n_stored ? n_stored[seq.slot * slot_stride] : seq.position, end = seq.position + seq.n_live;
+  const int stored = n_stored ? n_stored[seq.slot * slot_stride] : seq.position;
+  const int end = seq.position + n_nodes(seq.n_live);  // from the sequence's position on, steps count nodes
   const int certain = n_certain ? min(seq.position + n_certain, end) : 0;  // the length that the stored state gets
   const float head_a = a[head.index], head_dt = dt[head.index];
   float2* saved = reinterpret_cast<float2*>(head.state->matrix);
@@ -110,26 +114,32 @@ recurrence(HEAD_PARAMETERS, int n_certain, const int* n_stored, const float* wei
   NO_UNROLL for (int start = stored, stop; start < end; start = stop) {
     const bool replays = start < seq.position;
     stop = min(start + TILE, replays ? seq.position : end);
-    const int position = start + own;
+    const auto node_at = [&](int step) { return Node(seq, blockIdx.z, LEAVES && replays ? 0 : step - seq.position); };
+    const int step = start + own;
+    const Node node = node_at(step);
+    const int position = LEAVES && !replays ? seq.position + node.level : step;
+    const auto place = [&] { return node.is_leaf ? RECENT + own : position % RECENT; };
     if (start == seq.position) __syncthreads(), wait_for_previous_kernel();  // new inputs take the oldest ones' place
-    if (!replays && position < stop) {
-      const i64 at = (i64)(seq.first_row + position - seq.position) * row_stride;
+    if (!replays && step < stop) {
+      const i64 at = (i64)node.row * row_stride;
       float2 x[PAIRS];
       UNROLL for (int p = 0; p < PAIRS; p++) x[p] = *reinterpret_cast<const float2*>(qkv + at + channel(p));
-      conv.beta_alpha[position % RECENT] = pack(beta[at + head.index], alpha[at + head.index]);
-      UNROLL for (int p = 0; p < PAIRS; p++) conv.recent[position % RECENT][p][lane] = pack(x[p].x, x[p].y);
-      if (position + TILE < end) {
+      conv.beta_alpha[place()] = pack(beta[at + head.index], alpha[at + head.index]);
+      UNROLL for (int p = 0; p < PAIRS; p++) conv.recent[place()][p][lane] = pack(x[p].x, x[p].y);
+      if (!LEAVES && step + TILE < end) {
         const float* line = lane < PAIRS ? qkv + channel(lane) : (lane % 2 ? alpha : beta) + head.index;
         prefetch_l2(line + at + (i64)TILE * row_stride);
       }
     }
     __syncthreads();
-    if (__ballot_sync(~0u, position < stop)) conv.prepare(tile[own], position, head_a, head_dt, eps);
+    if (__ballot_sync(~0u, step < stop)) conv.prepare(tile[own], position, place(), head_a, head_dt, eps);
     __syncthreads();
 
     NO_UNROLL for (int i = 0; i < stop - start; i++) {
-      const float2 y = matrix.update(tile[i]);
-      if (!replays) *output = y, output += gridDim.y * DIM / 2;  // the same from all of a column's lanes
+      const Node taken = node_at(start + i);
+      const float2 y = matrix.update(tile[i], taken.is_leaf);
+      if (LEAVES && !replays) output[(i64)(taken.row - seq.first_row) * gridDim.y * (DIM / 2)] = y;
+      else if (!replays) *output = y, output += gridDim.y * DIM / 2;  // the same from all of a column's lanes
       if (start + i + 1 == certain) UNROLL for (int j = 0; j < DIM / 8; j++) saved[matrix.index(j)] = matrix.rows[j];
     }
   }

@@ -1,8 +1,9 @@
-// Where a Gated DeltaNet value head finds its inputs and its state. Macros: DIM, RING, STATE_BYTES, and GROUP:
-// how many neighbouring value heads share a key head, or 0 if they take the key heads in turn.
+// Where a Gated DeltaNet value head finds its inputs and its state. Macros: DIM, RING, STATE_BYTES, that of
+// tree.cuh, and GROUP: how many neighbouring value heads share a key head, or 0 if they take the key heads in turn.
 #pragma once
 #include "layers/batch.cuh"
 #include "layers/floats.cuh"
+#include "layers/tree.cuh"
 
 struct alignas(16) Inputs {  // of one token, as pairs of fp16
   u32 qkv[3][DIM / 2], beta_alpha;

@@ -5,7 +5,8 @@ One recurrence serves decoding, verification and replay, and gdn_chunked.py a GP
 A state cannot be rewound, so drafts never enter it:
 a verify window stores the state after its first row, which is always accepted, and leaves every row's inputs in a
 ring. The next pass starts from the stored state and replays those that were accepted. The ring also holds the conv
-tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits.
+tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits. A tree's leaf leaves
+its inputs in `LeafRows` instead, and enters the ring only if it is accepted.
 """
 
 from pathlib import Path
@@ -55,15 +56,18 @@ class Recurrence:
         self._n_heads = spec.count_value_heads(share.mixer)
         self._group = spec.n_value_heads // spec.n_key_heads if spec.grouped else 0
         self._matrices, self._rings = ctx.caches.gdn_heads(spec, share)
+        self._leaves = ctx.caches.leaf_rows.beside(self._rings.view(torch.uint8), True, self._rings.shape[2])
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
-        self._on_cpu = ctx.cpu and knows(spec) and CpuRecurrence(ctx, spec, share, self._group, self._weights)
+        self._on_cpu = (
+            ctx.cpu and knows(spec) and CpuRecurrence(ctx, spec, share, self._group, self._weights, self._leaves)
+        )
         if ctx.gpu:
             state_bytes = self._matrices[0, 0].nbytes + self._rings[0, 0].nbytes
             macros = {"DIM": self._dim, "RING": self._rings.shape[2], "STATE_BYTES": state_bytes, "GROUP": self._group}
-            self._recurrence = ctx.gpu.kernel(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
+            self._recurrence = ctx.tree_kernels(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
             self._chunked = ChunkedDeltaRule(ctx.gpu, spec, self._n_key_heads, macros)
-            self._finish = ctx.gpu.kernel(FINISH_SOURCE, "finish", **macros)
+            self._finish = ctx.tree_kernels(FINISH_SOURCE, "finish", **macros)
 
     def __call__(self, qkv: Tensor, z: Tensor, beta: Tensor, alpha: Tensor, batch: Batch) -> Activations:
         """All four are fp32 [rows, ...] with one row stride."""
@@ -74,24 +78,25 @@ class Recurrence:
             inputs = torch.cat([self._by_head(qkv), beta[..., None], alpha[..., None]], -1).half()
             heads = torch.zeros(batch.n_rows, self._n_heads, self._dim)
             for part in ctx.caches.saving(self._share, batch):
+                self._plain_leaves(inputs, part, heads)
                 for seq in part.live_seqs:
                     heads[seq.live_rows] = self._plain(inputs[seq.live_rows], seq, part)
             return Activations.of(None, rms_norm(heads, self._weights[3], eps).flatten(1) * silu(z), batch.tiled)
 
         (taps, a, dt, norm), slot_stride = self._weights, Long(ctx.caches.n_stored.stride(0))
         outputs, y = ctx.empty(batch.n_rows, n_columns), ctx.activations(batch, n_columns)
+        recurrence, finish = self._recurrence[batch.is_tree], self._finish[batch.is_tree]
         for part in ctx.caches.saving(self._share, batch):
             shared = part.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, slot_stride
             grid = self._dim // BLOCK_COLUMNS, self._n_heads, part.n_seqs
             n_stored = None if part.resumes else ctx.caches.n_stored
             if batch.decoding:
-                self._recurrence(grid, THREADS, *shared, batch.n_certain, n_stored, taps, a, dt, eps, outputs)
+                recurrence(grid, THREADS, *shared, batch.n_certain, n_stored, taps, a, dt, eps, outputs)
             else:
                 self._chunked(shared, part, n_stored, (taps, a, dt, eps), outputs)
-            grid = part.width, part.n_seqs, -(-n_columns // (4 * THREADS))
-            self._finish(
-                grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *y.arguments, ctx.gpu.n_saturated
-            )
+            grid = part.n_nodes, part.n_seqs, -(-n_columns // (4 * THREADS))
+            results = *y.arguments, ctx.gpu.n_saturated, *[self._leaves] * batch.is_tree
+            finish(grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *results)
         return y
 
     def _by_head(self, channels: Tensor) -> Tensor:
@@ -101,14 +106,25 @@ class Recurrence:
         key_heads = heads // self._group if self._group else heads % self._n_key_heads
         return torch.cat([q[:, key_heads], k[:, key_heads], v], -1)
 
-    def _plain(self, new: Tensor, seq: SeqSpan, batch: Batch) -> Tensor:
+    def _plain_leaves(self, inputs: Tensor, batch: Batch, heads: Tensor) -> None:
+        """Each as the end of a sequence of its own, before the chain has changed the slot."""
+        for index, seq in enumerate(batch.host_seqs):
+            for level in range(seq.n_live if batch.is_tree else 0):
+                for row in batch.leaves_beside(index, level):
+                    assert self._leaves is not None
+                    path = inputs[[*range(seq.first_row, seq.first_row + level), row]]
+                    heads[row] = self._plain(path, seq, batch, stores=False)[-1]
+                    self._leaves.view(torch.float16)[row, :, : inputs.shape[-1]] = inputs[row]
+
+    def _plain(self, new: Tensor, seq: SeqSpan, batch: Batch, stores: bool = True) -> Tensor:
         (taps, a, dt, _), eps = self._weights, self._ctx.target.eps
         n_stored = seq.position if batch.resumes else int(self._ctx.caches.n_stored[seq.slot])
-        n_tail, n_certain = self._n_taps - 1, min(batch.n_certain, seq.n_live)
+        n_tail, n_certain = self._n_taps - 1, min(batch.n_certain, seq.n_live) if stores else 0
         ring = self._rings[seq.slot, ..., : new.shape[-1]].transpose(0, 1)
         earlier = torch.arange(n_stored - n_tail, seq.position)
         inputs = torch.cat([ring[earlier % len(ring)].where(earlier[:, None, None] >= 0, 0), new]).float()
-        ring[torch.arange(seq.position, seq.position + len(new))[-len(ring) :] % len(ring)] = new[-len(ring) :]
+        if stores:
+            ring[torch.arange(seq.position, seq.position + len(new))[-len(ring) :] % len(ring)] = new[-len(ring) :]
 
         windows = inputs[..., :-2].unfold(0, self._n_taps, 1)
         q, k, v = silu((windows * self._by_head(taps.T).permute(1, 2, 0)).sum(-1)).chunk(3, -1)

@@ -21,7 +21,7 @@ DEV i64 row_offset(i64 page_bytes, int page, int kv_head, int index) {
   return page * page_bytes + (kv_head * SHARE_TOKENS + index % SHARE_TOKENS) * ROW_BYTES;
 }
 
-// The same among the rows that a pass holds apart from a ring.
+// The same among the rows that a pass holds apart: a chunk's from a ring, or a tree's leaves.
 DEV i64 fresh_offset(i64 row, int n_kv_heads, int kv_head) { return (row * n_kv_heads + kv_head) * ROW_BYTES; }
 
 // A block, a value in each lane, in the basis that the cache keeps. Queries take it too, which keeps their scores.

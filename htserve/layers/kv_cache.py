@@ -3,6 +3,8 @@
 import contextlib
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -27,6 +29,7 @@ class KvCache(ABC):
         """rows: uint8 [pages, KV heads, the `held` tokens of a page, row bytes]."""
         self.rows = rows
         self.fresh: Tensor | None = None  # uint8 [rows, KV heads, row bytes]: this pass's, if they lie apart
+        self.leaves = ctx.caches.leaf_rows.beside(rows, bool(share.cache.ring_tokens), page_tokens, held.start)
         _, self.n_kv_heads, _, self.row_bytes = rows.shape
         self.n_values = share.cache.row_values
         self.format = KV_FORMATS[ctx.plan.kv_dtype]
@@ -46,6 +49,20 @@ class KvCache(ABC):
     def appending(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
         """A pass writes its rows, and attends to them, inside this."""
         return contextlib.nullcontext()
+
+    def apart(self, batch: Batch) -> Tensor | None:
+        """For a card's kernels: those of the pass's rows that lie outside the cache."""
+        return self.leaves if batch.is_tree else self.fresh
+
+    def parts(self, batch: Batch) -> Iterator[Batch]:
+        """For the twins and the CPU: a tree's chains, and then each leaf as a sequence whose own row is `fresh`."""
+        yield batch
+        if batch.is_tree:
+            self.fresh, rows = self.leaves, batch.by_row
+            try:
+                yield replace(rows, seqs=rows.seqs[: batch.n_leaves])
+            finally:
+                self.fresh = None
 
     @abstractmethod
     def write(self, seq: SeqSpan, values: Tensor) -> None:
@@ -86,11 +103,18 @@ class KvPages(KvCache):
         if len(positions) < seq.n_live:
             values = values[positions - seq.position]
         rows = self._encode(values)
-        self.rows[pages, :, offsets, : rows.shape[-1]] = rows
+        if self.fresh is None:
+            self.rows[pages, :, offsets, : rows.shape[-1]] = rows
+        else:
+            self.fresh[seq.first_row + positions - seq.position, :, : rows.shape[-1]] = rows
 
     def read(self, seq: SeqSpan) -> tuple[Tensor, Tensor]:
         positions, pages, offsets = self._locate(seq.req_index, 0, seq.position + seq.n_live)
-        return positions, self._decode(self.rows.view(torch.float16)[pages, :, offsets].transpose(0, 1))
+        rows = self.rows.view(torch.float16)[pages, :, offsets]
+        if self.fresh is not None:
+            is_new = positions >= seq.position
+            rows[is_new] = self.fresh.view(torch.float16)[seq.first_row + positions[is_new] - seq.position]
+        return positions, self._decode(rows.transpose(0, 1))
 
     def _locate(self, req_index: int, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
         positions, page_numbers, offsets = _cached_places(start, stop, self._page_tokens, self._share)

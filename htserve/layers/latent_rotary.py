@@ -28,20 +28,19 @@ class LatentRotary:
         self._frequencies = torch.tensor(self._rope.frequencies, device=ctx.requests.device)
         self._norm = ctx.weights.vector(f"blk.{index}.attn_kv_a_norm.weight")
         self._on_cpu = ctx.cpu and knows(rope) and CpuLatentRotary(ctx, rope, cache, self._norm)
-        self._kernel = ctx.gpu and ctx.gpu.kernel(
-            SOURCE, "latent_rotary", ROPE_DIM=2 * len(self._frequencies), **cache.macros
-        )
+        self._kernels = ctx.tree_kernels(SOURCE, "latent_rotary", ROPE_DIM=2 * len(self._frequencies), **cache.macros)
 
     def __call__(self, q_latent: Tensor, q_rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         """fp32 [rows, heads, kv_rank], [rows, heads, rope_dim] and [rows, both]. Returns queries as `Rotary`'s."""
-        if not self._kernel:
+        if not self._kernels:
             return (self._on_cpu or self._plain)(q_latent, q_rope, kv, batch)
         n_heads = q_latent.shape[1]
         queries = self._ctx.empty(batch.n_rows, n_heads, self._cache.n_values, dtype=torch.float16)
-        self._kernel(
-            (batch.width, batch.n_seqs, n_heads // WARPS + 1), 32 * WARPS, batch.seqs, batch.rope_positions, q_latent,
+        self._kernels[batch.is_tree](
+            (batch.n_nodes, batch.n_seqs, n_heads // WARPS + 1), 32 * WARPS, batch.seqs, batch.rope_positions, q_latent,
             *q_latent.stride()[:2], q_rope, *q_rope.stride()[:2], n_heads, kv, kv.stride(0), self._norm,
             self._ctx.target.eps, self._frequencies, self._rope.magnitude, *self._cache.arguments, queries,
+            *[self._cache.leaves] * batch.is_tree,
         )  # fmt: skip
         return queries
 
@@ -49,6 +48,7 @@ class LatentRotary:
         latent, key = kv[:, None].split([q_latent.shape[2], q_rope.shape[2]], 2)
         rotated = rotate(torch.cat([q_rope, key], 1), batch, self._rope)
         rows = torch.cat([rotated, torch.cat([q_latent, rms_norm(latent, self._norm, self._ctx.target.eps)], 1)], 2)
-        for seq in batch.live_seqs:
-            self._cache.write(seq, rows[seq.live_rows, -1:])
+        for part in self._cache.parts(batch):
+            for seq in part.live_seqs:
+                self._cache.write(seq, rows[seq.live_rows, -1:])
         return rows[:, :-1]

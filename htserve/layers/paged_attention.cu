@@ -7,9 +7,14 @@
 // A key of over 256 values is too long for one warp's registers. With HALVED, two warps share 16 queries: each takes
 // half of the key, they add their scores, and each takes half of the value.
 //
+// A tree's leaf must find its own key where its draft's is. So the tile that holds that place is attended to once more
+// for each such leaf, with the leaf's row put there, while all other queries add zeros.
+//
 // Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, TILE (16 or 32 tokens), STAGES, those of kv_cache.cuh, and the fields of
 // `Sight`: WINDOW (0 for none), CAUSAL, FIRST. With HORIZONS, a pass may say how far each row sees: see `ImageRows`.
+// With tree.cuh's LEAVES, `fresh` holds the leaves' rows.
 #include "layers/kv_cache.cuh"
+#include "layers/tree.cuh"
 
 constexpr int PITCH = ROW_VALUES + 8;  // of a tile's fp16 rows; the padding spares ldmatrix bank conflicts
 constexpr int STAGE_PITCH = QUANTIZED ? ROW_BYTES : 2 * PITCH;
@@ -61,7 +66,8 @@ struct Tiles {
         const int token = i + warp;
         // A tile lies in one page if the rank's share of a page is whole tiles.
         const u8* row = SHARE_TOKENS % TILE ? row_of(token) : first_row + i * ROW_BYTES;
-        if (const int ahead = first + token - seq.position; RING && fresh && ahead >= 0 && first + token < n_tokens)
+        const int ahead = first + token - seq.position;
+        if (RING && !LEAVES && fresh && ahead >= 0 && first + token < n_tokens)
           row = fresh + fresh_offset(seq.first_row + ahead, gridDim.y, blockIdx.y);
         UNROLL for (int at = 0; at < ROW_BYTES; at += 512)
           if (at + 16 * lane < ROW_BYTES)
@@ -157,6 +163,45 @@ struct Queries {
   }
 };
 
+// The turns that a block's queries take at a tile: first all that need no leaf's row in it, and then each leaf. The
+// deepest goes first, so that no leaf sees a place that another has used.
+struct Turns {
+  SeqSpan seq;
+  const u8* leaves;
+  int first_node, common;  // the block's live nodes lie between. The turn of all other queries has the second number.
+  int nodes[2], own_keys[2], n_visible[2];
+
+  // Among the tokens that this rank caches, or -1 if that is no leaf or another rank has its position.
+  DEV int own_key(int index) const {
+    const Node node(seq, blockIdx.z, index);
+    const int position = seq.position + node.level;
+    return node.is_leaf && index < common && is_cached(position) ? n_cached(position) : -1;
+  }
+
+  DEV void put_row(int index, u16* place) const {
+    const u8* row = leaves + fresh_offset(Node(seq, blockIdx.z, index).row, gridDim.y, blockIdx.y);
+    __syncthreads();
+    for (int column = 8 * threadIdx.x; column < ROW_VALUES; column += 8 * 32 * WARPS)
+      *reinterpret_cast<uint4*>(place + column) = load_eight(row, column);
+    __syncthreads();
+  }
+
+  DEV void attend(Queries& own, const u16* tile, int first, float scale) const {
+    const auto in_tile = [&](int token) { return token >= first && token < first + TILE; };
+    const int last_turn = first + TILE > n_cached(seq.position) ? first_node : common;
+    NO_UNROLL for (int turn = common; turn >= last_turn; turn--) {
+      if (turn < common) {
+        const int token = own_key(turn);
+        if (!in_tile(token)) continue;
+        put_row(turn, const_cast<u16*>(tile) + (token - first) * PITCH);
+      }
+      UNROLL for (int h = 0; h < 2; h++)
+        own.n_visible[h] = turn == (in_tile(own_keys[h]) ? nodes[h] : common) ? n_visible[h] : 0;
+      if (HALVED || __ballot_sync(~0u, max(own.n_visible[0], own.n_visible[1]) > first)) own.attend(tile, first, scale);
+    }
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 attend(const SeqSpan* seqs, const int* horizons, const u16* queries, int n_heads, float scale, const u8* pages,
        i64 page_bytes, const int* page_tables, int table_stride, const u8* fresh, int n_splits, float* partial,
@@ -168,13 +213,13 @@ attend(const SeqSpan* seqs, const int* horizons, const u16* queries, int n_heads
   let_next_kernel_start();
   const SeqSpan seq = seqs[blockIdx.z];
   const auto n_visible = [&](int first, int count) {  // to the last live one of these queries
-    const int row = CAUSAL ? min((first + count - 1) / per_row, seq.n_live - 1) : seq.n_live - 1;
-    if (first / per_row >= seq.n_live) return 0;
+    const int row = CAUSAL ? min(level_of((first + count - 1) / per_row), seq.n_live - 1) : seq.n_live - 1;
+    if (level_of(first / per_row) >= seq.n_live) return 0;
     return n_cached((HORIZONS && horizons ? horizons[seq.first_row + row] : seq.position + row) + 1);
   };
   const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
   const int step = n_splits * TILE;
-  const int start = n_expired(seq.position + block_first / per_row) / step * step + split * TILE;
+  const int start = n_expired(seq.position + level_of(block_first / per_row)) / step * step + split * TILE;
   const int* page_table = page_tables + seq.req_index * table_stride;
   Tiles tiles = {pages, page_bytes, page_table, fresh, seq, block_tokens, step, start + lane};
   tiles.look_up();
@@ -184,11 +229,15 @@ attend(const SeqSpan* seqs, const int* horizons, const u16* queries, int n_heads
   wait_for_previous_kernel();
 
   Queries own;
+  Turns turns = {seq, fresh, block_first / per_row, min((block_first + QUERIES - 1) / per_row + 1, n_nodes(seq.n_live))};
   i64 index[2];  // among all rows' heads, or -1 beyond the sequence
   UNROLL for (int h = 0; h < 2; h++) {
-    const int query = warp_first + lane / 4 + 8 * h, row = query / per_row;
-    index[h] = row < seq.n_rows ? (i64)(seq.first_row + row) * n_heads + blockIdx.y * per_row + query % per_row : -1;
-    own.first_visible[h] = n_expired(seq.position + row), own.n_visible[h] = n_visible(query, 1);
+    const int query = warp_first + lane / 4 + 8 * h;
+    const Node node(seq, blockIdx.z, query / per_row);
+    index[h] = node.level < seq.n_rows ? (i64)node.row * n_heads + blockIdx.y * per_row + query % per_row : -1;
+    own.first_visible[h] = n_expired(seq.position + node.level), own.n_visible[h] = n_visible(query, 1);
+    turns.nodes[h] = query / per_row, turns.own_keys[h] = turns.own_key(query / per_row);
+    turns.n_visible[h] = own.n_visible[h];
     const u32* source = reinterpret_cast<const u32*>(queries + index[h] * KEY_DIM + own_half() * OWN_KEY) + t;
     UNROLL for (int d = 0; d < OWN_KEY / 8; d++)
       own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > start ? source[4 * d] : 0;
@@ -196,7 +245,8 @@ attend(const SeqSpan* seqs, const int* horizons, const u16* queries, int n_heads
 
   NO_UNROLL for (int first = start; first < block_tokens; first += step) {
     const u16* tile = tiles.take();
-    if (HALVED || first < warp_tokens) own.attend(tile, first, scale);  // halves meet at the block's barrier
+    if constexpr (LEAVES > 0) turns.attend(own, tile, first, scale);
+    else if (HALVED || first < warp_tokens) own.attend(tile, first, scale);  // halves meet at the block's barrier
   }
   if (HADAMARD && warp_tokens > split * TILE) own.undo_hadamard();
 

@@ -45,7 +45,7 @@ class PagedAttention:
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "TILE": tile, "STAGES": n_stages, **cache.macros}
             macros |= {"WINDOW": sight.window, "CAUSAL": sight.causal, "FIRST": sight.first}
             macros |= {"HORIZONS": self._looks_ahead}
-            self._kernel = ctx.gpu.kernel(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
+            self._kernels = ctx.tree_kernels(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
 
     def _staging(self, shared_limit: int) -> tuple[int, int, int]:
         """A tile's tokens, the stages of its pipeline, and their dynamic shared memory."""
@@ -66,21 +66,21 @@ class PagedAttention:
         if not gpu:
             return (self._on_cpu or self._plain)(queries, batch, horizons)
         n_rows, n_heads, _ = queries.shape
-        n_groups = -(-batch.width * n_heads // (n_kv_heads * (8 if self._halved else 16) * WARPS))
+        n_groups = -(-batch.n_nodes * n_heads // (n_kv_heads * (8 if self._halved else 16) * WARPS))
         # Splits fill the card. They fix the order of summation, so in decoding they may not depend on the batch.
         n_blocks = n_kv_heads if batch.decoding else n_kv_heads * n_groups * batch.n_seqs
         n_splits = max(1, min(MAX_ATTENTION_SPLITS, gpu.n_sms // n_blocks))
         partial = self._ctx.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
-        self._kernel(
+        self._kernels[batch.is_tree](
             (n_groups * n_splits, n_kv_heads, batch.n_seqs), 32 * WARPS, batch.seqs, horizons, queries, n_heads,
-            self._scale, *self._cache.arguments, self._cache.fresh, n_splits, partial, Long(partial.stride(0)),
+            self._scale, *self._cache.arguments, self._cache.apart(batch), n_splits, partial, Long(partial.stride(0)),
             shared_bytes=self._shared_bytes,
         )  # fmt: skip
         return partial
 
     def _plain(self, queries: Tensor, batch: Batch, horizons: Tensor | None) -> Tensor:
         partial = torch.full((1, *queries.shape[:2], self._value_dim + 4), -torch.inf)
-        for seq in batch.live_seqs:
+        for seq in (seq for part in self._cache.parts(batch) for seq in part.live_seqs):
             positions, rows = self._cache.read(seq)
             if not len(positions):
                 continue

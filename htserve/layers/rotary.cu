@@ -1,6 +1,7 @@
-// See rotary.py. A warp takes one head of one row: a query, a key or a value. Grid (width, sequences, heads / WARPS).
-// Macros: PAIRS, INTERLEAVED, V_NORM, BIASED, and those of kv_cache.cuh.
+// See rotary.py. A warp takes one head of one row: a query, a key or a value. Grid (nodes, sequences, heads / WARPS).
+// Macros: PAIRS, INTERLEAVED, V_NORM, BIASED, and those of kv_cache.cuh and tree.cuh.
 #include "layers/kv_cache.cuh"
+#include "layers/tree.cuh"
 
 constexpr int DIM = ROW_VALUES / 2, WARPS = 4;
 constexpr int TURNS = (PAIRS + 31) / 32;  // the pairs that a lane turns
@@ -17,8 +18,9 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const int* pair_positions
   const int kv_head = head - n_heads - is_value * n_kv_heads;
   let_next_kernel_start();
   const SeqSpan seq = seqs[blockIdx.y];
-  const int row = seq.first_row + blockIdx.x, position = seq.position + blockIdx.x;
-  const bool needed = (int)blockIdx.x < seq.n_live && kv_head < n_kv_heads && (is_query || is_cached(position));
+  const Node node(seq, blockIdx.y, blockIdx.x);
+  const int row = node.row, position = seq.position + node.level;
+  const bool needed = node.level < seq.n_live && kv_head < n_kv_heads && (is_query || is_cached(position));
   const int page = RING ? seq.slot : needed ? page_tables[seq.req_index * table_stride + position / PAGE_TOKENS] : 0;
   const int rope_position = needed ? rope_positions[row] : 0;
   const float* weight = is_value ? nullptr : is_query ? q_norm : k_norm;
@@ -70,8 +72,9 @@ rotary(const SeqSpan* seqs, const int* rope_positions, const int* pair_positions
     UNROLL for (int i = 0; i < DIM / 32; i++)
       queries[((i64)row * n_heads + head) * DIM + 32 * i + lane] = to_half(temperature * in_cache_basis(x[i]));
   } else {
-    u8* cached = RING && fresh ? fresh + fresh_offset(row, n_kv_heads, kv_head)
-                               : pages + row_offset(page_bytes, page, kv_head, n_cached(position));
+    const bool lies_apart = LEAVES ? node.is_leaf : RING && fresh;
+    u8* cached = lies_apart ? fresh + fresh_offset(row, n_kv_heads, kv_head)
+                            : pages + row_offset(page_bytes, page, kv_head, n_cached(position));
     UNROLL for (int i = 0; i < DIM / 32; i++) store_block(cached, is_value * DIM + 32 * i, x[i]);
   }
 }

@@ -30,20 +30,21 @@ class Rotary:
         self._q_norm = ctx.optional_vector(f"blk.{index}.attn_q_norm.weight")
         self._k_norm = ctx.optional_vector(f"blk.{index}.attn_k_norm.weight")
         macros = {"PAIRS": len(self._frequencies), "INTERLEAVED": self._rope.interleaved, "V_NORM": spec.v_norm}
-        self._kernel = ctx.gpu and ctx.gpu.kernel(SOURCE, "rotary", BIASED=bool(biases), **macros, **cache.macros)
+        self._kernels = ctx.tree_kernels(SOURCE, "rotary", BIASED=bool(biases), **macros, **cache.macros)
         self._on_cpu = ctx.cpu and knows(spec, spec.rope) and CpuRotary(ctx, spec, cache, [self._q_norm, self._k_norm])
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """q, k, v: fp32 [rows, heads, dim] with one row stride. A GPU returns fp16 queries in the cache's basis."""
-        if not self._kernel:
+        if not self._kernels:
             return (self._on_cpu or self._plain)(q, k, v, batch)
         queries = self._ctx.empty(*q.shape, dtype=torch.float16)
         n_heads, n_kv_heads = q.shape[1], k.shape[1]
-        self._kernel(
-            (batch.width, batch.n_seqs, -(-(n_heads + 2 * n_kv_heads) // WARPS)), 32 * WARPS, batch.seqs,
+        self._kernels[batch.is_tree](
+            (batch.n_nodes, batch.n_seqs, -(-(n_heads + 2 * n_kv_heads) // WARPS)), 32 * WARPS, batch.seqs,
             batch.rope_positions, batch.pair_positions, q, k, v, *self._biases, k.stride(0), q.stride(1), n_heads,
             n_kv_heads, self._q_norm, self._k_norm, self._ctx.target.eps, self._frequencies, self._rope.magnitude,
-            self._temperature.scale, self._temperature.length, *self._cache.arguments, self._cache.fresh, queries,
+            self._temperature.scale, self._temperature.length, *self._cache.arguments, self._cache.apart(batch),
+            queries,
         )  # fmt: skip
         return queries
 
@@ -52,8 +53,9 @@ class Rotary:
         q, k = (x if norm is None else rms_norm(x, norm, eps) for x, norm in ((q, self._q_norm), (k, self._k_norm)))
         v = torch.rms_norm(v, v.shape[2:], eps=eps) if self._v_norm else v
         q, k = rotate(torch.cat([q, k], 1), batch, self._rope).split([q.shape[1], k.shape[1]], 1)
-        for seq in batch.live_seqs if k.shape[1] else ():
-            self._cache.write(seq, torch.cat([k[seq.live_rows], v[seq.live_rows]], -1))
+        for part in self._cache.parts(batch) if k.shape[1] else ():
+            for seq in part.live_seqs:
+                self._cache.write(seq, torch.cat([k[seq.live_rows], v[seq.live_rows]], -1))
         steps = batch.rope_positions[:, None, None] // self._temperature.length
         return q * (1 + self._temperature.scale * steps.log1p()) if self._temperature.scale else q
 

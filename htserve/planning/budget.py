@@ -11,6 +11,7 @@ from htserve.planning.plan import Budget, Part, Plan
 from htserve.planning.problem import Problem
 from htserve.planning.spill import Spiller
 from htserve.planning.splits import Assignment, Split, is_expert
+from htserve.specs.caches import kv_row_bytes
 from htserve.specs.operator import Product, peak_bytes
 from htserve.specs.span import Span
 from htserve.specs.tensors import TensorGroup
@@ -32,7 +33,7 @@ def logprob_rows(plan: Plan) -> int:
     streams = (plan.pass_chunks + 1) * plan.chunk_tokens * 4 * plan.target.stream_values
     spare = min(rank.budget.activations for rank in plan.ranks) - streams - figures.PREFILL_SPARE_BYTES // 2
     fitting = spare // ((1 + figures.LOGPROBS_COPIES) * 4 * plan.target.n_vocab)
-    return max(min(fitting, plan.chunk_tokens), plan.max_running * plan.max_window)
+    return max(min(fitting, plan.chunk_tokens), plan.max_running * plan.max_rows)
 
 
 class RankNeeds:
@@ -61,9 +62,10 @@ class RankNeeds:
     def budget(self, chunk_tokens: int, max_running: int, states_bytes: int) -> Budget:
         """With no KV pool yet."""
         problem, on_gpu = self.problem, self.problem.device == "cuda"
-        n_decoded = 0 if problem.target.pooling else max_running * problem.max_window
+        n_decoded = 0 if problem.target.pooling else max_running * problem.max_rows
         logits = n_decoded * 4 * problem.target.n_vocab
         decode_step = n_decoded * (self.token_bytes + figures.MAX_ATTENTION_SPLITS * self.partial_bytes) + logits
+        decode_step += logits * (problem.drafting.topk > 1)  # the drafts' logits are kept and copied, to find leaves
         stream_bytes = 4 * problem.target.stream_values + self.tapped_bytes
         waiting = (problem.pass_chunks - 1) * stream_bytes  # the streams of a pass's other chunks
         images = problem.pass_chunks * self.image_bytes
@@ -97,7 +99,19 @@ class RankNeeds:
         context = self.problem.wanted_context
         n_words = context + math.ceil(context / page_tokens(self.split))
         n_sampled = 0 if self.problem.target.pooling else len(self.vocab)
-        return 4 * n_words + figures.REQUEST_BYTES_PER_VOCAB_ROW * n_sampled + figures.REQUEST_SPARE_BYTES
+        sampling_bytes = figures.REQUEST_BYTES_PER_VOCAB_ROW * n_sampled
+        return 4 * n_words + sampling_bytes + self._leaves_bytes + figures.REQUEST_SPARE_BYTES
+
+    @functools.cached_property
+    def _leaves_bytes(self) -> int:
+        """Of a request's tree. A leaf keeps a row for each KV head, and what one more draft adds to a state."""
+        n_leaves, n_bytes = self.problem.max_rows - self.problem.max_window, 0
+        for group, units in self.assignment if n_leaves else ():
+            if operator := group.operator:
+                kv = operator.cache(group.all_units if self.split.kv_ratio else units, 1)
+                n_bytes += len(kv.kv_heads) * kv_row_bytes(kv.row_values, self.problem.options.kv_cache_dtype)
+                n_bytes += operator.cache(units, 2).state_bytes - operator.cache(units, 1).state_bytes
+        return n_leaves * n_bytes
 
     def _workspace_bytes(self) -> int:
         """Stacks of experts or heads are multiplied straight from their tiles."""

@@ -12,6 +12,7 @@ from htserve.models import read_drafter, read_model
 from htserve.planning.options import Options
 from htserve.planning.plan import Device
 from htserve.specs import AnyDraft, Header, Models, ModelSpec
+from htserve.specs.draft import MAX_DRAFTS
 from htserve.specs.drafters import KINDS
 
 DEFAULT_DEPTH = 3
@@ -23,6 +24,7 @@ class Drafting(NamedTuple):
     drafter: str
     depths: tuple[int, ...]  # the engine picks among them by measured acceptance
     draft: AnyDraft | None = None
+    topk: int = 1  # see `Plan.draft_topk`
 
 
 NO_DRAFTING = Drafting("none", (0,))
@@ -31,6 +33,28 @@ WITHOUT_A_MODEL: dict[Device, Drafting] = {"cuda": Drafting("ngram", (0, 3, 7)),
 
 def choose_drafting(gguf: Header, target: ModelSpec, options: Options, device: Device) -> list[Drafting]:
     """The choice, and then what may replace it if its model does not fit."""
+    choices = _chains(gguf, target, options, device)
+    return [_as_tree(choices[0], options)] if options.speculative_eagle_topk > 1 and not target.pooling else choices
+
+
+def _as_tree(chain: Drafting, options: Options) -> Drafting:
+    topk, depth = options.speculative_eagle_topk, options.speculative_num_steps
+    if not (chain.draft and chain.draft.ranks_guesses):
+        has = f"this one is {chain.drafter}" if chain.drafter != "none" else "there is none"
+        raise UserError(
+            f"--speculative-eagle-topk needs a drafter that goes a token at a time (mtp, eagle3 or standalone), and "
+            f"{has}. Leave the flag out."
+        )
+    deepest = MAX_DRAFTS // topk
+    if depth and depth > deepest:
+        raise UserError(
+            f"--speculative-num-steps {depth} with --speculative-eagle-topk {topk} makes {depth * topk} guesses, and a "
+            f"step checks {MAX_DRAFTS} at most. Lower one of them."
+        )
+    return chain._replace(depths=tuple(sorted({min(it, deepest) for it in chain.depths})), topk=topk)
+
+
+def _chains(gguf: Header, target: ModelSpec, options: Options, device: Device) -> list[Drafting]:
     algorithm, depth = _algorithm(options), options.speculative_num_steps
     if algorithm == "none" or target.pooling:
         return [NO_DRAFTING]

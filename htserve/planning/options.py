@@ -43,6 +43,7 @@ class Options(Struct, frozen=True, kw_only=True):
     speculative_algorithm: str = "auto"  # see `drafting.ALGORITHMS`; in any case
     speculative_draft_model_path: str | None = None  # a file
     speculative_num_steps: int | None = None
+    speculative_eagle_topk: int = 1
     mmproj: str | None = None  # a file, or NO_MMPROJ
 
     @property
@@ -141,6 +142,7 @@ class Options(Struct, frozen=True, kw_only=True):
             "--rank-auto-reserve-mib": (self.rank_auto_reserve_mib, 0, math.inf),
             "--cpu-offload-gb": (None if self.cpu_offload_gb == "auto" else self.cpu_offload_gb, 0, math.inf),
             "--speculative-num-steps": (self.speculative_num_steps, 1, MAX_DRAFTS),
+            "--speculative-eagle-topk": (self.speculative_eagle_topk, 1, MAX_DRAFTS),
         }
         for flag, (value, least, most) in limits.items():
             if value is not None and not least <= value <= most:

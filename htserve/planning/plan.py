@@ -299,6 +299,7 @@ class Plan(Struct, frozen=True):
     buckets: tuple[int, ...]  # decode batches are padded to one of these sizes; the last is `max_running`
     drafter: str  # "none", "ngram", or the kind of `models.draft`
     draft_depths: tuple[int, ...]  # what a step may draft, ascending; a single one when the user fixed it
+    draft_topk: int = 1  # guesses at each draft's token: the draft, and the leaves that make its chain a tree
     kernels: Literal["htserve", "sgl", "twins"] = "htserve"
     revision: int = REVISION
     sockets: bool = False  # NCCL keeps to loopback, since its faster transports have failed here
@@ -404,8 +405,13 @@ class Plan(Struct, frozen=True):
         return self.draft_depths[-1] + 1
 
     @property
+    def max_rows(self) -> int:
+        """Of a request in a decode step: its window, and a tree's leaves."""
+        return self.draft_depths[-1] * self.draft_topk + 1
+
+    @property
     def max_decoded_rows(self) -> int:
-        return self.max_running * self.max_window
+        return self.max_running * self.max_rows
 
     @property
     def sharing(self) -> Sharing:

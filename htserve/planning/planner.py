@@ -116,6 +116,7 @@ def make_plan(
         buckets=buckets(chosen.max_running),
         drafter=problem.drafting.drafter,
         draft_depths=problem.drafting.depths,
+        draft_topk=problem.drafting.topk,
         kernels=options.gguf_kernels,
         revision=problem.revision,
         allow_half_sums=options.accumulation_dtype == "auto",

@@ -36,6 +36,10 @@ class Problem(Struct, frozen=True):
         return self.drafting.depths[-1] + 1
 
     @property
+    def max_rows(self) -> int:
+        return self.drafting.depths[-1] * self.drafting.topk + 1
+
+    @property
     def wanted_context(self) -> int:
         """The context of a plan with memory to spare."""
         default = figures.CPU_CONTEXT if self.device == "cpu" else self.target.context_length

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from htserve.cpu import Cpu
 from htserve.cuda.calls import checked
-from htserve.layers.batching import BatchBuilder
 from htserve.runtime.model import Commit, Model
 from htserve.runtime.replay import Forward, Replayed
 
@@ -35,8 +34,8 @@ class DecodeStep:
 
     result: Commit
 
-    def __init__(self, model: Model, batches: BatchBuilder, inputs: Inputs, bucket: int, depth: int) -> None:
-        self._model, self._batches, self._masks, self._depth = model, batches, inputs.masks, depth
+    def __init__(self, model: Model, inputs: Inputs, bucket: int, depth: int) -> None:
+        self._model, self._masks, self._depth = model, inputs.masks, depth
         self._req_indices, self._drafts = inputs.req_indices[:bucket], inputs.drafts[:bucket]
         self._shortlist = inputs.shortlist
         modes = [] if not depth else [False, True] if len(inputs.shortlist) else [False]
@@ -61,7 +60,7 @@ class DecodeStep:
         self._model.draft(self._req_indices, self._drafts, self._depth, self._shortlist if shortlisted else None)
 
     def _verify(self) -> None:
-        self.batch = self._batches.window(self._req_indices, self._drafts, 0, self._depth + 1)
+        self.batch = self._model.window(self._req_indices, self._drafts, self._depth)
         self._hidden = self.forward(self.batch)
 
     def _commit(self) -> None:

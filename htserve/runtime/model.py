@@ -14,6 +14,7 @@ from htserve.layers.decoder import Decoder
 from htserve.layers.pooling import Pooler
 from htserve.layers.residual import Residual
 from htserve.layers.sampler import Sampler
+from htserve.layers.tree import Trees
 from htserve.layers.verification import Verifier
 from htserve.layers.vocabulary import Head
 from htserve.messages import MAX_TOP_LOGPROBS
@@ -50,12 +51,18 @@ class Model:
         self._drafter = make_drafter(ctx) if is_last else None
         self._sample = Sampler(ctx)
         self._verify = Verifier(ctx)
+        self._trees = Trees(ctx) if ctx.plan.draft_topk > 1 else None
         self._n_tile_rows = logprob_rows(ctx.plan)
 
     def draft(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         if self._drafter:
             self._drafter.propose(req_indices, drafts, depth, shortlist)
         self._pp.broadcast(drafts, self._last_stage)
+
+    def window(self, req_indices: Tensor, drafts: Tensor, depth: int) -> Batch:
+        """The rows that verify what `draft` wrote."""
+        chain = self._ctx.batches.window(req_indices, drafts, 0, depth + 1)
+        return self._trees.branch(chain) if self._trees and depth else chain
 
     def forward(self, batch: Batch) -> Hidden:
         (hidden,) = self.forward_together([batch])
@@ -75,8 +82,11 @@ class Model:
         picks = self._ctx.empty(batch.n_rows, dtype=torch.int32)
         if samples:
             if self._head and hidden.final is not None:
-                self._sample(self._head(hidden.final), batch, picks, masks)
+                self._sample(self._head(hidden.final), batch.by_row, picks, masks)
             self._pp.broadcast(picks, self._last_stage)
+        if self._trees and batch.is_tree:
+            batch, rows = self._trees.graft(batch, picks)
+            picks, hidden = picks.index_select(0, rows), hidden.of_rows(rows)
         return Commit(hidden.final, picks, self._verify(batch, picks, hidden.carried))
 
     def logprobs(self, hidden: Tensor | None, picks: Tensor) -> Tensor:

@@ -45,11 +45,11 @@ class Runner:
         self._inputs = Inputs(
             req_indices=ctx.empty(plan.max_running, dtype=torch.int32).fill_(-1),
             drafts=ctx.empty(plan.max_running, MAX_DRAFTS, dtype=torch.int32).fill_(-1),
-            masks=ctx.empty(plan.max_running * plan.max_window, -(-plan.target.n_vocab // 32), dtype=torch.int32),
+            masks=ctx.empty(plan.max_running * plan.max_rows, -(-plan.target.n_vocab // 32), dtype=torch.int32),
             shortlist=ctx.empty(plan.n_shortlist_tiles, dtype=torch.int32).zero_(),
         )
         self.decode_steps = {
-            (bucket, depth): DecodeStep(self._model, ctx.batches, self._inputs, bucket, depth)
+            (bucket, depth): DecodeStep(self._model, self._inputs, bucket, depth)
             for bucket in (() if plan.target.pooling else plan.buckets)
             for depth in plan.draft_depths
         }
@@ -155,7 +155,7 @@ class Runner:
             self._read(chunks, batch, hidden.final, readings)
             samples = batch is batches[-1] and any(requests)
             if samples and any(request and request.matcher for request in requests):
-                self._fill_masks(requests, [[]] * len(requests))
+                self._fill_masks(requests, [[]] * len(requests), 0)
             for save in batch.saves:
                 carried = None if hidden.carried is None else hidden.carried[save.row]
                 self._ctx.caches.write_header(save.target, save.length, carried)
@@ -190,19 +190,25 @@ class Runner:
             drafted.wait()
             for pending in self._pending:
                 _ = pending.outputs  # brings the grammars up to date
-            self._fill_masks(requests, drafts[: len(requests), : work.n_drafts].tolist())
+            self._fill_masks(requests, drafts[:bucket].tolist(), work.n_drafts)
         else:
             step.verify()
         step.commit()
         return requests, step.result
 
-    def _fill_masks(self, requests: Sequence[HostRequestState | None], drafts: list[list[int]]) -> None:
-        masks = np.full((len(requests), len(drafts[0]) + 1, self._inputs.masks.shape[1]), -1, np.int32)
-        for request, its_drafts, its_masks in zip(requests, drafts, masks, strict=True):
+    def _fill_masks(self, requests: Sequence[HostRequestState | None], drafts: list[list[int]], depth: int) -> None:
+        """`drafts` has a row for each sequence of the batch, whose last ones may be padding."""
+        n_seqs, n_siblings, n_words = len(drafts), self._ctx.plan.draft_topk - 1, self._inputs.masks.shape[1]
+        n_leaves = depth * n_siblings
+        masks = np.full((n_seqs * (n_leaves + depth + 1), n_words), -1, np.int32)
+        of_leaves = masks[: n_seqs * n_leaves].reshape(n_seqs, depth, n_siblings, n_words)
+        of_chains = masks[n_seqs * n_leaves :].reshape(n_seqs, depth + 1, n_words)
+        for index, request in enumerate(requests):
             if request and request.matcher:
+                leaves = np.reshape(drafts[index][depth:][:n_leaves], (depth, n_siblings)).tolist()
                 try:
-                    request.matcher.fill(its_drafts, its_masks)
+                    request.matcher.fill(drafts[index][:depth], of_chains[index], leaves, of_leaves[index])
                 except UserError as error:
                     request.fail(error)
-        rows = self._requests.upload(masks).flatten(0, 1)
-        self._inputs.masks[: len(rows)] = rows
+        n_rows = n_seqs * n_leaves + len(requests) * (depth + 1)
+        self._inputs.masks[:n_rows] = self._requests.upload(masks[:n_rows])

@@ -41,7 +41,7 @@ class Acceptance:
 
 def prior_cost(plan: Plan, bucket: int, depth: int) -> float:
     """A step's time in arbitrary units. A GPU takes 8 rows for the price of one, and 64 for 2.2 times that."""
-    n_rows = bucket * (depth + 1)
+    n_rows = bucket * (depth * plan.draft_topk + 1)
     verify, draft = (1 + 0.021 * max(n_rows - 8, 0), 0.04) if plan.device == "cuda" else (1 + 0.15 * (n_rows - 1), 0.1)
     return verify + depth * (draft if plan.models.draft else 0.005)
 

@@ -19,6 +19,7 @@ class Draft(Struct, frozen=True, tag=True):
     title: ClassVar[str]
     noun: ClassVar[str] = "drafter"
     follows_hidden: ClassVar[bool] = False  # its row for a token reads the target's state at the token before
+    ranks_guesses: ClassVar[bool] = False  # it drafts a token at a time, and its runners-up can be a tree's leaves
 
     @property
     def blocks(self) -> dict[int, "Block"]:

@@ -83,6 +83,7 @@ class Mtp(Draft, frozen=True):
     """A multi-token-prediction layer: one block, fed a token's embedding joined with the target's hidden state."""
 
     kind, title, noun, follows_hidden = "mtp", "MTP", "layer", True
+    ranks_guesses = True
 
     index: int  # of the block in the file
     block: Block

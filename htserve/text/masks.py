@@ -33,23 +33,34 @@ class Matcher:
                 self._matcher.consume_token(token)
         _check(self._matcher)
 
-    def fill(self, drafts: Sequence[int], out: NDArray[np.int32]) -> None:
+    def fill(
+        self,
+        drafts: Sequence[int],
+        out: NDArray[np.int32],
+        leaves: Sequence[Sequence[int]] = (),
+        leaves_out: NDArray[np.int32] | None = None,
+    ) -> None:
         """Writes into row i of `out` what may follow the first i drafts, and leaves the matcher as it was.
 
         out: [len(drafts) + 1, ceil(n_vocab / 32)], C-contiguous; token t is bit t % 32 of word t // 32.
         Rows are all ones until `after_token` has passed, and after a draft that is negative or not allowed.
+        In a tree, leaves[i][j] may stand in for draft i. What may follow it replaces the ones in leaves_out[i, j].
         """
         out.fill(-1)
         n_real = next((index for index, draft in enumerate(drafts) if draft < 0), len(drafts))
+        beside = [] if leaves_out is None else list(zip(leaves[:n_real], leaves_out, strict=False))
         first = 0
         if self._awaited is not None:
-            if self._awaited not in drafts[:n_real]:
-                return
-            first = drafts.index(self._awaited) + 1
+            first = 1 + (drafts.index(self._awaited) if self._awaited in drafts[:n_real] else n_real)
+            for tokens, rows in beside[:first]:
+                if self._awaited in tokens:
+                    self._fill_row(rows, tokens.index(self._awaited))
 
         matcher, n_consumed = self._matcher, 0
         for row in range(first, n_real + 1):
             self._fill_row(out, row)
+            if row < len(beside):
+                self._fill_leaves(out[row], *beside[row])
             if row == n_real or not _is_set(out[row], drafts[row]):
                 break
             if not (drafts[row] in self._end_tokens and matcher.is_accepting()):
@@ -58,6 +69,17 @@ class Matcher:
         if n_consumed:
             matcher.rollback(n_consumed)
         _check(matcher)
+
+    def _fill_leaves(self, allowed: NDArray[np.int32], tokens: Sequence[int], out: NDArray[np.int32]) -> None:
+        for row, token in enumerate(tokens):
+            if not _is_set(allowed, token):
+                continue
+            if token in self._end_tokens and self._matcher.is_accepting():
+                out[row] = allowed
+                continue
+            self._matcher.consume_token(token)
+            self._fill_row(out, row)
+            self._matcher.rollback(1)
 
     def _fill_row(self, out: NDArray[np.int32], row: int) -> None:
         fill_next_token_bitmask(self._matcher, out, row)

@@ -1,6 +1,7 @@
 """Looks at what a drafter proposes."""
 
 from htserve.layers.sampler import Sampler
+from htserve.layers.verification import OUTCOME
 
 
 def watch_windows(driver, with_history=False):
@@ -22,6 +23,23 @@ def watch_windows(driver, with_history=False):
 
     driver.runner.launch = watching
     return windows
+
+
+def watch_grafts(driver):
+    """A list that gains the level of each leaf that a step accepts."""
+    levels, launch = [], driver.runner.launch
+
+    def watching(step):
+        launch(step)
+        if depth := getattr(step.work, "n_drafts", None):
+            done = driver.runner.decode_steps[driver.plan.bucket(len(step.work.req_indices)), depth]
+            outcomes = done.result.outcomes.cpu().numpy().view(OUTCOME)[:, 0]
+            for outcome, drafts in zip(outcomes, done.batch.drafts.tolist(), strict=True):
+                if (level := int(outcome["n_tokens"]) - 1) > 0 and outcome["tokens"][level - 1] != drafts[level - 1]:
+                    levels.append(level)
+
+    driver.runner.launch = watching
+    return levels
 
 
 def watch_chances(monkeypatch, n_likeliest=10):

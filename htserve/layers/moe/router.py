@@ -33,7 +33,7 @@ class Router:
         """Choices, as experts.py describes them."""
         choices = self._ctx.empty(batch.n_rows, self._n_choices, CHOICE_WORDS, dtype=torch.int32)
         if self._ctx.tp.rank == 0:
-            self._choose(choices, batch, *self._logits(x))
+            self._choose(choices, batch.by_row, *self._logits(x))
         return self._ctx.tp.broadcast(choices, 0)
 
 

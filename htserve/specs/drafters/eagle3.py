@@ -16,6 +16,7 @@ from htserve.specs.tensors import TensorGroup
 
 class Eagle3(Separate, frozen=True):
     kind, title, follows_hidden = "eagle3", "EAGLE-3", True
+    ranks_guesses = True
 
     norm_before_residual: bool
     norm_before_fc: bool

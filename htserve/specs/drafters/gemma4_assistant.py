@@ -17,6 +17,7 @@ from htserve.specs.tensors import TensorGroup
 
 class Gemma4Assistant(Separate, frozen=True):
     kind, title, noun = "mtp", "Gemma 4", "assistant"  # it is published as the model's MTP layers
+    ranks_guesses = True
 
     n_target_embd: int
 

@@ -14,6 +14,7 @@ from htserve.specs.tensors import TensorGroup
 
 class Standalone(Separate, frozen=True):
     kind, title = "standalone", "standalone"
+    ranks_guesses = True
 
     @classmethod
     def recognizes(cls, gguf: Header) -> bool:
