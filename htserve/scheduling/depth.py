@@ -1,6 +1,6 @@
 """How many tokens a decode step drafts: the depth with the most expected tokens a second."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from htserve.planning.plan import Plan
 
@@ -12,10 +12,10 @@ MIN_PROBE_STEPS, MAX_PROBE_STEPS = 12, 100  # between two such tries
 
 
 @dataclass(slots=True)
-class Acceptance:
-    """A request's fading counts. First drafts are counted apart, since n-gram drafts come in long runs or not at all.
+class Runs:
+    """Fading counts of how far a step's drafts get.
 
-    A draft that was never offered counts as a miss: its row in the window cost the same.
+    First drafts are counted apart, since n-gram drafts come in long runs or not at all.
     """
 
     first_hits: float = 0.0
@@ -23,20 +23,28 @@ class Acceptance:
     later_hits: float = 0.0
     later_tries: float = 0.0
 
-    def record(self, depth: int, n_accepted: int) -> None:
-        n_tries = min(n_accepted + 1, depth)
-        self.first_hits = MEMORY * self.first_hits + min(n_accepted, 1)
+    def record(self, depth: int, n_hits: int) -> None:
+        n_tries = min(n_hits + 1, depth)
+        self.first_hits = MEMORY * self.first_hits + min(n_hits, 1)
         self.first_tries = MEMORY * self.first_tries + min(n_tries, 1)
-        self.later_hits = MEMORY * self.later_hits + max(n_accepted - 1, 0)
+        self.later_hits = MEMORY * self.later_hits + max(n_hits - 1, 0)
         self.later_tries = MEMORY * self.later_tries + max(n_tries - 1, 0)
 
     def add_expected(self, gains: list[float], prior: float) -> None:
-        """Adds to `gains[i]` the chance that draft i is accepted. The prior weighs as much as one try."""
+        """Adds to `gains[i]` the chance that draft i is a hit. The prior weighs as much as one try."""
         chance = (self.first_hits + prior) / (self.first_tries + 1)
         later = (self.later_hits + chance) / (self.later_tries + 1)
         for index in range(len(gains)):
             gains[index] += chance
             chance *= later
+
+
+@dataclass(slots=True)
+class Acceptance:
+    """A request's. A draft that was never offered was not accepted either, but its row fetched no experts."""
+
+    accepted: Runs = field(default_factory=Runs)
+    offered: Runs = field(default_factory=Runs)
 
 
 def prior_cost(plan: Plan, bucket: int, depth: int) -> float:
@@ -56,6 +64,7 @@ class DepthChooser:
         self._previous: tuple[int, int] | None = None  # the bucket and depth of the step before
         self._rate = 0.7  # the server's recent acceptance of first drafts
         self._miss_seconds = 0.0  # of a row, lately: a rejected draft fetches its experts like any other
+        self._topk = plan.draft_topk
         self._since_probe = 0
         self._probe_deeper = False
 
@@ -63,11 +72,14 @@ class DepthChooser:
         if len(self._depths) == 1:
             return self._depths[0]
         bucket = self._bucket(len(batch))
-        gains = [0.0] * self._depths[-1]
+        gains, offers = [0.0] * self._depths[-1], [0.0] * self._depths[-1]
         for acceptance in batch:
-            acceptance.add_expected(gains, self._rate)
+            acceptance.accepted.add_expected(gains, self._rate)
+            if self._miss_seconds:
+                acceptance.offered.add_expected(offers, 1.0)
         speeds = {
-            depth: (len(batch) + sum(gains[:depth])) / (time + len(batch) * (depth + 1) * self._miss_seconds)
+            depth: (len(batch) + sum(gains[:depth]))
+            / (time + (len(batch) + self._topk * sum(offers[:depth])) * self._miss_seconds)
             for depth, time in self._seconds[bucket].items()
         }
         depth = self._probe(bucket, speeds, max(speeds, key=speeds.__getitem__))
@@ -89,17 +101,21 @@ class DepthChooser:
         self._since_probe, self._probe_deeper = 0, not self._probe_deeper
         return other
 
-    def record_drafts(self, acceptance: Acceptance, depth: int, n_accepted: int) -> None:
-        acceptance.record(depth, n_accepted)
+    def record_drafts(self, acceptance: Acceptance, depth: int, n_drafted: int, n_accepted: int) -> None:
+        acceptance.accepted.record(depth, n_accepted)
+        acceptance.offered.record(depth, n_drafted)
         if depth:
             self._rate += SERVER_PACE * (min(n_accepted, 1) - self._rate)
 
-    def record_time(self, batch_size: int, depth: int, seconds: float, miss_seconds: float = 0.0) -> None:
+    def record_time(
+        self, batch_size: int, depth: int, n_drafted: int, seconds: float, miss_seconds: float = 0.0
+    ) -> None:
         """Contexts grow and clocks drift, which changes all depths alike. Only a switch of depth compares two.
 
-        Misses vary too much from step to step for that, so their time is averaged apart.
+        Misses vary too much from step to step for that, so their time is averaged apart. It is that of the live rows:
+        each request's own, and the `n_drafted` of all requests with their leaves.
         """
-        self._miss_seconds += MISS_PACE * (miss_seconds / (batch_size * (depth + 1)) - self._miss_seconds)
+        self._miss_seconds += MISS_PACE * (miss_seconds / (batch_size + self._topk * n_drafted) - self._miss_seconds)
         seconds = max(seconds - miss_seconds, seconds / 10)  # the link may be quicker than the plan has it
         if seconds <= 0:
             return

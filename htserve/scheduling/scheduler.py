@@ -222,7 +222,8 @@ class Scheduler:
             self._busy_seconds += result.seconds
             self._stalled_seconds += result.stalled_seconds if self._completed_decode else 0.0
             if all(got.tokens for got in result.outputs):  # a request that had ended would make the step look cheap
-                self._depth.record_time(len(served), n_drafts, result.seconds, result.miss_seconds)
+                n_drafted = sum(got.n_drafted for got in result.outputs)
+                self._depth.record_time(len(served), n_drafts, n_drafted, result.seconds, result.miss_seconds)
         self._completed_decode = n_drafts is not None
 
         outputs = []
@@ -261,7 +262,7 @@ class Scheduler:
             self._n_drafted += got.n_drafted
             self._n_accepted += len(got.tokens) - 1
             if not ended:  # a window that was cut short says little about the drafts
-                self._depth.record_drafts(request.acceptance, n_drafts, len(got.tokens) - 1)
+                self._depth.record_drafts(request.acceptance, n_drafts, got.n_drafted, len(got.tokens) - 1)
         if not ended:
             return Output(id, got.tokens, got.logprobs, n_cached)
         active.n_decodes_ahead = 0  # the device has ended it too, so those write nothing

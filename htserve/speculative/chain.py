@@ -9,6 +9,7 @@ from torch import Tensor
 from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
 from htserve.layers.sampler import Sampler
+from htserve.speculative.confidence import end_unsure_drafts, has_dear_rows, rivals
 from htserve.speculative.ngram import Ngram
 from htserve.speculative.runners_up import RunnersUp
 
@@ -20,19 +21,24 @@ class Chain(ABC):
         self._ctx, self._sample, self._copier = ctx, Sampler(ctx), Ngram(ctx, SURE_MATCH)
         self._one_row_on = ctx.requests.upload(SeqSpan(1, -1, -1, 1, 0, 0))
         self._runners_up = RunnersUp(ctx) if ctx.plan.draft_topk > 1 else None
+        self._ends_when_unsure = has_dear_rows(ctx)
 
     @abstractmethod
     def _step(self, batch: Batch, index: int, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
         """From a row for each request and the state before it, to the logits of draft `index` and the next state."""
 
     def propose(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
-        state, kept = None, []
+        state, kept, best = None, [], []
         for index in range(depth):
             batch = replace(self._ctx.batches.window(req_indices, drafts, index, index + 1), tentative=True)
             logits, state = self._step(batch, index, self._carried(batch) if state is None else state, shortlist)
             if self._runners_up:
                 kept.append(logits.clone())  # sampling applies penalties in place
             self._sample(logits, batch, drafts[:, index])
+            if self._ends_when_unsure:
+                best.append(rivals(logits))
+        if self._ends_when_unsure:
+            end_unsure_drafts(self._ctx.tp, torch.stack(best, 1), drafts)
         self._copier.overrule(req_indices, drafts, depth)
         if self._runners_up:
             self._runners_up(torch.stack(kept, 1), req_indices, drafts)

@@ -1,13 +1,12 @@
 """Drafts with a DSpark model: DFlash's one pass, and then a cheap step that ties each draft to the one before."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
 from htserve.specs import drafters
+from htserve.speculative.confidence import end_drafts
 from htserve.speculative.dflash import DFlash
 
 LEAST_CHANCE = 0.05  # that a draft and all before it are accepted, by the confidence head; drafts end below it
@@ -40,5 +39,4 @@ class DSpark(DFlash[drafters.DSpark]):
     def _cut_unsure(self, terms: Tensor, drafts: Tensor) -> None:
         """terms: fp32 [requests, depth, inputs], whose sum is a draft's log odds, if those before it are accepted."""
         odds = terms.sum(2) if self._bias is None else terms.sum(2) + self._bias
-        chances = self._ctx.tp.all_gather(torch.nn.functional.logsigmoid(odds).cumsum(1))[0]  # ranks round differently
-        drafts[:, : chances.shape[1]].masked_fill_(chances < math.log(LEAST_CHANCE), -1)
+        end_drafts(self._ctx.tp, torch.nn.functional.logsigmoid(odds), LEAST_CHANCE, drafts)

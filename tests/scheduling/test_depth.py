@@ -39,10 +39,11 @@ class Server:
         return speed / max(outputs[depth] / self.cost(depth) for depth in DEPTHS)
 
     def collect(self, depth, acceptance):
-        self.chooser.record_time(len(self.batch), depth, self.cost(depth) * self.slowdown * self.rng.gauss(1, 0.01))
+        seconds = self.cost(depth) * self.slowdown * self.rng.gauss(1, 0.01)
+        self.chooser.record_time(len(self.batch), depth, len(self.batch) * depth, seconds)
         for request in self.batch:
             n_accepted = next((i for i in range(depth) if self.rng.random() >= acceptance), depth)
-            self.chooser.record_drafts(request, depth, n_accepted)
+            self.chooser.record_drafts(request, depth, depth, n_accepted)
 
 
 @pytest.mark.parametrize("acceptance", [0.3, 0.6, 0.9])
@@ -94,7 +95,7 @@ def test_one_slow_step_is_forgotten():
 def test_a_depth_that_the_user_fixed_is_kept():
     chooser, request = DepthChooser(make_plan(draft_depths=(3,))), Acceptance()
     for _ in range(100):
-        chooser.record_drafts(request, 3, 0)
+        chooser.record_drafts(request, 3, 3, 0)
     assert chooser.choose([request]) == 3
 
 
@@ -106,6 +107,21 @@ def test_the_misses_of_rejected_drafts_shorten_the_depth(row_miss_seconds, best)
     for _ in range(600):
         depths.append(depth := chooser.choose([request]))
         missed = sum(rng.expovariate(1) for _ in range(depth + 1)) * row_miss_seconds
-        chooser.record_time(1, depth, 0.002 * COSTS["gpu"](depth + 1, depth) + missed, missed)
-        chooser.record_drafts(request, depth, next((i for i in range(depth) if rng.random() >= 0.8), depth))
+        chooser.record_time(1, depth, depth, 0.002 * COSTS["gpu"](depth + 1, depth) + missed, missed)
+        chooser.record_drafts(request, depth, depth, next((i for i in range(depth) if rng.random() >= 0.8), depth))
+    assert sum(depth in best for depth in depths[100:]) > 0.7 * 500
+
+
+@pytest.mark.parametrize(("topk", "ends_early", "best"), [(1, False, {1, 2}), (1, True, {5, 7}), (2, False, {0, 1})])
+def test_misses_are_charged_to_live_rows_alone(topk, ends_early, best):
+    """A drafter that knows where it goes wrong wastes no fetch, however deep it may go. Leaves fetch too."""
+    chooser, request = DepthChooser(make_plan(draft_depths=DEPTHS, draft_topk=topk)), Acceptance()
+    rng, depths = random.Random(0), []
+    for _ in range(600):
+        depths.append(depth := chooser.choose([request]))
+        n_accepted = next((i for i in range(depth) if rng.random() >= 0.8), depth)
+        n_drafted = n_accepted if ends_early else depth
+        missed = (1 + topk * n_drafted) * 0.002
+        chooser.record_time(1, depth, n_drafted, 0.002 * COSTS["gpu"](topk * depth + 1, depth) + missed, missed)
+        chooser.record_drafts(request, depth, n_drafted, n_accepted)
     assert sum(depth in best for depth in depths[100:]) > 0.7 * 500

@@ -12,6 +12,7 @@ from htserve.messages import Constraint
 from htserve.text.tokenizer import load_tokenizer
 from tests.builders import models
 from tests.builders.drafters import N_VOCAB, build_drafter
+from tests.builders.gemma4 import build_assistant, build_gemma4
 from tests.builders.seeded import prompt_of
 from tests.builders.synthetic import build_quick, change_attention
 from tests.comparing import max_error
@@ -116,6 +117,13 @@ def test_so_do_sliding_windows(quick, monkeypatch, on_cpu):
     assert_like_plain(quick, None, tree(7, 2), 40, exactly=on_cpu, **common)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("on_kernels", [False, True])
+def test_so_do_layers_that_share_their_kv_under_gemmas_assistant(tmp_path, gpu, on_kernels):
+    path, options = build_gemma4(tmp_path / "model.gguf"), tree(drafter=build_assistant(tmp_path / "draft.gguf"))
+    assert_like_plain(path, gpu if on_kernels else None, options, 10, n_requests=2, **{} if on_kernels else ON_CPU)
+
+
 @pytest.mark.parametrize("kind", slow_except(["eagle3-normed", "small"], "eagle3-normed"))
 def test_separate_drafters_make_trees(tmp_path, quick, kind):
     path = tmp_path / "draft.gguf"
@@ -131,7 +139,7 @@ def test_a_split_says_the_same_with_a_tree(quick, split, on_cpu):
         drivers = split_drivers(quick, **SPLITS[split], **options, **ON_CPU if on_cpu else {})
         grafts = watch_grafts(drivers[0])
         with ThreadPoolExecutor(len(drivers)) as threads:
-            runs.append(list(threads.map(lambda driver: replies(driver, 16, 2), drivers))[0])
+            runs.append(next(threads.map(lambda driver: replies(driver, 16, 2), drivers)))
     assert_same(*runs, exactly=on_cpu)
     assert len(grafts) > 1
 

@@ -16,8 +16,9 @@ def watch_windows(driver, with_history=False):
         if (depth := getattr(step.work, "n_drafts", None)) is None:
             return
         batch = driver.runner.decode_steps[1, depth].batch
-        ((_, _, n_live, position, req_index, _),) = batch.seqs.tolist()
-        history, window = requests.history[req_index, : position + 1].tolist(), batch.tokens[:n_live].tolist()
+        ((first_row, _, n_live, position, req_index, _),) = batch.seqs.tolist()
+        history = requests.history[req_index, : position + 1].tolist()
+        window = batch.tokens[first_row:][:n_live].tolist()
         if n_live:
             windows.append((history, window[1:]) if with_history else window)
 
