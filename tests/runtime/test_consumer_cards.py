@@ -1,9 +1,11 @@
 """Every kernel of the flagship models compiles for the cards that users have, and launches within their limits."""
 
 import pytest
+import torch
 
 from htserve.checkpoint import open_checkpoint
 from htserve.distributed import Communicator
+from htserve.layers.tree import Trees
 from htserve.messages import Admit, Chunk, Decode, Prefill, Sampling, Step
 from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
@@ -30,9 +32,17 @@ def test_so_do_rings_and_heads_of_512(tmp_path, monkeypatch, arch):
     launch_steps(path, arch, "f16", "mtp")
 
 
-def launch_steps(path, arch, kv_dtype, drafter):
-    gpu = CompilingGpu(arch)
-    plan = plan_for(path, gpu, kv_cache_dtype=kv_dtype, speculative_algorithm=drafter, speculative_num_steps=7)
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", CONSUMER_ARCHS)
+def test_so_does_a_tree(tmp_path, monkeypatch, arch):
+    monkeypatch.setattr(Trees, "_integers", lambda self, *shape: torch.zeros(shape, dtype=torch.int32))  # see `zeroed`
+    path = build_header(tmp_path / "model.gguf", QWEN_27B, n_layers=4, n_vocab=1024)
+    launch_steps(path, arch, "f16", "mtp", speculative_eagle_topk=2)
+
+
+def launch_steps(path, arch, kv_dtype, drafter, **options):
+    gpu, options = CompilingGpu(arch), options | {"speculative_algorithm": drafter, "speculative_num_steps": 7}
+    plan = plan_for(path, gpu, kv_cache_dtype=kv_dtype, **options)
     ctx = Memory(plan, plan.ranks[0], gpu).context(Communicator.solo())
     ctx.batches.window = zeroed(ctx.batches.window)
     runner = Runner(ctx, Communicator.solo(), MaskFactory(open_checkpoint(path)))

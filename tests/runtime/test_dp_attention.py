@@ -119,6 +119,19 @@ def test_ranks_with_their_own_requests_give_one_ranks_logprobs(tmp_path, case, d
 
 
 @pytest.mark.slow
+def test_ranks_verify_trees_of_their_own(tmp_path):
+    """With three guesses among three tokens, a step's first draft or one of its leaves is right."""
+    models.build(path=(path := tmp_path / "model.gguf"), **models.CASES["qwen35moe"])
+    ranks, runs = Ranks(path, (2, 1), speculative_eagle_topk=3, **drafting(tmp_path, "mtp")), []
+    for driver in ranks, Driver(path, changes=CHUNKED):
+        for prompt, _ in REQUESTS[:3]:
+            driver.submit(prompt, 9, top_logprobs=1, logit_bias=dict.fromkeys([270, 271, 272], 60.0))
+        runs.append([reply for _, reply in sorted(driver.finish().items())])
+    assert_alike(*runs, 2e-3)
+    assert ranks.scheduler.load.accepted >= 3 * 4
+
+
+@pytest.mark.slow
 def test_a_seeded_crowd_takes_the_cpus_kernels_through_every_mix(tmp_path):
     models.build(path=(path := tmp_path / "model.gguf"), **models.CASES["qwen35moe"])
     rng, ranks = random.Random(0), Ranks(path, (2, 1), **ON_CPU, **drafting(tmp_path, "mtp"))
