@@ -9,6 +9,7 @@ from htserve.checkpoint import open_checkpoint
 from htserve.errors import UserError
 from htserve.hibernate.manifest import cache_layout
 from htserve.messages import Constraint
+from htserve.text.lark import Rules
 from htserve.text.tokenizer import load_tokenizer
 from tests.builders import models
 from tests.builders.drafters import N_VOCAB, build_drafter
@@ -169,6 +170,7 @@ def test_offloaded_experts_change_no_bit_of_a_tree(tmp_path, gpu):
     assert grafts and driver.plan.ranks[0].offload.expert_cache.blocks
 
 
+@pytest.mark.slow
 def test_guesses_are_ranked_as_transformers_layers_rank_them(tmp_path):
     """After a graft too, which must leave the MTP layer the leaf's KV and hidden state."""
     model = models.build(path=tmp_path / "model.gguf", **models.CASES["qwen35"])
@@ -191,16 +193,16 @@ def test_guesses_are_ranked_as_transformers_layers_rank_them(tmp_path):
 
 @pytest.mark.parametrize("awaits", [False, True])
 def test_a_grammar_holds_leaves_too(quick, awaits):
-    """Each letter allows others after it, so a leaf that took its draft's mask would go astray."""
+    """Each digit allows few after it, so a leaf without a mask of its own would go astray."""
     tokenizer = load_tokenizer(open_checkpoint(quick))
-    a, b, c, d = (tokenizer.encode(letter)[0] for letter in "abcd")
-    constraint = Constraint("start: /(a[bc]|b[cd]|c[ad]|d[ab])+/", after_token=c if awaits else None)
-    biases = {"logit_bias": dict.fromkeys([a, b, c, d], 90.0), "temperature": 1.0, "constraint": constraint}
+    digits = [tokenizer.encode(digit)[0] for digit in "1234"]
+    constraint = Constraint(Rules({}).compile("/((12|21)(34|43))+/"), after_token=digits[2] if awaits else None)
+    biases = {"logit_bias": dict.fromkeys(digits, 90.0), "temperature": 3.0, "constraint": constraint}
     drivers = Driver(quick, **ON_CPU), Driver(quick, **ON_CPU, **tree(3, 4))
     grafts = watch_grafts(drivers[1])
     for driver in drivers:
-        for seed in range(11):
-            driver.submit([300], 10, seed=seed, **biases)
+        for seed in range(15):
+            driver.submit([260 + seed], 8, seed=seed, **biases)
     plain, drafted = ({id: reply.tokens for id, reply in driver.finish().items()} for driver in drivers)
     assert drafted == plain and len(grafts) > 5
 
