@@ -5,8 +5,8 @@ One recurrence serves decoding, verification and replay, and gdn_chunked.py a GP
 A state cannot be rewound, so drafts never enter it:
 a verify window stores the state after its first row, which is always accepted, and leaves every row's inputs in a
 ring. The next pass starts from the stored state and replays those that were accepted. The ring also holds the conv
-tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits. A tree's leaf leaves
-its inputs in `LeafRows` instead, and enters the ring only if it is accepted.
+tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits. The inputs of a tree's
+leaf wait in `LeafRows`, and enter the ring only if it is accepted.
 """
 
 from pathlib import Path

@@ -5,6 +5,9 @@
 #pragma once
 #include "layers/batch.cuh"
 
+#ifndef LEAVES
+#define LEAVES 0
+#endif
 #if LEAVES
 #define IN_TREES(...) __VA_ARGS__
 #else

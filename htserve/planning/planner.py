@@ -71,7 +71,7 @@ def make_plan(
     elif kept := keep_parked(problem, chosen, parked):
         chosen, reasons = kept, [f"Kept the snapshot's split, which is nearly the best: {kept.split.flags()}"]
     if device == "cuda" and (processor or options.device == WITH_CPU):
-        unflagged = replace(options, speculative_algorithm="auto", speculative_num_steps=None)
+        unflagged = replace(options, speculative_algorithm="auto", speculative_num_steps=None, speculative_eagle_topk=1)
         usual = problems_with(problem.models.vision, choose_drafting(gguf, target, unflagged, device))
         parked_without = parked_without_cpu_stage(cards, parked)
         problem, chosen, why = weigh_cpu_stage(problem, chosen, usual, processor or Processor(), parked_without)

@@ -21,7 +21,7 @@ class Chain(ABC):
         self._ctx, self._sample, self._copier = ctx, Sampler(ctx), Ngram(ctx, SURE_MATCH)
         self._one_row_on = ctx.requests.upload(SeqSpan(1, -1, -1, 1, 0, 0))
         self._runners_up = RunnersUp(ctx) if ctx.plan.draft_topk > 1 else None
-        self._ends_when_unsure = has_dear_rows(ctx)
+        self._ends_when_unsure = has_dear_rows(ctx.plan)
 
     @abstractmethod
     def _step(self, batch: Batch, index: int, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:

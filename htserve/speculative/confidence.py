@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from htserve.distributed import Communicator
-from htserve.layers.context import RankContext
+from htserve.planning.plan import Plan
 
 # Over all tokens, a small MTP layer's probabilities were far below its acceptance. Among its best four they were near.
 N_RIVALS = 4
 LEAST_CHANCE = 0.2  # that a draft and all before it are accepted
+LEAST_MISS_SHARE = 0.1  # of a plain step: with fewer misses, a row costs about what the drafts that are ended yield
 
 
 def end_drafts(tp: Communicator, log_chances: Tensor, least_chance: float, drafts: Tensor) -> None:
@@ -23,11 +24,12 @@ def end_drafts(tp: Communicator, log_chances: Tensor, least_chance: float, draft
     drafts[:, : together.shape[1]].masked_fill_(together < math.log(least_chance), -1)
 
 
-def has_dear_rows(ctx: RankContext) -> bool:
-    """Whether a row's experts cost more than its small chance is worth: on a CPU, or where they cross the link."""
-    if ctx.plan.device == "cpu":
-        return any(block.ffn.operator.active_share < 1 for block in ctx.target.blocks.values())
-    return any(rank.offload.expert_cache.blocks for rank in ctx.plan.ranks)
+def has_dear_rows(plan: Plan) -> bool:
+    """Whether a row's experts cost more than its small chance is worth: on a CPU, or if many cross the link."""
+    if plan.device == "cpu" or not plan.estimate:
+        return any(block.ffn.operator.active_share < 1 for block in plan.target.blocks.values())
+    miss_seconds = sum(rank.offload.expert_cache.token_bytes / rank.card.link for rank in plan.ranks if rank.card)
+    return miss_seconds * plan.estimate.decode >= LEAST_MISS_SHARE
 
 
 def rivals(scores: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import math
 from msgspec.structs import replace
 
 from htserve.checkpoint import Checkpoint
+from htserve.planning.plan import Speed
 from htserve.planning.spill import Spiller
 from htserve.planning.splits import Split, partition
 from htserve.specs import Header
@@ -21,3 +22,10 @@ def spilling(plan, share, ram_bytes=math.inf):
         offload = Spiller(plan.models, assignment, rank.layout)(int(share * rank.layout.n_bytes), ram_bytes, False)
         ranks.append(replace(rank, offload=offload, budget=rank.budget.with_offload(offload)))
     return replace(plan, ranks=tuple(ranks), pass_chunks=4)
+
+
+def bound_by_misses(plan):
+    """With all that can be off the card, and an estimate by which a step does little but fetch experts."""
+    plan = spilling(plan, 1.0)
+    (rank,) = plan.ranks
+    return replace(plan, estimate=Speed(rank.card.link / rank.offload.expert_cache.token_bytes, plan.estimate.prefill))

@@ -4,10 +4,11 @@ import math
 
 import pytest
 
-from htserve.speculative.confidence import LEAST_CHANCE, N_RIVALS
-from tests.builders.synthetic import build_quick
+from htserve.planning import Options, make_plan, parse_cards
+from htserve.speculative.confidence import LEAST_CHANCE, N_RIVALS, has_dear_rows
+from tests.builders.synthetic import QWEN_35B_A3B, build_quick
 from tests.driving import ON_CPU, Driver, plan_for
-from tests.offload.spilling import spilling
+from tests.offload.spilling import bound_by_misses
 from tests.speculative.watching import watch_chances, watch_windows
 from tests.threads import generate_together, split_drivers
 
@@ -62,11 +63,20 @@ def test_on_a_card_they_end_only_with_offload_which_then_fetches_less(sparse, gp
     runs = []
     for least_chance in LEAST_CHANCE, 1e-30:
         monkeypatch.setattr("htserve.speculative.confidence.LEAST_CHANCE", least_chance)
-        reply, depths = depths_of(driver := Driver(sparse, gpu, plan=spilling(plan, 1.0)), n_tokens)
+        reply, depths = depths_of(driver := Driver(sparse, gpu, plan=bound_by_misses(plan)), n_tokens)
         assert reply == resident
         runs.append((min(depths), driver.ctx.offloader.expert_cache.counters[0].item()))
     (ended, n_chosen), (whole, n_chosen_by_all) = runs
     assert ended < whole == min(all_depths) == DEPTH and n_chosen < n_chosen_by_all
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("card", "offloads", "is_dear"), [("RTX 3060", True, True), ("RTX 3090", True, False), ("RTX 5090", False, False)]
+)
+def test_a_few_offloaded_experts_do_not_make_rows_dear(header, card, offloads, is_dear):
+    plan = make_plan(header(shape=QWEN_35B_A3B), parse_cards(card), Options(context_length=131072))
+    assert (bool(plan.ranks[0].offload.expert_cache.blocks), has_dear_rows(plan)) == (offloads, is_dear)
 
 
 def test_a_dense_model_drafts_its_whole_depth(tmp_path):

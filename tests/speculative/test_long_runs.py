@@ -10,7 +10,7 @@ from tests.builders.gemma4 import build_assistant, build_gemma4
 from tests.builders.synthetic import build_quick
 from tests.driving import Driver, plan_for
 from tests.models.logprobs import complete
-from tests.offload.spilling import spilling
+from tests.offload.spilling import bound_by_misses
 from tests.serving import placed, serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -98,7 +98,7 @@ def plain(file, gpu):
 def test_ten_thousand_tokens_are_those_of_plain_decoding(file, plain, gpu, case, together):
     expected, path = plain(model := CASES[case][0]), file(model)
     plan = plan_for(path, gpu, **POOLS, **options_of(case, file))
-    driver = Driver(path, gpu, plan=spilling(plan, 1.0) if case.startswith("offloaded") else plan)
+    driver = Driver(path, gpu, plan=bound_by_misses(plan) if case.startswith("offloaded") else plan)
     assert tokens_of(driver, together) == expected
     assert sum(map(len, expected)) == N_REQUESTS * N_TOKENS
     assert 0 < driver.scheduler.load.accepted < driver.scheduler.load.drafted

@@ -1,8 +1,10 @@
 """A tree changes no token and, on kernels, no bit: a leaf's own row, and all that later reads what it left."""
 
 import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from htserve.checkpoint import open_checkpoint
@@ -10,6 +12,7 @@ from htserve.errors import UserError
 from htserve.hibernate.manifest import cache_layout
 from htserve.messages import Constraint
 from htserve.text.lark import Rules
+from htserve.text.masks import MaskFactory
 from htserve.text.tokenizer import load_tokenizer
 from tests.builders import models
 from tests.builders.drafters import N_VOCAB, build_drafter
@@ -17,10 +20,10 @@ from tests.builders.gemma4 import build_assistant, build_gemma4
 from tests.builders.seeded import prompt_of
 from tests.builders.synthetic import build_quick, change_attention
 from tests.comparing import max_error
-from tests.driving import ON_CPU, Driver, load_context, plan_for
+from tests.driving import ON_CPU, Driver, plan_for
 from tests.offload.spilling import spilling
 from tests.speculative.watching import watch_grafts
-from tests.threads import drivers_of, split_drivers
+from tests.threads import generate_together, split_drivers
 from tests.tiers import slow_except
 
 # Among so few tokens even a random drafter is often right, by its draft or by a leaf.
@@ -147,16 +150,11 @@ def test_a_split_says_the_same_with_a_tree(quick, split, on_cpu):
 
 @pytest.mark.slow
 def test_kernels_put_a_leaf_on_the_rank_that_caches_its_position(quick, gpu):
-    if gpu.device.type == "cuda":
-        pytest.skip("the ranks are threads, which capture no graphs; test_long_runs.py splits on a card")
     runs = []
     for options in {}, tree():
-        plan = plan_for(quick, gpu, rank_gpu_id=("0", "0"), **SPLITS["kv"], **options)
-        drivers = drivers_of(quick, [load_context(quick, plan, type(gpu)(), rank.index) for rank in plan.ranks])
-        grafts, length = watch_grafts(drivers[0]), plan.ranks[1].page_share.start - 6
-        with ThreadPoolExecutor(2) as threads:
-            prompts = [(PROMPTS[0] * 4)[:length]] * 2
-            runs.append(list(threads.map(lambda it, prompt: it.generate(prompt, 14, **SAMPLINGS[0]), drivers, prompts)))
+        drivers = split_drivers(quick, gpu, **SPLITS["kv"], **options)
+        grafts, length = watch_grafts(drivers[0]), drivers[0].plan.ranks[1].page_share.start - 6
+        runs.append([generate_together(drivers, (PROMPTS[0] * 4)[:length], 14, **SAMPLINGS[0])])
     assert_same(*runs, exactly=True)
     assert len(grafts) > 1
 
@@ -191,7 +189,7 @@ def test_guesses_are_ranked_as_transformers_layers_rank_them(tmp_path):
         assert guesses == (270 + models.draft_logits(model, tokens)[-1, 270:274].topk(3).indices).tolist()
 
 
-@pytest.mark.parametrize("awaits", [False, True])
+@pytest.mark.parametrize("awaits", slow_except([False, True], False))
 def test_a_grammar_holds_leaves_too(quick, awaits):
     """Each digit allows few after it, so a leaf without a mask of its own would go astray."""
     tokenizer = load_tokenizer(open_checkpoint(quick))
@@ -205,6 +203,27 @@ def test_a_grammar_holds_leaves_too(quick, awaits):
             driver.submit([260 + seed], 8, seed=seed, **biases)
     plain, drafted = ({id: reply.tokens for id, reply in driver.finish().items()} for driver in drivers)
     assert drafted == plain and len(grafts) > 5
+
+
+def test_a_leafs_mask_is_that_of_a_chain_that_ends_in_it(quick):
+    """Also where the leaf is the token after which the grammar binds."""
+    tokenizer, rng = load_tokenizer(checkpoint := open_checkpoint(quick)), random.Random(0)
+    tokens = [*(tokenizer.encode(digit)[0] for digit in "123"), tokenizer.eos]
+    factory, grammar = MaskFactory(checkpoint), Rules({}).compile("/(12|21|3)+/")
+    for after_token in [None, tokens[2]] * 20:
+        matcher, drafts = factory.matcher(Constraint(grammar, after_token=after_token), []), rng.choices(tokens, k=3)
+        leaves = [[token for token in tokens if token != draft] for draft in drafts]
+        of_chain, of_path, of_leaves = (np.full((*rows, N_VOCAB // 32), -1, np.int32) for rows in ([4], [4], [3, 3]))
+        matcher.fill(drafts, of_chain, leaves, of_leaves)
+        for level, sibling in np.ndindex(3, 3):
+            matcher.fill([*drafts[:level], leaves[level][sibling]], of_path[: level + 2])
+            assert (of_path[: level + 1] == of_chain[: level + 1]).all()
+            assert (of_path[level + 1] == of_leaves[level, sibling]).all()
+
+
+@pytest.mark.slow
+def test_a_cpu_stage_takes_a_trees_rows(quick, gpu):
+    assert_like_plain(quick, gpu, tree(2, 4), 10, n_requests=2, device="cuda+cpu", cpu_offload_gb=1.0)
 
 
 def test_the_next_turn_starts_from_a_grafted_leaf(quick):
