@@ -11,6 +11,8 @@ from htserve.layers.quantization.gguf import Activations
 from htserve.messages import MAX_TOP_LOGPROBS
 from htserve.specs.span import Span
 
+WEIGHT_UNIT = 2.0**-42  # of the likeliest token's weight: an int64 then holds the sum of two million
+
 
 class Table:
     """A row for each token."""
@@ -71,7 +73,7 @@ class Head:
         own = (picks >= vocab.start) & (picks < vocab.stop)
         picked = logits.gather(1, torch.where(own, picks - vocab.start, len(vocab))[:, None].long())
         best, tokens = logits.topk(MAX_TOP_LOGPROBS)
-        summary = [logits.logsumexp(1, keepdim=True), picked, best, tokens + vocab.start]
+        summary = [_log_total(logits, best[:, :1]), picked, best, tokens + vocab.start]
 
         gathered = tp.all_gather(torch.cat([part.double() for part in summary], 1)).transpose(0, 1)
         totals, picked, best, tokens = gathered.split([part.shape[1] for part in summary], 2)
@@ -85,3 +87,10 @@ class Head:
         if cap:
             return logits.mul_(scale / cap).tanh_().mul_(cap)
         return logits if scale == 1 else logits.mul_(scale)
+
+
+def _log_total(logits: Tensor, peaks: Tensor) -> Tensor:
+    """Each row's logsumexp, which spoils it. It adds integers, since torch's order depends on the number of rows."""
+    peaks = peaks.clamp(min=torch.finfo(peaks.dtype).min)  # a rank may have no tokens
+    counts = logits.sub_(peaks).exp_().div_(WEIGHT_UNIT).long().sum(1, keepdim=True)
+    return (counts.double() * WEIGHT_UNIT).log() + peaks
