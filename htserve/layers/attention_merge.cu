@@ -16,14 +16,16 @@ merge(const float* partial, i64 split_stride, int row_stride, int n_splits, floa
   partial += (i64)row * row_stride + head * PARTIAL;
 
   const float2 gate = gates ? pair(gates + (i64)row * gate_row_stride + head * gate_head_stride) : float2{};
+  float2 values[MAX_SPLITS], sum = {};
+  // The first few are asked for before it is known which are used, which saves a short context a trip to L2.
+  UNROLL for (int s = 0; s < BATCH; s++) if (s < n_splits) values[s] = pair(partial + s * split_stride);
   const float own = lane < n_splits ? partial[lane * split_stride + VALUE_DIM] : -INF, peak = warp_max(own);
   const float weight = own > -INF ? exp2f(own - peak) : 0.f, total = warp_sum(weight);
   const u32 used = __ballot_sync(~0u, weight > 0);
 
-  float2 values[MAX_SPLITS], sum = {};
   UNROLL for (int first = 0; first < MAX_SPLITS && used >> first; first += BATCH)
     UNROLL for (int s = first; s < first + BATCH; s++)
-      values[s] = used >> s & 1 ? pair(partial + s * split_stride) : float2{};
+      values[s] = !(used >> s & 1) ? float2{} : s < BATCH ? values[s] : pair(partial + s * split_stride);
   UNROLL for (int first = 0; first < MAX_SPLITS && used >> first; first += BATCH)
     UNROLL for (int s = first; s < first + BATCH; s++) {
       const float share = shfl(weight / total, s);

@@ -5,10 +5,23 @@
 #include "layers/quantization/gguf/activations.cuh"
 
 constexpr int PIECES = (COLUMNS + 8 * THREADS - 1) / (8 * THREADS);  // of eight columns, in each thread
+using Share = float[PIECES][8];                                      // a thread's, of a row
 
-// 1 / rms of the row whose squares the block's threads have summed. `sums` is shared, with a place for each warp.
-DEV float inverse_rms(float sum, float eps, float* sums) {
+// Calls body(p, column) for each of a thread's pieces.
+template <class Body> DEV void for_pieces(Body body) {
+  UNROLL for (int p = 0; p < PIECES; p++)
+    if (const int column = 8 * (p * THREADS + threadIdx.x); column < COLUMNS) body(p, column);
+}
+
+DEV void load(Share& share, const float* row) {
+  for_pieces([&](int p, int column) { load8(share[p], row + column); });
+}
+
+// `sums` is shared, with a place for each warp.
+DEV float inverse_rms(const Share& row, float eps, float* sums) {
   const int lane = threadIdx.x % 32;
+  float sum = 0;
+  for_pieces([&](int p, int) { sum += sum_of_squares(row[p]); });
   sum = warp_sum(sum);
   if (lane == 0) sums[threadIdx.x / 32] = sum;
   __syncthreads();
@@ -17,25 +30,6 @@ DEV float inverse_rms(float sum, float eps, float* sums) {
 
 #ifdef POST
 #define POST_PARAMETERS const float *post_weight, float post_eps, const float *stream_scale,
-
-DEV void add_normed(float* x, const float* delta, const float* weight, float eps, const float* stream_scale) {
-  __shared__ float sums[THREADS / 32];
-  float w[PIECES][8], v[PIECES][8], d[PIECES][8], sum = 0;
-  const float factor = stream_scale ? *stream_scale : 1.f;
-  UNROLL for (int p = 0; p < PIECES; p++) {
-    const int column = 8 * (p * THREADS + threadIdx.x);
-    if (column >= COLUMNS) continue;
-    load8(w[p], weight + column), load8(v[p], x + column), load8(d[p], delta + column);
-    sum += sum_of_squares(d[p]);
-  }
-  const float scale = inverse_rms(sum, eps, sums);
-  UNROLL for (int p = 0; p < PIECES; p++) {
-    const int column = 8 * (p * THREADS + threadIdx.x);
-    if (column >= COLUMNS) continue;
-    UNROLL for (int i = 0; i < 8; i++) v[p][i] = fmaf(scale * w[p][i], d[p][i], v[p][i]) * factor;
-    save8(x + column, v[p]);
-  }
-}
 #else
 #define POST_PARAMETERS
 #endif
@@ -43,44 +37,39 @@ DEV void add_normed(float* x, const float* delta, const float* weight, float eps
 extern "C" __global__ void __launch_bounds__(THREADS)
 rms_norm(float* x, int x_stride, const float* pending, POST_PARAMETERS const float* weight, float eps, float* floats,
          u16* y, int y_columns, int y_tiled, u64* n_saturated) {
-  __shared__ float sums[THREADS / 32];
+  __shared__ float sums[2][THREADS / 32];
   const int row = blockIdx.x;
-  float w[PIECES][8], v[PIECES][8], sum = 0;
+  Share w, v, delta;
   let_next_kernel_start();
-  UNROLL for (int p = 0; p < PIECES; p++) {
-    const int column = 8 * (p * THREADS + threadIdx.x);
+  if (weight) load(w, weight);
 #ifdef POST
-    if (!weight) continue;
+  Share post;
+  load(post, post_weight);
+  const float factor = stream_scale ? *stream_scale : 1.f;
 #endif
-    if (column < COLUMNS) load8(w[p], weight + column);
-  }
   wait_for_previous_kernel();
 
   x += (i64)row * x_stride;
+  load(v, x);
+  if (pending) {
+    load(delta, pending + row * COLUMNS);
 #ifdef POST
-  add_normed(x, pending + row * COLUMNS, post_weight, post_eps, stream_scale);
-  if (!weight) return;
-  pending = nullptr;
+    const float scale = inverse_rms(delta, post_eps, sums[1]);
+    const auto added = [&](int p, int i) { return fmaf(scale * post[p][i], delta[p][i], v[p][i]) * factor; };
+#else
+    const auto added = [&](int p, int i) { return v[p][i] + delta[p][i]; };
 #endif
-  UNROLL for (int p = 0; p < PIECES; p++) {
-    const int column = 8 * (p * THREADS + threadIdx.x);
-    if (column >= COLUMNS) continue;
-    load8(v[p], x + column);
-    if (pending) {
-      float delta[8];
-      load8(delta, pending + row * COLUMNS + column);
-      UNROLL for (int i = 0; i < 8; i++) v[p][i] += delta[i];
+    for_pieces([&](int p, int column) {
+      UNROLL for (int i = 0; i < 8; i++) v[p][i] = added(p, i);
       save8(x + column, v[p]);
-    }
-    sum += sum_of_squares(v[p]);
+    });
   }
-  const float scale = inverse_rms(sum, eps, sums);
+  if (!weight) return;
 
-  UNROLL for (int p = 0; p < PIECES; p++) {
-    const int column = 8 * (p * THREADS + threadIdx.x);
-    if (column >= COLUMNS) continue;
+  const float scale = inverse_rms(v, eps, sums[0]);
+  for_pieces([&](int p, int column) {
     UNROLL for (int i = 0; i < 8; i++) v[p][i] *= scale * w[p][i];
     if (floats) save8(floats + row * COLUMNS + column, v[p]);
     else store8(y, y_columns, y_tiled, row, column, v[p], n_saturated);
-  }
+  });
 }

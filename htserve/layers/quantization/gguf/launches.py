@@ -81,7 +81,8 @@ def count_slices(n_rows: int, n_columns: int, gated: bool) -> int:
     width = column_tiles(n_columns)
     if n_rows < 8192 and width >= 8:
         return 8
-    return 5 if width % 5 == 0 and not gated else 4
+    even = [n for n in (5, 4, 3) if width % n == 0 and not (gated and n == 5)]  # a longer slice would end alone
+    return even[0] if even else 4
 
 
 def count_turns(n_tile_rows: int, n_slices: int, gated: bool, n_sms: int) -> int:
