@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 from htserve.checkpoint.tiles import tiled_bytes
 from htserve.planning import figures
@@ -114,10 +115,19 @@ class RankNeeds:
         return n_leaves * n_bytes
 
     def _workspace_bytes(self) -> int:
-        """Stacks of experts or heads are multiplied straight from their tiles."""
-        parts = (part for parts in self.layout.matrices.values() for part in parts if not part.stack)
-        sizes = (tiled_bytes("F16", part.n_rows, part.n_columns) for part in parts)
-        return min(max(sizes, default=0), figures.MAX_WORKSPACE_BYTES)
+        """Stacks of experts or heads are multiplied straight from their tiles, and so is the vocabulary.
+
+        That has room all the same, for the slices of a large batch, unless the room would be taken from the weights.
+        """
+        sizes = {
+            name: [tiled_bytes("F16", part.n_rows, part.n_columns) for part in parts if not part.stack]
+            for name, parts in self.layout.matrices.items()
+        }
+        n_bytes = min(max(chain(*sizes.values()), default=0), figures.MAX_WORKSPACE_BYTES)
+        if self.problem.spills != "layers":
+            return n_bytes
+        groups = [group for group, _ in self.assignment if group.kind not in ("embedding", "head")]
+        return min(n_bytes, max(sum(sizes.get(name, ())) for group in groups for name in group.matrices))
 
     def _token_bytes(self) -> int:
         """What one token of a prefill pass has alive at its peak."""
