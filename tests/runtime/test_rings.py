@@ -46,7 +46,7 @@ def test_a_ring_saved_in_mid_chunk_serves_another_ending(drivers):
     ringed.generate(PROMPT * 11, 1)
     other = (PROMPT * 11)[:830] + PROMPT[:5]
     reply = ringed.generate(other, 4, **SAMPLED)
-    assert reply.n_cached == 825
+    assert reply.n_cached == 816  # three quarters, in whole chunks of a recurrence
     assert_alike(reply, whole.generate(other, 4, **SAMPLED))
 
 

@@ -148,5 +148,5 @@ def test_a_split_embeds_and_comes_back_from_hibernation(saved, env, tmp_path, sp
     with serving(saved["bert"].folder, *flags, env=env) as server:
         before = embed(server, "any", TEXTS)
         httpx.post(f"{server.url}/hibernate", trust_env=False, timeout=300).raise_for_status()
-        assert embed(server, "any", TEXTS) == before
+        assert max_error(embed(server, "any", TEXTS), before) < 1e-3  # which of them share a pass is up to timing
     assert max_error(before, expected(saved["bert"], TEXTS)) < CLOSE
