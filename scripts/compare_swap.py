@@ -5,6 +5,9 @@
 
 The models take turns at a conversation each. A swap lasts from the request to its first token, and so includes putting
 the other model away. A model's first load is left out, since it compiles kernels.
+
+Each request follows a pause, as a person's does. One that came at once would wait up to a second more in htserve, which
+keeps a model that long for an agent's next request.
 """
 
 import argparse
@@ -21,6 +24,7 @@ import pynvml
 from compare import card, running
 
 LLAMA_FLAGS = "--models-max 1 -fa on -c 16384 -np 1"
+PAUSE_SECONDS = 4  # in which htserve also starts the process for its next parked model
 N_TOKENS, N_TURN_TOKENS = 2000, 20  # of a conversation at first, and of each further turn
 
 
@@ -36,6 +40,7 @@ class Swaps:
         for name in [*self._prompts] * n_rounds:
             if parks:
                 self.park(model=name)
+            time.sleep(PAUSE_SECONDS)
             row, start = (name, self._states()[name]), time.monotonic()
             n_cached[row] = self._turn(name)
             seconds[row].append(time.monotonic() - start)

@@ -12,6 +12,7 @@ from htserve.engine.journal import ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.replica import Replica
 from htserve.engine.requests import MAX_WAITING
+from htserve.engine.standby import Standby
 from htserve.engine.supervisor import State
 from htserve.engine.switching import Residence
 from htserve.engine.tasks import Tasks
@@ -30,7 +31,7 @@ class Engine:
     """Use it from one event loop. Only `spawn` may come before that loop runs.
 
     It has a replica for each of `plans`. A library's engines have a `name`, and run on demand: they start parked, and
-    ranks that fail leave them parked. `hub` has the other nodes of a plan over several hosts.
+    ranks that fail leave them parked. They share a `standby`. `hub` has the other nodes of a plan over several hosts.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Engine:
         sleep_idle_seconds: float | None = None,
         name: str | None = None,
         hub: Hub | None = None,
+        standby: Standby | None = None,
     ) -> None:
         plans = [plans] if isinstance(plans, Plan) else plans
         self.on_demand = name is not None
@@ -48,7 +50,7 @@ class Engine:
         self._model = PinnedModel(plans[0], Store(hibernate_dir) if hibernate_dir else None)
         logs = [ModelLog(name, index) for index in range(len(plans))] if len(plans) > 1 else [self.log]
         self.replicas = [
-            Replica(plan, self._model, hibernate_dir, log, self.on_demand, hub)
+            Replica(plan, self._model, hibernate_dir, log, self.on_demand, hub, standby)
             for plan, log in zip(plans, logs, strict=True)
         ]
         self._usual_idle_seconds = self._idle_seconds = sleep_idle_seconds or math.inf

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import msgpack
 
 from htserve.children import child_command, child_environment
+from htserve.engine.standby import Standby
 from htserve.planning.host import usable_cores
 from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Plan, RankPlan
@@ -26,22 +27,34 @@ MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
 class Processes:
     """`kill` waits until they are gone, and happens at the latest when Python exits."""
 
-    def __init__(self, plan: Plan, node: int, hibernate_dir: Path | None) -> None:
+    def __init__(self, plan: Plan, node: int, hibernate_dir: Path | None, standby: Standby | None = None) -> None:
         """Raises `OSError` if the system refuses, and then leaves nothing behind."""
         fits = len(os.fsencode(tempfile.gettempdir())) <= MAX_TEMP_DIR_BYTES
         self.folder = Path(tempfile.mkdtemp(prefix="htserve-", dir=None if fits else "/tmp"))
         self._by_rank: dict[int, subprocess.Popen[bytes]] = {}
+        self._standby = standby
+        self._environments = {
+            rank.index: child_environment(**_environment(plan, rank)) for rank in plan.ranks if rank.node == node
+        }
         self.kill = weakref.finalize(self, _kill, self._by_rank.values(), self.folder)
         with ExitStack() as on_failure:
             on_failure.callback(self.kill)
             (self.folder / PLAN_FILE).write_bytes(msgpack.encode(plan))
-            for rank in (rank for rank in plan.ranks if rank.node == node):
-                self._by_rank[rank.index] = _spawn(plan, rank, self.folder, hibernate_dir)
+            for rank, environment in self._environments.items():
+                arguments = [str(it) for it in (os.getpid(), self.folder, rank, hibernate_dir) if it is not None]
+                self._by_rank[rank] = (standby and standby.take(environment, arguments)) or _spawn(
+                    environment, arguments
+                )
             on_failure.pop_all()
 
     @property
     def pids(self) -> list[int]:
         return [process.pid for process in self._by_rank.values()]
+
+    def prepare_successors(self) -> None:
+        """For once these are ready, so that the two do not compete. The next model is likely to use the same cards."""
+        if self._standby:
+            self._standby.prepare(RANK_COMMAND, list(self._environments.values()))
 
     def death(self) -> str | None:
         for rank, process in self._by_rank.items():
@@ -53,11 +66,10 @@ class Processes:
         return None
 
 
-def _spawn(plan: Plan, rank: RankPlan, folder: Path, hibernate_dir: Path | None) -> subprocess.Popen[bytes]:
-    arguments = [str(value) for value in (os.getpid(), folder, rank.index, hibernate_dir) if value is not None]
+def _spawn(environment: dict[str, str], arguments: list[str]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [*RANK_COMMAND, *arguments],
-        env=child_environment(**_environment(plan, rank)),
+        env=environment,
         stdin=subprocess.DEVNULL,
         process_group=0,  # out of Ctrl-C's reach
     )

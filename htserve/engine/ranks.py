@@ -13,6 +13,7 @@ from msgspec import msgpack
 
 from htserve.engine.hosts.hub import Hub
 from htserve.engine.processes import Processes
+from htserve.engine.standby import Standby
 from htserve.messages import LINK_TEST, Entry, Failed, Heartbeat, Loading, Progress, Ready
 from htserve.planning.nccl import shared_memory_advice
 from htserve.planning.plan import Plan
@@ -34,11 +35,11 @@ class LinkFailure(Exception):
 class Ranks:
     """Those of other hosts are reached through `hub`."""
 
-    def __init__(self, plan: Plan, hibernate_dir: Path | None, hub: Hub | None) -> None:
+    def __init__(self, plan: Plan, hibernate_dir: Path | None, hub: Hub | None, standby: Standby | None) -> None:
         """Raises `OSError` or `ZMQError` if the system refuses, and then leaves nothing behind."""
         self._stall_seconds = STALL_SECONDS + plan.link_allowance
         self._plan, self._hub = plan, hub
-        self._processes = Processes(plan, 0, hibernate_dir)
+        self._processes = Processes(plan, 0, hibernate_dir, standby)
         self._folder = self._processes.folder
         with ExitStack() as on_failure:
             on_failure.callback(self._processes.kill)
@@ -116,6 +117,7 @@ class Ranks:
                 case Ready():
                     self._silences = [0.0] * len(self._silences)
                     self._is_ready = True
+                    self._processes.prepare_successors()
                 case Progress():
                     self._since_progress = 0.0
             receive(message)

@@ -11,6 +11,7 @@ from htserve.engine.hosts.hub import Hub
 from htserve.engine.journal import ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.prognosis import Prognosis
+from htserve.engine.standby import Standby
 from htserve.engine.supervisor import State, Supervisor
 from htserve.engine.switching import Residence
 from htserve.errors import UserError
@@ -29,9 +30,10 @@ class Replica:
         log: ModelLog,
         on_demand: bool,
         hub: Hub | None,
+        standby: Standby | None,
     ) -> None:
         self.log = log
-        self.supervisor = Supervisor(plan, model, hibernate_dir, log, on_demand, hub)
+        self.supervisor = Supervisor(plan, model, hibernate_dir, log, on_demand, hub, standby)
         self.requests, self.readings = self.supervisor.requests, self.supervisor.readings
         self._parks = hibernate_dir is not None
         self._prognosis = Prognosis(model, plan)

@@ -17,6 +17,7 @@ from htserve.engine.pinning import PinnedModel
 from htserve.engine.ranks import LinkFailure, Ranks
 from htserve.engine.readings import Readings
 from htserve.engine.requests import Requests
+from htserve.engine.standby import Standby
 from htserve.engine.tasks import Tasks
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
@@ -57,6 +58,7 @@ class Supervisor:
         log: ModelLog,
         on_demand: bool,
         hub: Hub | None,
+        standby: Standby | None,
     ) -> None:
         self.plan = plan
         self.state: State = "asleep" if on_demand else "loading"
@@ -72,7 +74,7 @@ class Supervisor:
         self.tasks = Tasks(self.crash)
 
         self._model, self._hibernate_dir, self._log, self._on_demand = model, hibernate_dir, log, on_demand
-        self._hub = hub
+        self._hub, self._standby = hub, standby
         self._journal = Journal(plan.page_tokens, Store(hibernate_dir) if hibernate_dir else None, log)
         self._watch: asyncio.Task[None] | None = None
         self._control_ids = itertools.count()
@@ -83,7 +85,7 @@ class Supervisor:
 
     def spawn(self) -> None:
         try:
-            self.ranks = self.ranks or Ranks(self.plan, self._hibernate_dir, self._hub)
+            self.ranks = self.ranks or Ranks(self.plan, self._hibernate_dir, self._hub, self._standby)
         except (OSError, ZMQError) as error:
             raise UserError(f"The ranks cannot start: {error}.") from None
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
 from htserve.planning.cpu_stage import could_use_cpu, streamed_matrices
-from htserve.planning.figures import FRONT_RAM_BYTES, MIB, RANK_RAM_BYTES
+from htserve.planning.figures import FRONT_RAM_BYTES, MIB, RANK_RAM_BYTES, STANDBY_RAM_BYTES
 from htserve.planning.link import with_measured_link
 from htserve.planning.options import Options
 from htserve.planning.plan import Card, Plan, Sharing
@@ -45,6 +45,11 @@ class Room:
     def capacity(self) -> Bytes:
         cards = {card.uuid: card.free_bytes - card.headroom_bytes for card in self.cards}
         return cards | {RAM: int(self.ram_bytes) - FRONT_RAM_BYTES}
+
+    def beside_a_standby(self) -> "Room":
+        """What is left when a process waits for each card: see engine/standby.py."""
+        n_bytes = STANDBY_RAM_BYTES * max(1, len(self.cards))
+        return Room(self.cards, self.ram_bytes - n_bytes, self.host_bytes, self.n_cores)
 
     def plan(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:
         """For a model that has all of it.

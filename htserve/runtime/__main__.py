@@ -1,7 +1,11 @@
-"""A rank's process: python -m htserve.runtime FRONT_PID FOLDER RANK [HIBERNATE_DIR]. The engine starts and ends it."""
+"""A rank's process: python -m htserve.runtime FRONT_PID FOLDER RANK [HIBERNATE_DIR]. The engine starts and ends it.
+
+Without arguments it makes its slow imports, and then reads them from its input as JSON.
+"""
 
 import ctypes
 import gc
+import importlib
 import os
 import re
 import shutil
@@ -14,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import zmq
-from msgspec import msgpack
+from msgspec import json, msgpack
 
 from htserve.errors import UserError
 from htserve.messages import Failed, Heartbeat
@@ -89,5 +93,11 @@ def serve(
     Leader(plan, worker, Inbox(context, folder, rank_name(0), ToLeader), followers, front.send).run()
 
 
+def stand_by() -> list[str]:
+    gc.disable()  # as in `serve`
+    importlib.import_module("htserve.runtime.loop")
+    return json.decode(sys.stdin.buffer.read() or os._exit(0), type=list[str])  # with none, the front has gone
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:] or stand_by())

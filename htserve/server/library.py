@@ -17,6 +17,7 @@ from htserve.checkpoint import Checkpoint
 from htserve.engine import Engine, Unavailable
 from htserve.engine.journal import ModelLog
 from htserve.engine.registry import Registry
+from htserve.engine.standby import Standby
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
 from htserve.models import read_model
@@ -51,9 +52,9 @@ class Library(Models):
         self, catalog: Catalog, room: Room, max_running: int, hibernate_dir: Path | None, parking: Parking
     ) -> None:
         self.created = int(time.time())
-        self._catalog, self._room, self._hibernate_dir = catalog, room, hibernate_dir
+        self._catalog, self._room, self._hibernate_dir = catalog, room.beside_a_standby(), hibernate_dir
         self._store, self._parking = Store(hibernate_dir) if hibernate_dir else None, parking
-        self._registry = Registry(room.capacity, max_running)
+        self._registry, self._standby = Registry(self._room.capacity, max_running), Standby()
         self._offers = catalog.offers()
         self._surveys: dict[str, Survey] = {}
         self._known: dict[str, _Known] = {}
@@ -118,6 +119,7 @@ class Library(Models):
         try:
             await self._registry.stop()
         finally:
+            self._standby.close()
             for service in self._services.values():
                 service.close()
 
@@ -183,7 +185,7 @@ class Library(Models):
         checkpoint = Checkpoint.from_files(plan.files)
         tokenizer, sampling = load_tokenizer(checkpoint), recommended_sampling(checkpoint.metadata)
         chat = Chat(checkpoint, tokenizer, offer.recipe.template)
-        engine = Engine(plans, self._hibernate_dir, offer.recipe.sleep_idle_seconds, offer.model)
+        engine = Engine(plans, self._hibernate_dir, offer.recipe.sleep_idle_seconds, offer.model, standby=self._standby)
         engine.log.info("%s", " ".join([f"Planned with {plan.context_length:,} tokens of context.", *plan.reasons]))
         take_ticket = partial(self._registry.ticket, offer.model, engine)
         return Service(offer.model, engine, tokenizer, chat, sampling, take_ticket)

@@ -210,7 +210,7 @@ def scripted_library(config):
     clients, flags = Clients(url, None), parse_flags(["serve", "--config", str(config)])
     clients.ranks = {}
 
-    def start_ranks(plan, hibernate_dir, hub):
+    def start_ranks(plan, hibernate_dir, hub, standby):
         file = Path(plan.files[0])
         ranks = clients.ranks[file.stem] = ScriptedRanks(load_tokenizer(open_checkpoint(file)))
         ranks.script = file.stem
