@@ -57,7 +57,8 @@ class BatchBuilder:
                 if n_left := seq.n_rows - n_rows:
                     first_row, position = seq.first_row + n_rows, seq.position + n_rows
                     tails.append(seq._replace(first_row=first_row, n_rows=n_left, n_live=n_left, position=position))
-            yield replace(batch, seqs=self._requests.upload(heads), width=max(seq.n_rows for seq in heads), saves=saves)
+            lengths = tuple(seq.n_rows for seq in heads)
+            yield replace(batch, seqs=self._requests.upload(heads), width=max(lengths), saves=saves, lengths=lengths)
             batch, seqs = replace(batch, resumes=True), tails
 
     def padding(self, n_rows: int, tiled: bool) -> Batch:

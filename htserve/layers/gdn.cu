@@ -90,7 +90,7 @@ recurrence(HEAD_PARAMETERS, int n_certain, const int* n_stored, const float* wei
   const Head head = HEAD(blockIdx.y, seq);
   const auto dim = [&](int p) { return 2 * ((p < 2 * KEY_PAIRS ? p % KEY_PAIRS : blockIdx.x) * LANES + lane); };
   const auto channel = [&](int p) { return head.first_channel(p / KEY_PAIRS) + dim(p); };
-  const int stored = n_stored ? n_stored[seq.slot * slot_stride] : seq.position;
+  const int stored = n_stored[seq.slot * slot_stride];
   const int end = seq.position + n_nodes(seq.n_live);  // from the sequence's position on, steps count nodes
   const int certain = n_certain ? min(seq.position + n_certain, end) : 0;  // the length that the stored state gets
   const float head_a = a[head.index], head_dt = dt[head.index];

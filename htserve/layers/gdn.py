@@ -2,11 +2,10 @@
 
 One recurrence serves decoding, verification and replay, and gdn_chunked.py a GPU's prefill.
 
-A state cannot be rewound, so drafts never enter it:
-a verify window stores the state after its first row, which is always accepted, and leaves every row's inputs in a
-ring. The next pass starts from the stored state and replays those that were accepted. The ring also holds the conv
-tail. Inputs are rounded to the ring's fp16 when first seen, so a replay gives the same bits. The inputs of a tree's
-leaf wait in `LeafRows`, and enter the ring only if it is accepted.
+A state cannot be rewound, so drafts never enter it: a verify window stores the state after its first row, which is
+always accepted, and leaves every row's inputs in a ring. The next pass starts from the stored state and replays those
+that were accepted. The ring also holds the conv tail. Inputs are rounded to the ring's fp16 when first seen, so a
+replay gives the same bits. A tree's leaf puts its inputs in `LeafRows` instead, and enters the ring only if accepted.
 """
 
 from pathlib import Path
@@ -83,20 +82,19 @@ class Recurrence:
                     heads[seq.live_rows] = self._plain(inputs[seq.live_rows], seq, part)
             return Activations.of(None, rms_norm(heads, self._weights[3], eps).flatten(1) * silu(z), batch.tiled)
 
-        (taps, a, dt, norm), slot_stride = self._weights, Long(ctx.caches.n_stored.stride(0))
+        (taps, a, dt, norm), n_stored = self._weights, ctx.caches.n_stored
+        shared = qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, Long(n_stored.stride(0))
         outputs, y = ctx.empty(batch.n_rows, n_columns), ctx.activations(batch, n_columns)
         recurrence, finish = self._recurrence[batch.is_tree], self._finish[batch.is_tree]
         for part in ctx.caches.saving(self._share, batch):
-            shared = part.seqs, qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, slot_stride
-            grid = self._dim // BLOCK_COLUMNS, self._n_heads, part.n_seqs
-            n_stored = None if part.resumes else ctx.caches.n_stored
             if batch.decoding:
-                recurrence(grid, THREADS, *shared, batch.n_certain, n_stored, taps, a, dt, eps, outputs)
+                grid = self._dim // BLOCK_COLUMNS, self._n_heads, part.n_seqs
+                recurrence(grid, THREADS, part.seqs, *shared, batch.n_certain, n_stored, taps, a, dt, eps, outputs)
             else:
-                self._chunked(shared, part, n_stored, (taps, a, dt, eps), outputs)
+                self._chunked(part, (*shared, None if part.resumes else n_stored), (taps, a, dt, eps), outputs)
             grid = part.n_nodes, part.n_seqs, -(-n_columns // (4 * THREADS))
             results = *y.arguments, ctx.gpu.n_saturated, *[self._leaves] * batch.is_tree
-            finish(grid, THREADS, *shared, self._n_heads, outputs, z, norm, eps, *results)
+            finish(grid, THREADS, part.seqs, *shared, self._n_heads, outputs, z, norm, eps, *results)
         return y
 
     def _by_head(self, channels: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ works those matrices out for many chunks at once. A second takes each state thro
 chunk. The state stays in fp32, and is rounded to fp16 only as a product's operand.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -35,21 +35,26 @@ class ChunkedDeltaRule:
         self._prepare = gpu.kernel(HERE / "gdn_prepare.cu", "prepare", **own, **sizes, **macros)
         self._scan = gpu.kernel(HERE / "gdn_scan.cu", "scan", WARPS=self._warps[1], **sizes, **macros)
 
-    def __call__(
-        self,
-        heads: Sequence[Argument],
-        batch: Batch,
-        n_stored: Tensor | None,
-        conv: Sequence[Argument],
-        outputs: Tensor,
-    ) -> None:
-        """`heads` are HEAD_PARAMETERS, and `conv` the taps, a, dt and eps. It takes as many chunks at once as fit."""
-        n_all = -(-(CHUNK_TOKENS - 1 + self._n_ring_rows + batch.width) // CHUNK_TOKENS)
-        n_rounds = -(-n_all // max(1, GDN_SCRATCH_BYTES // (batch.n_seqs * sum(self._chunk_bytes))))
-        n_chunks, device = -(-n_all // n_rounds), self._gpu.device
-        scratch = [torch.empty(batch.n_seqs, n_chunks, n, dtype=torch.uint8, device=device) for n in self._chunk_bytes]
-        for first in range(0, n_all, n_chunks):
-            span = *heads, n_stored, first, n_chunks, *scratch
-            grid = n_chunks, self._n_heads[0], batch.n_seqs
-            self._prepare(grid, 32 * self._warps[0], *span, *conv, self._gpu.n_saturated)
-            self._scan((self._n_bands, self._n_heads[1], batch.n_seqs), 32 * self._warps[1], *span, outputs)
+    def __call__(self, batch: Batch, heads: Sequence[Argument], conv: Sequence[Argument], outputs: Tensor) -> None:
+        """`heads` are the kernels' arguments from `qkv` to `n_stored`, and `conv` the taps, a, dt and eps."""
+        most = max(1, GDN_SCRATCH_BYTES // sum(self._chunk_bytes))
+        counts = [-(-(CHUNK_TOKENS - 1 + self._n_ring_rows + length) // CHUNK_TOKENS) for length in batch.lengths]
+        for group in _groups(counts, most):
+            seqs, n_all = batch.seqs[group], max(counts[group])
+            n_chunks, n_seqs = -(-n_all // -(-n_all // most)), len(seqs)  # a long sequence goes in equal parts
+            scratch = [outputs.new_empty(n_seqs, n_chunks, n, dtype=torch.uint8) for n in self._chunk_bytes]
+            for first in range(0, n_all, n_chunks):
+                span = seqs, *heads, first, n_chunks, *scratch
+                grid = n_chunks, self._n_heads[0], n_seqs
+                self._prepare(grid, 32 * self._warps[0], *span, *conv, self._gpu.n_saturated)
+                self._scan((self._n_bands, self._n_heads[1], n_seqs), 32 * self._warps[1], *span, outputs)
+            del scratch, span  # before the next group's is made
+
+
+def _groups(counts: Sequence[int], most: int) -> Iterator[slice]:
+    """Neighbouring sequences that share their launches, where each takes the room of the longest."""
+    start = 0
+    for index in range(1, len(counts)):
+        if (index + 1 - start) * max(counts[start : index + 1]) > most:
+            yield slice(start, start := index)
+    yield slice(start, len(counts))

@@ -29,9 +29,9 @@ def batch_of(ctx, spans, width=None):
         seqs.append(SeqSpan(n_rows, width or n_live, n_live, position, req_index, req_index))
         n_rows += seqs[-1].n_rows
     tokens = ctx.requests.upload([0] * n_rows)
-    widest = max(seq.n_rows for seq in seqs)
+    lengths = tuple(seq.n_rows for seq in seqs)
     positions = ctx.requests.upload([seq.position + row for seq in seqs for row in range(seq.n_rows)])
-    return Batch(tokens, positions, ctx.requests.upload(seqs), widest, decoding=bool(width), tiled=bool(width))
+    return Batch(tokens, positions, ctx.requests.upload(seqs), max(lengths), bool(width), bool(width), lengths=lengths)
 
 
 def live_rows(batch):

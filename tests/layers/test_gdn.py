@@ -67,6 +67,14 @@ def test_prefill_keeps_its_bits_however_it_is_cut_at_whole_chunks(tmp_path, gpu,
     assert torch.equal(torch.cat([kernel(inputs[:48], [(1, 0, 48)]), kernel(inputs[48:], [(1, 48, 42)])]), whole)
 
 
+def test_sequences_that_outgrow_the_scratch_take_it_in_groups(tmp_path, gpu, monkeypatch):
+    twin, kernel = layers(tmp_path, gpu, 32)
+    monkeypatch.setattr(gdn_chunked, "GDN_SCRATCH_BYTES", 4 * sum(kernel.recurrence._chunked._chunk_bytes))
+    spans, inputs = [(0, 0, 70), (1, 0, 3), (2, 0, 5), (3, 0, 20)], twin.inputs(98)
+    assert relative_error(kernel(inputs, spans), twin(inputs, spans)) < 2e-3
+    assert list(gdn_chunked._groups([6, 2, 2, 3], 4)) == [slice(0, 1), slice(1, 3), slice(3, 4)]
+
+
 @pytest.mark.parametrize(("dim", "depth"), slow_except([(128, 7), (32, 11), (32, 15)], (32, 15)))
 def test_replay_gives_the_bits_of_plain_decoding(tmp_path, gpu, dim, depth):
     _, kernel = layers(tmp_path, gpu, dim, depth)
