@@ -10,37 +10,38 @@ from msgspec import json
 Process = subprocess.Popen[bytes]
 Environment = Mapping[str, str]
 
+CARD = "CUDA_VISIBLE_DEVICES"  # empty for a rank on the CPU
+
 
 class Standby:
     """A library's. They hold nothing of a card, and each serves only the environment that it was started in."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Environment, Process]] = []
+        self._waiting: dict[str, tuple[Environment, Process]] = {}  # by card
         self.close = weakref.finalize(self, _end, self._waiting)
 
     def prepare(self, command: Sequence[str], environments: Sequence[Environment]) -> None:
-        """For ranks like these, in the place of others. Without them a start is only slower, so this never fails."""
-        if [environment for environment, _ in self._waiting] != list(environments) and self.close.alive:
-            _end(self._waiting)
-            with suppress(OSError):
-                for environment in environments:
+        """One for each card of ranks like these. Without them a start is only slower, so this never fails."""
+        for card, environment in {it[CARD]: it for it in environments}.items():
+            if self.close.alive and (card not in self._waiting or self._waiting[card][0] != environment):
+                _end(self._waiting, card)
+                with suppress(OSError):
                     process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0)
-                    self._waiting.append((environment, process))
+                    self._waiting[card] = environment, process
 
     def take(self, environment: Environment, arguments: Sequence[str]) -> Process | None:
         """It goes on as if it had been started with these arguments."""
-        index = next((index for index, (own, _) in enumerate(self._waiting) if own == environment), None)
-        if index is None:
+        if (card := environment[CARD]) not in self._waiting or self._waiting[card][0] != environment:
             return None
-        _, process = self._waiting.pop(index)
+        _, process = self._waiting.pop(card)
         assert process.stdin
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(json.encode(arguments))
         return process if process.poll() is None else None
 
 
-def _end(waiting: list[tuple[Environment, Process]]) -> None:
-    while waiting:
-        _, process = waiting.pop()
+def _end(waiting: dict[str, tuple[Environment, Process]], only: str | None = None) -> None:
+    for card in [card for card in waiting if only in (None, card)]:
+        _, process = waiting.pop(card)
         process.kill()
         process.communicate()

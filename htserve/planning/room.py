@@ -76,7 +76,7 @@ class Room:
             return whole
         cards = [replace(card, free_bytes=max(0, card.free_bytes - SLEEPER_BYTES)) for card in self.cards]
         with suppress(UserError):
-            lean = Room(cards, self.ram_bytes).plan(checkpoint, options, parked)
+            lean = Room(cards, self.ram_bytes, self.host_bytes, self.n_cores).plan(checkpoint, options, parked)
             is_alike = lean.offloads == whole.offloads and lean.drafter == whole.drafter
             is_as_fast = lean.estimate and lean.estimate.decode >= LEAST_SPEED_SHARE * whole.estimate.decode
             if is_alike and is_as_fast and lean.context_length >= LEAST_CONTEXT_SHARE * whole.context_length:

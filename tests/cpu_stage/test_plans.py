@@ -151,3 +151,11 @@ def test_a_server_measures_once_and_says_when_it_cannot(header, cache, monkeypat
 def test_the_real_measurement_has_a_pace_for_each_type(cache):
     paces = measured_processor(2, 1, ["Q4_K", "F32"]).paces
     assert paces.keys() == {"Q4_K", "F32"} and all(pace.first_row > 0 for pace in paces.values())
+
+
+def test_a_librarys_stage_has_the_machines_threads(header, monkeypatch):
+    monkeypatch.setattr("htserve.planning.room.with_measured_link", lambda card: card)
+    monkeypatch.setattr("htserve.planning.room.measured_processor", lambda n, *_: Processor(n, SLOW.paces))
+    room = Room(parse_cards("RTX 3060"), 64 * GIB, n_cores=4)
+    (stage,) = room.plan_beside_a_sleeper(header(), Options(device="cuda+cpu")).cpu_stages
+    assert (stage.n_threads, stage.measured) == (3, True)
