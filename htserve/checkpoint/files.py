@@ -98,14 +98,6 @@ class Checkpoint:
         flat = self._bytes(tensor.file, tensor.offset, tensor.n_bytes)
         return flat.reshape(*tensor.shape[:-1], row_bytes(tensor.type, tensor.shape[-1]))
 
-    def read(self, name: str, start: int, target: "NDArray[np.uint8]") -> None:
-        """Copies a run of the tensor's bytes. That is quicker than through `data`, whose pages must be mapped first."""
-        tensor = self.tensors[name]
-        with tensor.file.open("rb") as file:
-            file.seek(tensor.offset + start)
-            if file.readinto(target.data) < target.nbytes:
-                raise UserError(f"{tensor.file} has become shorter while it was being read.")
-
     def scales(self, name: str) -> "NDArray[np.float32]":
         """What multiplies the tensor's weights: one factor, or one for each of its matrices."""
         import numpy as np

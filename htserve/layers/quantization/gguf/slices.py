@@ -1,8 +1,7 @@
-"""Reads a rank's slices out of the file."""
+"""Reads a rank's slices out of the mapped file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +21,7 @@ class Piece:
     """Some of a part, numbered as the rank holds it: whole matrices of its stack, or rows of one from a tile's edge."""
 
     part: Part
-    source: Bytes  # the part's whole tensor, mapped, as [matrices, rows, bytes]
-    read: Callable[[int, Bytes], None]  # the same, from a byte on
+    source: Bytes  # the part's whole tensor, as [matrices, rows, bytes]
     matrices: Span
     rows: Span
     factors: NDArray[np.float16] | None = None  # for each matrix of the tensor, if its blocks are held scaled
@@ -50,10 +48,6 @@ class Piece:
         source = self.source[first : first + len(self.matrices)]
         columns = tuple(Span(row_bytes(type, run.start), row_bytes(type, run.stop)) for run in part.columns)
         for rows_to, rows_from in _joined(part.rows, self.rows):
-            if columns == (Span(0, source.shape[2]),):
-                for index, matrix in enumerate(target):
-                    self.read(((first + index) * source.shape[1] + rows_from.start) * n_bytes, matrix[rows_to])
-                continue
             for bytes_to, bytes_from in _joined(columns, Span(0, n_bytes)):
                 target[:, rows_to, bytes_to] = source[:, rows_from, bytes_from]
         if self.factors is not None:
@@ -71,7 +65,7 @@ def pieces(checkpoint: Checkpoint, part: Part, max_bytes: int) -> Iterator[Piece
     rows_at_once = max_bytes // row_bytes(part.type, part.n_columns) // TILE_ROWS * TILE_ROWS
     for matrices in _steps(n_matrices, max(1, rows_at_once // part.n_rows)):
         for rows in _steps(part.n_rows, rows_at_once):
-            yield Piece(part, source, partial(checkpoint.read, part.tensor), matrices, rows, factors)
+            yield Piece(part, source, matrices, rows, factors)
 
 
 def read_vector(checkpoint: Checkpoint, vector: Vector) -> NDArray[np.float32]:
