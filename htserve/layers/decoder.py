@@ -23,7 +23,8 @@ from htserve.layers.pooling import BertInput
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, Normed, Residual
 from htserve.layers.vocabulary import Embedding
-from htserve.planning.plan import LayerShare, sublayer_position
+from htserve.planning.offload import sublayer_position
+from htserve.planning.plan import LayerShare
 from htserve.specs import encoder
 
 

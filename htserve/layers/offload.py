@@ -12,7 +12,7 @@ from htserve.layers.batch import Batch
 from htserve.layers.moe.cache import ExpertCache
 from htserve.layers.prefetch import Prefetcher
 from htserve.layers.quantization.gguf.cpu_stage.stage import CpuStage
-from htserve.planning.plan import Streamed, StreamingPlan
+from htserve.planning.offload import Streamed, StreamingPlan
 
 
 def stream_buffers(plan: StreamingPlan, ring: Tensor) -> dict[Streamed, Tensor]:

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from htserve.errors import UserError
 from htserve.planning import figures
+from htserve.planning.offload import CpuStagePlan
 from htserve.planning.options import WITH_CPU, Options
-from htserve.planning.plan import CpuStagePlan, Part, RankPlan
+from htserve.planning.plan import Part, RankPlan
 from htserve.planning.pools import Fit, fit
 from htserve.planning.problem import Problem
 from htserve.planning.processor import Processor

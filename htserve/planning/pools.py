@@ -13,7 +13,8 @@ from htserve.planning import figures
 from htserve.planning.budget import RankNeeds, page_tokens
 from htserve.planning.figures import PoolPreset
 from htserve.planning.layout import CacheShape, lay_out_caches
-from htserve.planning.plan import FIRST_REVISION, Card, Offload, RankPlan
+from htserve.planning.offload import Offload
+from htserve.planning.plan import FIRST_REVISION, Card, RankPlan
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, apportion, consecutive, partition
 from htserve.specs.span import Span

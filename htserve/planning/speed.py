@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from htserve.planning import figures
-from htserve.planning.plan import Card, Offload, PrefillCost, RankPlan, Speed
+from htserve.planning.offload import Offload
+from htserve.planning.plan import Card, PrefillCost, RankPlan, Speed
 from htserve.planning.pools import Fit
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, partition, shares

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from htserve.planning import figures
 from htserve.planning.layout import WEIGHT_ALIGNMENT
-from htserve.planning.plan import ExpertCachePlan, Layout, Lines, Offload, Streamed, StreamingPlan, sublayer_position
+from htserve.planning.offload import ExpertCachePlan, Lines, Offload, Streamed, StreamingPlan, sublayer_position
+from htserve.planning.plan import Layout
 from htserve.planning.splits import Assignment
 from htserve.specs import Models
 from htserve.specs.span import Span

@@ -11,7 +11,7 @@ from htserve.checkpoint.files import DRAFTER_PREFIX
 from htserve.layers.context import RankContext
 from htserve.layers.offload import Offloader
 from htserve.layers.vocabulary import Embedding, Head
-from htserve.planning.plan import Offload
+from htserve.planning.offload import Offload
 from htserve.specs import Models
 from htserve.specs.drafters import Separate
 from htserve.specs.span import Span

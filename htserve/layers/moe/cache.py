@@ -22,7 +22,8 @@ from htserve.layers.batch import Batch
 from htserve.layers.moe.experts import find_ffns
 from htserve.layers.prefetch import Prefetcher
 from htserve.layers.quantization.gguf import Weights
-from htserve.planning.plan import LayerShare, Plan, RankPlan, sublayer_position
+from htserve.planning.offload import sublayer_position
+from htserve.planning.plan import LayerShare, Plan, RankPlan
 
 SOURCE = Path(__file__).with_suffix(".cu")
 COPY_WORDS = 2  # the int64s in `struct Copy`
