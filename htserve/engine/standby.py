@@ -23,7 +23,7 @@ class Standby:
     def prepare(self, command: Sequence[str], environments: Sequence[Environment]) -> None:
         """One for each card of ranks like these. Without them a start is only slower, so this never fails."""
         for card, environment in {it[CARD]: it for it in environments}.items():
-            if self.close.alive and (card not in self._waiting or self._waiting[card][0] != environment):
+            if self.close.alive and not self._has(environment):
                 _end(self._waiting, card)
                 with suppress(OSError):
                     process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0)
@@ -31,13 +31,17 @@ class Standby:
 
     def take(self, environment: Environment, arguments: Sequence[str]) -> Process | None:
         """It goes on as if it had been started with these arguments."""
-        if (card := environment[CARD]) not in self._waiting or self._waiting[card][0] != environment:
+        if not self._has(environment):
             return None
-        _, process = self._waiting.pop(card)
+        _, process = self._waiting.pop(environment[CARD])
         assert process.stdin
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(json.encode(arguments))
         return process if process.poll() is None else None
+
+    def _has(self, environment: Environment) -> bool:
+        card = environment[CARD]
+        return card in self._waiting and self._waiting[card][0] == environment
 
 
 def _end(waiting: dict[str, tuple[Environment, Process]], only: str | None = None) -> None:

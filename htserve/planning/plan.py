@@ -1,6 +1,7 @@
 """The frozen result of planning: every slice, offset and byte budget. Ranks load it and decide nothing."""
 
 import math
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Annotated, Literal
 
@@ -47,6 +48,10 @@ class Part(Struct, frozen=True):
     def n_columns(self) -> int:
         return sum(map(len, self.columns))
 
+    def lies_in(self, runs: Iterable[Span]) -> bool:
+        """They are runs of the flat buffer's bytes."""
+        return any(run.start <= self.offset < run.stop for run in runs)
+
 
 class Vector(Struct, frozen=True):
     """A small tensor (norm, bias, conv kernel), stored as fp32. `rows` cut its first dimension."""
@@ -68,10 +73,10 @@ class Layout(Struct, frozen=True):
     panel_runs: tuple[Span, ...] = ()  # on a GPU: the bytes of a CPU stage, where panels lie in the place of tiles
 
     def is_staged(self, part: Part) -> bool:
-        return any(run.start <= part.offset < run.stop for run in self.panel_runs)
+        return part.lies_in(self.panel_runs)
 
     def matrices_in(self, *runs: Span) -> list[tuple[Part, ...]]:
-        return [it for it in self.matrices.values() if any(run.start <= it[0].offset < run.stop for run in runs)]
+        return [parts for parts in self.matrices.values() if parts[0].lies_in(runs)]
 
 
 class LayerShare(Struct, frozen=True):

@@ -1,9 +1,9 @@
 """The cards and the RAM that a server has for its models, and what a plan takes of them."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -32,7 +32,7 @@ class Footprint(NamedTuple):
     asleep: Bytes
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Room:
     """As they were free with no model loaded. So a model's plan does not depend on which others happen to run."""
 
@@ -49,7 +49,7 @@ class Room:
     def beside_a_standby(self) -> "Room":
         """What is left when a process waits for each card: see engine/standby.py."""
         n_bytes = STANDBY_RAM_BYTES * max(1, len(self.cards))
-        return Room(self.cards, self.ram_bytes - n_bytes, self.host_bytes, self.n_cores)
+        return dataclasses.replace(self, ram_bytes=self.ram_bytes - n_bytes)
 
     def plan(self, checkpoint: Checkpoint, options: Options, parked: Sequence[Sharing] = ()) -> Plan:
         """For a model that has all of it.
@@ -76,7 +76,7 @@ class Room:
             return whole
         cards = [replace(card, free_bytes=max(0, card.free_bytes - SLEEPER_BYTES)) for card in self.cards]
         with suppress(UserError):
-            lean = Room(cards, self.ram_bytes, self.host_bytes, self.n_cores).plan(checkpoint, options, parked)
+            lean = dataclasses.replace(self, cards=cards).plan(checkpoint, options, parked)
             is_alike = lean.offloads == whole.offloads and lean.drafter == whole.drafter
             is_as_fast = lean.estimate and lean.estimate.decode >= LEAST_SPEED_SHARE * whole.estimate.decode
             if is_alike and is_as_fast and lean.context_length >= LEAST_CONTEXT_SHARE * whole.context_length:

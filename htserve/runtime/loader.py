@@ -68,7 +68,7 @@ class WeightLoader:
         layout, host = self._rank.layout, self._rank.offload.host
         matrices: dict[str, tuple[Part, ...]] = {}
         for name, parts in layout.matrices.items():
-            if not (self._host_is_filled and any(run.start <= parts[0].offset < run.stop for run in host)):
+            if not (self._host_is_filled and parts[0].lies_in(host)):
                 matrices[name] = parts
             if host and sum(part.n_bytes for parts in matrices.values() for part in parts) >= BATCH_BYTES:
                 yield replace(layout, matrices=matrices, vectors={})

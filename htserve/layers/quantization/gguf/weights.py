@@ -84,7 +84,7 @@ class Weights:
         if self.gpu is None or not linears:
             return
         calibration = Calibration(self.gpu, torch.cuda.get_device_name(self.gpu.device), GraphStopwatch())
-        calibration.tune([linear for linear in linears.values() if not self._is_in_host(linear)])
+        calibration.tune([linear for linear in linears.values() if not linear.parts[0].lies_in(self._in_host)])
 
         # The paths round differently. This matrix is the same with any drafter, so the tokens are too.
         if blocks := [linear for name, linear in linears.items() if name.startswith("blk.")]:
@@ -92,6 +92,3 @@ class Weights:
             self.prefill = calibration.prefill(largest, allow_half_sums)
         for linear in linears.values():
             linear.half_sums = self.prefill.half_sums
-
-    def _is_in_host(self, linear: Linear) -> bool:
-        return any(run.start <= linear.parts[0].offset < run.stop for run in self._in_host)
