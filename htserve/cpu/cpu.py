@@ -33,8 +33,8 @@ class Cpu:
         self._run_job = ctypes.cast(runtime.run_job, ctypes.c_void_p).value or 0
         self._arena = Arena()
         self._tape: Tape | None = None
-        for _ in range(n_threads - 1):
-            threading.Thread(target=runtime.work, args=(ctypes.c_void_p(self._pool),), daemon=True).start()
+        for thread in range(1, n_threads):
+            threading.Thread(target=runtime.work, args=(ctypes.c_void_p(self._pool), thread), daemon=True).start()
 
     def kernel(self, source: Path, name: str, **macros: int | str) -> Kernel:
         key = Unit(source, tuple(macros.items())), name

@@ -1,15 +1,17 @@
 // The threads that share a kernel's tasks.
 //
-// Tasks are numbered on from one job to the next, and a thread claims a run of them by advancing `next`. Runs shrink
-// as the job nears its end (guided self-scheduling). The caller takes tasks too, and waits only for those that were
-// claimed, so a thread that has lost its core to another program holds up little.
+// Work stealing. Each thread has an equal share of a job's tasks, and claims half of what is left of it at a time, so
+// it reads memory in order and seldom contends for a counter. Then it takes from the others' shares. The caller takes
+// tasks too, and waits only for those that were claimed, so a thread that has lost its core holds up little.
+//
+// Tasks are numbered on from one job to the next. So no counter is ever reset, and a late thread finds nothing to claim.
 #pragma once
 #include "cpu/simd.h"
 
 extern "C" long syscall(long number, ...);
 extern "C" int sched_yield();
 
-template <class T> struct alignas(64) Atomic {  // on a cache line of its own
+template <class T> struct Atomic {
   T value;
 
   T get() const { return __atomic_load_n(&value, __ATOMIC_SEQ_CST); }
@@ -20,32 +22,35 @@ template <class T> struct alignas(64) Atomic {  // on a cache line of its own
   }
 };
 
+template <class T> struct alignas(128) Padded : Atomic<T> {};  // to the pair of cache lines that is fetched together
+
 struct Pool {
   using Job = void (*)(const void* context, int first, int stop);
 
-  Atomic<i64> next, stop, n_done;
-  Atomic<int> n_asleep, alarm, is_taken;
   int n_threads;
-  Job job;  // these three stand for as long as a task is unfinished
+  Job job;  // it and its context stand for as long as a task is unfinished
   const void* context;
-  i64 first;
+  Atomic<i64> first, stop;
+  Padded<i64> n_done;
+  Padded<int> n_asleep, alarm, is_taken;
+  Padded<i64> claimed[];  // of each share: the task after the last that was claimed
 
   void run(int n_tasks, Job new_job, const void* new_context) {
     if (n_tasks == 1 || n_threads == 1 || !is_taken.replace(0, 1)) return new_job(new_context, 0, n_tasks);
-    job = new_job, context = new_context, first = stop.get();
-    stop.set(first + n_tasks);
-    if (n_asleep.get()) alarm.add(1), futex(FUTEX_WAKE, n_tasks - 1);
-    while (take_tasks()) {}
-    for (int n_spins = 0; n_done.get() < first + n_tasks; n_spins++) relax(n_spins);
+    const i64 start = stop.get(), end = start + n_tasks;
+    job = new_job, context = new_context, first.set(start), stop.set(end);
+    if (n_asleep.get()) alarm.add(1), futex(FUTEX_WAKE, n_threads);
+    take_part(0, start, end);
+    for (int n_spins = 0; n_done.get() < end; n_spins++) relax(n_spins);
     is_taken.set(0);
   }
 
   // Between the kernels of a pass it stays awake, since waking takes longer than most of them do.
-  [[noreturn]] void work() {
-    for (int n_spins = 0;; n_spins++)
-      if (take_tasks()) n_spins = 0;
+  [[noreturn]] void work(int thread) {
+    for (i64 seen = 0, n_spins = 0;; n_spins++)
+      if (const i64 end = stop.get(); end > seen) take_part(thread, first.get(), seen = end), n_spins = 0;
       else if (n_spins < SPINS_BEFORE_SLEEP) relax(n_spins);
-      else sleep(), n_spins = 0;
+      else sleep(seen), n_spins = 0;
   }
 
  private:
@@ -53,11 +58,20 @@ struct Pool {
   static constexpr int SPINS_BEFORE_YIELD = 1 << 9;
   static constexpr int FUTEX_WAIT = 128, FUTEX_WAKE = 129;  // within one process
 
-  bool take_tasks() {
-    const i64 start = next.get(), n_left = stop.get() - start, n = ceil_div(n_left, 2 * n_threads);
-    if (n_left <= 0) return false;
-    if (next.replace(start, start + n)) job(context, start - first, start + n - first), n_done.add(n);
-    return true;
+  void take_part(int thread, i64 start, i64 end) {
+    const auto edge = [&](int share) { return start + ceil_div((end - start) * share, n_threads); };
+    for (int i = 0; i < n_threads && start < end; i++) {
+      const int share = (thread + i) % n_threads;
+      if (const i64 n = take_share(claimed[share], start, edge(share), edge(share + 1))) n_done.add(n);
+    }
+  }
+
+  i64 take_share(Atomic<i64>& counter, i64 start, i64 from, i64 to) {
+    for (i64 n_taken = 0;;) {
+      const i64 seen = counter.get(), next = max(seen, from), n = ceil_div(to - next, 2);
+      if (next >= to) return n_taken;
+      if (counter.replace(seen, next + n)) job(context, next - start, next + n - start), n_taken += n;
+    }
   }
 
   static void relax(int n_spins) {
@@ -65,10 +79,10 @@ struct Pool {
     else pause();
   }
 
-  void sleep() {
-    const int seen = alarm.get();
+  void sleep(i64 seen) {
+    const int n_rung = alarm.get();
     n_asleep.add(1);
-    if (next.get() >= stop.get()) futex(FUTEX_WAIT, seen);
+    if (stop.get() == seen) futex(FUTEX_WAIT, n_rung);
     n_asleep.add(-1);
   }
 

@@ -3,12 +3,13 @@
 extern "C" void* aligned_alloc(u64 alignment, u64 n_bytes);
 
 EXPORT Pool* new_pool(int n_threads) {
-  Pool* pool = static_cast<Pool*>(aligned_alloc(alignof(Pool), sizeof(Pool)));
-  *pool = {.n_threads = n_threads};
+  const u64 n_bytes = sizeof(Pool) + n_threads * sizeof(Pool::claimed[0]);
+  Pool* pool = static_cast<Pool*>(__builtin_memset(aligned_alloc(alignof(Pool), n_bytes), 0, n_bytes));
+  pool->n_threads = n_threads;
   return pool;
 }
 
-EXPORT void work(Pool* pool) { pool->work(); }
+EXPORT void work(Pool* pool, int thread) { pool->work(thread); }
 
 struct Call {
   void (*kernel)(Pool*, const i64*);
