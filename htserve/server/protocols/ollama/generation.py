@@ -1,29 +1,22 @@
-"""Ollama's API. Its streams are lines of JSON."""
+"""Ollama's chats and completions. Their streams are lines of JSON."""
 
-import asyncio
-import hashlib
-import math
 import re
-import time
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
 from msgspec import DecodeError, Meta, Struct, field, json
 
-from htserve.engine import Engine
 from htserve.errors import UserError
-from htserve.hibernate.model_files import part_stamps
 from htserve.server.defaults import thinking_of
-from htserve.server.embedder import Pooled
-from htserve.server.errors import OLLAMA_PATH, ApiError
+from htserve.server.errors import ApiError
 from htserve.server.intake import read_body
-from htserve.server.models import Listing, Offered, listing_of
+from htserve.server.models import Offered
 from htserve.server.protocols.chat import ChatCall, ChatTool
 from htserve.server.protocols.common import Effort
+from htserve.server.protocols.ollama.keep_alive import KeepAlive, keep, seconds_of
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Service
@@ -31,17 +24,12 @@ from htserve.server.settings import ModelName, SamplingFields, Settings, Stop, S
 from htserve.server.wire import Json, answer
 from htserve.text.attachments import attach
 from htserve.text.conversation import Conversation, JsonSchema, Message, Role
-from htserve.text.infill import Gap, can_infill
+from htserve.text.infill import Gap
 
-VERSION = "0.12.0"  # clients decide by it which of Ollama's features to use; htserve's own is in /status
 NDJSON = "application/x-ndjson"
-DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
-UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-FOR_EVER_SECONDS = 100 * 365 * 86_400  # Ollama's clients take a date this far off as never
 
-KeepAlive = Annotated[float | str, Meta(description='Seconds, or as "1h30m". Negative is for ever.')]
 
-router = APIRouter(prefix=OLLAMA_PATH)
+router = APIRouter()
 
 
 class Options(SamplingFields, kw_only=True):
@@ -66,7 +54,7 @@ class OllamaRequest(Struct, kw_only=True):
     def settings(self) -> Settings:
         limit, stop = self.options.num_predict, self.options.stop
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        return Settings(self.options, limit if limit > 0 else None, stops, idle_seconds=_seconds(self.keep_alive))
+        return Settings(self.options, limit if limit > 0 else None, stops, idle_seconds=seconds_of(self.keep_alive))
 
     def conversation(self, messages: Iterable[Message], tools: Iterable[ChatTool] = ()) -> Conversation:
         effort = self.think if isinstance(self.think, str) else None
@@ -111,24 +99,6 @@ class GenerateRequest(OllamaRequest, kw_only=True):
     context: list[int] = []
 
 
-class EmbedRequest(Struct):
-    model: ModelName = None
-    input: str | list[str] = ""
-    prompt: Annotated[str, Meta(description="The one input of /api/embeddings.")] = ""
-    truncate: bool = True
-    dimensions: Annotated[int, Meta(ge=0)] = 0
-    keep_alive: KeepAlive | None = None
-
-
-class ShowRequest(Struct):
-    model: ModelName = None
-    name: ModelName = None  # its earlier spelling
-    # Ollama's command always sends these, empty. Were they unknown, the log would say that options are ignored.
-    options: Any = None
-    system: Any = None
-    template: Any = None
-
-
 @router.post("/chat", openapi_extra=takes(ChatRequest))
 async def chat(request: Request, models: Offered) -> Response:
     body = await read_body(request, ChatRequest)
@@ -159,71 +129,6 @@ async def generate(request: Request, models: Offered) -> Response:
         question = OllamaMessage("user", body.prompt, images=body.images).parsed()
         reply = await service.chat("ollama", body.conversation([*system, question]), body.settings())
     return await answer(reply, OllamaWriter(reply, service, body), stream=body.stream, media_type=NDJSON)
-
-
-@router.post("/embed", openapi_extra=takes(EmbedRequest))
-async def embed(request: Request, models: Offered) -> Response:
-    body, started_ns = await read_body(request, EmbedRequest), time.monotonic_ns()
-    service = await models.service(body.model)
-    vectors, n_tokens = await _embedded(service, body, body.input)
-    facts = {"model": service.model, "total_duration": time.monotonic_ns() - started_ns, "prompt_eval_count": n_tokens}
-    return await asyncio.to_thread(lambda: Json(facts | {"embeddings": vectors.tolist()}))
-
-
-@router.post("/embeddings", openapi_extra=takes(EmbedRequest))
-async def embed_one(request: Request, models: Offered) -> Response:
-    """The earlier form of /api/embed."""
-    body = await read_body(request, EmbedRequest)
-    vectors, _ = await _embedded(await models.service(body.model), body, body.prompt)
-    return Json({"embedding": vectors.ravel().tolist()})
-
-
-@router.get("/tags")
-async def tags(models: Offered) -> Response:
-    listings = await models.listings()
-    return Json({"models": await asyncio.to_thread(lambda: [_tag(listing) for listing in listings])})
-
-
-@router.get("/ps")
-async def running(models: Offered) -> Response:
-    listings = await models.listings()
-    return Json({"models": [_tag(it) | _use(it.engine) for it in listings if it.engine and it.state == "ready"]})
-
-
-@router.post("/show", openapi_extra=takes(ShowRequest))
-async def show(request: Request, models: Offered) -> Response:
-    body = await read_body(request, ShowRequest)
-    service = await models.service(body.model or body.name)
-    tag, plan, traits = _tag(await listing_of(service, models)), service.engine.plan, service.traits
-    family = plan.target.architecture
-    thinks = traits.thought_tags and service.defaults.thinking is not False  # clients turn on what a model can do
-    able = {"completion": True, "tools": traits.dialect, "thinking": thinks, "insert": can_infill(service.tokenizer)}
-    able |= {"vision": plan.models.vision is not None}
-    if pooling := plan.target.pooling:
-        able = {"embedding": not pooling.ranks}
-    sizes = {
-        "context_length": plan.context_length,
-        "embedding_length": pooling.n_values if pooling else plan.target.n_embd,
-    }
-    about = {
-        "template": service.template,
-        "model_info": {"general.architecture": family} | {f"{family}.{key}": size for key, size in sizes.items()},
-        "capabilities": [name for name, can in able.items() if can],
-    }
-    return Json({key: tag[key] for key in ("modified_at", "details")} | about)
-
-
-@router.get("/version")
-async def version() -> Response:
-    return Json({"version": VERSION})
-
-
-async def refuse_changes() -> Response:
-    raise UserError("This server does not download, change or delete models. Put GGUF files in its --models-dir.")
-
-
-for path in "/pull", "/push", "/create", "/copy", "/delete", "/blobs/{digest}":
-    router.add_api_route(path, refuse_changes, methods=["POST", "DELETE"], include_in_schema=False)
 
 
 class OllamaWriter:
@@ -294,58 +199,6 @@ def _line(payload: object) -> bytes:
     return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
 
 
-async def _embedded(service: Service, body: EmbedRequest, input: str | list[str]) -> Pooled:
-    embedder, seconds = service.embedder("embedding"), _seconds(body.keep_alive)
-    if not input:
-        await _keep(service, seconds)
-        return Pooled(np.empty(0, np.float32), 0)
-    texts = [input] if isinstance(input, str) else input
-    return await embedder.embed("ollama", texts, body.dimensions or None, truncate=body.truncate, idle_seconds=seconds)
-
-
-async def _keep(service: Service, seconds: float | None) -> None:
-    """What a request without a prompt is for."""
-    if seconds == 0:
-        await service.engine.sleep()
-    else:
-        service.engine.keep_awake(seconds)
-        await service.wake()
-
-
 async def _load_or_unload(service: Service, body: OllamaRequest) -> Response:
-    await _keep(service, seconds := _seconds(body.keep_alive))
+    await keep(service, seconds := seconds_of(body.keep_alive))
     return Json(_part(service, body, "", {}) | {"done": True, "done_reason": "unload" if seconds == 0 else "load"})
-
-
-def _seconds(keep_alive: float | str | None) -> float | None:
-    if isinstance(keep_alive, str):
-        size = keep_alive.removeprefix("-") + "s" * keep_alive[-1:].isdecimal()
-        if not size or DURATION_PART.sub("", size):
-            raise UserError(f'keep_alive is {keep_alive!r:.40}. Give seconds, or a duration such as "5m".')
-        seconds = sum(float(number) * UNIT_SECONDS[unit] for number, unit in DURATION_PART.findall(size))
-        keep_alive = -seconds if keep_alive.startswith("-") else seconds
-    return math.inf if keep_alive is not None and keep_alive < 0 else keep_alive
-
-
-def _tag(listing: Listing) -> dict[str, Any]:
-    """Its digest changes with the file, but is no hash of the content, which would take minutes for a library."""
-    stamps = list(part_stamps(listing.file).values())
-    family = listing.profile.architecture
-    details = {"format": "gguf", "family": family, "families": [family] if family else []}
-    return {
-        "name": listing.name,
-        "model": listing.name,
-        "modified_at": datetime.fromtimestamp(max((stamp.mtime_ns for stamp in stamps), default=0) / 1e9, UTC),
-        "size": sum(stamp.n_bytes for stamp in stamps),
-        "digest": hashlib.sha256(json.encode([listing.name, stamps])).hexdigest(),
-        "details": details | {"parent_model": "", "parameter_size": "", "quantization_level": ""},
-    }
-
-
-def _use(engine: Engine) -> dict[str, Any]:
-    return {
-        "size": sum(plan.card_bytes + plan.ram_bytes for plan in engine.plans),
-        "size_vram": sum(plan.card_bytes for plan in engine.plans),
-        "context_length": engine.plan.context_length,
-        "expires_at": datetime.now(UTC) + timedelta(seconds=min(engine.sleeps_in, FOR_EVER_SECONDS)),
-    }
