@@ -22,6 +22,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from statistics import median, stdev
 
 import httpx
 import numpy as np
@@ -105,6 +106,11 @@ def is_healthy(url: str) -> bool:
         return False
 
 
+def luck(speeds: list[float]) -> str:
+    """The standard error of their median, which for a normal spread is 1.25 times that of their mean."""
+    return f" +-{1.25 * stdev(speeds) / len(speeds) ** 0.5 / median(speeds):.1%}" if len(speeds) > 1 else ""
+
+
 def best_speeds(
     command: list[str], settings: dict[str, list[str]], rows: list[str], n_repeats: int
 ) -> dict[str, float]:
@@ -115,11 +121,12 @@ def best_speeds(
             with running([*command, *flags.split()]) as client:
                 measure(client, WARM_UP)
                 for row in wanted:
-                    case = CASES[ROWS[row][0]]._replace(n_repeats=n_repeats)
+                    case, prompts = CASES[ROWS[row][0]]._replace(n_repeats=1), random.Random(row)  # both get the same
                     before, start = offload_counters(client), time.monotonic()
-                    speed = measure(client, case, random.Random(row))  # both get the same prompts
-                    best[row] = max(best[row], speed.decode or speed.prefill)
-                    print(f"{row} {speed.decode or speed.prefill:.1f} with {flags!r}", file=sys.stderr)
+                    replies = [measure(client, case, prompts) for _ in range(n_repeats)]
+                    speeds = [reply.decode or reply.prefill for reply in replies]
+                    best[row] = max(best[row], median(speeds))
+                    print(f"{row} {median(speeds):.1f}{luck(speeds)} with {flags!r}", file=sys.stderr)
                     n_chosen, n_missed, n_bytes = offload_counters(client) - before
                     if n_bytes:
                         each, rate = (
