@@ -110,6 +110,8 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--rank-tp-ratio", type=lambda text: tuple(map(float, text.split(","))))
+    parser.add_argument("--device", choices=["cuda", "cuda+cpu"], default="cuda")
+    parser.add_argument("--cpu-offload-gb", type=float, help="with cuda+cpu, the size of the CPU's stage")
     parser.add_argument("--kv-cache-dtype", default="f16")
     parser.add_argument("--max-total-tokens", type=int, default=49152)
     parser.add_argument("--speculative-algorithm", default="auto")
@@ -121,6 +123,8 @@ def main() -> None:
     options = Options(
         rank_tp_ratio=args.rank_tp_ratio,
         rank_gpu_id=("0",) * len(args.rank_tp_ratio or [1]),
+        device=args.device,
+        cpu_offload_gb=args.cpu_offload_gb,
         kv_cache_dtype=args.kv_cache_dtype,
         context_length=min(32768, args.max_total_tokens),
         speculative_algorithm=args.speculative_algorithm,
