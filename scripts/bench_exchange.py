@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the host-memory all-reduce inside a graph, with the streams of one card standing in for the ranks.
+"""Times a decode step's sum through host memory inside a graph, with the streams of one card standing in for the ranks.
 
 All of them share that card's link, and none crosses between cards: this is the protocol's cost, not a rig's.
 """
@@ -12,14 +12,15 @@ import torch
 from htserve.cuda import Gpu
 from htserve.distributed.exchange import Exchange, SharedMemory, shared_bytes
 
-SIZES_KIB = (20, 80, 160, 640)  # 1, 4, 8 and 32 tokens of a model 5120 wide
+N_EMBD = 5120
+TOKENS = (1, 4, 8, 32)
 N_EXCHANGES = 200
 N_REPLAYS = 7
 
 
-def microseconds(ranks: list[Exchange], n_bytes: int) -> float:
+def microseconds(ranks: list[Exchange], n_tokens: int) -> float:
     """The median time of one exchange. Each rank is a branch of one graph, so that they all start together."""
-    tensors = [torch.zeros(n_bytes // 4, device="cuda") for _ in ranks]
+    tensors = [torch.zeros(n_tokens, N_EMBD, device="cuda") for _ in ranks]
     branches = [torch.cuda.Stream() for _ in ranks]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -27,7 +28,7 @@ def microseconds(ranks: list[Exchange], n_bytes: int) -> float:
             branch.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(branch):
                 for _ in range(N_EXCHANGES):
-                    rank.all_reduce(x)
+                    rank.sum_rows(x)
         for branch in branches:
             torch.cuda.current_stream().wait_stream(branch)
     times = []
@@ -44,13 +45,13 @@ def microseconds(ranks: list[Exchange], n_bytes: int) -> float:
 
 def main() -> None:
     gpu = Gpu()
-    print(f"{torch.cuda.get_device_name()}: microseconds for one all-reduce")
-    print("ranks" + "".join(f"{f'{kib} KiB':>10}" for kib in SIZES_KIB))
-    for size in (2, 3):
+    print(f"{torch.cuda.get_device_name()}: microseconds for one sum of tokens {N_EMBD} wide")
+    print("ranks" + "".join(f"{n_tokens:10}" for n_tokens in TOKENS))
+    for size in (2, 3, 4):
         memory = SharedMemory(mmap.mmap(-1, shared_bytes(size)), gpu)
         ranks = [Exchange(rank, size, memory, gpu, deadline_seconds=2) for rank in range(size)]
         gpu.finish()
-        print(f"{size:5}" + "".join(f"{microseconds(ranks, kib << 10):10.1f}" for kib in SIZES_KIB))
+        print(f"{size:5}" + "".join(f"{microseconds(ranks, n_tokens):10.1f}" for n_tokens in TOKENS))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from htserve.distributed import Communicator
 from htserve.planning.plan import Card
 
 COPY_BYTES = 256 << 20  # several times any card's L2
-DECODE_VALUES, PREFILL_VALUES = 5120, 1024 * 5120  # a token of a 27B, and a chunk; their size picks the transport
+N_EMBD, CHUNK_TOKENS = 5120, 1024  # of a 27B; a chunk is so large that NCCL takes it
 
 
 def measure_memory(card: Card, device: torch.device) -> Finding:
@@ -20,15 +20,19 @@ def measure_memory(card: Card, device: torch.device) -> Finding:
 
 
 def measure_sums(group: Communicator, device: torch.device) -> Iterator[Finding]:
-    for name, n_values, n_times in ("Exchange", DECODE_VALUES, 50), ("NCCL", PREFILL_VALUES, 3):
-        yield _measure_sum(name, group, torch.arange(n_values, device=device).remainder(4099).float(), n_times)
+    chunk = torch.arange(CHUNK_TOKENS * N_EMBD, device=device).view(-1, N_EMBD)
+    chunk = chunk.remainder(499).float()  # so small that `sum_rows` rounds nothing
+    yield _measure_sum("Exchange", group, group.sum_rows, chunk[:1], 50)
+    yield _measure_sum("NCCL", group, group.all_reduce, chunk, 3)
 
 
-def _measure_sum(name: str, group: Communicator, values: torch.Tensor, n_times: int) -> Finding:
+def _measure_sum(
+    name: str, group: Communicator, add: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor, n_times: int
+) -> Finding:
     own, total = values + group.rank, values * group.size + sum(range(group.size))
     sums: list[torch.Tensor] = []
     group.agree(True)
-    seconds = _seconds(lambda: sums.append(group.all_reduce(own.clone())), n_times)
+    seconds = _seconds(lambda: sums.append(add(own.clone())), n_times)
     group.check()
     if not group.agree(all(torch.equal(each, total) for each in sums)):
         return Finding(name, False, "a sum arrived damaged")

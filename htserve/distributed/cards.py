@@ -1,5 +1,8 @@
 """A group of GPU ranks: picks the transport for each message."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -7,12 +10,12 @@ from htserve.distributed.backend import BackendCommunicator
 from htserve.distributed.communicator import Communicator
 from htserve.distributed.exchange import Exchange
 
-# The exchange sends an epoch beside every value, and so twice the bytes. Above this size NCCL wins despite its latency.
+# An exact exchange sends a third more bytes than it carries, and every rank reads all. Larger messages go through NCCL.
 MAX_EAGER_EXCHANGE_BYTES = 256 << 10
 
 
 class CardCommunicator(Communicator):
-    """What is small or in a graph goes through host memory, and the rest through NCCL.
+    """A decode step's rows, and what is small or in a graph, go through host memory, and the rest through NCCL.
 
     Both ends of a message see the same size and capture the same steps, so they pick alike.
     """
@@ -24,6 +27,12 @@ class CardCommunicator(Communicator):
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._transport(x).all_reduce(x)
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        return self._exchange.sum_rows(x)
+
+    def summing_kernel(self, source: Path, name: str) -> Callable[..., None]:
+        return self._exchange.summing_kernel(source, name)
 
     def all_gather(self, x: Tensor) -> Tensor:
         return self._transport(x).all_gather(x)

@@ -1,5 +1,8 @@
 """The ranks of one server, as one of them sees the rest."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 from torch import Tensor
 
 
@@ -23,6 +26,17 @@ class Communicator:
         The sum is in rank order, so it does not depend on the batch, except in a GPU's large eager messages.
         """
         return x
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        """As `all_reduce`, for a decode step's [rows, columns]. One host's cards round to 20 bits, in any batch."""
+        return self.all_reduce(x)
+
+    def summing_kernel(self, source: Path, name: str) -> Callable[..., None] | None:
+        """A kernel that makes the sums of `sum_rows` with row_sums.cuh, if this group can run one.
+
+        It is called with the rows, and its arguments after ROWS_PARAMETERS.
+        """
+        return None
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, as [size, *x.shape]."""

@@ -16,7 +16,7 @@ N_COUNTERS = 128  # zeroed at once, so that a pass launches one fill and not one
 
 @dataclass(frozen=True)
 class Projection:
-    """A sublayer's last product, not made yet: its kernel can do the addition and the norm too."""
+    """A sublayer's last product, or sum over the ranks, not made yet: its kernel can do the addition and norm too."""
 
     product: Callable[[], Tensor]
     add_and_norm: Callable[[Tensor, Tensor, Activations], None]  # as `TiledLinear`'s, from `stream` on

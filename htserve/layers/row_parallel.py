@@ -1,6 +1,7 @@
 """A sublayer's last matrix, where tensor parallelism sums over the ranks."""
 
 from functools import partial
+from pathlib import Path
 
 from torch import Tensor
 
@@ -10,6 +11,33 @@ from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.tiled import TiledLinear
 from htserve.layers.residual import Delta, Projection
 
+SOURCE = Path(__file__).with_suffix(".cu")
+
+
+class RankSum:
+    """Adds up the ranks' parts of a sublayer's result. In decoding the exchange is deferred, to make the norm too."""
+
+    def __init__(self, ctx: RankContext, bias: Tensor | None = None) -> None:
+        self._ctx, self._bias = ctx, bias
+        self._kernel = ctx.tp.summing_kernel(SOURCE, "sum_and_norm")
+
+    def __call__(self, own: Tensor, batch: Batch) -> Delta:
+        # All ranks must choose alike, and whether a prefill pass is tiled depends on each one's calibration.
+        if self._kernel and batch.decoding:
+            return Projection(partial(self._sum_rows, own), partial(self._sum_and_norm, own))
+        return self.biased(self._ctx.tp.all_reduce(own))
+
+    def _sum_rows(self, own: Tensor) -> Tensor:
+        return self.biased(self._ctx.tp.sum_rows(own))
+
+    def _sum_and_norm(self, own: Tensor, stream: Tensor, weight: Tensor, y: Activations) -> None:
+        assert self._kernel and self._ctx.gpu and own.shape == stream.shape
+        norm = weight, *y.arguments, y.squares, self._ctx.gpu.n_saturated
+        self._kernel(own, self._bias, stream, stream.stride(0), *norm)
+
+    def biased(self, total: Tensor) -> Tensor:
+        return total if self._bias is None else total.add_(self._bias)
+
 
 class RowParallelLinear:
     """Each rank holds some of the input's columns, perhaps none. With no sum to make, the product is deferred."""
@@ -18,14 +46,11 @@ class RowParallelLinear:
         self._ctx = ctx
         self._linear = ctx.weights.linear(name) if name in ctx.weights else None
         self._bias = ctx.optional_vector(f"{name}.bias")
+        self._sum = RankSum(ctx, self._bias)
 
     def __call__(self, x: Activations | None, batch: Batch) -> Delta:
-        if self._ctx.tp.size == 1 and x and x.tiled and isinstance(self._linear, TiledLinear):
-            return Projection(partial(self._sum, x, batch), partial(self._linear.add_and_norm, x, self._bias))
-        return self._sum(x, batch)
-
-    def _sum(self, x: Activations | None, batch: Batch) -> Tensor:
-        ctx = self._ctx
-        own = self._linear.product(x) if self._linear and x else ctx.zeros(batch.n_rows, ctx.target.n_embd)
-        total = ctx.tp.all_reduce(own)
-        return total if self._bias is None else total.add_(self._bias)
+        ctx, linear = self._ctx, self._linear
+        if ctx.tp.size == 1 and x and x.tiled and isinstance(linear, TiledLinear):
+            add_and_norm = partial(linear.add_and_norm, x, self._bias)
+            return Projection(lambda: self._sum.biased(linear.product(x)), add_and_norm)
+        return self._sum(linear.product(x) if linear and x else ctx.zeros(batch.n_rows, ctx.target.n_embd), batch)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,7 +17,13 @@ from htserve.planning.dp_attention import dp_attention_split
 from htserve.planning.drafting import Drafting, choose_drafting
 from htserve.planning.figures import GIB
 from htserve.planning.host import total_host_bytes
-from htserve.planning.keeping import earlier_split, keep_parked, parked_without_cpu_stage, parked_without_offload
+from htserve.planning.keeping import (
+    earlier_split,
+    keep_parked,
+    keep_second_revision,
+    parked_without_cpu_stage,
+    parked_without_offload,
+)
 from htserve.planning.options import MAX_RANKS, NO_MMPROJ, WITH_CPU, Options
 from htserve.planning.plan import FIRST_REVISION, Card, Device, Plan, PrefillCost, Sharing
 from htserve.planning.pools import Fit, fit, held_tokens
@@ -50,6 +57,20 @@ def make_plan(
     weights keeps within `ram_bytes`, its processes included. Without a `processor`, only a flag adds a CPU stage.
     """
     options.check()
+    plan_under = partial(_plan, checkpoint, cards, options, parked, host_bytes, ram_bytes, processor)
+    return keep_second_revision(plan_under, cards, parked)
+
+
+def _plan(
+    checkpoint: Checkpoint,
+    cards: Sequence[Card],
+    options: Options,
+    parked: Sequence[Sharing],
+    host_bytes: int | None,
+    ram_bytes: float,
+    processor: Processor | None,
+    revision: int,
+) -> Plan:
     gguf, target = read_target(checkpoint, options)
     device = _device(cards, options)
     drafting, *fallbacks = choose_drafting(gguf, target, options, device)
@@ -57,7 +78,10 @@ def make_plan(
 
     def problems_with(vision: Tower | None, draftings: Sequence[Drafting] = (drafting, *fallbacks)) -> list[Problem]:
         pairs = [(Models(target, each.draft, vision), each) for each in draftings]
-        return [Problem(its, its.groups(gguf), options, device, each, host_bytes, ram_bytes) for its, each in pairs]
+        return [
+            Problem(its, its.groups(gguf), options, device, each, host_bytes, ram_bytes, revision=revision)
+            for its, each in pairs
+        ]
 
     problems = problems_with(vision := None if target.pooling else read_tower(gguf))
     try:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from htserve.planning import figures
 from htserve.planning.offload import Offload
-from htserve.planning.plan import Card, PrefillCost, RankPlan, Speed
+from htserve.planning.plan import REVISION, SECOND_REVISION, Card, PrefillCost, RankPlan, Speed
 from htserve.planning.pools import Fit
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, partition, shares
@@ -21,8 +21,18 @@ class Arithmetic(NamedTuple):
     prefill_token: float
 
 
+class ValueBytes(NamedTuple):
+    """What the exchange sends for a value, with its share of the epochs."""
+
+    rounded: float  # of a sublayer's sum
+    exact: float
+
+
+VALUE_BYTES = {SECOND_REVISION: ValueBytes(8, 8), REVISION: ValueBytes(16 / 6, 16 / 3)}  # by which splits are ranked
+
+
 class LinkLoad(NamedTuple):
-    """What crosses each card's link in a pass. Every message is fp32 rows of the residual stream's width."""
+    """What crosses each card's link in a pass. Every message is rows of the residual stream's width."""
 
     latency: float  # of a decode step
     decode_row_bytes: float
@@ -31,13 +41,13 @@ class LinkLoad(NamedTuple):
 
 
 def estimate(problem: Problem, fitted: Fit) -> Speed:
-    costs = _Costs(problem, fitted.split, fitted)
+    costs = _Costs(problem, fitted.split, fitted, REVISION)
     return Speed(decode=1 / costs.decode_token(depth=0), prefill=1 / costs.prefill_token())
 
 
 def turn_seconds(problem: Problem, split: Split, fitted: Fit | None = None) -> float:
     """At the depth of drafts that pays best. Unless it is `fitted`, all weights are taken to be on the cards."""
-    costs = _Costs(problem, split, fitted)
+    costs = _Costs(problem, split, fitted, max(problem.revision, SECOND_REVISION))
     decode = min(map(costs.decode_token, problem.drafting.depths))
     return figures.TURN_PROMPT_TOKENS * costs.prefill_token() + figures.TURN_REPLY_TOKENS * decode
 
@@ -50,7 +60,7 @@ def prefill_cost(problem: Problem, split: Split) -> PrefillCost:
         flops = sum(group.operator.pair_flops(units) for group, units in assignment if group.operator)
         pair_seconds[card] += flops / (card.bandwidth * figures.FLOPS_PER_BYTE)
     n_stages = len(split.stages)  # a chunk goes through all of them in turn
-    token_bytes = _link_load(problem, split).prefill_row_bytes
+    token_bytes = _link_load(problem, split, REVISION).prefill_row_bytes
     sending = token_bytes / _slowest_link(split, lambda card: card.nominal_link)
     n_chunks = len(split.cards) if split.dp_attention else 1  # that the experts may take at once
     token_seconds = n_stages * n_chunks * (_arithmetic(problem, split).prefill_token + sending)
@@ -60,9 +70,9 @@ def prefill_cost(problem: Problem, split: Split) -> PrefillCost:
 class _Costs:
     """Seconds for a token. A step waits for the experts that it misses, and any other copy hides the arithmetic."""
 
-    def __init__(self, problem: Problem, split: Split, fitted: Fit | None) -> None:
+    def __init__(self, problem: Problem, split: Split, fitted: Fit | None, revision: int) -> None:
         self._problem, self._split = problem, split
-        self._arithmetic, self._link_load = _arithmetic(problem, split), _link_load(problem, split)
+        self._arithmetic, self._link_load = _arithmetic(problem, split), _link_load(problem, split, revision)
         self._link = _slowest_link(split, lambda card: card.link)
         self._ranks: Sequence[RankPlan] = fitted.ranks if fitted else ()
         self._pass_tokens = figures.ESTIMATED_PROMPT_TOKENS
@@ -128,36 +138,41 @@ def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
     return Arithmetic(step, prefill)
 
 
-def _link_load(problem: Problem, split: Split) -> LinkLoad:
-    """Decoding goes through the exchange, which sends an epoch beside every value, and prefill through NCCL."""
-    n_stages, row_bytes = len(split.stages), 4 * problem.target.n_embd
+def _link_load(problem: Problem, split: Split, revision: int) -> LinkLoad:
+    """Decoding goes through the exchange, and prefill through NCCL as fp32."""
+    n_stages, n_embd, (rounded, exact) = len(split.stages), problem.target.n_embd, VALUE_BYTES[revision]
     n_attention = sum(cache.is_paged for cache in problem.caches[: 2 * problem.target.n_layers])
-    n_sums = 2 * problem.target.n_layers + (2 * n_attention if split.kv_ratio else 0)
+    n_rounded, n_exact = 2 * problem.target.n_layers, 2 * n_attention if split.kv_ratio else 0
+    n_sums = n_rounded + n_exact
+    value_bytes = (n_rounded * rounded + n_exact * exact) / n_sums
     if split.dp_attention:  # a block's experts take a gather and a sum, and in decoding every rank sends a row
-        link_load = _summing(n_sums, len(split.cards), row_bytes)
+        link_load = _summing(n_sums, len(split.cards), n_embd, exact)
         return link_load._replace(
             decode_row_bytes=link_load.decode_row_bytes * (1 + len(split.cards)) / 2, draft_share=0
         )
     if n_stages == 1:
-        return _summing(n_sums, len(split.cards), row_bytes)
+        return _summing(n_sums, len(split.cards), n_embd, value_bytes)
     # A stage writes its rows, and the next one reads them. Stages decode in turn, and prefill at once.
     pairs = zip(shares(split.ratio), split.stages, strict=True)
-    within = [_summing(share * n_sums, len(stage), row_bytes) for share, stage in pairs]
+    within = [_summing(share * n_sums, len(stage), n_embd, value_bytes) for share, stage in pairs]
     return LinkLoad(
         latency=n_stages * figures.EXCHANGE_SECONDS + sum(stage.latency for stage in within),
-        decode_row_bytes=(n_stages - 1) * 4 * row_bytes + sum(stage.decode_row_bytes for stage in within),
-        prefill_row_bytes=n_stages * row_bytes + max(stage.prefill_row_bytes for stage in within),
+        decode_row_bytes=(n_stages - 1) * 2 * n_embd * exact + sum(stage.decode_row_bytes for stage in within),
+        prefill_row_bytes=n_stages * 4 * n_embd + max(stage.prefill_row_bytes for stage in within),
         draft_share=within[-1].draft_share * shares(split.ratio)[-1],
     )
 
 
-def _summing(n_sums: float, n_ranks: int, row_bytes: int) -> LinkLoad:
+def _summing(n_sums: float, n_ranks: int, n_embd: int, value_bytes: float) -> LinkLoad:
     if n_ranks == 1:
         return LinkLoad(0, 0, 0, 0)
     return LinkLoad(
         latency=n_sums * (n_ranks - 1) * figures.EXCHANGE_SECONDS,
-        decode_row_bytes=n_sums * n_ranks * 2 * row_bytes,  # a rank writes its own, and reads all the others'
-        prefill_row_bytes=n_sums * row_bytes * 2 * (n_ranks - 1) / n_ranks,  # around a ring twice
+        decode_row_bytes=n_sums
+        * n_ranks
+        * n_embd
+        * value_bytes,  # a rank writes its own, and at most reads all others'
+        prefill_row_bytes=n_sums * 4 * n_embd * 2 * (n_ranks - 1) / n_ranks,  # around a ring twice
         draft_share=figures.DRAFT_EXCHANGES / n_sums,
     )
 

@@ -16,6 +16,7 @@ from htserve.distributed.exchange import LANES, Exchange, ExchangeTimeout, Share
 from htserve.distributed.relayed_store import SECRET, RelayedStore
 from htserve.distributed.rendezvous import check_link
 from htserve.errors import UserError
+from htserve.layers import row_parallel
 from htserve.messages import Entry
 from htserve.planning.plan import stages_of
 from htserve.runtime.channel import entry_path
@@ -23,14 +24,17 @@ from tests.distributed.ranks import run_ranks
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu, EmulatedGpu
 from tests.tiers import slow_except
 
-SIZES = [0, 1, 2, 511, 513, 2 * LANES + 3, 4 * LANES + 700, MAX_EAGER_EXCHANGE_BYTES // 4 + 5]
+SIZES = [0, 1, 2, 767, 769, 3 * LANES + 4, 5 * LANES + 700, MAX_EAGER_EXCHANGE_BYTES // 4 + 5]
+
+
+def plan_of(size, on_card, stage_ratios=None):
+    ranks = [SimpleNamespace(card=SimpleNamespace(uuid="one card") if on_card else None, node=0)] * size
+    return SimpleNamespace(ranks=ranks, stages=stages_of(size, True, stage_ratios), link_allowance=0, interface="lo")
 
 
 def join(rank, size, folder, kind, stage_ratios=None):
     gpu = {"gloo": lambda: None, "emulator": EmulatedGpu, "card": Gpu}[kind]()
-    ranks = [SimpleNamespace(card=SimpleNamespace(uuid="one card") if kind == "card" else None, node=0)] * size
-    plan = SimpleNamespace(ranks=ranks, stages=stages_of(size, True, stage_ratios), link_allowance=0, interface="lo")
-    grid = connect(plan, rank, folder, gpu)
+    grid = connect(plan_of(size, kind == "card", stage_ratios), rank, folder, gpu)
     return grid if stage_ratios else grid.pp, gpu.device if gpu else "cpu"
 
 
@@ -176,5 +180,6 @@ def test_a_link_that_damages_data_is_refused():
 def test_the_exchange_compiles_for_consumer_cards(arch):
     gpu = CompilingGpu(arch)
     exchange = Exchange(0, 8, SharedMemory(mmap.mmap(-1, shared_bytes(8)), gpu), gpu)
+    exchange.summing_kernel(row_parallel.SOURCE, "sum_and_norm")
     gpu.finish()
-    assert exchange.all_gather(exchange.all_reduce(torch.ones(5))).shape == (8, 5)
+    assert exchange.all_gather(exchange.sum_rows(exchange.all_reduce(torch.ones(5, 2)))).shape == (8, 5, 2)

@@ -1,9 +1,11 @@
 """A snapshot's split outlasts small changes of free memory, and nothing else."""
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from htserve.planning import make_plan, parse_cards
+from htserve.planning.plan import REVISION, Sharing
 from tests.planning.resident import Options
 
 PAIR = parse_cards("RTX 5080,RTX 3060")
@@ -58,3 +60,26 @@ def test_nor_does_it_without_a_snapshot_or_flags(header, cards):
 def test_flags_cards_and_a_clearly_better_split_come_first(header, then, cards, options):
     parked = make_plan(header(), PAIR, Options(**then)).sharing
     assert make_plan(header(), cards, Options(**options), [parked]) == make_plan(header(), cards, Options(**options))
+
+
+def second_revision(uuids, ratio):
+    """A manifest's `split`, as it was written under those rules."""
+    fields = {"uuids": uuids, "ratio": ratio, "staged": False, "kv_ratio": None, "revision": 2}
+    return msgspec.convert(fields, Sharing)
+
+
+def test_a_cheaper_exchange_does_not_spread_what_was_parked_on_one_card(header):
+    cards = parse_cards("RTX 3090,RTX 3060@3")
+    parked = second_revision([cards[0].uuid], [1])
+    fresh, plan = (make_plan(header(), cards, Options(), each) for each in ([], [parked]))
+    assert len(fresh.ranks) == 2 and "earlier release" in plan.reasons[0]
+    assert (plan.sharing, plan.context_length, plan.n_pages, plan.n_slots) == (parked, 62_720, 980, 12)
+    assert make_plan(header(), cards, Options(), [fresh.sharing, parked]) == fresh
+    both = Options(rank_gpu_id=("0", "1"))
+    assert make_plan(header(), cards, both, [parked]) == make_plan(header(), cards, both)
+
+
+def test_a_split_that_both_revisions_choose_moves_on_to_the_later(header):
+    fresh = make_plan(header(), PAIR, Options())
+    plan = make_plan(header(), PAIR, Options(), [second_revision(fresh.sharing.uuids, fresh.ratio)])
+    assert plan == fresh and plan.revision == REVISION

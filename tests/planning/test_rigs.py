@@ -46,7 +46,8 @@ def left_free(plan):
     [
         ([Device(), Device()], "tensors"),
         ([Device(), Device(generation=3, lanes=4)], "layers"),
-        ([Device(), rtx_3060(generation=3, lanes=4)], "alone"),
+        ([Device(), rtx_3060(generation=3, lanes=4)], "tensors"),
+        ([Device(), rtx_3060(generation=3, lanes=1)], "alone"),
         ([rtx_5090(), Device(lanes=4), Device(lanes=4)], "layers"),
         ([rtx_3060() for _ in range(4)], "tensors"),
         ([rtx_3060(generation=3, lanes=1) for _ in range(4)], "layers"),
@@ -63,7 +64,7 @@ def test_a_prefill_sum_costs_its_fp32_bytes(header):
 
 def test_drafts_count_against_a_tensor_split(header):
     """Their rows cross the link, and cost the cards next to nothing."""
-    cards = parse_cards("RTX 3090@6,RTX 3090@6")
+    cards = parse_cards("RTX 3090@4,RTX 3090@4")
     kinds = [kind(make_plan(header(), cards, Options(speculative_algorithm=name))) for name in ("none", "auto")]
     assert kinds == ["tensors", "layers"]
 
@@ -112,7 +113,7 @@ def test_two_3090s_give_the_sparse_model_its_whole_context(header, plan_on):
     assert (len(plan.ranks), plan.context_length) == (2, 262_144)
 
 
-@pytest.mark.parametrize(("link", "expected"), [(24, "tensors"), (12, "tensors"), (6, "layers"), (3, "layers")])
+@pytest.mark.parametrize(("link", "expected"), [(24, "tensors"), (12, "tensors"), (6, "tensors"), (3, "layers")])
 def test_a_5090_with_a_third_of_the_context_does_not_leave_two_3080s_idle(header, link, expected):
     cards = parse_cards(f"RTX 5090@24,RTX 3080:20480@{link},RTX 3080:20480@{link}")
     plan = make_plan(header(quant="Q6_K"), cards, Options())
@@ -243,7 +244,7 @@ def test_for_one_split_in_scarce_ram_more_of_either_or_no_drafts_never_give_less
 
 
 def test_a_3090_that_gains_memory_beside_a_3060_in_a_slow_slot_loses_no_context(header):
-    plans = [make_plan(header(), parse_cards(f"3060@3,3090:{mib}"), Options()) for mib in (21_000, 22_000)]
+    plans = [make_plan(header(), parse_cards(f"3060@1.5,3090:{mib}"), Options()) for mib in (21_000, 22_000)]
     assert [(kind(plan), plan.context_length) for plan in plans] == [("layers", 32_768), ("alone", 40_960)]
     assert any("also fits --context-length" in reason for reason in plans[0].reasons)
 

@@ -9,6 +9,7 @@ from htserve.layers.moe.experts import DirectExperts, Experts, GroupedExperts, P
 from htserve.layers.moe.router import Router
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, evaluate
+from htserve.layers.row_parallel import RankSum
 from htserve.planning.plan import LayerShare
 
 
@@ -20,6 +21,7 @@ class MixtureOfExperts:
         self._ctx, self._router = ctx, Router(ctx, share.index, spec)
         self._cache = ctx.offloader.expert_cache and ctx.offloader.expert_cache.layers.get(share.index)
         self._dispatches = ctx.ep.size > 1 and share.model == "target"
+        self._sum = RankSum(ctx)
         self._decode: Experts
         self._prefill: Experts
         if not share.ffn and prefix + "ffn_down_shexp" not in ctx.weights:
@@ -38,4 +40,4 @@ class MixtureOfExperts:
         if self._dispatches:
             return dispatched(self._ctx, experts, x, choices, batch)
         own = experts(x, choices, self._cache(choices, batch) if self._cache else None)
-        return own if self._ctx.tp.size == 1 else self._ctx.tp.all_reduce(evaluate(own))
+        return own if self._ctx.tp.size == 1 else self._sum(evaluate(own), batch)
