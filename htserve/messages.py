@@ -105,7 +105,8 @@ class Cancel(Message, frozen=True):
     n_kept: int | None = None  # after a stop string: how many output tokens the answer, and so the cache, keeps
 
 
-Action = Literal["sleep", "wake", "hibernate", "shutdown"]
+# "discard" is a sleep that keeps no cache. "preload" fills a sleeper's weights, and a wake must follow it.
+Action = Literal["sleep", "discard", "preload", "wake", "hibernate", "shutdown"]
 
 
 class Stamp(Struct, frozen=True):

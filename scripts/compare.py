@@ -62,7 +62,7 @@ if len(sys.argv) > 1:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator[Client]:
+def running(command: list[str], poll_seconds: float = 0.1) -> Iterator[Client]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -74,7 +74,7 @@ def running(command: list[str]) -> Iterator[Client]:
             while not is_healthy(url):
                 if server.poll() is not None:
                     sys.exit(f"This did not start: {' '.join(command)}\n{Path(log.name).read_text(errors='replace')}")
-                time.sleep(0.1)
+                time.sleep(poll_seconds)
             yield Client(url, None)
         finally:
             server.terminate()
@@ -100,8 +100,9 @@ def offload_counters(client: Client) -> np.ndarray:
 
 
 def is_healthy(url: str) -> bool:
+    """The URL is plain HTTP, and loading certificates would cost each poll more than its pause."""
     try:
-        return httpx.get(f"{url}/health").is_success
+        return httpx.get(f"{url}/health", verify=False).is_success
     except httpx.TransportError:
         return False
 

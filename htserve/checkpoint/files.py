@@ -1,6 +1,7 @@
 """One model out of its files: the parts of a split file, perhaps an MTP sidecar or a drafter, and an mmproj file."""
 
 import copy
+import ctypes
 import mmap
 import os
 import re
@@ -28,6 +29,7 @@ SIDECAR_PREFIX = "mtp-"
 SIDECAR_FOLDER = "MTP"
 DRAFTER_FILES = (SIDECAR_PREFIX, "dspark-", "dflash-", "eagle3-")  # how their names start
 DRAFTER_PREFIX = "draft."  # of a separate drafter's tensors, among the model's
+UNMAP_BYTES = 64 << 20  # at once, since every other thread's mmap and munmap wait meanwhile
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)
 
@@ -114,6 +116,17 @@ class Checkpoint:
             self._maps[tensor.file].madvise(mmap.MADV_DONTNEED, start, tensor.offset + tensor.n_bytes - start)
             with tensor.file.open("rb") as file:
                 os.posix_fadvise(file.fileno(), tensor.offset, tensor.n_bytes, os.POSIX_FADV_DONTNEED)
+
+    def unmap(self) -> None:
+        """Takes the files' pages out of this process, but not out of the page cache. Other threads run meanwhile."""
+        import numpy as np
+
+        madvise = ctypes.CDLL(None).madvise  # unlike the mapping's own method, it lets go of the GIL
+        for mapping in self._maps.values():
+            for start in range(0, len(mapping), UNMAP_BYTES):
+                pages = np.frombuffer(mapping, np.uint8)[start : start + UNMAP_BYTES]
+                madvise(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages)), mmap.MADV_DONTNEED)
+        self._maps.clear()
 
     def _bytes(self, file: Path, offset: int, n_bytes: int) -> "NDArray[np.uint8]":
         import numpy as np

@@ -71,7 +71,7 @@ def make_parser() -> Parser:
         add_flags(sub)
         return sub
 
-    command("serve", "serve:serve", _add_serve_flags, "Serve a model, or a library of them.")
+    command("serve", "launch:serve", _add_serve_flags, "Serve a model, or a library of them.")
     plan = command("plan", "serve:plan", _add_plan_flags, "Show how `serve` would use the cards. Loads nothing.")
     plan.add_argument("--cards", help='plan for these cards instead, such as "RTX 5090,RTX 3080:20480" (NAME[:MIB])')
     plan.add_argument("--json", action="store_true", help="print JSON")

@@ -33,6 +33,7 @@ from htserve.planning.processor import Processor
 from htserve.planning.replicas import plan_replicas, replica_advice
 from htserve.planning.room import Room
 from htserve.server.catalog import Recipe
+from htserve.standby import Standby
 
 if TYPE_CHECKING:
     from htserve.server.models import Models
@@ -52,7 +53,7 @@ def plan(flags: Namespace) -> None:
         print_replicas(planned, Console())
 
 
-def serve(flags: Namespace) -> None:
+def serve(flags: Namespace, standby: Standby) -> None:
     """The order is for speed: first whatever can be refused, then the ranks, and the slow imports while they load."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
@@ -63,7 +64,7 @@ def serve(flags: Namespace) -> None:
         return join(flags)
     listener = _listen(flags.host, flags.port)
     url = _url(listener)
-    models, announce = _one_model(flags, url) if flags.model else _library(flags, url)
+    models, announce = _one_model(flags, url, standby) if flags.model else _library(flags, url)
 
     import asyncio
 
@@ -77,7 +78,7 @@ def serve(flags: Namespace) -> None:
     return asyncio.run(run(app, models, listener, announce))
 
 
-def _one_model(flags: Namespace, url: str) -> tuple["Models", Callable[[], None]]:
+def _one_model(flags: Namespace, url: str, standby: Standby) -> tuple["Models", Callable[[], None]]:
     recipe = recipe_of(vars(flags))
     hub = None
     if flags.nnodes > 1:
@@ -85,15 +86,16 @@ def _one_model(flags: Namespace, url: str) -> tuple["Models", Callable[[], None]
 
         checkpoint, planned, hub = gather(flags, recipe.options)
     else:
-        checkpoint, planned = _planned(flags, recipe)
+        checkpoint, planned = _planned(flags, recipe, standby=standby)
     if flags.hibernate_dir:
         Store(flags.hibernate_dir).prepare()
 
     from htserve.engine import Engine
 
     plans = [replace(each, parking=_parking(flags)) for each in planned]
-    engine = Engine(plans, flags.hibernate_dir, recipe.sleep_idle_seconds, hub=hub)
+    engine = Engine(plans, flags.hibernate_dir, recipe.sleep_idle_seconds, hub=hub, standby=standby)
     engine.spawn()
+    standby.close()  # only a library keeps one
 
     from htserve.server.models import OneModel
     from htserve.server.service import Service
@@ -134,7 +136,7 @@ def _parking(flags: Namespace) -> Parking:
 
 
 def _planned(
-    flags: Namespace, recipe: Recipe, cards: str | None = None, advises: bool = False
+    flags: Namespace, recipe: Recipe, cards: str | None = None, advises: bool = False, standby: Standby | None = None
 ) -> tuple[Checkpoint, list[Plan]]:
     """A plan for each replica. `cards` are another machine's, whose RAM is taken to be enough, and its CPU usual."""
     options = recipe.options
@@ -148,7 +150,8 @@ def _planned(
                 return make_plan(checkpoint, room.cards, own, parked, processor=Processor(room.n_cores))
             return room.plan(checkpoint, own, parked)
 
-        room = Room(cards_now(), available_host_bytes(), n_cores=USUAL_CORES if cards else usable_cores())
+        ram_bytes = available_host_bytes() + (standby.n_bytes if standby else 0)  # the plan counts it as a rank's
+        room = Room(cards_now(), ram_bytes, n_cores=USUAL_CORES if cards else usable_cores())
         first, *others = plan_replicas(room, options, plan_one)
         if advises and (advice := replica_advice(room, options, first, plan_one)):
             first = replace(first, reasons=(*first.reasons, advice))

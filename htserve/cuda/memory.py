@@ -1,14 +1,15 @@
 """Memory that can be handed back while its address stays reserved, so that views and graphs survive a sleep."""
 
 import mmap
-import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 import torch
 from cuda.bindings import driver
 
-from htserve.cuda.calls import CudaError, checked
+from htserve.cuda.calls import CudaError
+from htserve.cuda.virtual import CardMemory
 from htserve.errors import UserError
 
 # WSL2 says "not ready" when Windows will not give it more.
@@ -28,6 +29,16 @@ def out_of_memory(n_bytes: int, card: torch.device) -> OutOfMemory:
     )
 
 
+@contextmanager
+def _explaining_refusals(n_bytes: int, card: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except CudaError as error:
+        if error.status not in REFUSALS:
+            raise
+        raise out_of_memory(n_bytes, card) from error
+
+
 class Backing(Protocol):
     def map(self, n_bytes: int) -> None: ...
     def unmap(self) -> None: ...
@@ -36,22 +47,26 @@ class Backing(Protocol):
 class Region:
     """`tensor` is flat uint8, and all zeros after `acquire`. Nothing may touch it while it is released."""
 
-    def __init__(self, n_bytes: int, device: torch.device) -> None:
+    def __init__(self, n_bytes: int, device: torch.device, filled: CardMemory | None = None) -> None:
+        """It takes over `filled`, which has `n_bytes`, with its contents."""
         self._backing: Backing
         if device.type == "cuda":
-            self._backing = CardMemory(max(1, n_bytes), device)
+            card = torch.cuda.current_device() if device.index is None else device.index
+            with _explaining_refusals(n_bytes, device):
+                self._backing = filled or CardMemory(max(1, n_bytes), card)
             self.tensor = torch.as_tensor(self._backing, device=device)[:n_bytes]
         else:
             self._backing = host = HostMemory(max(1, n_bytes))
             self.tensor = torch.frombuffer(host.mapping, dtype=torch.uint8)[:n_bytes]
-        self.resident = False
+        self.resident = filled is not None
         self.acquire()
 
     def acquire(self, n_bytes: int | None = None) -> None:
         """Maps all of it or only its first `n_bytes`, or raises `OutOfMemory` and maps none."""
         if not self.resident:
             mapped = self.tensor[:n_bytes]
-            self._backing.map(max(1, len(mapped)))
+            with _explaining_refusals(len(mapped), mapped.device):
+                self._backing.map(max(1, len(mapped)))
             self.resident = True
             mapped.zero_()  # on the host this takes the pages now, so that a rank does not grow later
 
@@ -78,65 +93,3 @@ class HostMemory:
 
     def unmap(self) -> None:
         self.mapping.madvise(mmap.MADV_DONTNEED)
-
-
-class CardMemory:
-    """A range of CUDA virtual memory. Tensors over it keep it alive.
-
-    Torch asks the driver whose memory an address is, so it is born mapped.
-    """
-
-    def __init__(self, n_bytes: int, device: torch.device) -> None:
-        torch.cuda.synchronize(device)  # makes torch's context current
-        self._device = device
-        self._kind = driver.CUmemAllocationProp()
-        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._access = driver.CUmemAccessDesc()
-        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        for location in self._kind.location, self._access.location:
-            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            location.id = torch.cuda.current_device() if device.index is None else device.index
-        recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-        self._granule: int = checked(driver.cuMemGetAllocationGranularity(self._kind, recommended))
-        reserved = self._whole_granules(n_bytes)
-        self._address = int(checked(driver.cuMemAddressReserve(reserved, self._granule, 0, 0)))
-        self._mapped: list[int] = []  # the size of the mapping, if there is one; the finalizer has the same list
-        weakref.finalize(self, _free, self._address, reserved, self._mapped, device).atexit = False
-        self.map(n_bytes)
-        self.__cuda_array_interface__ = array_interface(self._address, n_bytes)
-
-    def map(self, n_bytes: int) -> None:
-        if self._mapped:
-            return
-        n_bytes = self._whole_granules(n_bytes)
-        try:
-            handle = checked(driver.cuMemCreate(n_bytes, self._kind, 0))
-            try:
-                checked(driver.cuMemMap(self._address, n_bytes, 0, handle, 0))
-            finally:
-                driver.cuMemRelease(handle)  # the mapping holds the memory from here on
-            checked(driver.cuMemSetAccess(self._address, n_bytes, [self._access], 1))
-        except CudaError as error:
-            driver.cuMemUnmap(self._address, n_bytes)
-            if error.status not in REFUSALS:
-                raise
-            raise out_of_memory(n_bytes, self._device) from error
-        self._mapped.append(n_bytes)
-
-    def unmap(self) -> None:
-        torch.cuda.synchronize(self._device)
-        checked(driver.cuMemUnmap(self._address, self._mapped.pop()))
-
-    def _whole_granules(self, n_bytes: int) -> int:
-        return -(-n_bytes // self._granule) * self._granule
-
-
-def array_interface(address: int, n_bytes: int) -> dict[str, object]:
-    return {"shape": (n_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-
-
-def _free(address: int, n_bytes: int, mapped: list[int], device: torch.device) -> None:
-    torch.cuda.synchronize(device)
-    if mapped:
-        driver.cuMemUnmap(address, mapped.pop())
-    driver.cuMemAddressFree(address, n_bytes)

@@ -7,7 +7,8 @@ import torch
 from cuda.bindings import driver
 
 from htserve.cuda.calls import checked
-from htserve.cuda.memory import HostMemory, OutOfMemory, array_interface
+from htserve.cuda.memory import HostMemory, OutOfMemory
+from htserve.cuda.virtual import array_interface
 
 STEP_BYTES = 256 << 20  # to which a limit on pinning is found
 

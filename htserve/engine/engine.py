@@ -12,7 +12,6 @@ from htserve.engine.journal import ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.replica import Replica
 from htserve.engine.requests import MAX_WAITING
-from htserve.engine.standby import Standby
 from htserve.engine.supervisor import State
 from htserve.engine.switching import Residence
 from htserve.engine.tasks import Tasks
@@ -21,6 +20,7 @@ from htserve.hibernate.store import Store
 from htserve.messages import Fetched, Load, Submit, total
 from htserve.planning.plan import Plan
 from htserve.scheduling.routing import Bid, best
+from htserve.standby import Standby
 
 IDLE_CHECK_SECONDS = 1.0  # a request may shorten the idle time while it is being waited out
 STATES: tuple[State, ...] = "ready", "asleep", "loading"  # by how soon a replica could serve
@@ -184,6 +184,14 @@ class Engine:
     async def park(self) -> None:
         """Ends the ranks, which frees the cards and RAM entirely. Their conversations last only in a snapshot."""
         await _all_of(replica.park() for replica in self.replicas)
+
+    async def vacate(self) -> None:
+        """The quick first part of a `park`, after which it holds only what a sleeper does. Raises `Unavailable`."""
+        await _all_of(replica.vacate() for replica in self.replicas)
+
+    async def preload(self) -> None:
+        """The slow first part of a `wake` from sleep, which must follow. It takes only the memory of the weights."""
+        await _all_of(replica.preload() for replica in self._living)
 
     def keep_awake(self, seconds: float | None) -> None:
         """Sets the idle time after which it sleeps. None is the server's own.

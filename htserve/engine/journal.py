@@ -12,7 +12,14 @@ from htserve.hibernate.store import Store
 from htserve.messages import Action, Load
 
 EVICTION_SECONDS = 60  # between two lines; a full cache evicts with every request
-DONE: dict[Action, str] = {"sleep": "Went to sleep", "wake": "Woke", "hibernate": "Hibernated", "shutdown": "Parked"}
+DONE: dict[Action, str] = {
+    "sleep": "Went to sleep",
+    "discard": "Freed its cards",
+    "preload": "Loaded its weights",
+    "wake": "Woke",
+    "hibernate": "Hibernated",
+    "shutdown": "Parked",
+}
 
 
 class ModelLog(logging.LoggerAdapter[logging.Logger]):

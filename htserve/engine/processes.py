@@ -12,14 +12,13 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from htserve.children import child_command, child_environment
-from htserve.engine.standby import Standby
+from htserve.children import child_environment
 from htserve.planning.host import usable_cores
 from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Plan, RankPlan
 from htserve.runtime.channel import PLAN_FILE
+from htserve.standby import RANK_COMMAND, Standby
 
-RANK_COMMAND = child_command("htserve.runtime")
 EXIT_SECONDS = 10.0
 MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
 
@@ -33,18 +32,17 @@ class Processes:
         self.folder = Path(tempfile.mkdtemp(prefix="htserve-", dir=None if fits else "/tmp"))
         self._by_rank: dict[int, subprocess.Popen[bytes]] = {}
         self._standby = standby
-        self._environments = {
-            rank.index: child_environment(**_environment(plan, rank)) for rank in plan.ranks if rank.node == node
-        }
+        ranks = [rank for rank in plan.ranks if rank.node == node]
+        self._cards = {rank.card.uuid if rank.card else "" for rank in ranks}
         self.kill = weakref.finalize(self, _kill, self._by_rank.values(), self.folder)
         with ExitStack() as on_failure:
             on_failure.callback(self.kill)
             (self.folder / PLAN_FILE).write_bytes(msgpack.encode(plan))
-            for rank, environment in self._environments.items():
-                arguments = [str(it) for it in (os.getpid(), self.folder, rank, hibernate_dir) if it is not None]
-                self._by_rank[rank] = (standby and standby.take(environment, arguments)) or _spawn(
-                    environment, arguments
-                )
+            for rank in ranks:
+                arguments = [str(it) for it in (os.getpid(), self.folder, rank.index, hibernate_dir) if it is not None]
+                own = _environment(plan, rank)
+                waiting = standby and standby.take(RANK_COMMAND, own, arguments)
+                self._by_rank[rank.index] = waiting or _spawn(own, arguments)
             on_failure.pop_all()
 
     @property
@@ -54,7 +52,7 @@ class Processes:
     def prepare_successors(self) -> None:
         """For once these are ready, so that the two do not compete. The next model is likely to use the same cards."""
         if self._standby:
-            self._standby.prepare(RANK_COMMAND, list(self._environments.values()))
+            self._standby.prepare(RANK_COMMAND, self._cards)
 
     def death(self) -> str | None:
         for rank, process in self._by_rank.items():
@@ -69,7 +67,7 @@ class Processes:
 def _spawn(environment: dict[str, str], arguments: list[str]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [*RANK_COMMAND, *arguments],
-        env=environment,
+        env=child_environment(**environment),
         stdin=subprocess.DEVNULL,
         process_group=0,  # out of Ctrl-C's reach
     )
@@ -77,9 +75,7 @@ def _spawn(environment: dict[str, str], arguments: list[str]) -> subprocess.Pope
 
 def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
     if rank.card:
-        return {"CUDA_VISIBLE_DEVICES": rank.card.uuid} | nccl_environment(
-            plan.sockets, plan.interface
-        )  # before torch is imported
+        return {"CUDA_VISIBLE_DEVICES": rank.card.uuid} | nccl_environment(plan.sockets, plan.interface)
     n_threads = max(1, usable_cores() // plan.n_ranks_beside(rank))
     # Threads that spin while they wait are five times slower as soon as another program takes one core.
     defaults = {"OMP_NUM_THREADS": str(n_threads), "OMP_WAIT_POLICY": "passive"}

@@ -13,11 +13,11 @@ from msgspec import msgpack
 
 from htserve.engine.hosts.hub import Hub
 from htserve.engine.processes import Processes
-from htserve.engine.standby import Standby
 from htserve.messages import LINK_TEST, Entry, Failed, Heartbeat, Loading, Progress, Ready
 from htserve.planning.nccl import shared_memory_advice
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import FRONT, Outbox, ToFront, ToLeader, address, post_entry, rank_name
+from htserve.standby import Standby
 
 TICK_SECONDS = 0.25
 SILENCE_SECONDS = 15.0
@@ -109,8 +109,10 @@ class Ranks:
                     if message.traceback:
                         log.error("%s", message.traceback)
                     return message.reason
-                case Loading() if self._link_test != "passed":  # no rank goes on before all have passed
-                    self._link_test = "running" if message.stage == LINK_TEST else "passed"
+                case Loading() if self._link_test == "ahead" and message.stage == LINK_TEST:
+                    self._link_test = "running"
+                case Loading() if self._link_test == "running" and message.stage != LINK_TEST:
+                    self._link_test = "passed"  # no rank goes on before all have passed
                 case Entry() if self._hub:
                     post_entry(self._folder, message)
                     self._hub.publish(message)

@@ -101,10 +101,14 @@ class Registry:
                 self._notice_rests()
                 self._tell(self._switcher.admit(_now()))
                 move = self._switcher.next_move(_now())
-                if move and move.to != "running":
+                start = _now()
+                if move and move.to == "parked" and (successor := self._switcher.successor(move.name)):
+                    await self._hand_over(self._engines[move.name], self._engines[successor])
+                    move = Move(successor, "running")  # even if nobody waits any more: its weights hold the card
+                elif move and move.to != "running":
                     await self._evict(move)
                     continue
-            await (self._load(move.name) if move else asyncio.sleep(TICK_SECONDS))
+            await (self._load(move.name, start) if move else asyncio.sleep(TICK_SECONDS))
 
     def _notice_rests(self) -> None:
         """An engine also goes to rest by itself: when it is idle, when it is told to, and when its ranks die."""
@@ -121,8 +125,17 @@ class Registry:
                 engine.log.warning("Could not go to sleep, and parks instead: %s", error)
         return await engine.park()
 
-    async def _load(self, name: str) -> None:
-        start, self._loading = _now(), name
+    async def _hand_over(self, engine: Engine, successor: Engine) -> None:
+        """A process takes a second to end, and weights about as long to load. So the two happen at once."""
+        try:
+            await engine.vacate()
+        except Unavailable:
+            await engine.park()
+        else:
+            await asyncio.gather(successor.preload(), engine.park())
+
+    async def _load(self, name: str, start: int) -> None:
+        self._loading = name
         try:
             await self._engines[name].wake()
         except Unavailable as error:

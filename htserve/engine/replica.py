@@ -11,12 +11,12 @@ from htserve.engine.hosts.hub import Hub
 from htserve.engine.journal import ModelLog
 from htserve.engine.pinning import PinnedModel
 from htserve.engine.prognosis import Prognosis
-from htserve.engine.standby import Standby
 from htserve.engine.supervisor import State, Supervisor
 from htserve.engine.switching import Residence
 from htserve.errors import UserError
 from htserve.messages import Action, Load, Submit
 from htserve.planning.plan import Plan
+from htserve.standby import Standby
 
 SHUTTING_DOWN = "The server is shutting down."
 
@@ -127,6 +127,17 @@ class Replica:
                 await self.supervisor.park()
 
         await asyncio.shield(in_turn())
+
+    async def vacate(self) -> None:
+        async with self._turn:
+            if self.state == "ready":
+                await self.supervisor.order("hibernate" if self._parks else "discard")
+
+    async def preload(self) -> None:
+        async with self._turn:
+            if self.state == "asleep" and self.supervisor.ranks:
+                with suppress(Unavailable):  # the wake tries again, and says why it fails
+                    await self.supervisor.order("preload")
 
     def rouse(self) -> None:
         """Wakes it in the background, unless that has failed only a moment ago."""

@@ -17,7 +17,6 @@ from htserve.engine.pinning import PinnedModel
 from htserve.engine.ranks import LinkFailure, Ranks
 from htserve.engine.readings import Readings
 from htserve.engine.requests import Requests
-from htserve.engine.standby import Standby
 from htserve.engine.tasks import Tasks
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
@@ -38,6 +37,7 @@ from htserve.messages import (
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import ToFront
 from htserve.scheduling.routing import Prefixes
+from htserve.standby import Standby
 
 MAX_RESTARTS = 3  # in a row
 HEALTHY_SECONDS = 300.0  # ranks that served this long start a new row
@@ -81,6 +81,7 @@ class Supervisor:
         self._answers: dict[int, asyncio.Future[None]] = {}
         self._settled = asyncio.Event()  # the ranks have loaded, or none are being started
         self._resting = on_demand  # it went to sleep, and no ranks have been ready since
+        self._hibernating: Ranks | None = None  # those that have done nothing since they wrote a snapshot
         self._last_failure = ""  # why the latest ranks were lost
 
     def spawn(self) -> None:
@@ -132,13 +133,14 @@ class Supervisor:
                 del self._answers[control.id]
             if self.ranks is not ranks:
                 raise Unavailable(self._last_failure)
+            self._hibernating = ranks if action == "hibernate" else None
             self._resting = action != "wake"
             self.state = "asleep" if self._resting else "ready"
 
     async def park(self) -> None:
         """Ends the ranks, after a snapshot if there is a folder for one."""
         await self._settled.wait()
-        if self.ranks and self._hibernate_dir:
+        if self.ranks and self._hibernate_dir and self.ranks is not self._hibernating:
             try:
                 await self.order("shutdown")
             except Unavailable as error:

@@ -78,6 +78,17 @@ class Switcher:
         wanted = self._wanted()
         return None if way or wanted is None else Move(wanted, "running")
 
+    def successor(self, parking: str) -> str | None:
+        """The wanted model, if it sleeps and its weights fit beside what the other holds until its ranks have ended."""
+        wanted = self._wanted()
+        if wanted is None or self.tenants[wanted].residence != "asleep" or self._way():
+            return None
+        held = Counter(self.tenants[wanted].footprint.preloaded)
+        for name, it in self.tenants.items():
+            if name != wanted and (name == parking or it.residence != "parked"):
+                held.update(it.footprint.running if it.residence == "running" else it.footprint.asleep)
+        return wanted if held <= self._capacity else None
+
     def loaded(self, name: str, now: int, load_ms: int) -> list[int]:
         """All that waited for it go in, so that no load is in vain."""
         tenant = self.tenants[name]

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from htserve.checkpoint.files import part_names
+from htserve.checkpoint.files import Checkpoint, part_names
+from htserve.checkpoint.header import FileHeader
 from htserve.errors import UserError
 from htserve.hibernate.hashing import file_hash
 from htserve.hibernate.manifest import ModelFile
@@ -14,6 +15,7 @@ from htserve.messages import Stamp
 class ModelFiles:
     def __init__(self, paths: Sequence[str]) -> None:
         self._stamps = {path: stamp_of(path) for path in map(Path, paths)}
+        self._headers: Sequence[FileHeader] = ()
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -28,6 +30,15 @@ class ModelFiles:
         for path, stamp in self._stamps.items():
             if stamp_of(path) != stamp:
                 raise changed(path)
+
+    def checkpoint(self) -> Checkpoint:
+        """With nothing mapped yet. The headers are read only once, since a large vocabulary takes 0.1 s."""
+        self.require_unchanged()
+        if not self._headers:
+            headers = Checkpoint.from_files(self.paths).headers
+            self.require_unchanged()
+            self._headers = headers
+        return Checkpoint(self._headers)
 
     def identify(self, known: Iterable[ModelFile], evict: bool = False) -> tuple[ModelFile, ...]:
         """Reads only the files whose stamps are not `known`."""

@@ -21,6 +21,7 @@ from htserve.planning.processor import measured_processor
 RAM = "RAM"
 SLEEPER_BYTES = 1536 * MIB  # what a plan leaves of a card, for another model's CUDA context, graphs and tables
 LEAST_CONTEXT_SHARE, LEAST_SPEED_SHARE = 0.5, 0.95  # that it must keep for that
+REPACKING_BYTES = 64 * MIB  # of a card, while weights load
 
 Bytes = Mapping[str, int]  # by pool: each card's UUID, and RAM
 
@@ -30,6 +31,7 @@ class Footprint(NamedTuple):
 
     running: Bytes
     asleep: Bytes
+    preloaded: Bytes  # asleep, but with its weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Room:
         return cards | {RAM: int(self.ram_bytes) - FRONT_RAM_BYTES}
 
     def beside_a_standby(self) -> "Room":
-        """What is left when a process waits for each card: see engine/standby.py."""
+        """What is left when a process waits for each card: see standby.py."""
         n_bytes = STANDBY_RAM_BYTES * max(1, len(self.cards))
         return dataclasses.replace(self, ram_bytes=self.ram_bytes - n_bytes)
 
@@ -88,12 +90,15 @@ def footprint(*replicas: Plan) -> Footprint:
     """A sleeping rank keeps its process and its pinned weights, and its cache is counted in RAM as if it were full."""
     running: Counter[str] = Counter()
     asleep: Counter[str] = Counter()
+    weights: Counter[str] = Counter()
     for rank in (rank for plan in replicas for rank in plan.ranks):
         budget, pool = rank.budget, rank.card.uuid if rank.card else RAM
         running[pool] += budget.total
         asleep[pool] += budget.reserve + budget.graphs + budget.tables
         asleep[RAM] += budget.kv + budget.states
+        weights[pool] += budget.weights
         if rank.card:
+            weights[pool] += REPACKING_BYTES
             running[RAM] += RANK_RAM_BYTES + rank.offload.host_bytes
             asleep[RAM] += RANK_RAM_BYTES + rank.offload.host_bytes
-    return Footprint(running, asleep)
+    return Footprint(running, asleep, asleep + weights)

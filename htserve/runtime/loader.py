@@ -1,18 +1,18 @@
 """Fills a rank's weights, from its snapshot or from the model's files."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
 from htserve.errors import UserError
 from htserve.hibernate.manifest import Blob, Damaged
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.snapshotter import Snapshotter
 from htserve.layers.quantization.gguf import load_weights
-from htserve.planning.plan import Layout, Part, Plan, RankPlan
+from htserve.planning.plan import Layout, Part, RankPlan
 from htserve.runtime.memory import Memory
 
 BATCH_BYTES = 512 << 20  # of an offloaded model, which the page cache may hold beside the pinned copy
@@ -23,8 +23,8 @@ Progress = Callable[[float], None]
 class WeightLoader:
     """The part in host memory is loaded only if it was lost."""
 
-    def __init__(self, plan: Plan, rank: RankPlan, model: ModelFiles, memory: Memory, gpu: Gpu | None) -> None:
-        self._plan, self._rank, self._model, self._memory, self._gpu = plan, rank, model, memory, gpu
+    def __init__(self, rank: RankPlan, model: ModelFiles, memory: Memory, gpu: Gpu | None) -> None:
+        self._rank, self._model, self._memory, self._gpu = rank, model, memory, gpu
         self._host_is_filled = False
 
     def from_snapshot(self, snapshotter: Snapshotter, blob: Blob | None, progress: Progress) -> None:
@@ -43,14 +43,14 @@ class WeightLoader:
         """Maps the files afresh, so that they do not stay in this process's memory."""
         self._memory.pin()
         self._memory.weights.tensor.zero_()  # a snapshot's hash covers the gaps between tensors too
-        self._model.require_unchanged()
-        checkpoint, batches = Checkpoint.from_files(self._plan.files), list(self._batches())
+        checkpoint, batches = self._model.checkpoint(), list(self._batches())
         for index, batch in enumerate(batches):
             load_weights(checkpoint, batch, self._memory.buffer, self._gpu, _part_of(progress, index, len(batches)))
             if self._rank.offload.host and not self._host_is_filled:
                 checkpoint.evict(part.tensor for parts in batch.matrices.values() for part in parts)
         self._model.require_unchanged()
         self._host_is_filled = True
+        threading.Thread(target=checkpoint.unmap, daemon=True).start()  # 20 GiB take a quarter of a second
 
     def card_part_from_model(self) -> bool:
         """If that is all that is missing, and the files allow it. A snapshot would have to be read whole."""

@@ -25,6 +25,7 @@ from htserve.runtime.channel import Inbox, Outbox, ToFollower, ToLeader
 from htserve.runtime.grammars import GrammarGate, start_compiling
 from htserve.runtime.worker import Worker
 from htserve.scheduling.data_parallel import DataParallelScheduler
+from htserve.scheduling.image import CacheImage
 from htserve.scheduling.scheduler import Scheduler, max_steps_ahead
 
 COMPILE_POLL_SECONDS = 0.001
@@ -49,7 +50,7 @@ class Leader:
 
     def run(self) -> NoReturn:
         scheduler, gate = self._scheduler, self._gate
-        boot, image = self._worker.residency.boot()
+        boot, image = self._worker.boot()
         scheduler.import_cache(image)
         self._report(Ready(boot, image.prefix_hashes(), self._worker.residency.file_hashes))
         self._report(Progress([], scheduler.load))
@@ -111,7 +112,7 @@ class Leader:
 
 def follow(plan: Plan, rank: int, worker: Worker, inbox: Inbox[ToFollower]) -> NoReturn:
     """Collects a step only once rank 0 must have done so, which means that it never waits with work in its inbox."""
-    worker.residency.boot()
+    worker.boot()
     n_launched = 0
     while True:
         message = inbox.receive()
@@ -140,6 +141,10 @@ def _carry_out(worker: Worker, control: Control, scheduler: Scheduler | DataPara
         match control.action:
             case "sleep":
                 worker.residency.sleep(image)
+            case "discard":
+                worker.residency.sleep(CacheImage())
+            case "preload":
+                worker.residency.preload()
             case "wake":
                 image = worker.residency.wake()
                 if scheduler:

@@ -11,6 +11,7 @@ from htserve.cuda import Gpu
 from htserve.cuda.memory import OutOfMemory, Region, out_of_memory
 from htserve.cuda.pinned import PinnedRegion, PinningRefused
 from htserve.cuda.segments import Segments
+from htserve.cuda.virtual import CardMemory
 from htserve.distributed import Communicator
 from htserve.layers.batching import BatchBuilder
 from htserve.layers.caches import Caches
@@ -32,12 +33,12 @@ LEAST_SPARE_BYTES = 256 << 20  # that a KV pool which had to shrink leaves of it
 class Memory:
     """`buffer` is the layout's bytes, each where it is kept: in `weights` on the card, or in `pinned`."""
 
-    def __init__(self, plan: Plan, rank: RankPlan, gpu: Gpu | None) -> None:
+    def __init__(self, plan: Plan, rank: RankPlan, gpu: Gpu | None, restored: CardMemory | None = None) -> None:
         self._plan, self._rank, self._gpu = plan, rank, gpu
         self.device = gpu.device if gpu else torch.device("cpu")
         with self._pinning():
             self.pinned = PinnedRegion(rank.offload.host_bytes, self.device)
-        self.weights = Region(rank.budget.weights, self.device)
+        self.weights = Region(rank.budget.weights, self.device, restored)
         self.workspace = Region(rank.budget.workspace, self.device)
         self.slots = Region(plan.n_slots * rank.slot_bytes, self.device)
         self.pages = Region(plan.n_pages * rank.page_bytes, self.device)

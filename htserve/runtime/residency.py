@@ -11,6 +11,7 @@ from htserve.cuda import Gpu
 from htserve.cuda.segments import Segments
 from htserve.distributed import Communicator
 from htserve.errors import UserError
+from htserve.hibernate.early import EarlyWeights
 from htserve.hibernate.manifest import Damaged, Manifest
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.snapshotter import Snapshotter
@@ -44,7 +45,7 @@ class Residency:
         report: Callable[[Message], None],
     ) -> None:
         self._plan, self._model, self._memory, self._comm = plan, model, memory, comm
-        self._loader = WeightLoader(plan, plan.ranks[comm.rank], model, memory, gpu)
+        self._loader = WeightLoader(plan.ranks[comm.rank], model, memory, gpu)
         self._report = report
         self._snapshotter = None
         if hibernate_dir:
@@ -61,11 +62,11 @@ class Residency:
     def file_hashes(self) -> list[str]:
         return self._snapshotter.file_hashes if self._snapshotter else []
 
-    def boot(self) -> tuple[Literal["cold", "restored"], CacheImage]:
-        """Fills the weights, from a snapshot where it can. The image says what the pools now hold."""
-        start = time.monotonic()
+    def boot(self, early: EarlyWeights | None = None) -> tuple[Literal["cold", "restored"], CacheImage]:
+        """Fills the weights, unless they hold the snapshot's `early`. The image says what the pools now hold."""
+        start = time.monotonic() - (early.seconds if early else 0)
         found = self._snapshotter.find_weights() if self._snapshotter else None
-        reasons = together(self._comm, lambda: self._boot_weights(found), str)
+        reasons = together(self._comm, lambda: self._boot_weights(found, early), str)
         n_bytes = sum(rank.layout.n_bytes for rank in self._plan.ranks)
         restored = isinstance(found, Manifest) and not any(reasons)
         verb = "Restored" if restored else "Loaded"
@@ -96,15 +97,27 @@ class Residency:
             self._say(f"Host memory is short, so {kept.n_tokens:,} of {image.n_tokens:,} cached tokens are kept.")
         self._release()
 
+    def preload(self) -> None:
+        """The slow part of a wake, in no more memory than the device's weights. So it pins nothing."""
+        if all(together(self._comm, lambda: self._memory.pinned.resident, bool)):
+            try:
+                together(self._comm, self._memory.weights.acquire)
+                together(self._comm, self._reload_weights)
+            except UserError:
+                self._release()
+                raise
+
     def wake(self) -> CacheImage:
         """The image says what the pools now hold: pages and slots come back under other numbers."""
         swapped, was_pinned = self._swapped, self._memory.pinned.resident
         assert swapped
+        is_preloaded = self._memory.weights.resident
         try:
             together(self._comm, self._memory.require_ram_for_all_ranks)
             together(self._comm, self._memory.acquire)
             self._acquire_pages()
-            together(self._comm, self._reload_weights)
+            if not is_preloaded:
+                together(self._comm, self._reload_weights)
         except UserError:
             self._restore_pinning(was_pinned)
             self._release()
@@ -150,12 +163,13 @@ class Residency:
 
     # Weights
 
-    def _boot_weights(self, found: Manifest | str | None) -> str | None:
+    def _boot_weights(self, found: Manifest | str | None, early: EarlyWeights | None) -> str | None:
         """Returns why a snapshot was not used."""
         if self._snapshotter and isinstance(found, Manifest):
             try:
                 blob = found.shards[self._comm.rank].weights
-                self._loader.from_snapshot(self._snapshotter, blob, self._progress("restoring weights"))
+                if not (early and early.blob == blob):
+                    self._loader.from_snapshot(self._snapshotter, blob, self._progress("restoring weights"))
                 return None
             except Damaged as damage:
                 found = str(damage)

@@ -1,5 +1,6 @@
 """One rank, put together: its memory, its link to the other ranks, and the runner of its steps."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,11 +9,11 @@ import torch
 from cuda.bindings import driver
 from msgspec.structs import replace
 
-from htserve.checkpoint import Checkpoint
 from htserve.cuda import Gpu
 from htserve.cuda.calls import checked
 from htserve.distributed import connect
 from htserve.distributed.relayed_store import RelayedStore
+from htserve.hibernate.early import EarlyRestore
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.together import together
 from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
@@ -27,12 +28,21 @@ from htserve.text.masks import MaskFactory
 
 class Worker:
     def __init__(
-        self, plan: Plan, rank: int, folder: Path, hibernate_dir: Path | None, report: Callable[[Message], None]
+        self,
+        plan: Plan,
+        rank: int,
+        folder: Path,
+        hibernate_dir: Path | None,
+        report: Callable[[Message], None],
+        restore: EarlyRestore,
     ) -> None:
         torch.set_grad_enabled(False)
+        if (n_threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(n_threads):
+            torch.set_num_threads(int(n_threads))  # a standby hears of it only after torch has read it
         self._plan, self._report = plan, report
         self.model_files = ModelFiles(plan.files)
-        self.grammars = MaskFactory(Checkpoint.from_files(plan.files))
+        self.grammars = MaskFactory(self.model_files.checkpoint())
+        early = restore.result(lambda fraction: report(Loading(rank, "restoring weights", fraction)))
         gpu = Gpu() if plan.device == "cuda" else None
         self._saturation = Saturation(gpu) if gpu else None
         # torch calls back into this store, and does not keep it alive.
@@ -43,7 +53,7 @@ class Worker:
             report(
                 Notice(f"Rank {rank}'s card ends kernels after a few seconds, even one that waits for another rank.")
             )
-        memory = Memory(plan, plan.ranks[rank], gpu)
+        memory = Memory(plan, plan.ranks[rank], gpu, early.memory if early else None)
         ctx = memory.context(self._world.tp)
         self._runner = Runner(ctx, self._world.pp, self.grammars)
         if gpu:
@@ -56,8 +66,10 @@ class Worker:
             memory.reserve_activations()
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
+            gpu.n_saturated.zero_()  # weights that came early have multiplied padding and random numbers
         self.grammars.wait()
         self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
+        self.boot = partial(self.residency.boot, early)
 
     def launch(self, step: Step) -> None:
         self._runner.launch(step)

@@ -17,7 +17,6 @@ from htserve.checkpoint import Checkpoint
 from htserve.engine import Engine, Unavailable
 from htserve.engine.journal import ModelLog
 from htserve.engine.registry import Registry
-from htserve.engine.standby import Standby
 from htserve.errors import UserError
 from htserve.hibernate.store import Store
 from htserve.models import read_model
@@ -33,6 +32,7 @@ from htserve.server.service import Service
 from htserve.server.settings import recommended_sampling
 from htserve.server.surveys import Stamps, Survey, checkpoint_of, survey
 from htserve.specs import Header
+from htserve.standby import Standby
 from htserve.text.chat import Chat
 from htserve.text.tokenizer import load_tokenizer
 

@@ -43,6 +43,12 @@ class Residency:
         assert not self.asleep
         self.asleep, self.image = True, image
 
+    def preload(self):
+        assert self.asleep
+        (SWITCHES / "preloading").touch()
+        while is_on("slow-preload"):
+            time.sleep(0.01)
+
     def wake(self):
         if is_on("memory-taken") or is_on(f"memory-taken-{self.key}"):
             raise UserError("Another program holds the memory.")
@@ -89,7 +95,7 @@ class Grammars:
 
 
 class Worker(simulation.Device):
-    def __init__(self, plan, rank, folder, hibernate_dir, report):
+    def __init__(self, plan, rank, folder, hibernate_dir, report, restore):
         super().__init__(plan)
         if is_on("link-hangs") or is_on("link-fails") or is_on("link-passes"):
             report(Loading(rank, LINK_TEST, 0.0))
@@ -102,6 +108,7 @@ class Worker(simulation.Device):
             time.sleep(0.01)
         self.model_files, self.grammars = ModelFiles(plan.files), Grammars(rank)
         self.residency = Residency(rank, hibernate_dir, self)
+        self.boot = self.residency.boot
         report(Loading(rank, "weights", 0.5))
         if any(is_on(f"bad-{name}") for name in ("file", plan.target.architecture, self.residency.key)):
             raise UserError("The file has changed.")

@@ -100,6 +100,28 @@ async def test_a_model_that_cannot_write_its_snapshot_still_makes_way(switches, 
         assert models.residences == {"a": "parked", "b": "running"}
 
 
+@pytest.mark.parametrize("has_folder", [True, False])
+@in_event_loop
+async def test_a_sleeper_loads_its_weights_while_another_models_ranks_end(switches, has_folder):
+    async with library("b", 12, switches if has_folder else None) as models:
+        plan = plan_of("a")  # with a cache that leaves no room for a sleeper
+        rank = replace(plan.ranks[0], budget=replace(plan.ranks[0].budget, workspace=2))
+        models.engines["a"] = Engine(replace(plan, ranks=(rank,)), name="a")
+        await models.registry.add("a", models.engines["a"])
+        for name in "ab":
+            await models.ask(name)
+        assert models.residences == {"a": "asleep", "b": "running"}
+        (pid,) = models.engines["b"].pids
+        (switches / "slow-preload").touch()
+        ticket = models.ticket("a")
+        await until(lambda: (switches / "preloading").exists() and not is_alive(pid))
+        ticket.release()
+        (switches / "slow-preload").unlink()
+        await until(lambda: models.engines["a"].state == "ready")  # or its weights would be in no account
+        assert (await models.ask("a"))[1] >= 64
+        assert ((await models.ask("b"))[1] >= 64) == has_folder
+
+
 @in_event_loop
 async def test_a_request_finishes_before_its_model_goes_and_those_behind_it_are_bounded(switches):
     async with library("ab", 11) as models:

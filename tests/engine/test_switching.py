@@ -13,11 +13,11 @@ LATER = 10 * MAX_TURN_MS
 
 
 def switcher_of(card, ram=1000, max_running=4, **sizes):
-    """A model of size n takes n of the card, and asleep 1. It takes 1 of RAM, or with (n, r) r."""
+    """A model of size n takes n of the card, asleep 1, and preloaded n - 1. It takes 1 of RAM, or with (n, r) r."""
     switcher = Switcher({"card": card, "ram": ram}, max_running)
     for name, size in sizes.items():
         on_card, in_ram = size if isinstance(size, tuple) else (size, 1)
-        switcher.tenants[name] = Tenant(Footprint({"card": on_card, "ram": in_ram}, {"card": 1, "ram": in_ram}))
+        switcher.tenants[name] = Tenant(Footprint(*({"card": n, "ram": in_ram} for n in (on_card, 1, on_card - 1))))
     return switcher
 
 
@@ -58,6 +58,24 @@ def test_a_model_parks_when_the_card_or_ram_is_short(card, ram, rest):
 def test_the_oldest_sleeper_parks_to_let_another_sleep():
     moves = use(switcher_of(11, a=10, b=10, c=10), "a", "b", "c")
     assert moves == [("a", "parked"), ("b", "asleep"), ("c", "running")]
+
+
+@pytest.mark.parametrize(("ram", "is_asleep", "successor"), [(3, True, "a"), (2, True, None), (3, False, None)])
+def test_a_sleeper_loads_while_another_parks_only_if_both_fit_meanwhile(ram, is_asleep, successor):
+    switcher = switcher_of(10, ram, a=10, b=(5, 2))
+    switcher.tenants["a"].residence = "asleep" if is_asleep else "parked"
+    switcher.tenants["b"].residence = "running"
+    switcher.arrive(0, "a")
+    assert switcher.next_move(LATER) == ("b", "parked")
+    assert switcher.successor("b") == successor
+
+
+def test_a_sleeper_loads_early_only_beside_the_last_model_to_park():
+    switcher = switcher_of(10, a=10, b=4, c=4)
+    use(switcher, "b", "c")
+    switcher.tenants["a"].residence = "asleep"
+    switcher.arrive(0, "a")
+    assert [switcher.successor(switcher.next_move(9 * LATER).name) for _ in "bc"] == [None, "a"]
 
 
 def test_a_model_beyond_the_capacity_runs_alone():

@@ -80,6 +80,9 @@ class Rig:
         """Sleep, hibernate or park."""
         self._on_every_rank(lambda rank: getattr(self._residencies[rank], action)(None if rank else self.image))
 
+    def preload(self):
+        self._on_every_rank(lambda rank: self._residencies[rank].preload())
+
     def wake(self):
         self.image = self._on_every_rank(lambda rank: self._residencies[rank].wake())[0]
 

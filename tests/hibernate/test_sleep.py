@@ -26,6 +26,21 @@ def test_memory_is_freed_and_comes_back(model, folder, action):
     assert (rig.resident, rig.weights, rig.cache()) == ({True}, weights, cache)
 
 
+def test_a_preload_takes_only_the_weights_and_spares_the_wake_their_loading(model, monkeypatch):
+    rig = Rig(model, None, SPLIT)
+    weights, cache = rig.weights, rig.converse(seed=1)
+    rig.order("sleep")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Another program"):
+        patch.setattr(rig.memories[2].weights, "acquire", taken)
+        rig.preload()
+    assert rig.resident == {False}
+    rig.preload()
+    assert not any(it.resident for m in rig.memories for it in (m.workspace, m.pages, m.slots))
+    monkeypatch.delattr("htserve.runtime.loader.load_weights")
+    rig.wake()
+    assert (rig.resident, rig.weights, rig.cache()) == ({True}, weights, cache)
+
+
 def test_one_card_that_is_taken_keeps_all_asleep_until_it_is_free(model, monkeypatch):
     rig = Rig(model, None, SPLIT)
     weights, cache = rig.weights, rig.converse(seed=1)

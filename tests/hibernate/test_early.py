@@ -1,0 +1,84 @@
+"""Weights that are restored before torch is there. Without a card, host memory stands in for the driver's."""
+
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from htserve.cuda.memory import Region
+from htserve.distributed import Communicator
+from htserve.hibernate import early
+from htserve.hibernate.early import EarlyRestore, EarlyWeights
+from htserve.hibernate.model_files import ModelFiles
+from htserve.hibernate.store import Store
+from htserve.planning import parse_cards
+from htserve.runtime.memory import Memory
+from htserve.runtime.residency import Residency
+from tests.builders.synthetic import build_quick
+from tests.conftest import has_card
+from tests.hibernate.rig import Rig, files_in, flip_bit
+
+
+class HostMemory:
+    def __init__(self, n_bytes, card=0):
+        self.tensor = torch.ones(n_bytes, dtype=torch.uint8)
+        self.address = self.tensor.data_ptr()
+
+    def unmap(self):
+        self.tensor = None
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """All that the card has been asked for."""
+    kind, taken, pinned = early.CardMemory if has_card() else HostMemory, [], []
+    monkeypatch.setattr(early, "CardMemory", lambda *arguments: taken.append(kind(*arguments)) or taken[-1])
+    if not has_card():
+        driver = SimpleNamespace(
+            cuMemHostAlloc=lambda n_bytes, flags: (pinned.append(own := HostMemory(n_bytes)), own.address),
+            cuMemcpyHtoD=lambda *arguments: (not ctypes.memmove(*arguments),),
+            cuMemFreeHost=lambda address: (0,),
+        )
+        monkeypatch.setattr(early, "driver", driver)
+        monkeypatch.setattr(early, "enter_context", lambda card: None)
+    return taken
+
+
+@pytest.fixture
+def parked(tmp_path, folder):
+    """Its weights take several chunks, and the last in part."""
+    rig = Rig(build_quick(tmp_path / "model.gguf", n_embd=256, ffn=2048), folder)
+    assert len(rig.weights[0]) > 2 * early.CHUNK_BYTES and len(rig.weights[0]) % early.CHUNK_BYTES
+    rig.order("park")
+    return rig
+
+
+def restored(plan, folder):
+    rank = replace(plan.ranks[0], card=parse_cards("RTX 3090")[0])
+    return EarlyRestore(plan, rank, folder).result(lambda fraction: None)
+
+
+def test_the_card_gets_the_bytes_of_a_cold_load(parked, folder, taken):
+    memory, cold = restored(parked.plan, folder).memory, parked.weights[0]
+    tensor = Region(len(cold), torch.device("cuda"), memory).tensor if has_card() else memory.tensor
+    assert tensor.cpu().numpy().tobytes() == cold
+
+
+def test_damage_leaves_the_card_empty_and_a_touched_model_never_reaches_it(parked, folder, taken, tmp_path):
+    flip_bit(*files_in(folder, "*.weights"))
+    assert restored(parked.plan, folder) is None
+    (tmp_path / "model.gguf").touch()
+    assert restored(parked.plan, folder) is None
+    (memory,) = taken
+    assert not memory._mapped if has_card() else memory.tensor is None
+
+
+def test_a_boot_trusts_them_only_if_they_are_of_the_snapshot_that_it_finds(parked, folder):
+    plan, blob = parked.plan, Store(folder).manifests()[0].shards[0].weights
+    for came_early, is_read in (blob, False), (replace(blob, hash="another"), True):
+        memory = Memory(plan, plan.ranks[0], None)
+        residency = Residency(plan, ModelFiles(plan.files), memory, Communicator.solo(), None, folder, print)
+        assert residency.boot(EarlyWeights(came_early, None, 0.0))[0] == "restored"
+        assert (memory.weights.tensor.numpy().tobytes() == parked.weights[0]) == is_read
