@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,3 +123,19 @@ def test_a_model_with_its_own_mtp_layer_takes_no_sidecar(tmp_path):
     model = write_sidecar(tmp_path / "model.gguf")
     write_sidecar(tmp_path / "mtp-model.gguf")
     assert open_checkpoint(model).files == (model,)
+
+
+def test_unmapping_takes_every_page_out_of_the_process(tmp_path, monkeypatch):
+    monkeypatch.setattr("htserve.checkpoint.files.UNMAP_BYTES", 1 << 16)
+    checkpoint = open_checkpoint(path := build_quick(tmp_path / "model.gguf"))
+    tensors = [checkpoint.data(name) for name in checkpoint.tensors]  # they keep the mapping alive
+
+    def mapped_kib():
+        mappings = Path("/proc/self/smaps").read_text().split(str(path))[1:]
+        return sum(int(it.partition("\nRss:")[2].split()[0]) for it in mappings)
+
+    contents = [it.tobytes() for it in tensors]
+    assert mapped_kib() > 128
+    checkpoint.unmap()
+    assert mapped_kib() == 0
+    assert [it.tobytes() for it in tensors] == contents
