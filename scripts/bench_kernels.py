@@ -113,7 +113,7 @@ def start_compiling(gpu: Gpu, types: list[str]) -> None:
     n_slices = count_slices(sum(heights), n_columns, gated=True)
     turns = count_turns(row_tiles(sum(heights)), n_slices, True, gpu.n_sms)
     for type, bucket in itertools.product(types, BUCKETS):
-        for launch in candidates(bucket, True, n_slices, turns):
+        for launch in candidates(bucket, True, n_slices, turns, gpu.target):
             launch.kernel(gpu, type_macros([type]) | {"GLU": "swiglu"}, n_slices)
 
 

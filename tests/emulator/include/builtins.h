@@ -50,6 +50,16 @@ template <class A, class B> auto max(A a, B b) -> decltype(a + b) { return b > a
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, int n) { return ((size_t)high << 32 | low) >> n % 32; }
+
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int at = 0; at < 32; at += 8) sum += (a >> at & 255) * (b >> at & 255);
+  return sum;
+}
+
+inline unsigned __dp2a_lo(unsigned a, unsigned b, unsigned sum) {
+  return sum + (a & 65535) * (b & 255) + (a >> 16) * (b >> 8 & 255);
+}
 
 // ---- Memory. Fibers switch only at barriers, so any update is atomic. ----
 

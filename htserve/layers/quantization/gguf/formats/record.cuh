@@ -24,9 +24,9 @@ DEV u32 integers(u32 word, int at, int width, int bias) {
   return hsub(and_or(word, twice(ones(width) << at), magic(at)), magic(at) | twice(bias << at));
 }
 
-// Bytes 2 p and 2 p + 1 of a word, less `bias` and divided by 2^unit, as halves.
-DEV u32 byte_integers(u32 word, int p, int bias, int unit = 0) {
-  return hsub(prmt(word, magic(unit), p ? 0x5352 : 0x5150), magic(unit) | twice(bias));
+// Bytes 2 p and 2 p + 1 of a word, less `bias`, as halves.
+DEV u32 byte_integers(u32 word, int p, int bias) {
+  return hsub(prmt(word, magic(0), p ? 0x5352 : 0x5150), magic(0) | twice(bias));
 }
 
 // ---- Reading GGUF blocks ----
@@ -49,6 +49,7 @@ template <int RUN, int WIDTH> DEV u32 plane(const u8* bytes, int i) {
 
 struct Scales {  // for each 16 of the lane's columns, a pair of halves: row 0's, then row 1's
   u32 scale[4], offset[4];
+  float2 gain = {1, 1};  // of each row: a power of two by which its shrunk weights are too large
 };
 
 // In memory the 32 records are interleaved in pieces of 16 bytes, then 8, 4, 2 and 1, so each load is contiguous.
@@ -88,11 +89,10 @@ template <int ROW_BYTES_> struct Record {
     if (bit % 32 + width > 32) word[bit / 32 + 1] |= value >> (32 - bit % 32);
   }
 
-  DEV u32 get(int bit, int width) const {
-    bit = place(bit);
-    u32 value = word[bit / 32] >> bit % 32;
-    if (bit % 32 + width > 32) value |= word[bit / 32 + 1] << (32 - bit % 32);
-    return value & ones(width);
+  DEV u32 get(int bit, int width, int at = 0) const {  // moved to bit `at`
+    const int i = place(bit) / 32, down = place(bit) % 32 - at;
+    if (down + at + width > 32) return __funnelshift_r(word[i], word[i + 1], down) & ones(width) << at;
+    return (down < 0 ? word[i] << -down : word[i] >> down) & ones(width) << at;
   }
 
   // A list of fields from `bit` on, in which each has a value for either row.
@@ -101,6 +101,7 @@ template <int ROW_BYTES_> struct Record {
   DEV u32 fields(int bit, int width, int i) const {  // row 0's in the low half
     bit += 2 * i * width;
     if (width == 16) return word[bit / 32];
+    if (width <= 5) return get(bit, 2 * width) * (1 + (1 << (16 - width))) & twice(ones(width));  // two copies
     return get(bit, width) | get(bit + width, width) << 16;
   }
 
