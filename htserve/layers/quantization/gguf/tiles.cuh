@@ -26,12 +26,13 @@ template <class Format, int N_ROWS, int N_GROUPS> DEV void unshrink(float (&sums
     UNROLL for (int i = 0; i < 4 * N_GROUPS; i++) sums[r][i / 4][i % 4] *= Format::SHRINK;
 }
 
-// The sums take on a tile's gains while its products are added. Powers of two change no rounding.
-template <int N_GROUPS> DEV void amplify(float (&sums)[N_GROUPS][4], float upper, float lower) {
-  UNROLL for (int i = 0; i < 4 * N_GROUPS; i++) sums[i / 4][i % 4] *= i % 4 < 2 ? upper : lower;
+// A row's sums take on its gain while a tile's products are added. Powers of two change no rounding.
+template <int N_GROUPS> DEV void amplify(float (&sums)[N_GROUPS][4], u32 gain) {
+  const float2 rows = unpack(gain);
+  UNROLL for (int i = 0; i < 4 * N_GROUPS; i++) sums[i / 4][i % 4] *= i % 4 < 2 ? rows.x : rows.y;
 }
 
-DEV float inverse(float power_of_two) { return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two)); }
+DEV u32 inverse(u32 powers_of_2) { return 2 * power_of_2(0) - powers_of_2; }
 
 // Adds the products of N_ROWS tiles of one column of tiles with N_GROUPS groups of 8 tokens. `x(m, j)` gives the lane's
 // token of group m at its columns 8 j .. 8 j + 7. A sum is the tensor cores' C fragment: see mma().
@@ -42,7 +43,8 @@ DEV void multiply_tiles(const Format (&tiles)[N_ROWS], X x, float (&sums)[N_ROWS
   UNROLL for (int r = 0; r < N_ROWS; r++)
     if constexpr (SHRUNK) scales[r] = tiles[r].shrunk_scales();
     else scales[r] = tiles[r].scales();
-  UNROLL for (int r = 0; r < N_ROWS; r++) amplify(sums[r], scales[r].gain.x, scales[r].gain.y);
+  if constexpr (SHRUNK && Format::HAS_GAIN)
+    UNROLL for (int r = 0; r < N_ROWS; r++) amplify(sums[r], scales[r].gain);
   UNROLL for (int j = 0; j < 8; j++) {
     uint4 b[N_GROUPS];
     UNROLL for (int m = 0; m < N_GROUPS; m++) b[m] = x(m, j);
@@ -55,5 +57,6 @@ DEV void multiply_tiles(const Format (&tiles)[N_ROWS], X x, float (&sums)[N_ROWS
       UNROLL for (int m = 0; m < N_GROUPS; m++) mma(sums[r][m], w[0][2], w[1][2], w[0][3], w[1][3], b[m].z, b[m].w);
     }
   }
-  UNROLL for (int r = 0; r < N_ROWS; r++) amplify(sums[r], inverse(scales[r].gain.x), inverse(scales[r].gain.y));
+  if constexpr (SHRUNK && Format::HAS_GAIN)
+    UNROLL for (int r = 0; r < N_ROWS; r++) amplify(sums[r], inverse(scales[r].gain));
 }

@@ -17,7 +17,7 @@ template <const u32* GRID, int WORDS> struct SharedGrid {
     __syncthreads();
   }
 
-  // The entry whose index is the record's WIDTH bits from `bit` on. A byte's offset takes just one instruction.
+  // The entry whose index is the record's WIDTH bits from `bit` on. One dp4a picks and scales a whole byte.
   template <int WIDTH, class Format> static DEV u32 entry(const Format& record, int bit) {
     const u32 offset = WIDTH == 8 ? __dp4a(record.word[bit / 32], 4u << bit % 32, 0u) : record.get(bit, WIDTH, 2);
     return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(words()) + offset);
@@ -39,12 +39,13 @@ template <int AT, int WIDTH, int SPAN, class Format> DEV Scales odd_scales(const
 // `Blocks` reads a GGUF row: index(row, entry), signs(row, group) and scale(row, span).
 //
 // A sign's byte above a magnitude's is a subnormal half that is 2^20 times too small, so a weight needs no conversion,
-// only its scale. The shrunk scales make up for 2^7 of that. Each row's gain brings its `d` between 1 and 16 first, so
-// that no scale overflows and no weight loses a bit.
+// only its scale. The shrunk scales make up for 2^8 of that. Each row's gain brings a normal `d` between 1/2 and 8,
+// so that no scale overflows and no weight loses a bit.
 template <class Blocks, const u32* GRID, int ENTRY, int INDEX_BITS, int SIGNS, int SPAN, u32 MAGNITUDES = 0>
 struct SignedGrid : Record<32 * INDEX_BITS / ENTRY + 4 * SIGNS + 128 / SPAN + 2> {
   using Table = SharedGrid<GRID, 1 << INDEX_BITS>;
-  static constexpr int SHRINK = 1 << 13;
+  static constexpr int SHRINK = 1 << 12;
+  static constexpr bool HAS_GAIN = true;
   static constexpr int PER_GROUP = 8 / ENTRY, INDICES = 16 * SIGNS, SCALES = INDICES + 16 * PER_GROUP * INDEX_BITS;
 
   static DEV void prepare() { Table::fill(); }
@@ -74,9 +75,9 @@ struct SignedGrid : Record<32 * INDEX_BITS / ENTRY + 4 * SIGNS + 128 / SPAN + 2>
   DEV bool overflows() const { return false; }
 
   DEV Scales shrunk_scales() const {
-    const u32 d = this->shared(), gain = and_or(~d, twice(0x7000), twice(0x0800));  // d's exponent, negated
-    Scales s = scales_of(hmul(d, gain), 7);
-    s.gain = unpack(gain);
+    const u32 d = this->shared(), gain = and_or(~d, twice(0x7000), twice(0x0400));  // about 1 / d
+    Scales s = scales_of(hmul(d, gain), 8);
+    s.gain = gain;
     return s;
   }
 

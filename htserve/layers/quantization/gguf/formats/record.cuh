@@ -49,7 +49,7 @@ template <int RUN, int WIDTH> DEV u32 plane(const u8* bytes, int i) {
 
 struct Scales {  // for each 16 of the lane's columns, a pair of halves: row 0's, then row 1's
   u32 scale[4], offset[4];
-  float2 gain = {1, 1};  // of each row: a power of two by which its shrunk weights are too large
+  u32 gain;  // if the format HAS_GAIN: for either row, a power of two that multiplies its shrunk weights in this tile
 };
 
 // In memory the 32 records are interleaved in pieces of 16 bytes, then 8, 4, 2 and 1, so each load is contiguous.
@@ -57,6 +57,7 @@ template <int ROW_BYTES_> struct Record {
   static constexpr int ROW_BYTES = ROW_BYTES_, TILE_BYTES = 16 * ROW_BYTES, BYTES = ROW_BYTES / 2;
   static constexpr int LAST_BYTE = 8 * BYTES - 8;
   static constexpr int SHRINK = 1;  // or else shrunk_scales() and decode_shrunk() give weights / SHRINK, faster
+  static constexpr bool HAS_GAIN = false;
   u32 word[BYTES / 4 + BYTES % 4 / 2 + BYTES % 2];  // the 2-byte and the 1-byte piece get a word each
 
   static DEV void prepare() {}  // called by the whole block, before any decoding
@@ -105,8 +106,13 @@ template <int ROW_BYTES_> struct Record {
     return get(bit, width) | get(bit + width, width) << 16;
   }
 
-  DEV u32 integer_fields(int bit, int width, int i, int bias) const {
+  DEV u32 integer_fields(int bit, int width, int i, int bias) const {  // those of 4 bits start a byte, and of 8 a word
     if (width == 8) return byte_integers(word[bit / 32 + i / 2], i % 2, bias);
+    if (width == 4) {  // a byte goes to both halves, where either keeps its nibble in place
+      const int at = place(bit + 8 * i);
+      const u32 bytes = prmt(word[at / 32], 0, at % 32 / 8 * 0x0101), units = magic(0) >> 16 | magic(4) << 16;
+      return hsub(and_or(bytes, 0x00f0000f, units), units | bias << 20 | bias);
+    }
     return hsub(fields(bit, width, i) | magic(0), magic(0) | twice(bias));
   }
 
