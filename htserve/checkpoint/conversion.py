@@ -215,9 +215,8 @@ def _write(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], name: str, path
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{matrix_type.name}"])
     types = {}
     for name_in_file, (shape, _) in tensors.items():
-        type = types[name_in_file] = (
-            matrix_type if len(shape) == 2 and not name_in_file.startswith(UNQUANTIZED) else Type.F32
-        )
+        is_matrix = len(shape) == 2 and not name_in_file.startswith(UNQUANTIZED)
+        type = types[name_in_file] = matrix_type if is_matrix else Type.F32
         if type == Type.Q8_0 and shape[-1] % 32:
             raise ValueError(f"{name_in_file} has rows of {shape[-1]}, which is no multiple of 32")
         n_bytes = math.prod(gguf.quant_shape_to_byte_shape(shape, type))
@@ -266,6 +265,6 @@ def _read_tensors(file: Path) -> dict[str, LocalTensor]:
 def _values(tensor: LocalTensor, interleaved_head: int) -> NDArray[np.float32]:
     rows = np.asarray(tensor.mmap_bytes()).reshape(*tensor.shape[:-1], -1)
     values = gguf.dequantize(rows, SOURCE_TYPES[tensor.dtype])
-    return (
-        values.reshape(-1, 2, interleaved_head // 2, *tensor.shape[1:]).swapaxes(1, 2) if interleaved_head else values
-    )
+    if not interleaved_head:
+        return values
+    return values.reshape(-1, 2, interleaved_head // 2, *tensor.shape[1:]).swapaxes(1, 2)

@@ -104,10 +104,9 @@ class Checkpoint:
         """What multiplies the tensor's weights: one factor, or one for each of its matrices."""
         import numpy as np
 
-        scale = self.tensors[name].scale
-        return (
-            self._bytes(scale.file, scale.offset, scale.n_bytes).view(np.float32) if scale else np.ones(1, np.float32)
-        )
+        if scale := self.tensors[name].scale:
+            return self._bytes(scale.file, scale.offset, scale.n_bytes).view(np.float32)
+        return np.ones(1, np.float32)
 
     def evict(self, names: Iterable[str]) -> None:
         """Drops tensors that `data` has given from the page cache."""

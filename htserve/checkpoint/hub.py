@@ -34,10 +34,8 @@ def _cached(repository: str, quant: str) -> Path | None:
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*/")
     for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True):
         names = list_files(snapshot)
-        matches = matching(
-            [model for model in nameable_files(names, quant) if set(part_names(model)) <= set(names)], quant
-        )
-        if len(matches) == 1:
+        complete = [model for model in nameable_files(names, quant) if set(part_names(model)) <= set(names)]
+        if len(matches := matching(complete, quant)) == 1:
             return snapshot / matches[0]
         if quant.upper() in CONVERTED_QUANTS and has_all_weights(names) and set(NEEDED_SETTINGS) <= set(names):
             from htserve.checkpoint.conversion import converted, lacks_settings

@@ -71,20 +71,16 @@ def _add_bpe(writer: gguf.GGUFWriter, folder: Path, tokenizer: dict[str, Any], n
 
 def _add_wordpiece(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], n_vocab: int) -> None:
     """GGUF marks a word's first piece, where BERT marks the others."""
-    (normalizer,), follows = (
-        _steps(tokenizer["normalizer"], "normalizers"),
-        tokenizer["model"]["continuing_subword_prefix"],
-    )
+    (normalizer,) = _steps(tokenizer["normalizer"], "normalizers")
+    follows = tokenizer["model"]["continuing_subword_prefix"]
     if (normalizer["type"], tokenizer["pre_tokenizer"]["type"]) != ("BertNormalizer", "BertPreTokenizer"):
         raise ValueError("its WordPiece tokenizer cuts words in another way than BERT's")
     tokens, types = _tokens(tokenizer, n_vocab, sentencepiece=False)
+    for token, text in enumerate(tokens):
+        if types[token] == TokenType.NORMAL:
+            tokens[token] = text.removeprefix(follows) if text.startswith(follows) else "▁" + text
     writer.add_tokenizer_model("bert")
-    writer.add_token_list(
-        [
-            text if type != TokenType.NORMAL else text.removeprefix(follows) if text.startswith(follows) else "▁" + text
-            for text, type in zip(tokens, types, strict=True)
-        ]
-    )
+    writer.add_token_list(tokens)
     writer.add_token_types(types)
     writer.add_bos_token_id(tokens.index("[CLS]"))
     writer.add_sep_token_id(tokens.index("[SEP]"))

@@ -53,11 +53,9 @@ def join(flags: Namespace) -> None:
     _this_host(options)
     folder = flags.hibernate_dir and flags.hibernate_dir / f"node-{flags.node_rank}"
     model = ModelFiles(list(map(str, _open(flags, options, store := _store(folder)).files)))
-    terms = _terms(flags, options, model, store)
+    address, terms = Address(*flags.dist_init_addr), _terms(flags, options, model, store)
     try:
-        Node(
-            flags.node_rank, Address(*flags.dist_init_addr), key, terms, model, lambda: _this_host(options), folder
-        ).run()
+        Node(flags.node_rank, address, key, terms, model, lambda: _this_host(options), folder).run()
     except KeyboardInterrupt:
         log.info("Exiting.")
 

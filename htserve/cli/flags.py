@@ -23,6 +23,10 @@ class Parser(ArgumentParser):
         """By the name of the attribute that each sets."""
         return {action.dest: action for action in self._actions if action.dest != "help"}
 
+    def group(self, title: str, about: str | None = None) -> Callable[..., Action]:
+        """Returns what adds a flag under this heading of the help."""
+        return self.add_argument_group(title, about).add_argument
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"htserve: {message}. See `{self.prog} --help`.\n")
 
@@ -73,7 +77,7 @@ def make_parser() -> Parser:
 
     command("serve", "launch:serve", _add_serve_flags, "Serve a model, or a library of them.")
     plan = command("plan", "serve:plan", _add_plan_flags, "Show how `serve` would use the cards. Loads nothing.")
-    plan.add_argument("--cards", help='plan for these cards instead, such as "RTX 5090,RTX 3080:20480" (NAME[:MIB])')
+    plan.add_argument("--cards", help='plan for these instead, as in "RTX 5090,RTX 3080:20480" (NAME[:MIB][@GB/S])')
     plan.add_argument("--json", action="store_true", help="print JSON")
 
     command("check", "check:check", lambda parser: None, "Test the cards and their links, with no model.")
@@ -84,9 +88,7 @@ def make_parser() -> Parser:
     chat.add_argument("--thinking", type=values.switch, metavar="{on,off}", help="default: the server's")
     command("models", "models:models", _add_address_flags, "List a server's models, with their state and fit.")
     bench = command("bench", "bench:bench", _add_client_flags, "Time any OpenAI-compatible server.")
-    bench.add_argument(
-        "--cases", type=values.names, metavar="NAMES", help="such as decode,prefill-4k (default: all five)"
-    )
+    bench.add_argument("--cases", type=values.names, metavar="NAMES", help="such as decode,prefill-4k (default: all)")
     status = command("status", "status:status", _add_client_flags, "Show a server's state, load and snapshots.")
     status.add_argument("--json", action="store_true", help="print the server's /status as it is")
     status.add_argument(
@@ -114,12 +116,12 @@ def _add_serve_flags(parser: Parser) -> None:
     parser.add_argument("--config", type=values.path, metavar="FILE", help="TOML with any flag, for all or each model")
     parser.set_defaults(tables={})
 
-    add = parser.add_argument_group("a library", "A request's `model` picks one, which loads on demand.").add_argument
+    add = parser.group("a library", "A request's `model` picks one, which loads on demand.")
     add("--models-dir", type=values.path, metavar="DIR", help="offer every GGUF model under this folder")
     add("--models-max", type=values.count, default=DEFAULT_MODELS_MAX, metavar="N", help="how many may run at once")
     add("--default-model", metavar="NAME", help="for a request that names none")
 
-    add = parser.add_argument_group("several hosts", f"Each runs this, with one ${CLUSTER_KEY_VARIABLE}.").add_argument
+    add = parser.group("several hosts", f"Each runs this, with one ${CLUSTER_KEY_VARIABLE}.")
     add("--nnodes", type=values.node_count, default=1, metavar="N", help="how many hosts share the model")
     add("--node-rank", type=values.whole, default=0, metavar="N", help="this one's number; node 0 serves HTTP")
     add("--dist-init-addr", type=values.address, metavar="HOST:PORT", help="where node 0 listens for the others")
@@ -133,10 +135,10 @@ def _add_plan_flags(parser: Parser) -> None:
 
 
 def _add_serving_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("server").add_argument
+    add = parser.group("server")
     add("--host", default=DEFAULT_HOST, help="the address to listen on (default: %(default)s)")
     add("--port", type=values.port, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)")
-    _add_key(add, "require this key on every route but /health")
+    _add_key(add, "require this key on every route but /health and the page's files")
     add(
         "--allow-host",
         type=values.host_name,
@@ -151,7 +153,7 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--yarn-original-context", type=values.tokens, metavar="N", help="what it stretches (default: the file's)")
     add("--mmproj", metavar="FILE", help="the vision tower that reads images, or none (default: one beside the model)")
 
-    add = parser.add_argument_group("memory", "By default, these are fitted to the cards.").add_argument
+    add = parser.group("memory", "By default, these are fitted to the cards.")
     add(
         "--device",
         choices=["auto", "cuda", "cpu", "cuda+cpu"],
@@ -175,7 +177,7 @@ def _add_serving_flags(parser: Parser) -> None:
     add("--gguf-kernels", choices=["htserve", "sgl"], help="whose matmul kernels to use (default: htserve)")
     add("--accumulation-dtype", choices=["auto", "f32"], help="auto lets prefill sum in fp16 where that is faster")
 
-    add = parser.add_argument_group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.").add_argument
+    add = parser.group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.")
     add("--dp-size", type=values.count, metavar="N", help="run N replicas of the model, each on its own cards")
     add("--enable-dp-attention", action="store_true", help="each rank owns whole requests, and shares only experts")
     add("--rank-gpu-id", type=values.names, metavar="IDS", help="each rank's card, by nvidia-smi's index or by UUID")
@@ -192,7 +194,7 @@ def _add_serving_flags(parser: Parser) -> None:
     )
     add("--rank-auto-reserve-mib", type=values.whole, metavar="MIB", help="the memory to leave free for each rank")
 
-    add = parser.add_argument_group("speculation", "It never changes the output.").add_argument
+    add = parser.group("speculation", "It never changes the output.")
     add(
         "--speculative-algorithm",
         metavar="NAME",
@@ -216,14 +218,12 @@ def _add_serving_flags(parser: Parser) -> None:
         help="guesses at each draft's token; more than 1 (the default) makes a tree",
     )
 
-    add = parser.add_argument_group("handing the cards back").add_argument
+    add = parser.group("handing the cards back")
     add("--hibernate-dir", type=values.path, metavar="DIR", help="park here on hibernate and exit; restore from here")
     add("--hibernate-budget-gb", type=values.positive, metavar="GIB", help="the most disk for all its snapshots")
     add("--sleep-idle-seconds", type=values.positive, metavar="S", help="sleep after this long without a request")
 
-    add = parser.add_argument_group(
-        "defaults", "For a request that does not say. By default, the model's."
-    ).add_argument
+    add = parser.group("defaults", "For a request that does not say. By default, the model's.")
     add("--temperature", type=values.between(0, 100), metavar="X")
     add("--top-p", type=values.between(0, 1), metavar="X")
     add("--top-k", type=values.whole, metavar="N")

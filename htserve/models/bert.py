@@ -25,7 +25,7 @@ def read_with(gguf: Header, ffn: Mlp | FeedForward, rope: Rope | None = None) ->
     return ModelSpec(
         architecture=gguf.architecture,
         n_embd=gguf.n_embd,
-        n_vocab=gguf.metadata.length("tokenizer.ggml.tokens"),
+        n_vocab=gguf.n_vocab,
         context_length=n_positions,
         eps=gguf.amount("attention.layer_norm_epsilon"),
         blocks=dict.fromkeys(range(gguf.n_layers), block),

@@ -12,9 +12,11 @@ def read(gguf: Header) -> ModelSpec:
     gain, magnitude = yarn_mscale(gguf, multiplier) ** 2, 1.0 if multiplier else None
     attention = Sublayer(read_latent_attention(gguf, score_gain=gain, yarn_magnitude=magnitude), "attn_norm")
     experts = _experts(gguf) if gguf.count("expert_count", 0, least=0) else None
-    return ModelSpec.of(
-        gguf, lambda index: Block(attention, Sublayer(block_ffn(gguf, index, experts), "ffn_norm")), mtp=True
-    )
+
+    def block(index: int) -> Block:
+        return Block(attention, Sublayer(block_ffn(gguf, index, experts), "ffn_norm"))
+
+    return ModelSpec.of(gguf, block, mtp=True)
 
 
 def _experts(gguf: Header) -> Experts:

@@ -25,6 +25,6 @@ def block(attention: Attention) -> Block:
 
 
 def read_with(gguf: Header, block: Callable[[int], Block]) -> ModelSpec:
-    gguf.string("hidden_activation", "")  # llama.cpp takes GELU whatever this says
+    gguf.keys_read.add("hidden_activation")  # llama.cpp takes GELU whatever this says
     cap = gguf.amount("final_logit_softcapping", 0.0, zero=True)
     return replace(ModelSpec.of(gguf, block), embedding_scale=gguf.n_embd**0.5, logit_cap=cap)

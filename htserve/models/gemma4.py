@@ -8,9 +8,8 @@ from msgspec.structs import replace
 
 from htserve.models import gemma3
 from htserve.specs import Attention, Block, Branches, Header, LayerInput, ModelSpec, Sublayer, read_experts
-from htserve.specs.attention import read_heads
+from htserve.specs.attention import read_block_attention
 from htserve.specs.header import LANES
-from htserve.specs.rope import read_local_rope, read_rope
 
 
 def read(gguf: Header) -> ModelSpec:
@@ -32,13 +31,8 @@ def read(gguf: Header) -> ModelSpec:
 
 
 def _attention(gguf: Header, index: int, window: int | None) -> Attention:
-    n_heads = gguf.count_in(index, "attention.head_count")
-    heads = read_heads(
-        gguf, n_heads, gguf.count_in(index, "attention.head_count_kv", n_heads), "_swa" if window else ""
-    )
-    rope = read_local_rope(gguf, heads.head_dim, 10_000.0) if window else read_rope(gguf, heads.head_dim)
     has_values = any(f"blk.{index}.{name}.weight" in gguf.tensors for name in ("attn_v", "attn_qkv"))
-    return replace(heads, scale=1.0, rope=rope, window=window, qk_norm=True, v_norm=True, v_from_k=not has_values)
+    return replace(read_block_attention(gguf, index, window), v_norm=True, v_from_k=not has_values)
 
 
 def _beside_experts(gguf: Header, dense: Sublayer) -> Branches:

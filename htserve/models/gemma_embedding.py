@@ -8,7 +8,7 @@ from htserve.specs.encoder import EncoderAttention
 
 
 def read(gguf: Header) -> ModelSpec:
-    gguf.boolean("attention.causal", False)  # llama.cpp attends both ways whatever this says
+    gguf.keys_read.add("attention.causal")  # llama.cpp attends both ways whatever this says
     causal = gemma3.read(gguf)
     blocks = {index: _bidirectional(block) for index, block in causal.blocks.items()}
     return replace(causal, blocks=blocks).pooled(gguf)

@@ -13,7 +13,7 @@ def read(gguf: Header) -> ModelSpec:
     is_long = (gguf.asked_context or gguf.count("context_length")) > original_context(gguf)
     factors = LONG_FACTORS if is_long else SHORT_FACTORS
     gguf.tensors_read |= {SHORT_FACTORS, LONG_FACTORS}
-    gguf.count("attention.sliding_window", 0, least=0)
+    gguf.keys_read.add("attention.sliding_window")
     attention = read_attention(gguf, factors=factors)
     block = Block(Sublayer(attention, "attn_norm"), Sublayer(FeedForward(fused=True), "ffn_norm"))
     return replace(ModelSpec.of(gguf, lambda index: block), rope_choice=factors if factors in gguf.tensors else "")

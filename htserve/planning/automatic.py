@@ -119,6 +119,7 @@ def _roomiest(problem: Problem, fits: list[Fit]) -> Fit:
 
 
 def _cramped(problem: Problem, ranked: dict[Split, float], tried: list[Fit], n_tokens: int) -> dict[Split, int]:
+    """The splits that were tried or are plainly too small, each with the tokens that it was asked to hold."""
     untried = set(_hopeful(problem, list(ranked))) - {each.split for each in tried}
     return {split: n_tokens for split in ranked if split not in untried}
 
@@ -132,12 +133,12 @@ def _reasons(chosen: Split, ranked: dict[Split, float], cramped: dict[Split, int
 
     `ranked` has their seconds, and `cramped` the tokens that they lack room for.
     """
-    how = (
-        "filling the fastest card first"
-        if chosen.pipeline_parallel
-        else "weighed by bandwidth and capped by free memory"
-    )
-    yield f"Chose {_name(chosen)}{f', {how}' * (len(chosen.cards) > 1)}: {chosen.flags()}"
+    how = ""
+    if chosen.pipeline_parallel:
+        how = ", filling the fastest card first"
+    elif len(chosen.cards) > 1:
+        how = ", weighed by bandwidth and capped by free memory"
+    yield f"Chose {_name(chosen)}{how}: {chosen.flags()}"
     leaders = {(len(split.cards) == 1, split.pipeline_parallel): split for split in reversed(ranked)}
     widest = max(ranked, key=lambda split: len(split.cards))
     for rival, seconds in ranked.items():

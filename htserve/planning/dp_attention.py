@@ -15,10 +15,9 @@ def dp_attention_split(problem: Problem, cards: tuple[Card | None, ...]) -> Spli
     if len(cards) == 1:
         raise UserError("--enable-dp-attention needs two ranks or more. Give it more cards, or --rank-tp-ratio 1,1.")
     frees = [problem.usable_bytes(card) / cards.count(card) for card in cards]
-    levels = (
-        (sum(sorted(frees)[n_without:]) - expert_bytes) / (len(cards) - n_without) for n_without in range(len(cards))
-    )
-    left = max(levels)  # on each card that gets experts, as when water is poured
+    # Water-filling: experts go to the roomiest cards, until each of those has the same bytes `left`.
+    ascending = sorted(frees)
+    left = max((sum(ascending[-n:]) - expert_bytes) / n for n in range(1, len(cards) + 1))
     evening = tuple(apportion(100, [max(free - left, 0) for free in frees], least=1))
     ratio = problem.options.ratios.get("--rank-tp-ratio") or ((1,) * len(cards) if len(set(frees)) == 1 else evening)
     return Split(cards, ratio, dp_attention=True)

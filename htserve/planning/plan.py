@@ -332,5 +332,14 @@ class Plan(Struct, frozen=True):
         kv_ratio = tuple(len(rank.page_share) for rank in self.ranks) if self.context_parallel else None
         uuids = tuple(rank.card.uuid for rank in self.ranks if rank.card)
         revision = self.revision if uuids else FIRST_REVISION  # no rule moves a split on the CPU
-        later = self.offloads, revision, self.stage_ratios, self.dp_attention, bool(self.cpu_stages)
-        return Sharing(uuids, self.ratio, self.pipeline_parallel, kv_ratio, *later)
+        return Sharing(
+            uuids=uuids,
+            ratio=self.ratio,
+            pipeline_parallel=self.pipeline_parallel,
+            kv_ratio=kv_ratio,
+            offloads=self.offloads,
+            revision=revision,
+            stage_ratios=self.stage_ratios,
+            dp_attention=self.dp_attention,
+            cpu_stage=bool(self.cpu_stages),
+        )

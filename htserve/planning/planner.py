@@ -252,9 +252,9 @@ def _place(problem: Problem, cards: Sequence[Card]) -> Choice:
     if n_ranks == 1:
         return Choice(fit(problem, Split(chosen, (1,))), [])
     split = Split(chosen, ratio or (1,) * n_ranks, n_stages > 1, options.rank_vocab_ratio, options.rank_kv_ratio)
-    return Choice(
-        fit(problem, replace(split, stage_ratios=options.stage_ratios if n_ranks > n_stages > 1 else None)), []
-    )
+    if n_ranks > n_stages > 1:
+        split = replace(split, stage_ratios=options.stage_ratios)
+    return Choice(fit(problem, split), [])
 
 
 def _rank_cards(cards: Sequence[Card], options: Options) -> tuple[Card, ...]:
@@ -270,10 +270,8 @@ def _rank_cards(cards: Sequence[Card], options: Options) -> tuple[Card, ...]:
     if (options.n_ranks or 0) > len(cards):
         flag = next(iter(options.ratios), None)
         asker = f"{flag} has {options.n_ranks} entries" if flag else f"--dp-size is {options.dp_size}"
-        raise _Unplaceable(
-            f"{asker} for {len(cards)} "
-            f"card{'s' * (len(cards) > 1)}; a repeat in --rank-gpu-id puts several ranks on one."
-        )
+        present = f"{len(cards)} card{'s' * (len(cards) > 1)}"
+        raise _Unplaceable(f"{asker} for {present}; a repeat in --rank-gpu-id puts several ranks on one.")
     return tuple(cards[: options.n_ranks or (MAX_RANKS if options.fixes_split else None)])
 
 

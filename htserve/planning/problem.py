@@ -44,9 +44,8 @@ class Problem(Struct, frozen=True):
         """The context of a plan with memory to spare."""
         default = figures.CPU_CONTEXT if self.device == "cpu" else self.target.context_length
         default = figures.POOLING_CONTEXT if self.target.pooling else default
-        return self.options.context_length or min(
-            default, self.target.context_length, self.options.max_total_tokens or default
-        )
+        default = min(default, self.target.context_length)
+        return self.options.context_length or min(default, self.options.max_total_tokens or default)
 
     @property
     def asked_tokens(self) -> int | None:

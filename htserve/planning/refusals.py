@@ -36,13 +36,10 @@ def remedy(problem: Problem, failed: Fit) -> str:
         return "Lower --max-running-requests or --rank-auto-reserve-mib, or use a smaller model."
     if failed.tightest and problem.headroom_bytes(failed.tightest):
         return "Use a smaller quantization, or take the desktop's share with --rank-auto-reserve-mib 1000."
-    if problem.device == "cpu":
-        return (
-            f"Use a quantization smaller than this {file_bytes(problem.groups) / GIB:.1f} GiB one, or a smaller model."
-        )
     if problem.spills != "nothing":
         return "The other weights would be in RAM already. Free GPU memory, or use a smaller model."
-    return f"Use a quantization smaller than this {file_bytes(problem.groups) / GIB:.1f} GiB one, or free GPU memory."
+    otherwise = "a smaller model" if problem.device == "cpu" else "free GPU memory"
+    return f"Use a quantization smaller than this {file_bytes(problem.groups) / GIB:.1f} GiB one, or {otherwise}."
 
 
 def forbidden_offload(problem: Problem) -> str:

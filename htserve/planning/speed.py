@@ -147,9 +147,8 @@ def _link_load(problem: Problem, split: Split, revision: int) -> LinkLoad:
     value_bytes = (n_rounded * rounded + n_exact * exact) / n_sums
     if split.dp_attention:  # a block's experts take a gather and a sum, and in decoding every rank sends a row
         link_load = _summing(n_sums, len(split.cards), n_embd, exact)
-        return link_load._replace(
-            decode_row_bytes=link_load.decode_row_bytes * (1 + len(split.cards)) / 2, draft_share=0
-        )
+        row_bytes = link_load.decode_row_bytes * (1 + len(split.cards)) / 2
+        return link_load._replace(decode_row_bytes=row_bytes, draft_share=0)
     if n_stages == 1:
         return _summing(n_sums, len(split.cards), n_embd, value_bytes)
     # A stage writes its rows, and the next one reads them. Stages decode in turn, and prefill at once.
@@ -164,15 +163,13 @@ def _link_load(problem: Problem, split: Split, revision: int) -> LinkLoad:
 
 
 def _summing(n_sums: float, n_ranks: int, n_embd: int, value_bytes: float) -> LinkLoad:
+    """In decoding, a rank writes its own part and at most reads all others'. Prefill goes around a ring twice."""
     if n_ranks == 1:
         return LinkLoad(0, 0, 0, 0)
     return LinkLoad(
         latency=n_sums * (n_ranks - 1) * figures.EXCHANGE_SECONDS,
-        decode_row_bytes=n_sums
-        * n_ranks
-        * n_embd
-        * value_bytes,  # a rank writes its own, and at most reads all others'
-        prefill_row_bytes=n_sums * 4 * n_embd * 2 * (n_ranks - 1) / n_ranks,  # around a ring twice
+        decode_row_bytes=n_sums * n_ranks * n_embd * value_bytes,
+        prefill_row_bytes=n_sums * 4 * n_embd * 2 * (n_ranks - 1) / n_ranks,
         draft_share=figures.DRAFT_EXCHANGES / n_sums,
     )
 

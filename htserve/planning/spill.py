@@ -104,9 +104,8 @@ class Spiller:
     def _position(self, movable: _Movable) -> int:
         group = movable.group
         assert group.block is not None
-        return sublayer_position(
-            group.block, group.operator != self._models.block(group.model, group.block).mixer.operator
-        )
+        mixer = self._models.block(group.model, group.block).mixer.operator
+        return sublayer_position(group.block, is_ffn=group.operator != mixer)
 
 
 def _steps(movables: Sequence[_Movable], n_buffers: Sequence[int]) -> list[_Step]:

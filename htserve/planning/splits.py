@@ -32,11 +32,10 @@ class Split(Struct, frozen=True):
 
     def flags(self) -> str:
         """What asks for this split."""
+        ratio_flag = "--rank-layer-ratio" if self.pipeline_parallel else "--rank-tp-ratio"
         values = {
             "--rank-gpu-id": [card.index for card in self.cards if card],
-            "--rank-layer-ratio" if self.pipeline_parallel else "--rank-tp-ratio": self.ratio
-            if len(self.cards) > 1
-            else (),
+            ratio_flag: self.ratio if len(self.cards) > 1 else (),
             "--rank-vocab-ratio": self.vocab_ratio,
         }
         words = [f"{flag} {_listed(numbers)}" for flag, numbers in values.items() if numbers]

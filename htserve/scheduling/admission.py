@@ -115,9 +115,8 @@ class Admission:
         wanted = dict.fromkeys(points, ReusePriority.TURN)
         if len(points) > 1:
             wanted[points[0]] = ReusePriority.SHARED
-        if any(
-            other is not request and other.tokens == tokens for other in islice(self.waiting, self._plan.max_running)
-        ):
+        next_in_line = islice(self.waiting, self._plan.max_running)
+        if any(other is not request and other.tokens == tokens for other in next_in_line):
             n_shared = len(tokens)
         fork = max(min(n_shared, len(tokens) - 1), match.length if match.forks else 0)
         if request.n_cached is None:  # a preempted request matches its own old pages, which nobody else shares

@@ -77,11 +77,10 @@ class DepthChooser:
             acceptance.accepted.add_expected(gains, self._rate)
             if self._miss_seconds:
                 acceptance.offered.add_expected(offers, 1.0)
-        speeds = {
-            depth: (len(batch) + sum(gains[:depth]))
-            / (time + (len(batch) + self._topk * sum(offers[:depth])) * self._miss_seconds)
-            for depth, time in self._seconds[bucket].items()
-        }
+        speeds = {}
+        for depth, seconds in self._seconds[bucket].items():
+            n_tokens, n_live_rows = len(batch) + sum(gains[:depth]), len(batch) + self._topk * sum(offers[:depth])
+            speeds[depth] = n_tokens / (seconds + n_live_rows * self._miss_seconds)
         depth = self._probe(bucket, speeds, max(speeds, key=speeds.__getitem__))
         self._tried.add((bucket, depth))
         return depth

@@ -1,1 +1,1 @@
-"""HTTP: the routes, the three protocols, the metrics and the web page."""
+"""HTTP: the routes, the protocols, the metrics and the web page."""

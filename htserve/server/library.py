@@ -79,7 +79,7 @@ class Library(Models):
 
     async def service(self, name: object) -> Service:
         offer = await self._find(name or self._catalog.default)
-        known = await asyncio.shield(self._study(offer, opens=True))  # a client that leaves breaks nothing off
+        known = await asyncio.shield(self._prepare(offer, opens=True))  # a client that leaves breaks nothing off
         if not known.service:
             raise Unavailable(f"{offer.model} cannot be served. {known.fault}")
         if known.service.profile.chats:
@@ -99,7 +99,7 @@ class Library(Models):
     async def listings(self, *, planned: bool = False) -> list[Listing]:
         offers = self._offers = await asyncio.to_thread(self._catalog.offers)
         for offer in offers if planned else ():
-            await asyncio.shield(self._study(offer, opens=False))
+            await asyncio.shield(self._prepare(offer, opens=False))
         surveys = await asyncio.to_thread(lambda: [self._survey(offer) for offer in offers])
         listings = list(map(self._listing, offers, surveys))
         n_defaults = bool(self._catalog.default and pick(offers, self._catalog.default))
@@ -147,7 +147,7 @@ class Library(Models):
         fault = known.fault if is_current else None
         return Listing(offer.name, offer.file, profile, known.plans, engine, fault, offer.aliases)
 
-    async def _study(self, offer: Offer, *, opens: bool) -> _Known:
+    async def _prepare(self, offer: Offer, *, opens: bool) -> _Known:
         """Plans the model, and with `opens` gives it a service. One that is in use stays as it is."""
         async with self._opening[offer.model]:
             stamps = (await asyncio.to_thread(self._survey, offer)).stamps

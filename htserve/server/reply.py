@@ -45,6 +45,11 @@ class Delta:
     finish: Finish | None
     ended: bool  # the last of `tokens` is an end token, which has no text
 
+    @property
+    def text(self) -> str:
+        """Of a choice without a parser, which has no thoughts or calls."""
+        return "".join(piece for _, piece in self.pieces)
+
 
 class Choice:
     """Turns one generation's tokens into blocks. Without a parser, all of it is text."""

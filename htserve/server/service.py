@@ -198,8 +198,17 @@ class Service:
                 limit = settings.token_limit(self.engine.plan.context_length - len(job.tokens))
                 for sampling in samplings:
                     readers = job.readers()
-                    fields = limit, sampling, end_tokens, job.constraint, job.branch_points, settings.scores
-                    submit = Submit(0, job.tokens, *fields, list(job.images))
+                    submit = Submit(
+                        id=0,  # the engine numbers it
+                        prompt=job.tokens,
+                        max_tokens=limit,
+                        sampling=sampling,
+                        end_tokens=end_tokens,
+                        constraint=job.constraint,
+                        branch_points=job.branch_points,
+                        scores=settings.scores,
+                        images=list(job.images),
+                    )
                     start = partial(self._generate, submit, job.budget, settings.idle_seconds)
                     source = QueuedGeneration(self._take_ticket(), start) if self._take_ticket else start()
                     reply.add(source, job.tokens, *readers)

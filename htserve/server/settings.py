@@ -26,6 +26,10 @@ Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 
 
+def stop_strings(given: str | list[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
 class SamplingFields(Struct, kw_only=True):
     """The base of every request that generates. What it leaves out takes the server's default, or the model's."""
 

@@ -12,7 +12,7 @@ from htserve.specs.caches import CacheShare, ring_tokens
 from htserve.specs.header import LANES, Header
 from htserve.specs.operator import Operator, Product, peak_bytes
 from htserve.specs.reader import TensorReader, block_step
-from htserve.specs.rope import FACTORS_TENSOR, NO_ROPE, Rope, read_rope
+from htserve.specs.rope import FACTORS_TENSOR, NO_ROPE, Rope, read_local_rope, read_rope
 from htserve.specs.span import Span
 from htserve.specs.tensors import TensorGroup, UnitSlice
 
@@ -129,12 +129,21 @@ def read_attention(
 ) -> Attention:
     """The plain kind, as the usual keys give it. The options are `read_rope`'s."""
     n_heads = gguf.count("attention.head_count")
-    attention = read_heads(gguf, n_heads, gguf.count("attention.head_count_kv", n_heads))
+    attention = _read_heads(gguf, n_heads, gguf.count("attention.head_count_kv", n_heads))
     rope = read_rope(gguf, attention.head_dim, interleaved=interleaved, yarn_magnitude=yarn_magnitude, factors=factors)
     return replace(attention, rope=rope)
 
 
-def read_heads(gguf: Header, n_heads: int, n_kv_heads: int, suffix: str = "") -> Attention:
+def read_block_attention(gguf: Header, index: int, window: int | None) -> Attention:
+    """Gemma 4's: blocks differ in their heads, and one with a window has a head size and a RoPE of its own."""
+    n_heads = gguf.count_in(index, "attention.head_count")
+    n_kv_heads = gguf.count_in(index, "attention.head_count_kv", n_heads)
+    heads = _read_heads(gguf, n_heads, n_kv_heads, "_swa" if window else "")
+    rope = read_local_rope(gguf, heads.head_dim, 10_000.0) if window else read_rope(gguf, heads.head_dim)
+    return replace(heads, scale=1.0, rope=rope, window=window, qk_norm=True)
+
+
+def _read_heads(gguf: Header, n_heads: int, n_kv_heads: int, suffix: str = "") -> Attention:
     """Without RoPE. The keys of a head's size end in `suffix`."""
     head_dim = gguf.count(f"attention.key_length{suffix}", gguf.n_embd // n_heads)
     if gguf.count(f"attention.value_length{suffix}", head_dim) != head_dim:

@@ -18,7 +18,7 @@ class Header:
         self.asked_context = asked_context  # by the user; a model's RoPE may depend on it
         self.checkpoint, self.metadata, self.tensors = checkpoint, checkpoint.metadata, checkpoint.tensors
         self.architecture = self.metadata.string("general.architecture")
-        self.keys_read: set[str] = set()
+        self.keys_read: set[str] = set()  # or ignored on purpose, so that unread.py does not refuse them
         self.tensors_read: set[str] = set()  # folded into a spec, or known to be spare, so that no rank loads them
 
     def overruled(self, keys: Mapping[str, int | float | str]) -> "Header":

@@ -18,10 +18,8 @@ class LayerInput(Struct, frozen=True):
     def groups(self, tensors: TensorReader) -> Iterator[TensorGroup]:
         """They are small, so every rank holds them whole."""
         yield tensors.norms({"post_norm": tensors.n_embd} | ({self.stream_scale: 1} if self.stream_scale else {}))
-        gate, proj = (
-            tensors.whole("inp_gate", self.width, tensors.n_embd),
-            tensors.whole("proj", tensors.n_embd, self.width),
-        )
+        gate = tensors.whole("inp_gate", self.width, tensors.n_embd)
+        proj = tensors.whole("proj", tensors.n_embd, self.width)
         yield tensors.replicated({"inp_gate": [gate], "proj": [proj]})
 
     def embedding_groups(self, top: TensorReader, n_layers: int, n_vocab: int) -> Iterator[TensorGroup]:

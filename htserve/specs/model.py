@@ -141,7 +141,7 @@ class ModelSpec(Struct, frozen=True):
         return cls(
             architecture=gguf.architecture,
             n_embd=gguf.n_embd,
-            n_vocab=gguf.metadata.length("tokenizer.ggml.tokens"),
+            n_vocab=gguf.n_vocab,
             context_length=context_length,
             eps=gguf.amount("attention.layer_norm_rms_epsilon"),
             blocks=blocks,

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from htserve.specs.header import Header
 from htserve.specs.reader import TensorReader
-from htserve.specs.span import Span
 from htserve.specs.tensors import Source, TensorGroup
 
 Rows = Literal["mean", "first", "last"]
@@ -40,8 +39,7 @@ class BertInput(Struct, frozen=True):
         n_embd = tensors.n_embd
         vectors = {name: tensors.vector(name, n_embd) for name in ("token_embd_norm.weight", "token_embd_norm.bias")}
         if self.n_positions:
-            tensors.tensor("position_embd.weight", self.n_positions, n_embd)
-            vectors["position_embd.weight"] = _table(tensors, "position_embd.weight")
+            vectors["position_embd.weight"] = tensors.vector("position_embd.weight", self.n_positions, n_embd)
         if tensors.has("token_types.weight"):
             _count_rows(tensors, "token_types", n_embd)
             vectors["token_types.weight"] = _table(tensors, "token_types.weight")
@@ -77,6 +75,5 @@ def _count_rows(tensors: TensorReader, matrix: str, n_columns: int) -> int:
 
 
 def _table(tensors: TensorReader, name: str) -> Source:
-    """A small matrix, which is kept in fp32 as vectors are."""
-    tensor = tensors.find(name)
-    return Source(tensor, (Span(0, tensor.shape[0]),), ())
+    """In whatever shape the file has it."""
+    return tensors.vector(name, *tensors.find(name).shape)

@@ -105,15 +105,16 @@ class TensorReader:
         shape = (1, self.n_embd)[-len(self.find(name).shape) :]  # llama-quantize drops the 1
         return Source(self.tensor(name, *shape), _all(1), _all(self.n_embd))
 
-    def vector(self, name: str, size: int) -> Source:
-        return Source(self.tensor(name, size), _all(size), ())
+    def vector(self, name: str, *shape: int) -> Source:
+        """A small tensor of any rank, which is kept whole and in fp32."""
+        return Source(self.tensor(name, *shape), _all(shape[0]), ())
 
     def flat(self, name: str, size: int) -> Source:
         """So many values, in any shape."""
         tensor = self.find(name)
         if math.prod(tensor.shape) != size:
             raise self.gguf.damaged(f"{tensor.name} is {list(tensor.shape)}, where its metadata implies {size} values")
-        return Source(tensor, _all(tensor.shape[0]), ())
+        return self.vector(name, *tensor.shape)
 
     # Tensors
 

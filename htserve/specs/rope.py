@@ -24,13 +24,12 @@ def read_rope(
     gguf: Header,
     head_dim: int,
     *,
-    base: float | None = None,
     interleaved: bool = False,
     yarn_magnitude: float | None = None,
     factors: str = FACTORS_TENSOR,
 ) -> Rope:
-    """`base` replaces the file's, for layers that have their own. `yarn_magnitude` replaces that of YaRN's paper."""
-    base = base or gguf.amount("rope.freq_base", 10_000.0)
+    """`yarn_magnitude` replaces that of YaRN's paper."""
+    base = gguf.amount("rope.freq_base", 10_000.0)
     n_pairs, factor = _count_pairs(gguf, "rope.dimension_count", head_dim, base), _factor(gguf)
     magnitude = gguf.amount("rope.scaling.attn_factor", 1.0)
     stretched = [1.0] * n_pairs  # how far each pair follows the factor

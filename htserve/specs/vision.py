@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from htserve.specs.header import Header
 from htserve.specs.reader import TensorReader
-from htserve.specs.span import Span
 from htserve.specs.tensors import Source, TensorGroup
 from htserve.text.framing import Framing
 
@@ -149,8 +148,7 @@ class _Claims:
             self._matrix(prefix + name, *shape)
 
     def _table(self, name: str, *shape: int) -> None:
-        """It is kept in fp32, as vectors are."""
-        self.vectors[name] = Source(self._tensors.tensor(name, *shape), (Span(0, shape[0]),), ())
+        self.vectors[name] = self._tensors.vector(name, *shape)
 
     def _optional(self, names: list[str], *shape: int) -> None:
         for name in filter(self._tensors.has, names):

@@ -24,9 +24,7 @@ class Dialect:
     between: str | None = ""  # two calls; None if a reply is to hold only one
     after: str = ""  # the last
     header: str = ""  # of the channel that holds a call, if the call itself follows in its body
-    place: Literal["line", "anywhere", "start"] = (
-        "line"  # a call starts a line, follows any text, or is the whole reply
-    )
+    place: Literal["line", "anywhere", "start"] = "line"  # a call starts a line, follows any text, or is the reply
     after_role: bool = False  # it has no markup, so a template is known by writing it straight after a role's header
     kin: "Dialect | None" = None  # models mix the two up, and that one's reader takes both
     call_id: str = "ID"  # what its templates take as the id of a past call

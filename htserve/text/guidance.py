@@ -18,6 +18,7 @@ _LIMITS = LLParserLimits(
     step_lexer_fuel=2048 * MAX_BREADTH,
     verbose_errors=False,
 )
+_LISTING = re.compile(r"\s*(\d* *\||\^|<non-verb)")  # the lines of an error that only show the grammar
 _stack_size_lock = threading.Lock()  # Python has one such setting for the whole process
 
 
@@ -58,8 +59,6 @@ def start_matcher(index: LLTokenizer, grammar: str) -> LLMatcher:
 
 def fault_of(matcher: LLMatcher) -> str:
     """Why the matcher failed, in a line and without llguidance's listing of the grammar, or else ""."""
-    lines = [
-        line.strip() for line in matcher.get_error().splitlines() if not re.match(r"\s*(\d* *\||\^|<non-verb)", line)
-    ]
+    lines = [line.strip() for line in matcher.get_error().splitlines() if not _LISTING.match(line)]
     fault = re.sub(r"^at \d+\(\d+\): ", "", " ".join(filter(None, lines)))[:400]
     return "no text can satisfy it" if fault == "NoExtensionBias" else fault

@@ -33,9 +33,7 @@ def to_turns(history: Sequence[Message], traits: Traits, tools: list[Turn]) -> l
         system = _join(system, _tools_prompt(tools, traits.dialect))
     messages = [split_thought(_signed(message), traits.thought_tags) for message in history[len(opening) :]]
     messages = _merge(map(_quoted, messages), ("assistant",))
-    messages = [
-        message for message in messages if message.role in ("user", "tool") or message.text or message.tool_calls
-    ]
+    messages = [each for each in messages if each.role in ("user", "tool") or each.text or each.tool_calls]
     messages = list(_order_results(messages, one_by_one=not traits.parallel_calls))
     if not traits.shows_calls:
         messages = [_spell_out_tools(message, traits.dialect) for message in messages]
@@ -90,9 +88,9 @@ def _tools_prompt(tools: list[Turn], dialect: Dialect) -> str:
 
 def _signed(message: Message) -> Message:
     """Templates show no names, and several users must be told apart."""
-    return (
-        replace(message, text=f"{message.name}: {message.text}") if message.role == "user" and message.name else message
-    )
+    if message.role == "user" and message.name:
+        return replace(message, text=f"{message.name}: {message.text}")
+    return message
 
 
 def _merge(messages: Iterable[Message], roles: tuple[str, ...]) -> list[Message]:

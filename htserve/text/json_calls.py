@@ -22,7 +22,7 @@ _ARGUMENTS_KEYS = ("arguments", "parameters")
 _IDLE_KEYS = ("type", "id")
 
 
-def read_json_call(scanner: Scanner, call: CallWriter, ends: Sequence[str], *, is_marked: bool = True) -> Reads[bool]:
+def read_json_call(scanner: Scanner, call: CallWriter, ends: Sequence[str], *, is_marked: bool) -> Reads[bool]:
     """Reads an object with a name and arguments, in either order. False unless it is a whole call.
 
     `ends` is the markup that may follow it. Unless markup before it says that it is a call, as `is_marked` tells, an

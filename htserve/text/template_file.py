@@ -1,10 +1,10 @@
 """The file that `--chat-template` names. Nearly any text is valid Jinja, so it is tried before it is trusted."""
 
-import json
 from pathlib import Path
 
 from htserve.errors import UserError
 from htserve.text.template import Template
+from htserve.text.values import is_json
 
 _QUESTION = {"role": "user", "content": "probe question"}
 _SYSTEM = {"role": "system", "content": "probe rule"}
@@ -17,7 +17,7 @@ def read_template(path: Path) -> str:
         source = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read the chat template: {error}. Name a Jinja file in UTF-8.") from None
-    if _is_json(source):
+    if is_json(source):
         raise UserError(f"{path} is JSON. Save the text of its chat_template, unescaped, in a file of its own.")
     if not _shows_the_question(Template(source, {"bos_token": "", "eos_token": ""})):
         raise UserError(
@@ -25,14 +25,6 @@ def read_template(path: Path) -> str:
             "not a template's name or a text with a placeholder."
         )
     return source
-
-
-def _is_json(source: str) -> bool:
-    try:
-        json.loads(source)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _shows_the_question(template: Template) -> bool:

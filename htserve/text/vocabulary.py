@@ -169,6 +169,5 @@ def _read_merges(metadata: Metadata) -> Merges:
     else:
         pairs = [merge.partition(" ")[::2] for merge in metadata.strings(KEY + "merges")]
     ordinary = {text for text, kind in zip(tokens, kinds, strict=True) if kind == Kind.NORMAL}
-    return Merges(
-        ids, [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ordinary]
-    )
+    possible = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ordinary]
+    return Merges(ids, possible)

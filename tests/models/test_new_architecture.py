@@ -16,12 +16,12 @@ WINDOW, LOCAL_DIM, LOCAL_BASE = 20, 64, 500.0
 SOURCE = f"""
 from msgspec.structs import replace
 
-from htserve.specs import Block, FeedForward, ModelSpec, Sublayer, read_attention, read_rope
+from htserve.specs import Block, FeedForward, ModelSpec, Sublayer, read_attention, read_local_rope
 
 
 def read(gguf):
     full = replace(read_attention(gguf), qk_norm=True)
-    rope = read_rope(gguf, {LOCAL_DIM}, base={LOCAL_BASE})
+    rope = read_local_rope(gguf, {LOCAL_DIM}, {LOCAL_BASE})
     local = replace(full, head_dim={LOCAL_DIM}, scale={LOCAL_DIM}**-0.5, rope=rope, window={WINDOW})
     blocks = [
         Block(Sublayer(full, "attn_norm"), Sublayer(FeedForward(), "ffn_norm")),

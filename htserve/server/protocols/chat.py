@@ -241,10 +241,10 @@ class ChatWriter(CompletionFrames):
     def _logprobs(self, delta: Delta) -> list[dict[str, Any]]:
         steps = list(zip(delta.tokens, delta.logprobs, strict=True))
         return [
-            self._odds(token, step.chosen) | {"top_logprobs": [self._odds(*top) for top in step.top]}
+            self._entry(token, step.chosen) | {"top_logprobs": [self._entry(*top) for top in step.top]}
             for token, step in (steps[:-1] if delta.ended else steps)
         ]
 
-    def _odds(self, token: int, logprob: float) -> dict[str, Any]:
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         data = self._tokenizer.token_bytes(token)
         return {"token": data.decode(errors="replace"), "logprob": max(LOWEST_LOGPROB, logprob), "bytes": list(data)}

@@ -10,7 +10,7 @@ from htserve.messages import MAX_TOP_LOGPROBS
 from htserve.server.errors import ApiError
 from htserve.server.reply import Reply
 from htserve.server.service import MAX_CHOICES
-from htserve.server.settings import SamplingFields, Settings, Stop, Stops
+from htserve.server.settings import SamplingFields, Settings, Stop, Stops, stop_strings
 from htserve.server.wire import COMMENT, event
 from htserve.text.conversation import Grammar, JsonSchema, OutputFormat, Regex, ToolChoice
 
@@ -87,9 +87,8 @@ class CompletionFields(SamplingFields, kw_only=True):
     grammar: Annotated[str, Meta(description="Lark or GBNF.")] | None = None
 
     def settings(self, max_tokens: int | None, top_logprobs: int | None, *, echo: bool = False) -> Settings:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        scores, least = echo and top_logprobs is not None, 0 if echo else 1
-        return Settings(self, max_tokens, tuple(stops), self.n, top_logprobs, scores=scores, least_tokens=least)
+        stops, scores, least = stop_strings(self.stop), echo and top_logprobs is not None, 0 if echo else 1
+        return Settings(self, max_tokens, stops, self.n, top_logprobs, scores=scores, least_tokens=least)
 
     def output_format(self) -> OutputFormat | None:
         formats: list[OutputFormat | None] = [

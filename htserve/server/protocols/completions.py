@@ -75,8 +75,7 @@ class CompletionWriter(CompletionFrames):
         return self.chunk(self._choice(delta))
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
-        body, index = self._body, delta.choice.index
-        text = "".join(piece for _, piece in delta.pieces)
+        body, index, text = self._body, delta.choice.index, delta.text
         if body.echo and delta.first:
             prompt = body.prompts()[index // body.n]
             text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + text

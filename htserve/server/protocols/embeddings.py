@@ -51,9 +51,8 @@ async def embeddings(request: Request, models: Offered) -> Response:
     )
 
     def written() -> Response:
-        rows = (
-            vectors.tolist() if body.encoding_format == "float" else [base64.b64encode(row).decode() for row in vectors]
-        )
+        as_floats = body.encoding_format == "float"
+        rows = vectors.tolist() if as_floats else [base64.b64encode(row).decode() for row in vectors]
         data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
         return Json(_envelope(service.model, n_tokens) | {"data": data})
 

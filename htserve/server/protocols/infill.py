@@ -12,7 +12,7 @@ from htserve.server.models import Offered
 from htserve.server.protocols.common import timings
 from htserve.server.reply import Delta, Reply
 from htserve.server.schema import takes
-from htserve.server.settings import SamplingFields, Settings, Stop, Stops
+from htserve.server.settings import SamplingFields, Settings, Stop, Stops, stop_strings
 from htserve.server.wire import COMMENT, answer, event
 from htserve.text.infill import Gap, SourceFile
 
@@ -42,7 +42,7 @@ async def infill(request: Request, models: Offered) -> Response:
     body = await read_body(request, InfillRequest)
     service = await models.service(body.model)
     others = [SourceFile(file.filename, file.text) for file in body.input_extra]
-    settings = Settings(body, stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop), least_tokens=0)
+    settings = Settings(body, stop=stop_strings(body.stop), least_tokens=0)
     gap = Gap(body.input_prefix, body.input_suffix, body.prompt, others)
     reply, is_truncated = await service.infill("infill", gap, settings)
     facts = {"model": service.model, "truncated": is_truncated}
@@ -54,7 +54,7 @@ class InfillWriter:
         self._reply, self._choice, self._facts, self._wanted = reply, reply.choices[0], facts, wanted
 
     def whole(self) -> object:
-        return self._last(_text(self._choice.whole()))
+        return self._last(self._choice.whole().text)
 
     def begin(self) -> bytes:
         return b""
@@ -63,7 +63,7 @@ class InfillWriter:
         return COMMENT
 
     def step(self, delta: Delta) -> bytes:
-        return event({"index": 0, "content": _text(delta), "stop": False})
+        return event({"index": 0, "content": delta.text, "stop": False})
 
     def end(self) -> bytes:
         return event(self._last(""))
@@ -86,10 +86,6 @@ class InfillWriter:
         }
         picked = {path: reduce(_field, path.split("/"), fields) for path in self._wanted}
         return {path: value for path, value in picked.items() if value is not None} if picked else fields
-
-
-def _text(delta: Delta) -> str:
-    return "".join(piece for _, piece in delta.pieces)
 
 
 def _field(fields: Any, name: str) -> Any:

@@ -216,10 +216,11 @@ class MessageWriter:
     def _close_block(self) -> bytes:
         if (block := self._open) is None:
             return b""
-        signed = _event(
-            "content_block_delta", index=block.index, delta={"type": "signature_delta", "signature": block.id}
-        )
-        return (signed if block.kind == "reasoning" else b"") + _event("content_block_stop", index=block.index)
+        stop = _event("content_block_stop", index=block.index)
+        if block.kind != "reasoning":
+            return stop
+        signature = {"type": "signature_delta", "signature": block.id}
+        return _event("content_block_delta", index=block.index, delta=signature) + stop
 
     def _stop(self) -> dict[str, Any]:
         finish = self._choice.finish

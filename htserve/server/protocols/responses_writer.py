@@ -25,11 +25,7 @@ class ResponseWriter:
     ) -> None:
         """`keep` is given the response's id and its output, once that is whole."""
         self._reply, self._choice, self._callees, self._keep = reply, reply.choices[0], callees, keep
-        self._head: dict[str, Any] = {
-            "id": f"resp_{reply.id}",
-            "object": "response",
-            "created_at": reply.created,
-        } | head
+        self._head = {"id": f"resp_{reply.id}", "object": "response", "created_at": reply.created, **head}
         self._numbers = itertools.count()
         self._summarizes = summarizes  # a thought is given again as its summary, the only part that many clients show
         self._open: Block | None = None

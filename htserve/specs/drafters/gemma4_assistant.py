@@ -5,13 +5,12 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from htserve.specs.attention import Attention, read_heads
+from htserve.specs.attention import Attention, read_block_attention
 from htserve.specs.drafters.separate import ReadModel, Separate, mismatch
 from htserve.specs.ffn import FeedForward
 from htserve.specs.header import Header
 from htserve.specs.model import Block, ModelSpec, Sublayer
 from htserve.specs.reader import TensorReader, block_step
-from htserve.specs.rope import read_local_rope, read_rope
 from htserve.specs.tensors import TensorGroup
 
 
@@ -30,7 +29,7 @@ class Gemma4Assistant(Separate, frozen=True):
         if (width := gguf.count("embedding_length_out")) != target.n_embd:
             raise mismatch(gguf, f"its hidden states have {width:,} values, and the model's {target.n_embd:,}")
         gguf.n_layers = gguf.n_blocks  # its file calls them all MTP layers
-        gguf.string("hidden_activation", ""), gguf.amount("final_logit_softcapping", 0.0, zero=True)  # neither applies
+        gguf.keys_read |= {"hidden_activation", "final_logit_softcapping"}  # its file has them, and neither applies
         windows = gguf.windows(period=6)
 
         def block(index: int) -> Block:
@@ -59,8 +58,7 @@ class Gemma4Assistant(Separate, frozen=True):
 
 def _attention(gguf: Header, index: int, window: int | None, target: ModelSpec) -> Attention:
     """It reads the target's last layer of its kind. Its own token has no row there, so its window is one shorter."""
-    n_heads, suffix = gguf.count_in(index, "attention.head_count"), "_swa" if window else ""
-    heads = read_heads(gguf, n_heads, gguf.count_in(index, "attention.head_count_kv", n_heads), suffix)
+    heads = read_block_attention(gguf, index, window)
     shape = window, heads.n_kv_heads, heads.head_dim
     lenders = [
         lender
@@ -71,8 +69,7 @@ def _attention(gguf: Header, index: int, window: int | None, target: ModelSpec) 
     if not lenders:
         kind = f"{heads.n_kv_heads} KV heads of {heads.head_dim}" + (f" and a window of {window}" if window else "")
         raise mismatch(gguf, f"it reads a layer with {kind}, and the model has none")
-    rope = read_local_rope(gguf, heads.head_dim, 10_000.0) if window else read_rope(gguf, heads.head_dim)
-    return replace(heads, scale=1.0, rope=rope, window=window and window - 1, qk_norm=True, kv_from=lenders[-1])
+    return replace(heads, window=window and window - 1, kv_from=lenders[-1])
 
 
 def _require_whole_blocks(gguf: Header, group: TensorGroup) -> None:

@@ -20,7 +20,7 @@ from htserve.server.protocols.ollama.keep_alive import KeepAlive, keep, seconds_
 from htserve.server.reply import Block, Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Service
-from htserve.server.settings import ModelName, SamplingFields, Settings, Stop, Stops
+from htserve.server.settings import ModelName, SamplingFields, Settings, Stop, Stops, stop_strings
 from htserve.server.wire import Json, answer
 from htserve.text.attachments import attach
 from htserve.text.conversation import Conversation, JsonSchema, Message, Role
@@ -52,8 +52,7 @@ class OllamaRequest(Struct, kw_only=True):
         return JsonSchema({"type": "object"}) if self.format else None
 
     def settings(self) -> Settings:
-        limit, stop = self.options.num_predict, self.options.stop
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        limit, stops = self.options.num_predict, stop_strings(self.options.stop)
         return Settings(self.options, limit if limit > 0 else None, stops, idle_seconds=seconds_of(self.keep_alive))
 
     def conversation(self, messages: Iterable[Message], tools: Iterable[ChatTool] = ()) -> Conversation:
