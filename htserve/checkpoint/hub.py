@@ -40,7 +40,7 @@ def _cached(repository: str, quant: str) -> Path | None:
         if quant.upper() in CONVERTED_QUANTS and has_all_weights(names) and set(NEEDED_SETTINGS) <= set(names):
             from htserve.checkpoint.conversion import converted, lacks_settings
 
-            if not lacks_settings(snapshot, name := repository.partition("/")[2]):
+            if not lacks_settings(snapshot, name := _name_of(repository)):
                 return converted(snapshot, name, quant)
     return None
 
@@ -73,9 +73,14 @@ def _downloaded(repository: str, quant: str, check: Check | None) -> Path:
     from htserve.checkpoint.conversion import check_convertible, converted
 
     snapshot = download([name for name in SETTINGS if name in names] or ["config.json"]).parent
-    check_convertible(snapshot, repository, quant)
+    check_convertible(snapshot, _name_of(repository), quant)
     download(weight_files(names))
-    return converted(snapshot, repository.partition("/")[2], quant)
+    return converted(snapshot, _name_of(repository), quant)
+
+
+def _name_of(repository: str) -> str:
+    """Without its owner, since conversion knows some kinds of model by words in their names."""
+    return repository.partition("/")[2]
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 import json
 import os
+from types import SimpleNamespace
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -120,6 +122,17 @@ def test_what_cannot_be_converted_is_refused(tmp_path, changes, complaint):
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(UserError, match=complaint):
         resolve(str(config.parent))
+
+
+def test_the_name_of_a_hub_models_owner_does_not_make_it_an_embedding_model(tmp_path, monkeypatch):
+    folder = save(tmp_path)
+    info = SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename=file.name) for file in folder.iterdir()])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", tmp_path / "hub")
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, revision: folder / file)
+    assert resolve("embedding-lab/Model") == resolve(str(folder))
+    with pytest.raises(UserError, match="has no 1_Pooling"):
+        resolve("lab/Model-Embedding")
 
 
 def test_an_unknown_word_rule_is_refused(tmp_path):
