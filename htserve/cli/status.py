@@ -27,18 +27,21 @@ def status(flags: Namespace) -> None:
 
 def _server_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     load, kv, tokens, drafts = (report[key] for key in ("load", "kv", "tokens", "speculation"))
-    loading = report["loading"]
-    detail = f"{loading['stage']} {loading['fraction']:.0%}" if loading else f"{report['boot'] or 'no'} start"
+    state = report["state"]
+    if loading := report["loading"]:
+        state += f" ({loading['stage']} {loading['fraction']:.0%})"
+    elif report["boot"]:
+        state += f" ({report['boot']} start)"
     yield "Model", f"{report['model']}, {report['context_length']:,} tokens of context"
-    yield "State", f"{report['state']} ({detail})"
+    yield "State", state
     replicas = report.get("replicas", [])
     for index, replica in enumerate(replicas if len(replicas) > 1 else []):
         requests = f"{replica['running']} running, {replica['waiting']} waiting"
         yield f"Replica {index}", f"{replica['state']}: {replica['fault'] or requests}"
     for rank in report["ranks"]:
         sizes = f"{size(rank['weight_bytes'])} of weights, {size(sum(rank['budget'].values()))} planned"
-        place = f"node {rank['node']}" if rank.get("node") else f"pid {rank['pid']}"
-        yield f"Rank {rank['index']}", f"{rank['name']}: {sizes}, {place}"
+        place = "".join(f", {key} {rank[key]}" for key in ("node", "pid") if rank.get(key))  # a parked one has neither
+        yield f"Rank {rank['index']}", f"{rank['name']}: {sizes}{place}"
     yield "Requests", f"{load['running']} running, {load['waiting']} waiting"
     yield "KV cache", f"{kv['used_tokens']:,} tokens in use and {kv['cached_tokens']:,} kept, of {kv['total_tokens']:,}"
     yield "Tokens", f"{tokens['prompt']:,} read ({tokens['cached']:,} from the cache), {tokens['generated']:,} written"

@@ -139,6 +139,8 @@ def test_logs_metrics_and_commands_name_the_model(library, caplog, capsys):
         return capsys.readouterr().out
 
     caplog.set_level("INFO", "htserve")
+    unstarted = dict(line.split(maxsplit=1) for line in run("status").splitlines())
+    assert unstarted["State"] == "parked" and unstarted["Rank"].endswith(" planned")
     assert [run("chat", "Hi", *flags) for flags in ([], ["--model", "beta"], ["--model", "quick"])] == [
         "alpha\n",
         "beta\n",
