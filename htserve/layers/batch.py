@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -107,6 +107,11 @@ class Batch:
 
     def column(self, field: str) -> Tensor:
         return self.seqs[:, SeqSpan._fields.index(field)]
+
+    @functools.cached_property
+    def memo(self) -> dict[object, Any]:
+        """What one layer works out for the others. A tensor kept beyond its pass would hold memory through a sleep."""
+        return {}
 
     @functools.cached_property
     def host_seqs(self) -> list[SeqSpan]:

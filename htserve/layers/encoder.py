@@ -1,6 +1,5 @@
 """An encoder's operators. They have no cache and no decode step, so between the matmuls they are torch's own."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
@@ -58,7 +57,9 @@ class EncoderAttention:
         if (n_sharing := spec.n_heads // spec.n_kv_heads) > 1:  # only torch's slowest kernel shares heads under a mask
             k, v = (x.repeat_interleave(n_sharing, 1) for x in (k, v))
         result = self._ctx.empty(batch.n_rows + 1, *q.shape[1:])  # padding goes to the last row
-        for group in _padded_groups(self._ctx.requests, batch.lengths, spec.radius):
+        if (key := (_PaddedGroup, spec.radius)) not in batch.memo:
+            batch.memo[key] = _padded_groups(self._ctx.requests, batch.lengths, spec.radius)
+        for group in batch.memo[key]:
             padded = q[group.sources], k[group.sources], v[group.sources]
             result[group.targets] = attend(*padded, spec.scale, group.mask)
         return result[:-1].flatten(1)
@@ -97,7 +98,6 @@ class _PaddedGroup(NamedTuple):
     mask: Tensor | None
 
 
-@functools.lru_cache(2)  # a pass's layers ask for the same, with a radius or without
 def _padded_groups(requests: RequestTable, lengths: tuple[int, ...], radius: int | None) -> list[_PaddedGroup]:
     """Inputs whose lengths round up to one power of two attend in one call, so padding at most doubles the rows."""
     members = defaultdict(list)

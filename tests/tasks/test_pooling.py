@@ -1,12 +1,14 @@
 """Every architecture that pools, against transformers, with inputs of many lengths in one pass."""
 
 import json
+import weakref
 
 import numpy as np
 import pytest
 
 from htserve.checkpoint import open_checkpoint, resolve
 from htserve.errors import UserError
+from htserve.layers import encoder
 from htserve.messages import Submit
 from htserve.planning import Options, make_plan, parse_cards
 from htserve.planning.figures import GIB
@@ -67,6 +69,21 @@ def test_twins_match_transformers(tmp_path, case):
 def test_kernels_match_transformers(tmp_path, gpu, case):
     """The first pass is long enough for cuBLAS, and the second takes the fixed-order kernel."""
     check(case, tmp_path, gpu, [1, 18, 31, 250], [3, 20])
+
+
+def test_no_mask_outlives_its_pass(tmp_path, monkeypatch):
+    """On a card it is cut from the activations' block, which a sleep could then not free."""
+    masks = []
+
+    def noting_the_mask(*arguments, attend=encoder.attend):
+        masks.append(weakref.ref(arguments[-1]))
+        return attend(*arguments)
+
+    monkeypatch.setattr(encoder, "attend", noting_the_mask)
+    pooled.gemma(tmp_path / "m.gguf")
+    driver = Driver(tmp_path / "m.gguf", context_length=None, max_running_requests=None)
+    vectors(driver, [list(range(40)), list(range(50))])
+    assert masks and all(mask() is None for mask in masks)
 
 
 def test_an_embedding_model_leaves_most_of_a_card_to_others(tmp_path):
