@@ -21,7 +21,7 @@ def measure_memory(card: Card, device: torch.device) -> Finding:
 
 def measure_sums(group: Communicator, device: torch.device) -> Iterator[Finding]:
     chunk = torch.arange(CHUNK_TOKENS * N_EMBD, device=device).view(-1, N_EMBD)
-    chunk = chunk.remainder(499).float()  # so small that `sum_rows` rounds nothing
+    chunk = chunk.remainder(61).float()  # sums stay under 4,096 for dozens of cards, so `sum_rows` rounds nothing
     yield _measure_sum("Exchange", group, group.sum_rows, chunk[:1], 50)
     yield _measure_sum("NCCL", group, group.all_reduce, chunk, 3)
 

@@ -1,11 +1,14 @@
 import getpass
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from htserve.check.kernels import check_kernels
 from htserve.check.samples import SAMPLES
+from htserve.check.speeds import measure_sums
 from htserve.cli import check, main
 from htserve.planning import parse_cards
 from tests.tiers import slow_except
@@ -34,6 +37,20 @@ def test_sound_kernels_pass_and_a_planted_fault_fails(gpu, tmp_path, monkeypatch
 
     monkeypatch.setattr(gpu, "kernel", with_another_activation)
     assert not check_kernels(*arguments).ok
+
+
+@pytest.mark.parametrize(("n_cards", "error"), [(2, 0), (9, 0), (9, 1)])
+def test_only_a_wrong_sum_counts_as_damaged(monkeypatch, n_cards, error):
+    def exact(own):
+        return sum(own + rank for rank in range(n_cards)) + error
+
+    def in_20_bits(own):
+        mantissas, exponents = exact(own).frexp()
+        return (4096 * mantissas).round().ldexp(exponents - 12)
+
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    group = SimpleNamespace(rank=0, size=n_cards, sum_rows=in_20_bits, all_reduce=exact, agree=bool, check=lambda: None)
+    assert next(measure_sums(group, torch.device("cpu"))).ok == (not error)
 
 
 @pytest.mark.parametrize(
