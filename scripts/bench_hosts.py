@@ -6,8 +6,8 @@
 The counts are the interface's own, in both directions, with all headers and pings.
 """
 
+import argparse
 import random
-import sys
 import time
 from pathlib import Path
 
@@ -16,12 +16,16 @@ import httpx
 N_PROMPT, N_REPLY = 1024, 200
 
 
-def main(url: str, interface: str) -> None:
-    http = httpx.Client(base_url=url, trust_env=False, timeout=None)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("url")
+    parser.add_argument("interface")
+    args = parser.parse_args()
+    http = httpx.Client(base_url=args.url, trust_env=False, timeout=None)
 
     def crossed() -> int:
         rows = dict(line.strip().split(":") for line in Path("/proc/net/dev").read_text().splitlines()[2:])
-        counters = rows[interface].split()
+        counters = rows[args.interface].split()
         return int(counters[0]) + int(counters[8])
 
     def request(n_prompt: int, n_reply: int) -> tuple[int, int]:
@@ -41,4 +45,4 @@ def main(url: str, interface: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:] or sys.exit(__doc__))
+    main()

@@ -157,9 +157,8 @@ def main() -> None:
     print_header("The layer's TFLOP/s, by tokens", *batches)
     for path, tiled in ("tiled", True), ("dequantize and cuBLAS", False):
         times = [sum(matrix.seconds(n, tiled) for matrix in layer.values()) for n in batches]
-        print_row(
-            path, *(f"{2 * n * n_weights / seconds / 1e12:.0f}" for n, seconds in zip(batches, times, strict=True))
-        )
+        rates = (2 * n * n_weights / seconds for n, seconds in zip(batches, times, strict=True))
+        print_row(path, *(f"{rate / 1e12:.0f}" for rate in rates))
     print(f"\n{layer['ffn_gate_up'].weights.prefill}")
 
 

@@ -153,7 +153,7 @@ class GptOss:
 
 @dataclass(frozen=True)
 class Qwen3:
-    """The blocks that the two below share."""
+    """The blocks that `QwenEmbedding` and `DFlash` share."""
 
     vocab: int
     layers: int

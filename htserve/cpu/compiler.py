@@ -45,9 +45,8 @@ INSTRUCTION_SETS = {  # the fastest first
 def usable_instruction_sets() -> list[str]:
     listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     machine, features = platform.machine(), set(listed[1].split() if listed else ())
-    names = [
-        name for name, it in INSTRUCTION_SETS.items() if it.machine == machine and features >= set(it.features.split())
-    ]
+    of_machine = {name: it for name, it in INSTRUCTION_SETS.items() if it.machine == machine}
+    names = [name for name, it in of_machine.items() if features >= set(it.features.split())]
     if not names:
         raise UserError(f"htserve computes on x86-64 and 64-bit ARM processors, and this one is {machine}.")
     return names

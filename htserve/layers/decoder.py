@@ -12,14 +12,13 @@ from htserve.distributed import Communicator
 from htserve.layers.attention import Attention
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
-from htserve.layers.encoder import EncoderAttention, LayerNorm, Mlp
+from htserve.layers.encoder import BertInput, EncoderAttention, LayerNorm, Mlp
 from htserve.layers.ffn import FeedForward
 from htserve.layers.gdn import GatedDeltaNet
 from htserve.layers.latent_attention import LatentAttention
 from htserve.layers.layer_inputs import LayerEmbedding, LayerInput
 from htserve.layers.moe.layer import MixtureOfExperts
 from htserve.layers.norm import Norm, PostNorm
-from htserve.layers.pooling import BertInput
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.residual import Delta, Normed, Residual
 from htserve.layers.vocabulary import Embedding

@@ -19,6 +19,7 @@ from htserve.layers.residual import Delta
 from htserve.layers.row_parallel import RowParallelLinear
 from htserve.planning.plan import LayerShare
 from htserve.specs import encoder as specs
+from htserve.specs import pooling
 
 
 class LayerNorm:
@@ -28,6 +29,35 @@ class LayerNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
+
+
+class BertInput:
+    """Adds each token's position and segment to its embedding, and norms the sum."""
+
+    def __init__(self, ctx: RankContext, spec: pooling.BertInput) -> None:
+        self._separator = spec.separator
+        self._positions = ctx.optional_vector("position_embd.weight")
+        self._segments = ctx.optional_vector("token_types.weight")
+        self._norm = LayerNorm(ctx, "token_embd_norm", ctx.target.eps)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if self._positions is not None:
+            x += self._positions[batch.rope_positions]
+        if self._segments is not None:
+            segments = self._segments.view(-1, x.shape[1])
+            if self._separator is not None and len(segments) > 1:
+                x += segments[_segment_of(batch, self._separator)]
+            else:
+                x += segments[0]
+        return self._norm(x)
+
+
+def _segment_of(batch: Batch, separator: int) -> Tensor:
+    """1 for the rows that follow a separator of their own input."""
+    separators = (batch.tokens == separator).long()
+    n_before = separators.cumsum(0) - separators
+    first_rows = torch.arange(batch.n_rows, device=n_before.device) - batch.rope_positions
+    return (n_before > n_before[first_rows]).long()
 
 
 class EncoderAttention:

@@ -58,9 +58,9 @@ class Recurrence:
         self._leaves = ctx.caches.leaf_rows.beside(self._rings.view(torch.uint8), True, self._rings.shape[2])
         names = ("ssm_conv1d.weight", "ssm_a", "ssm_dt.bias", "ssm_norm.weight")
         self._weights = [ctx.weights.vector(f"blk.{share.index}.{name}") for name in names]
-        self._on_cpu = (
-            ctx.cpu and knows(spec) and CpuRecurrence(ctx, spec, share, self._group, self._weights, self._leaves)
-        )
+        self._on_cpu = None
+        if ctx.cpu and knows(spec):
+            self._on_cpu = CpuRecurrence(ctx, spec, share, self._group, self._weights, self._leaves)
         if ctx.gpu:
             state_bytes = self._matrices[0, 0].nbytes + self._rings[0, 0].nbytes
             macros = {"DIM": self._dim, "RING": self._rings.shape[2], "STATE_BYTES": state_bytes, "GROUP": self._group}

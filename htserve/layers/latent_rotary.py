@@ -22,10 +22,9 @@ class LatentRotary:
     """In a query and in a cached row the rotated part comes first, so that the row ends with its value."""
 
     def __init__(self, ctx: RankContext, rope: Rope, index: int, cache: KvCache) -> None:
-        self._ctx, self._cache = ctx, cache
-        self._rope = rope
-        assert self._rope.interleaved
-        self._frequencies = torch.tensor(self._rope.frequencies, device=ctx.requests.device)
+        assert rope.interleaved
+        self._ctx, self._cache, self._rope = ctx, cache, rope
+        self._frequencies = torch.tensor(rope.frequencies, device=ctx.requests.device)
         self._norm = ctx.weights.vector(f"blk.{index}.attn_kv_a_norm.weight")
         self._on_cpu = ctx.cpu and knows(rope) and CpuLatentRotary(ctx, rope, cache, self._norm)
         self._kernels = ctx.tree_kernels(SOURCE, "latent_rotary", ROPE_DIM=2 * len(self._frequencies), **cache.macros)

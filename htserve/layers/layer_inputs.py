@@ -23,9 +23,8 @@ class LayerEmbedding:
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         """fp32 [rows, layers * width]: the normed projection of the embedding plus the table's row, over sqrt(2)."""
         target, width = self._ctx.target, len(self._norm)
-        inputs = self._projection.product(Activations.of(self._ctx.gpu, embedded, batch.tiled)).unflatten(
-            1, (-1, width)
-        )
+        x = Activations.of(self._ctx.gpu, embedded, batch.tiled)
+        inputs = self._projection.product(x).unflatten(1, (-1, width))
         # The projection is to be divided by sqrt(n_embd), which to a norm is the same as a larger eps.
         inputs = torch.rms_norm(inputs, (width,), self._norm, target.eps * target.n_embd).flatten(1)
         return inputs.add_(self._table(batch.tokens), alpha=width**0.5).mul_(0.5**0.5)

@@ -10,7 +10,10 @@ from htserve.planning.plan import Plan
 
 
 class Home(NamedTuple):
-    """One layer's cache. A ring is one page, the slot, in which every position has a place."""
+    """One layer's leaves, and the cache that an accepted one moves into.
+
+    A ring is one page, the slot, in which every position has a place.
+    """
 
     leaves: Tensor  # uint8 [leaves, heads, row bytes], by their rows in the batch
     rows: Tensor  # uint8 [pages or slots, heads, the tokens held of a page, row bytes]

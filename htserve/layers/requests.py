@@ -48,12 +48,12 @@ class RequestTable:
         temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
         # The row at `length` draws a token. A request that wants none has no such row.
         length = len(request.tokens) - (request.limit > len(request.tokens))
+        top_k = min(sampling.top_k, 2**31 - 1)
+        end_tokens = (request.end_tokens + [-1] * MAX_END_TOKENS)[:MAX_END_TOKENS]
         fields = (
-            *(length, request.limit, request.slot, adjusted, request.constraint is not None),
-            *(min(sampling.top_k, 2**31 - 1), temperature, sampling.top_p, sampling.min_p, *penalties, sampling.seed),
-            *(request.rope_offset, 0),
-            (request.end_tokens + [-1] * MAX_END_TOKENS)[:MAX_END_TOKENS],
-        )
+            length, request.limit, request.slot, adjusted, request.constraint is not None, top_k, temperature,
+            sampling.top_p, sampling.min_p, *penalties, sampling.seed, request.rope_offset, 0, end_tokens,
+        )  # fmt: skip
         self.records[req_index] = self.upload(np.array([fields], RECORD).view(np.uint8), np.uint8)
         self.history[req_index, : len(request.tokens)] = self.upload(request.tokens)
         self.admitted[req_index] = request

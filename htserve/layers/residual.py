@@ -56,7 +56,13 @@ class Residual:
         return pending
 
     def settle(self) -> Tensor:
-        return _add(self.values, self.take_pending())
+        """Makes the waiting addition, and returns the stream."""
+        delta = self.take_pending()
+        if isinstance(delta, Normed):
+            delta.add(self.values)
+        elif delta is not None:
+            self.values += evaluate(delta)
+        return self.values
 
     def shrink(self) -> None:
         """Frees a waiting operand while other chunks take their turn. A deferred product is small, and stays."""
@@ -71,11 +77,3 @@ class Residual:
         if not self._counters:
             self._counters = list(self.values.new_zeros(N_COUNTERS, len(self.values), dtype=torch.int64))
         return replace(self._normed, squares=self._counters.pop(), eps=eps)
-
-
-def _add(stream: Tensor, delta: Delta | Normed | None) -> Tensor:
-    if isinstance(delta, Normed):
-        delta.add(stream)
-    elif delta is not None:
-        stream += evaluate(delta)
-    return stream

@@ -71,6 +71,5 @@ def rotate(x: Tensor, batch: Batch, rope: specs.Rope) -> Tensor:
 
 @functools.lru_cache(2)  # a pass's layers ask for the same; a tensor is hashed by its identity
 def _turns(positions: Tensor, rope: specs.Rope) -> Tensor:
-    return torch.polar(
-        torch.tensor(rope.magnitude), positions.view(len(positions), 1, -1) * torch.tensor(rope.frequencies)
-    )
+    angles = positions.view(len(positions), 1, -1) * torch.tensor(rope.frequencies)
+    return torch.polar(torch.tensor(rope.magnitude), angles)

@@ -82,11 +82,10 @@ class Sampler:
         for draft in drafts:
             if vocab.start <= draft < vocab.stop:
                 counts[draft - vocab.start] += ONE_GENERATED
-        repetition, generated = float(request["repetition_penalty"]), counts // ONE_GENERATED
+        repetition, frequency = float(request["repetition_penalty"]), float(request["frequency_penalty"])
+        presence, generated = float(request["presence_penalty"]), counts // ONE_GENERATED
         scores = logits.where(counts == 0, torch.where(logits > 0, logits / repetition, logits * repetition))
-        penalties = float(request["frequency_penalty"]) * generated + float(request["presence_penalty"]) * (
-            generated > 0
-        )
+        penalties = frequency * generated + presence * (generated > 0)
         return scores - penalties + requests.biases[seq.req_index]
 
 

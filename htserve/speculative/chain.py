@@ -9,7 +9,7 @@ from torch import Tensor
 from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
 from htserve.layers.sampler import Sampler
-from htserve.speculative.confidence import end_unsure_drafts, has_dear_rows, rivals
+from htserve.speculative.confidence import end_unsure_drafts, has_costly_rows, rivals
 from htserve.speculative.ngram import Ngram
 from htserve.speculative.runners_up import RunnersUp
 
@@ -21,7 +21,7 @@ class Chain(ABC):
         self._ctx, self._sample, self._copier = ctx, Sampler(ctx), Ngram(ctx, SURE_MATCH)
         self._one_row_on = ctx.requests.upload(SeqSpan(1, -1, -1, 1, 0, 0))
         self._runners_up = RunnersUp(ctx) if ctx.plan.draft_topk > 1 else None
-        self._ends_when_unsure = has_dear_rows(ctx.plan)
+        self._ends_when_unsure = has_costly_rows(ctx.plan)
 
     @abstractmethod
     def _step(self, batch: Batch, index: int, state: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ def end_drafts(tp: Communicator, log_chances: Tensor, least_chance: float, draft
     drafts[:, : together.shape[1]].masked_fill_(together < math.log(least_chance), -1)
 
 
-def has_dear_rows(plan: Plan) -> bool:
+def has_costly_rows(plan: Plan) -> bool:
     """Whether a row's experts cost more than its small chance is worth: on a CPU, or if many cross the link."""
     if plan.device == "cpu" or not plan.estimate:
         return any(block.ffn.operator.active_share < 1 for block in plan.target.blocks.values())

@@ -59,9 +59,8 @@ class DFlash2(DFlash[drafters.DFlash2]):
         best, places = logits.unflatten(0, (n_seqs, depth)).topk(top_k)
         least = self._ctx.tp.all_gather(best).movedim(0, 2).flatten(2).topk(top_k).values[..., -1:]
         best = best.masked_fill(best < least, -torch.inf)
-        gates = self._gate(Activations.of(self._ctx.gpu, hidden.flatten(0, 1), tiled=True))[0].unflatten(
-            0, best.shape[:2]
-        )
+        rows = Activations.of(self._ctx.gpu, hidden.flatten(0, 1), tiled=True)
+        gates = self._gate(rows)[0].unflatten(0, (n_seqs, depth))
         successors = self._successors.lookup((places + vocab.start).int().flatten(), 0).unflatten(0, best.shape)
         for index in range(depth):
             batch = self._ctx.batches.window(req_indices, drafts, index, index + 1)

@@ -44,9 +44,8 @@ class DraftHead:
         if self._tokens is not None:
             own = dataclasses.replace(own, rank=replace(own.rank, vocab=Span(0, len(self._tokens))))
         self.scores = Head(own)  # before they are placed
-        self._is_aligned = self._tokens is None and (
-            not self._vocab or own.weights.linear("output").n_rows == len(self._vocab)
-        )
+        n_rows = own.weights.linear("output").n_rows if self._vocab else 0
+        self._is_aligned = self._tokens is None and n_rows == len(self._vocab)
 
     def __call__(self, hidden: Tensor, shortlist: Tensor | None) -> Tensor:
         return self.scores(hidden, shortlist) if self._is_aligned else self.placed(self.scores(hidden))

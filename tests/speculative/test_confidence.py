@@ -1,11 +1,11 @@
-"""Where a row's experts are dear, a drafter that goes a token at a time ends its drafts once it is unsure."""
+"""Where a row's experts are costly, a drafter that goes a token at a time ends its drafts once it is unsure."""
 
 import math
 
 import pytest
 
 from htserve.planning import Options, make_plan, parse_cards
-from htserve.speculative.confidence import LEAST_CHANCE, N_RIVALS, has_dear_rows
+from htserve.speculative.confidence import LEAST_CHANCE, N_RIVALS, has_costly_rows
 from tests.builders.synthetic import QWEN_35B_A3B, build_quick
 from tests.driving import ON_CPU, Driver, plan_for
 from tests.offload.spilling import bound_by_misses
@@ -72,11 +72,11 @@ def test_on_a_card_they_end_only_with_offload_which_then_fetches_less(sparse, gp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("card", "offloads", "is_dear"), [("RTX 3060", True, True), ("RTX 3090", True, False), ("RTX 5090", False, False)]
+    ("card", "offloads", "is_costly"), [("RTX 3060", True, True), ("RTX 3090", True, False), ("RTX 5090", False, False)]
 )
-def test_a_few_offloaded_experts_do_not_make_rows_dear(header, card, offloads, is_dear):
+def test_a_few_offloaded_experts_do_not_make_rows_costly(header, card, offloads, is_costly):
     plan = make_plan(header(shape=QWEN_35B_A3B), parse_cards(card), Options(context_length=131072))
-    assert (bool(plan.ranks[0].offload.expert_cache.blocks), has_dear_rows(plan)) == (offloads, is_dear)
+    assert (bool(plan.ranks[0].offload.expert_cache.blocks), has_costly_rows(plan)) == (offloads, is_costly)
 
 
 def test_a_dense_model_drafts_its_whole_depth(tmp_path):

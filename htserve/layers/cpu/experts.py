@@ -9,7 +9,7 @@ from htserve import specs
 from htserve.cpu import Cpu
 from htserve.layers.cpu.glu import gated_unit
 from htserve.layers.cpu.known import require_known
-from htserve.layers.moe.experts import Ffns, find_biases, find_ffns
+from htserve.layers.moe.experts import Biases, Ffns, find_biases, find_ffns
 from htserve.layers.quantization.gguf import Activations, Weights
 from htserve.layers.quantization.gguf.panels.matrices import Matrices, Panels
 from htserve.specs.span import Span
@@ -38,7 +38,7 @@ class CpuExperts:
 class ExpertStack:
     """Experts of one shape: the routed ones, or the shared one. See experts.cpp."""
 
-    def __init__(self, cpu: Cpu, ffns: Ffns, biases: list[Tensor | None], owned: Span, spec: specs.Experts) -> None:
+    def __init__(self, cpu: Cpu, ffns: Ffns, biases: Biases, owned: Span, spec: specs.Experts) -> None:
         self._owned, self._biases, self._glu = owned, biases, gated_unit(cpu, spec.activation)
         self._gate_up, self._down = (
             Matrices(cpu, [Panels(it.data, it.type, it.n_rows) for it in stacks], stacks[0].n_columns)
@@ -55,9 +55,7 @@ class ExpertStack:
         tokens, places = torch.empty(2, n_tokens, n_choices, dtype=torch.int32)
         self._sort(choices, self._owned.start, len(self._owned), jobs, tokens.flatten(), places)
 
-        def multiply(
-            matrices: Matrices, biases: list[Tensor | None], rows: Tensor, taken: Tensor | None
-        ) -> list[Tensor]:
+        def multiply(matrices: Matrices, biases: Biases, rows: Tensor, taken: Tensor | None) -> list[Tensor]:
             product = torch.empty(n_pairs, matrices.width)
             self._products(matrices.table, jobs, taken, rows, matrices.scratch(n_pairs), product)
             parts = list(product.chunk(len(biases), 1))

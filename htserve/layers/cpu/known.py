@@ -7,8 +7,7 @@ from htserve import specs
 
 KNOWN: dict[type, str] = {
     specs.Attention: "n_heads n_kv_heads head_dim scale rope window temperature qk_norm biases sinks lends_kv gated "
-    "gate_apart output_bias v_norm v_from_k kv_from "
-    "n_inputs causal skips_first",
+    "gate_apart output_bias v_norm v_from_k kv_from n_inputs causal skips_first",
     specs.Rope: "frequencies interleaved magnitude",
     specs.GatedDeltaNet: "n_key_heads n_value_heads head_dim n_taps grouped n_windows",
     specs.Experts: "n_experts n_used scoring normalize scale n_groups n_groups_used score_bias shared activation "

@@ -1,7 +1,8 @@
 """The card's cache of the routed experts that live in host memory.
 
 The card always computes, and finds each expert through *addresses*: int64 [3, experts], of the gate, up and down
-matrices. So where an expert lies changes the time and never a bit. There are three ways to it:
+matrices. So where an expert lies changes the time and never a bit. A cache *line* holds one expert's three matrices.
+There are three ways to an expert:
 
 - Decoding copies each miss into the line of the expert with the lowest decayed count of uses, inside the graph.
 - A short prefill fills only free lines, and reads its other misses in place, over the link. So does a step that misses
@@ -50,9 +51,8 @@ class ExpertCache:
             assert isinstance(spec, specs.Experts)
             row, lines = len(self.layers), layout.blocks[share.index]
             self._is_lent[row, : lines.n_lent] = True
-            layer = CachedLayer(
-                gpu, weights, spec, share, self._owners[row, : lines.n_lent + lines.n_own], self.counters
-            )
+            owners = self._owners[row, : lines.n_lent + lines.n_own]
+            layer = CachedLayer(gpu, weights, spec, share, owners, self.counters)
             lent, own = layer.take_lines(lent, lines.n_lent), layer.take_lines(own, lines.n_own)
             self.layers[share.index] = layer
             if share.model == "target":  # prefill gives a draft model's experts nothing to do

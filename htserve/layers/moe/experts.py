@@ -32,6 +32,7 @@ from htserve.specs.span import Span
 HERE = Path(__file__).parent
 CHOICE_WORDS, JOB_WORDS = 2, 4  # the int32s in `struct Choice` and `struct Job`
 
+Biases = list[Tensor | None]
 Experts = Callable[[Activations, Tensor, Tensor | None], Delta]
 
 
@@ -48,7 +49,7 @@ def find_ffns(weights: Weights, prefix: str, suffix: str, count: int) -> Ffns | 
     return Ffns(*Stack.parts(weights, gate_up, count), *Stack.parts(weights, down, count))
 
 
-def find_biases(weights: Weights, prefix: str) -> list[Tensor | None]:
+def find_biases(weights: Weights, prefix: str) -> Biases:
     """The routed experts' for gate, up and down, each fp32 [experts, rows]."""
     names = (f"{prefix}ffn_{part}_exps.bias" for part in Ffns._fields)
     return [weights.vector(name) if name in weights else None for name in names]
@@ -57,7 +58,7 @@ def find_biases(weights: Weights, prefix: str) -> list[Tensor | None]:
 class PlainExperts:
     def __init__(self, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
         self._glu = GLUS[spec.activation]
-        self._kinds: list[tuple[Ffns | None, list[Tensor | None], slice, int]] = [
+        self._kinds: list[tuple[Ffns | None, Biases, slice, int]] = [
             (find_ffns(weights, prefix, "exps", len(owned)), find_biases(weights, prefix), slice(-1), owned.start),
             (find_ffns(weights, prefix, "shexp", 1), [None] * 3, slice(-1, None), 0),
         ]

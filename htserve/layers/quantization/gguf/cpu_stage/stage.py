@@ -65,9 +65,7 @@ class StageLinear(Linear):
     def __init__(self, stage: CpuStage, on_card: Linear) -> None:
         super().__init__(on_card.parts, on_card.activation)
         self._stage, self._on_card, self._mailbox, cpu = stage, on_card, stage.mailbox, stage.cpu
-        panels = [
-            Panels(stage.in_host[it.offset : it.offset + it.n_bytes][None], it.type, it.n_rows) for it in self.parts
-        ]
+        panels = [Panels.of(part, stage.in_host) for part in self.parts]
         self._matrices = Matrices(cpu, panels, TILE_COLUMNS * column_tiles(self.n_columns))
         self._untile, self._clear = (cpu.kernel(INPUTS, name) for name in ("untile", "clear"))
         self._product, self._glu = cpu.kernel(MATMUL, "product"), cpu.kernel(glu.SOURCE, self.activation)

@@ -1,6 +1,6 @@
-// What every format shares. A tile is 16 rows x 256 columns, in exactly the bytes of its GGUF blocks. Lane (g = lane /
-// 4, t = lane % 4) owns columns 64 t .. 64 t + 63 of rows g and g + 8, called h = 0 and 1, and its bits of them are its
-// record.
+// What every format shares. A tile is 16 rows x 256 columns, in exactly the bytes of its GGUF blocks.
+// Lane (g = lane / 4, t = lane % 4) owns columns 64 t .. 64 t + 63 of rows g and g + 8, called h = 0 and 1, and its
+// bits of them are its *record*.
 //
 // A format is a Record with three functions:
 //   pack(row, h, t)          adds the lane's share of row h, given that row's 256 columns as GGUF blocks

@@ -18,7 +18,7 @@ from htserve.specs.ffn import Activation
 class PanelLinear(Linear):
     def __init__(self, parts: Sequence[Part], buffer: Buffer, cpu: Cpu, activation: Activation = "swiglu") -> None:
         super().__init__(parts, activation)
-        panels = [Panels(buffer[it.offset : it.offset + it.n_bytes][None], it.type, it.n_rows) for it in parts]
+        panels = [Panels.of(part, buffer) for part in parts]
         self._matrices, self._glu = Matrices(cpu, panels, self.n_columns), gated_unit(cpu, activation)
         self._product, self._select, self._lookup = (cpu.kernel(SOURCE, it) for it in ("product", "select", "lookup"))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from torch import Tensor
 from htserve.checkpoint.panels import column_groups
 from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
 from htserve.cpu import Cpu
+from htserve.layers.quantization.gguf.linear import Buffer
 from htserve.layers.quantization.gguf.panels.formats import format_address
+from htserve.planning.plan import Part
 
 SOURCE = Path(__file__).with_name("matmul.cpp")
 QUANTIZED_GROUP_BYTES, FLOAT_GROUP_BYTES = 48, 128  # as in format.h
@@ -21,6 +23,10 @@ class Panels(NamedTuple):
     data: Tensor  # uint8 [matrices, ...]
     type: str
     n_rows: int
+
+    @classmethod
+    def of(cls, part: Part, buffer: Buffer) -> Self:
+        return cls(buffer[part.offset : part.offset + part.n_bytes][None], part.type, part.n_rows)
 
 
 class Matrices:
