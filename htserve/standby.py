@@ -33,12 +33,12 @@ class Standby:
         statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self._waiting)
         return sum(int(kib) << 10 for status in statuses for kib in re.findall(r"RssAnon:\s*(\d+) kB", status))
 
-    def prepare(self, command: Sequence[str] = RANK_COMMAND, cards: Iterable[str] = ("",)) -> None:
-        """One for each card that has been named so far. Without them a start is only slower, so this never fails."""
+    def prepare(self, command: Sequence[str] = RANK_COMMAND, cards: Iterable[str] = ()) -> None:
+        """One for each card named so far, or else one. Without them a start is only slower, so this never fails."""
         self._cards.update(cards)
         environment = child_environment(**{name: os.environ.get(name) or it for name, it in IMPORT_DEFAULTS.items()})
         with suppress(OSError):
-            while self.close.alive and len(self._waiting) < len(self._cards):
+            while self.close.alive and len(self._waiting) < max(1, len(self._cards)):
                 self._waiting.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0))
 
     def take(self, command: Sequence[str], environment: Mapping[str, str], arguments: Sequence[str]) -> Process | None:

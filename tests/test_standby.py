@@ -4,9 +4,13 @@ import sys
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from htserve.children import child_environment
+from htserve.engine import processes
+from htserve.planning import parse_cards
 from htserve.standby import RANK_COMMAND, Standby
+from tests.scheduling.simulation import make_plan
 
 ECHO = sys.executable, "-c", "import json, sys; own, words = json.load(sys.stdin); sys.exit(int(own['N']) + len(words))"
 
@@ -19,6 +23,19 @@ def test_one_waits_for_each_card_and_hears_its_variables_and_arguments():
     assert standby.take(ECHO, {"N": "10"}, ["a"]).wait() == 11
     assert standby.take(ECHO, {"N": "20"}, ["a", "b", "c"]).wait() == 23
     assert standby.take(ECHO, {"N": "0"}, []) is None
+
+
+def test_a_model_on_the_cpu_adds_none_to_that_of_a_card(monkeypatch):
+    """A library has set RAM aside for no more."""
+    monkeypatch.setattr(processes, "RANK_COMMAND", ("sleep", "60"))
+    monkeypatch.setattr(processes, "_spawn", lambda environment, arguments: subprocess.Popen(["true"]))
+    standby, plan = Standby(), make_plan(device="cpu")
+    for card in None, *parse_cards("RTX 3090"):
+        ranks = processes.Processes(replace(plan, ranks=(replace(plan.ranks[0], card=card),)), 0, None, standby)
+        ranks.prepare_successors()
+        ranks.kill()
+        assert len(standby._waiting) == 1
+    standby.close()
 
 
 def test_those_that_are_dead_or_closed_are_not_taken():
@@ -64,11 +81,14 @@ def test_what_runs_ahead_of_the_slow_imports_needs_none_of_them():
 
 
 @pytest.mark.slow
-def test_what_a_rank_leaves_out_of_torch_comes_when_it_is_asked_for():
+@pytest.mark.parametrize(
+    "use", ["torch._meta_registrations.register_meta", "assert torch.broadcast_shapes((1, 2), (3, 1)) == (3, 2)"]
+)
+def test_what_a_rank_leaves_out_of_torch_comes_when_it_is_asked_for(use):
     run(
         "import sys; from htserve.runtime.imports import import_rank; import_rank()\n"
         "assert 'torch' in sys.modules and 'torch._refs' not in sys.modules\n"
-        "import torch; torch._meta_registrations.register_meta; assert 'torch._refs' in sys.modules"
+        f"import torch; {use}; assert 'torch._refs' in sys.modules"
     )
 
 

@@ -4,7 +4,7 @@
 // it reads memory in order and seldom contends for a counter. Then it takes from the others' shares. The caller takes
 // tasks too, and waits only for those that were claimed, so a thread that has lost its core holds up little.
 //
-// Tasks are numbered on from one job to the next. So no counter is ever reset, and a late thread finds nothing to claim.
+// Tasks are numbered on from one job to the next. So no counter is reset, and a late thread finds nothing to claim.
 #pragma once
 #include "cpu/simd.h"
 

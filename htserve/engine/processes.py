@@ -33,7 +33,7 @@ class Processes:
         self._by_rank: dict[int, subprocess.Popen[bytes]] = {}
         self._standby = standby
         ranks = [rank for rank in plan.ranks if rank.node == node]
-        self._cards = {rank.card.uuid if rank.card else "" for rank in ranks}
+        self._cards = {rank.card.uuid for rank in ranks if rank.card}
         self.kill = weakref.finalize(self, _kill, self._by_rank.values(), self.folder)
         with ExitStack() as on_failure:
             on_failure.callback(self.kill)

@@ -83,8 +83,9 @@ def main(arguments: Sequence[str]) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # so that even a stopped rank sees the front die
     gc.disable()  # start-up makes many objects and little garbage
 
-    clock, meanwhile = time.pthread_getcpuclockid(threading.get_ident()), ThreadPoolExecutor(1, "start")
-    rank = meanwhile.submit(lambda: Rank(clock, *arguments or stand_by()))
+    clock = time.pthread_getcpuclockid(threading.get_ident())
+    meanwhile = ThreadPoolExecutor(1, "start")  # for all that can be done while this thread imports torch
+    rank = meanwhile.submit(lambda: Rank(clock, *(arguments or stand_by())))
     prepared = meanwhile.submit(lambda: rank.result().prepare())
     try:
         import_rank()
@@ -94,7 +95,8 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def stand_by() -> list[str]:
-    message = sys.stdin.buffer.read() or os._exit(0)  # with none, the front has gone
+    if not (message := sys.stdin.buffer.read()):
+        os._exit(0)  # the front has gone
     environment, arguments = json.decode(message, type=tuple[dict[str, str], list[str]])
     os.environ.update(environment)  # in time, since importing torch does not touch CUDA
     return arguments

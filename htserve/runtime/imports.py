@@ -7,6 +7,8 @@ from importlib.util import find_spec, module_from_spec
 
 # The shape functions of torch.compile and of the meta device, which a rank never uses: 30% of importing torch.
 DEFERRED = "torch._meta_registrations"
+# What only that imports. Some of torch's functions, such as `broadcast_shapes`, take these to be there.
+ITS_IMPORTS = "_decomp", "_prims", "_prims_common", "_refs"
 
 
 def import_rank() -> None:
@@ -16,6 +18,8 @@ def import_rank() -> None:
         vars(placeholder)["__getattr__"] = _import_after_all
         sys.modules.setdefault(DEFERRED, placeholder)
     importlib.import_module("htserve.runtime.loop")
+    imported_on_first_use: set[str] = getattr(sys.modules.get("torch"), "_lazy_modules", set())
+    imported_on_first_use.update(ITS_IMPORTS)
 
 
 def _import_after_all(name: str) -> object:
