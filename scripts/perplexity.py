@@ -13,6 +13,7 @@ from htserve.checkpoint import Checkpoint, open_checkpoint
 from htserve.cuda import Gpu
 from htserve.distributed import Communicator
 from htserve.layers.quantization.gguf import load_weights
+from htserve.layers.quantization.gguf.int8.product import int8_launches
 from htserve.messages import Admit, Chunk, MapPages, Sampling
 from htserve.planning import Options, find_cards, make_plan
 from htserve.runtime.memory import Memory
@@ -24,8 +25,15 @@ WINDOW = 512
 
 
 def perplexity(
-    checkpoint: Checkpoint, windows: list[list[int]], gpu: Gpu | None, tiled: bool, kv_dtype: str, twins: bool = False
+    checkpoint: Checkpoint,
+    windows: list[list[int]],
+    gpu: Gpu | None,
+    tiled: bool,
+    kv_dtype: str,
+    int8: bool = False,
+    twins: bool = False,
 ) -> float:
+    """`int8` forces it on every kind of matrix that may use it, however small."""
     options = Options(
         device="cuda" if gpu else "cpu",
         gguf_kernels="twins" if twins else "htserve",
@@ -39,6 +47,8 @@ def perplexity(
     model, requests, logprobs = Model(ctx, Communicator.solo()), ctx.requests, []
     load_weights(checkpoint, ctx.rank.layout, memory.buffer, gpu, lambda fraction: None)
     ctx.weights.calibrate()
+    for linear in ctx.weights.tolerating_int8():
+        linear.use_int8(int8_launches(gpu.target)[0] if int8 else None)
     requests.map_pages(MapPages(0, 0, list(range(WINDOW // plan.page_tokens))))
     for tokens in windows:
         requests.admit(Admit(0, 0, tokens, len(tokens), 0, len(tokens) + 1, Sampling(), [], None))
@@ -61,7 +71,12 @@ def main() -> None:
     windows = [tokens[start : start + WINDOW + 1] for start in range(0, len(tokens) - WINDOW, WINDOW)][: args.windows]
     reference = perplexity(checkpoint, windows, None, False, "f16", twins=True)
     print(f"{'fp32 twins':28}{reference:9.4f}")
-    paths = {"decode kernels": (True, "f16"), "prefill path": (False, "f16")} if gpu else {"CPU": (False, "f16")}
+    on_card = {
+        "decode kernels": (True, "f16"),
+        "prefill, cuBLAS": (False, "f16"),
+        "prefill, int8": (False, "f16", True),
+    }
+    paths = on_card if gpu else {"CPU": (False, "f16")}
     paths |= {f"{'decode kernels' if gpu else 'CPU'}, {dtype} KV": (bool(gpu), dtype) for dtype in args.kv_cache_dtype}
     for name, path in paths.items():
         got = perplexity(checkpoint, windows, gpu, *path)

@@ -54,7 +54,7 @@ class Driver:
         self.ctx = load_context(path, self.plan, gpu)
         self.runner = Runner(self.ctx, Communicator.solo(), MaskFactory(open_checkpoint(path)))
         if gpu and gpu.device.type == "cuda":
-            self.ctx.weights.calibrate(self.plan.allow_half_sums)
+            self.ctx.weights.calibrate(self.plan.allow_low_precision)
             gpu.finish()
             gc.collect()  # an earlier driver's graphs may not be freed during a capture
             self.runner.capture()

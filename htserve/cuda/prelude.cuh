@@ -163,6 +163,23 @@ DEV void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #endif
 }
 
+// C[16, 8] += A[16, 32] B[32, 8] in int8. C is as in mma(), and a lane holds these runs of four:
+//   a.x A[g, 4t..]   a.y A[g + 8, 4t..]   a.z A[g, 4t + 16..]   a.w A[g + 8, 4t + 16..]
+//   b.x B[4t.., g]   b.y B[4t + 16.., g]
+DEV void mma_int8(int (&c)[4], uint4 a, uint2 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+#else  // the m8n8k16 shape takes a quarter of A at a time
+  const u32 quarters[4] = {a.x, a.y, a.z, a.w};
+  UNROLL for (int i = 0; i < 4; i++)
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1},{%2},{%3},{%0,%1};"
+        : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
+        : "r"(quarters[i]), "r"(i / 2 ? b.y : b.x));
+#endif
+}
+
 // Loads four 8 x 8 fp16 matrices. Lane 8i + j points at row j of matrix i, and r[i] becomes that matrix's [g, 2t..].
 DEV void ldmatrix4(u32 (&r)[4], const void* shared) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"

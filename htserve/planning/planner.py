@@ -143,7 +143,7 @@ def _plan(
         draft_topk=problem.drafting.topk,
         kernels=options.gguf_kernels,
         revision=problem.revision,
-        allow_half_sums=options.accumulation_dtype == "auto",
+        allow_low_precision=options.accumulation_dtype == "auto",
         reasons=(*checkpoint.notes, *reasons),
         estimate=estimate(problem, chosen) if device == "cuda" else None,
         prefill_cost=prefill_cost(problem, chosen.split) if device == "cuda" else PrefillCost(),

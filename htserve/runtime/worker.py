@@ -58,8 +58,8 @@ class Worker:
         self._runner = Runner(ctx, self._world.pp, self.grammars)
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
-            ctx.weights.calibrate(plan.allow_half_sums)
-            if ctx.weights.prefill.half_sums:  # the one choice that costs precision
+            ctx.weights.calibrate(plan.allow_low_precision)
+            if ctx.weights.prefill.half_sums or ctx.weights.prefill.int8:  # the choices that cost precision
                 report(Notice(f"Rank {rank}: {ctx.weights.prefill} `--accumulation-dtype f32` keeps to fp32."))
             gpu.finish()
             self._runner.capture()

@@ -5,6 +5,7 @@ import torch
 
 from htserve.layers.quantization.gguf import Activations, calibration
 from htserve.layers.quantization.gguf.calibration import Calibration, PrefillPaths
+from htserve.layers.quantization.gguf.int8.product import int8_launches
 from htserve.layers.quantization.gguf.launches import BUCKETS, Prefetch, candidates
 from htserve.layers.residual import Residual
 from tests.comparing import relative_error
@@ -66,10 +67,35 @@ def test_the_fastest_choices_are_measured_once(gpu, tmp_path, monkeypatch):
         linear.launches = dict.fromkeys(BUCKETS)
         calibrating.tune([linear])
         assert linear.launches == {bucket: linear.candidates[bucket][-1] for bucket in BUCKETS}
-        prefill = calibrating.prefill(linear)
+        prefill = calibrating.prefill(linear, None)
         assert prefill.half_sums and prefill.half_sums_error > 0 and prefill.max_tiled_tokens == 192
-        assert calibrating.prefill(linear, allow_half_sums=False) == PrefillPaths(384)
+        assert calibrating.prefill(linear, linear, allow_low_precision=False) == PrefillPaths(384)
     assert not PrefillPaths(128, half_sums_speedup=2, half_sums_error=0.1).half_sums
+
+
+@pytest.mark.parametrize(("int8_seconds", "max_tiled_tokens"), [(150, 128), (230, 192)])
+def test_int8_must_clearly_beat_the_faster_sums(gpu, tmp_path, monkeypatch, int8_seconds, max_tiled_tokens):
+    """The same made-up card, where the second of int8's launches is the faster."""
+    monkeypatch.setattr(calibration, "MIN_TUNED_BYTES", 0)
+    monkeypatch.setattr(calibration, "cached_file", functools.partial(cached_in, tmp_path))
+    linear, calls = random_weights(tmp_path, gpu, [("F16", 16)], 256)[0].linear("w"), []
+    monkeypatch.setattr(linear, "product", calls.append)
+    fastest = int8_launches(gpu.target)[1]
+
+    def stopwatch(work):
+        work()
+        if calls[-1].tiled:
+            return calls[-1].n_tokens
+        if linear.int8:
+            return int8_seconds if linear.int8.launch == fastest else 1000
+        return 250 if linear.half_sums else 500
+
+    prefill = Calibration(gpu, "card", stopwatch).prefill(linear, linear)
+    assert prefill == Calibration(gpu, "card", None).prefill(linear, linear)
+    assert 5e-3 < prefill.int8_error < 1.5e-2 and prefill.max_tiled_tokens == max_tiled_tokens
+    assert prefill.int8 == (fastest if int8_seconds == 150 else None)
+    assert ("uses int8" in str(prefill)) == (int8_seconds == 150)
+    assert not PrefillPaths(fastest_int8=fastest, int8_speedup=2, int8_error=0.1).int8
 
 
 def cached_in(folder, name, build):

@@ -7,6 +7,7 @@ import torch
 
 from htserve.checkpoint.blocks import BLOCKS
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.quantization.gguf.int8.product import MAX_COLUMNS, int8_launches
 from htserve.layers.quantization.gguf.launches import BUCKETS, MAX_TURNS, candidates
 from htserve.specs.span import Span
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu
@@ -23,6 +24,8 @@ def test_every_type(tmp_path, arch, type):
     layer = Layer(tmp_path, gpu, [type] * 6, 256, 256, 256, Span(0, 6))
     for n_tokens in 1, 32:
         linear(Activations.of(gpu, torch.zeros(n_tokens, 256), tiled=True))
+    linear.use_int8(int8_launches(gpu.target)[0])
+    linear(Activations.of(gpu, torch.zeros(32, 256), tiled=False))
     layer.run(layer.direct, *layer.inputs(2), tiled=True)
     layer.run(layer.grouped, *layer.inputs(2), tiled=False)
     gpu.finish()
@@ -37,3 +40,11 @@ def test_every_launch_that_tuning_tries(tmp_path, arch, types):
         for launch in candidates(bucket, True, linear.n_slices, turns, gpu.target):
             linear.launches[bucket] = launch
             linear.gated(Activations.of(gpu, torch.zeros(bucket, 2048), tiled=True))
+
+
+def test_every_int8_launch_at_the_longest_row(tmp_path, arch):
+    gpu = CompilingGpu(arch)
+    linear = random_weights(tmp_path, gpu, [("F16", 16), ("F16", 16)], MAX_COLUMNS)[0].linear("w")
+    for launch in int8_launches(gpu.target):
+        linear.use_int8(launch)
+        linear.gated(Activations.of(gpu, torch.zeros(8, MAX_COLUMNS), tiled=False))

@@ -9,42 +9,63 @@ import msgspec
 import torch
 import xxhash
 from msgspec import Struct
+from msgspec.structs import replace
 
 from htserve import __version__
+from htserve.checkpoint.tiles import TILE_COLUMNS, column_tiles
 from htserve.cuda import Gpu
 from htserve.cuda.compiler import cached_file
 from htserve.layers.quantization.gguf.activations import Activations
+from htserve.layers.quantization.gguf.int8.product import MAX_COLUMNS, Int8Launch, int8_launches
 from htserve.layers.quantization.gguf.launches import BUCKETS, SELECTING, UNSPLIT, Launch
 from htserve.layers.quantization.gguf.tiled import TiledLinear, accumulating_in_half
+from htserve.planning.plan import Part
+from htserve.specs.span import Span
 
 MIN_TUNED_BYTES = 4 << 20  # a smaller matrix's time goes to starting and ending, whatever the launch
 MAX_NEIGHBOUR_BYTES = 256 << 20  # a larger one, such as the head, would drown the matrix that is being timed
 N_TURNS = 6  # products of one shape in a timing, each of another layer's matrix if there are enough
 DEFAULTS_LEAD = 0.04  # with few tokens and kernels that overlap, a smaller win here may be a loss in a whole step
 CROSSOVERS = (64, 128, 192, 256, 384, 512)
-HALF_SUMS_MIN_SPEEDUP, HALF_SUMS_MAX_ERROR = 1.2, 1e-2
+MIN_SPEEDUP = 1.2  # that is worth a loss of precision
+HALF_SUMS_MAX_ERROR, INT8_MAX_ERROR = 1e-2, 2e-2
+TIMED_TOKENS = 1024
+INT8_MIN_ROWS, INT8_MIN_COLUMNS = 2048, 1024  # a smaller product saves too little to pay for quantizing its tokens
 
 Stopwatch = Callable[[Callable[[], object]], float]
 Result = TypeVar("Result")
 
 
 class PrefillPaths(Struct, frozen=True):
-    """How a card runs prompts. GeForce cards multiply twice as fast when they accumulate in fp16."""
+    """How a card runs prompts. GeForce cards are twice as fast with sums in fp16, and twice again in int8."""
 
     max_tiled_tokens: int = 128
     half_sums_speedup: float = 1.0
     half_sums_error: float = 0.0  # of one product on random data, relative to accumulating in fp32
+    fastest_int8: Int8Launch | None = None
+    int8_speedup: float = 1.0  # over cuBLAS with the sums that were chosen
+    int8_error: float = 0.0
 
     @property
     def half_sums(self) -> bool:
-        return self.half_sums_speedup >= HALF_SUMS_MIN_SPEEDUP and self.half_sums_error <= HALF_SUMS_MAX_ERROR
+        return self.half_sums_speedup >= MIN_SPEEDUP and self.half_sums_error <= HALF_SUMS_MAX_ERROR
+
+    @property
+    def int8(self) -> Int8Launch | None:
+        return self.fastest_int8 if self.int8_speedup >= MIN_SPEEDUP and self.int8_error <= INT8_MAX_ERROR else None
 
     def __str__(self) -> str:
-        sums = "fp16" if self.half_sums else "fp32"
-        return (
-            f"Prefill uses cuBLAS above {self.max_tiled_tokens} tokens, with {sums} sums "
-            f"(fp16 sums: {self.half_sums_speedup:.2f} times as fast, error {self.half_sums_error:.1e})."
-        )
+        paths = f"cuBLAS with {'fp16' if self.half_sums else 'fp32'} sums"
+        if self.int8:
+            paths = f"int8 for most large matrices, and otherwise {paths}"
+        found = f"fp16 sums: {self.half_sums_speedup:.2f} times as fast, error {self.half_sums_error:.1e}"
+        if self.fastest_int8:
+            found += f"; int8: {self.int8_speedup:.2f} times as fast, error {self.int8_error:.1e}"
+        return f"Above {self.max_tiled_tokens} tokens, prefill uses {paths} ({found})."
+
+
+def suits_int8(linear: TiledLinear) -> bool:
+    return linear.n_rows >= INT8_MIN_ROWS and INT8_MIN_COLUMNS <= linear.n_columns <= MAX_COLUMNS
 
 
 class GraphStopwatch:
@@ -97,13 +118,14 @@ class Calibration:
             for launch in *linear.launches.values(), UNSPLIT, *[SELECTING] * (len(linear.parts) == 1):
                 linear.kernel(launch)
 
-    def prefill(self, linear: TiledLinear, allow_half_sums: bool = True) -> PrefillPaths:
-        """Judges by one large matrix."""
+    def prefill(
+        self, linear: TiledLinear, for_int8: TiledLinear | None, allow_low_precision: bool = True
+    ) -> PrefillPaths:
+        """Judges by one large matrix, and int8 by one that may use it."""
         if _n_bytes(linear) < MIN_TUNED_BYTES:
             return PrefillPaths()
-        return self._cached(
-            linear, PrefillPaths, lambda: self._measure_prefill(linear, allow_half_sums), allow_half_sums
-        )
+        measure = functools.partial(self._measure_prefill, linear, for_int8, allow_low_precision)
+        return self._cached(linear, PrefillPaths, measure, allow_low_precision, for_int8 and _shape(for_int8))
 
     def _fastest(self, alike: list[TiledLinear], bucket: int, linears: Sequence[TiledLinear]) -> Launch:
         """Kernels overlap, and one that is quick alone may hold up the next. So each is timed with its neighbours."""
@@ -124,31 +146,54 @@ class Calibration:
 
         return min(launches, key=cost)
 
-    def _measure_prefill(self, linear: TiledLinear, allow_half_sums: bool) -> PrefillPaths:
-        def dequantized_seconds(n_tokens: int, half_sums: bool) -> float:
-            linear.half_sums = half_sums
-            return self._seconds([linear], n_tokens, tiled=False)
+    def _measure_prefill(
+        self, linear: TiledLinear, for_int8: TiledLinear | None, allow_low_precision: bool
+    ) -> PrefillPaths:
+        def seconds(timed: TiledLinear, n_tokens: int, half_sums: bool, int8: Int8Launch | None = None) -> float:
+            timed.half_sums = half_sums
+            timed.use_int8(int8)
+            return self._seconds([timed], n_tokens, tiled=False)
 
         prefill = PrefillPaths(BUCKETS[0])
-        if allow_half_sums:
-            speedup = dequantized_seconds(1024, False) / dequantized_seconds(1024, True)
-            prefill = PrefillPaths(BUCKETS[0], speedup, self._half_sums_error(linear))
+        if allow_low_precision:
+            speedup = seconds(linear, TIMED_TOKENS, False) / seconds(linear, TIMED_TOKENS, True)
+            prefill = replace(prefill, half_sums_speedup=speedup, half_sums_error=self._half_sums_error(linear))
+        if allow_low_precision and for_int8:
+            timed = functools.partial(seconds, for_int8, TIMED_TOKENS, prefill.half_sums)
+            times = {launch: timed(launch) for launch in int8_launches(self._gpu.target)}
+            best = min(times, key=times.__getitem__)
+            error = self._int8_error(for_int8, best)
+            prefill = replace(prefill, fastest_int8=best, int8_speedup=timed(None) / times[best], int8_error=error)
+        int8 = prefill.int8 if linear is for_int8 else None
         for n_tokens in CROSSOVERS:
-            if self._seconds([linear], n_tokens, tiled=True) > dequantized_seconds(n_tokens, prefill.half_sums):
+            if self._seconds([linear], n_tokens, tiled=True) > seconds(linear, n_tokens, prefill.half_sums, int8):
                 break
-            prefill = msgspec.structs.replace(prefill, max_tiled_tokens=n_tokens)
+            prefill = replace(prefill, max_tiled_tokens=n_tokens)
         return prefill
 
     def _half_sums_error(self, linear: TiledLinear) -> float:
-        """The error grows with the length of a sum, and the longest is the down projection's: about the gate's rows."""
-        length = max(linear.n_columns, linear.parts[0].n_rows)
-        generator = torch.Generator(self._gpu.device).manual_seed(0)
-        rows = torch.randn(1024, length, generator=generator, dtype=torch.float16, device=self._gpu.device)
+        rows = self._random_rows(1024, _longest_sum(linear))
         left, right = rows[:512], rows[512:].T
         with accumulating_in_half(True):
             rough = left @ right
         exact = torch.mm(left, right, out_dtype=torch.float32, out=torch.empty_like(rough, dtype=torch.float32))
         return float((rough - exact).norm() / exact.norm())
+
+    def _int8_error(self, linear: TiledLinear, launch: Int8Launch) -> float:
+        """The model's weights are not loaded yet, and random halves are as good as F16 tiles."""
+        length = min(TILE_COLUMNS * column_tiles(_longest_sum(linear)), MAX_COLUMNS)
+        tokens, matrix = self._random_rows(128, length).chunk(2)
+        tiles = matrix.flatten().view(torch.uint8)
+        part = Part("random", "F16", (Span(0, len(matrix)),), (Span(0, length),), 0, len(tiles))
+        sample = TiledLinear([part], tiles, tiles.new_empty(2 * len(tiles)), self._gpu, linear.activation)
+        x = Activations(tokens, len(tokens), length, tiled=False)
+        exact = sample.product(x)
+        sample.use_int8(launch)
+        return float((sample.product(x) - exact).norm() / exact.norm())
+
+    def _random_rows(self, n_rows: int, length: int) -> torch.Tensor:
+        generator = torch.Generator(self._gpu.device).manual_seed(0)
+        return torch.randn(n_rows, length, generator=generator, dtype=torch.float16, device=self._gpu.device)
 
     def _seconds(self, linears: list[TiledLinear], n_tokens: int, tiled: bool) -> float:
         """Each product follows a small kernel that writes its input, as in a model."""
@@ -175,6 +220,11 @@ class Calibration:
 
 def _shape(linear: TiledLinear) -> object:
     return linear.n_columns, tuple((part.type, part.n_rows) for part in linear.parts)
+
+
+def _longest_sum(linear: TiledLinear) -> int:
+    """An error grows with the length of a sum, and the longest is the down projection's: about the gate's rows."""
+    return max(linear.n_columns, linear.parts[0].n_rows)
 
 
 def _n_bytes(linear: TiledLinear) -> int:

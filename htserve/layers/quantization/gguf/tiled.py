@@ -1,4 +1,4 @@
-"""A matrix on a GPU: fixed-order kernels for tiled input, and dequantizing for cuBLAS otherwise."""
+"""A matrix on a GPU: fixed-order kernels for tiled input, and otherwise dequantizing for cuBLAS, or int8."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from htserve.cuda import Gpu, Kernel, Long
 from htserve.cuda.kernel import Argument
 from htserve.layers.quantization.gguf.activations import GLU_HEADROOM, TOKEN_GROUP, Activations
 from htserve.layers.quantization.gguf.formats import type_macros
+from htserve.layers.quantization.gguf.int8.product import Int8Launch, Int8Product
 from htserve.layers.quantization.gguf.launches import (
     BUCKETS,
     SELECTING,
@@ -34,7 +35,7 @@ HEADROOM = 16.0  # a product is divided by this when cuBLAS returns fp16, which 
 
 
 class TiledLinear(Linear):
-    """Calibration sets `launches`, by bucket of tokens, and `half_sums`, which lets cuBLAS accumulate in fp16."""
+    """Calibration sets `launches`, by bucket of tokens; `half_sums`, with which cuBLAS sums in fp16; and `int8`."""
 
     def __init__(
         self, parts: Sequence[Part], buffer: Buffer, workspace: Tensor, gpu: Gpu, activation: Activation = "swiglu"
@@ -64,6 +65,7 @@ class TiledLinear(Linear):
         }
         self.launches = {bucket: launches[0] for bucket, launches in self.candidates.items()}
         self.half_sums = False
+        self.int8: Int8Product | None = None  # takes cuBLAS's place
         self._kernels: dict[Launch, Kernel] = {}
         self._dequantize = gpu.kernel(HERE / "decode.cu", "dequantize", **self._macros)
         self._lookup = gpu.kernel(HERE / "decode.cu", "lookup", **self._macros)
@@ -76,10 +78,16 @@ class TiledLinear(Linear):
             self._kernels[launch] = launch.kernel(self._gpu, self._macros | {"GLU": self.activation}, self.n_slices)
         return self._kernels[launch]
 
+    def use_int8(self, launch: Int8Launch | None) -> None:
+        matrix = self._matrix, self._macros, sum(self._heights), self.activation
+        self.int8 = Int8Product(self._gpu, launch, *matrix, self._workspace) if launch else None
+
     def product(self, x: Activations) -> Tensor:
         product = self._empty(x.n_tokens, self.width)
         if x.tiled:
             self._multiply(x, product)
+        elif self.int8:
+            self.int8(x, product, gated=False)
         elif self.half_sums:
             n_words, halves = product.numel() // 8, self._half_product(x)
             self._widen((-(-n_words // 256),), 256, halves, n_words, HEADROOM, product, self._gpu.n_saturated)
@@ -92,6 +100,8 @@ class TiledLinear(Linear):
         result = Activations.empty(self._gpu, x.n_tokens, self.parts[0].n_rows, x.tiled, GLU_HEADROOM)
         if x.tiled:
             self._multiply(x, result.data, gated=True)
+        elif self.int8:
+            self.int8(x, result.data, gated=True)
         else:
             half = self.width // 2
             grid = x.n_tokens, -(-half // 1024)

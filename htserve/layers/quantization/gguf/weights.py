@@ -9,7 +9,7 @@ from torch import Tensor
 from htserve.cpu import this_cpu
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf.activations import arrange_kernel
-from htserve.layers.quantization.gguf.calibration import Calibration, GraphStopwatch, PrefillPaths
+from htserve.layers.quantization.gguf.calibration import Calibration, GraphStopwatch, PrefillPaths, suits_int8
 from htserve.layers.quantization.gguf.cpu_stage.stage import CpuStage, StageLinear
 from htserve.layers.quantization.gguf.linear import Buffer, Linear, PlainLinear, floats
 from htserve.layers.quantization.gguf.panels.linear import PanelLinear
@@ -20,6 +20,8 @@ from htserve.specs.ffn import Activation
 from htserve.specs.span import Span
 
 SGL_TILED_TOKENS = 8  # its matrix-vector kernel reads the weights once for every token
+# Not attention's queries and keys, whose errors the softmax magnifies, nor a router, whose errors change its choices.
+INT8_MATRICES = ("ffn_gate_up", "ffn_down", "attn_output", "ssm_in", "ssm_out")
 
 
 class Weights:
@@ -78,7 +80,15 @@ class Weights:
         """Whether a prefill pass of so many tokens is faster with tiled activations than through cuBLAS."""
         return n_tokens <= self.prefill.max_tiled_tokens
 
-    def calibrate(self, allow_half_sums: bool = True) -> None:
+    def tolerating_int8(self) -> list[TiledLinear]:
+        """The target's matrices of the kinds whose loss in int8 has been measured, and is small."""
+        return [
+            linear
+            for name, linear in self._linears.items()
+            if isinstance(linear, TiledLinear) and name.startswith("blk.") and name.endswith(INT8_MATRICES)
+        ]
+
+    def calibrate(self, allow_low_precision: bool = True) -> None:
         """Tunes the linears made so far, and asks for their kernels: call it before `Gpu.finish`."""
         linears = {name: linear for name, linear in self._linears.items() if isinstance(linear, TiledLinear)}
         if self.gpu is None or not linears:
@@ -86,9 +96,16 @@ class Weights:
         calibration = Calibration(self.gpu, torch.cuda.get_device_name(self.gpu.device), GraphStopwatch())
         calibration.tune([linear for linear in linears.values() if not linear.parts[0].lies_in(self._in_host)])
 
-        # The paths round differently. This matrix is the same with any drafter, so the tokens are too.
+        # The paths round differently. These matrices are the same with any drafter, so the tokens are too.
+        suited = list(filter(suits_int8, self.tolerating_int8()))
         if blocks := [linear for name, linear in linears.items() if name.startswith("blk.")]:
-            largest = max(blocks, key=lambda linear: linear.n_rows * linear.n_columns)
-            self.prefill = calibration.prefill(largest, allow_half_sums)
+            largest, for_int8 = max(blocks, key=_n_weights), max(suited, key=_n_weights, default=None)
+            self.prefill = calibration.prefill(largest, for_int8, allow_low_precision)
         for linear in linears.values():
             linear.half_sums = self.prefill.half_sums
+        for linear in suited:
+            linear.use_int8(self.prefill.int8)
+
+
+def _n_weights(linear: TiledLinear) -> int:
+    return linear.n_rows * linear.n_columns

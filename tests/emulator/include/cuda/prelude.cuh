@@ -141,6 +141,22 @@ DEV void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   emulator::join_warp(~0u, emulator::multiply, &mine);
 }
 
+DEV void mma_int8(int (&c)[4], uint4 a, uint2 b) {
+  struct Operands { int* c; i8 a[4][4], b[2][4]; } mine = {c};
+  __builtin_memcpy(mine.a, &a, sizeof a), __builtin_memcpy(mine.b, &b, sizeof b);
+  emulator::with_warp(~0u, mine, [](Operands* const* lanes) {
+    for (int row = 0; row < 16; row++)
+      for (int column = 0; column < 8; column++) {
+        int sum = 0;
+        for (int t = 0; t < 4; t++) {
+          const Operands &left = *lanes[row % 8 * 4 + t], &right = *lanes[column * 4 + t];
+          for (int i = 0; i < 8; i++) sum += left.a[i / 4 * 2 + row / 8][i % 4] * right.b[i / 4][i % 4];
+        }
+        lanes[row % 8 * 4 + column / 2]->c[row / 8 * 2 + column % 2] += sum;
+      }
+  });
+}
+
 DEV void ldmatrix4(u32 (&r)[4], const void* shared) { emulator::load_matrices<false>(r, shared); }
 DEV void ldmatrix4_transposed(u32 (&r)[4], const void* shared) { emulator::load_matrices<true>(r, shared); }
 
