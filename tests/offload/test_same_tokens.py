@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from htserve.layers.quantization.gguf.calibration import PrefillPaths
+from htserve.layers.quantization.gguf.int8.product import int8_launches
 from htserve.messages import Fetched
 from tests.builders import models
 from tests.builders.seeded import prompt_of
@@ -53,6 +55,20 @@ def test_tokens_and_logprobs_are_those_of_the_resident_model(
     if n_staging:
         n_chosen, n_missed, _ = driver.ctx.offloader.expert_cache.counters.tolist()
         assert n_chosen / 4 < n_missed < n_chosen  # it thrashes, and it is a cache
+
+
+@pytest.mark.slow
+def test_streamed_weights_give_the_same_int8_products(gpu, dense):
+    def replies(share, launch):
+        plan = plan_for(dense, gpu, **OPTIONS)
+        driver = Driver(dense, gpu, plan=spilling(plan, share) if share else plan)
+        driver.ctx.weights.prefill = PrefillPaths(max_tiled_tokens=8)
+        for linear in driver.ctx.weights.tolerating_int8():
+            linear.use_int8(launch)
+        return converse(driver)
+
+    launch = int8_launches(gpu.target)[0]
+    assert replies(1.0, launch) == replies(0, launch) != replies(0, None)
 
 
 def test_chunks_that_share_a_pass_have_the_effect_of_a_step_each(dense):

@@ -3,11 +3,13 @@ import functools
 import pytest
 import torch
 
-from htserve.layers.quantization.gguf import Activations, calibration
+from htserve.layers.quantization.gguf import Activations, Weights, calibration
 from htserve.layers.quantization.gguf.calibration import Calibration, PrefillPaths
 from htserve.layers.quantization.gguf.int8.product import int8_launches
 from htserve.layers.quantization.gguf.launches import BUCKETS, Prefetch, candidates
 from htserve.layers.residual import Residual
+from htserve.planning.plan import Layout, Part
+from htserve.specs.span import Span
 from tests.comparing import relative_error
 from tests.layers.quantization.matrices import random_rows, random_weights
 
@@ -96,6 +98,27 @@ def test_int8_must_clearly_beat_the_faster_sums(gpu, tmp_path, monkeypatch, int8
     assert prefill.int8 == (fastest if int8_seconds == 150 else None)
     assert ("uses int8" in str(prefill)) == (int8_seconds == 150)
     assert not PrefillPaths(fastest_int8=fastest, int8_speedup=2, int8_error=0.1).int8
+
+
+def test_int8_goes_to_the_large_matrices_that_tolerate_it(gpu, monkeypatch):
+    large, chosen = (4096, 2048), PrefillPaths(fastest_int8=int8_launches(gpu.target)[0], int8_speedup=2)
+    taken = {"blk.0.ffn_down": large, "blk.0.ssm_out": (2048, 1024)}
+    left = {"blk.0.attn_qkv": (8192, 2048), "blk.0.ffn_gate_inp": large, "output": large, "draft.blk.0.ffn_down": large}
+    left |= {"blk.1.ffn_down": (1024, 4096), "blk.1.ssm_out": (4096, 512), "blk.2.ffn_down": (2048, 53248)}
+    matrices = {
+        name: (Part(name, "F16", (Span(0, n_rows),), (Span(0, n_columns),), 0, 0),)
+        for name, (n_rows, n_columns) in (taken | left).items()
+    }
+    nothing, judged = torch.empty(0, dtype=torch.uint8), []
+    weights = Weights(Layout(matrices, {}, 0, True), nothing, nothing, gpu)
+    linears = {name: weights.linear(name) for name in matrices}
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
+    monkeypatch.setattr(calibration.GraphStopwatch, "__init__", lambda self: None)
+    monkeypatch.setattr(Calibration, "tune", lambda self, linears: None)
+    monkeypatch.setattr(Calibration, "prefill", lambda self, linear, for_int8, allow: judged.append(for_int8) or chosen)
+    weights.calibrate()
+    assert {name for name, linear in linears.items() if linear.int8} == set(taken)
+    assert judged == [linears["blk.0.ffn_down"]]
 
 
 def cached_in(folder, name, build):

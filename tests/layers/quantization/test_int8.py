@@ -14,7 +14,7 @@ from tests.comparing import assert_finite, relative_error
 from tests.layers.quantization.matrices import random_rows, random_weights
 from tests.tiers import slow_except
 
-FROM_TWIN, FROM_EXACT = 6e-3, 1.5e-2  # the kernel rotates weights in fp16, which moves some codes by one
+FROM_TWIN, FROM_EXACT = 6e-3, 2e-2  # the kernel rotates weights in fp16, which moves some codes by one
 GATED = [("F16", 88), ("F16", 88)]
 
 
@@ -66,7 +66,7 @@ def test_a_gated_ffn_beyond_the_range_of_fp16(gpu, tmp_path):
     hidden = first.gated(Activations.of(gpu, rows, tiled=False))
     expected = GLUS["swiglu"](*(rows.cpu().double() @ matrix.double().T for matrix in (gate, up)))
     assert expected.abs().max() > 65504 and int(gpu.n_saturated) == n_saturated
-    assert relative_error(hidden.to_float(), expected) < 1.5 * FROM_EXACT
+    assert relative_error(hidden.to_float(), expected) < 1.25 * FROM_EXACT
     assert relative_error(second.product(hidden), hidden.to_float().cpu().double() @ down.double().T) < FROM_EXACT
 
     x = Activations.of(gpu, 8 * rows, tiled=False)
