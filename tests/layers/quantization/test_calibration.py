@@ -102,9 +102,10 @@ def test_int8_must_clearly_beat_the_faster_sums(gpu, tmp_path, monkeypatch, int8
 
 def test_int8_goes_to_the_large_matrices_that_tolerate_it(gpu, monkeypatch):
     large, chosen = (4096, 2048), PrefillPaths(fastest_int8=int8_launches(gpu.target)[0], int8_speedup=2)
-    taken = {"blk.0.ffn_down": large, "blk.0.ssm_out": (2048, 1024)}
-    left = {"blk.0.attn_qkv": (8192, 2048), "blk.0.ffn_gate_inp": large, "output": large, "draft.blk.0.ffn_down": large}
-    left |= {"blk.1.ffn_down": (1024, 4096), "blk.1.ssm_out": (4096, 512), "blk.2.ffn_down": (2048, 53248)}
+    taken = {"blk.0.ssm_in": large, "blk.1.attn_output": (2048, 1024)}
+    left = dict.fromkeys(["blk.0.ffn_down", "blk.0.ffn_gate_inp", "output", "draft.blk.0.attn_output"], large)
+    left |= {"blk.1.attn_qkv": (8192, 2048), "blk.2.ssm_in": (1024, 4096), "blk.3.ssm_in": (4096, 512)}
+    left |= {"blk.4.ssm_in": (2048, 53248)}
     matrices = {
         name: (Part(name, "F16", (Span(0, n_rows),), (Span(0, n_columns),), 0, 0),)
         for name, (n_rows, n_columns) in (taken | left).items()
@@ -118,7 +119,7 @@ def test_int8_goes_to_the_large_matrices_that_tolerate_it(gpu, monkeypatch):
     monkeypatch.setattr(Calibration, "prefill", lambda self, linear, for_int8, allow: judged.append(for_int8) or chosen)
     weights.calibrate()
     assert {name for name, linear in linears.items() if linear.int8} == set(taken)
-    assert judged == [linears["blk.0.ffn_down"]]
+    assert judged == [linears["blk.0.ssm_in"]]
 
 
 def cached_in(folder, name, build):

@@ -57,7 +57,7 @@ class PrefillPaths(Struct, frozen=True):
     def __str__(self) -> str:
         paths = f"cuBLAS with {'fp16' if self.half_sums else 'fp32'} sums"
         if self.int8:
-            paths = f"int8 for most large matrices, and otherwise {paths}"
+            paths = f"int8 for the matrices that suit it, and otherwise {paths}"
         found = f"fp16 sums: {self.half_sums_speedup:.2f} times as fast, error {self.half_sums_error:.1e}"
         if self.fastest_int8:
             found += f"; int8: {self.int8_speedup:.2f} times as fast, error {self.int8_error:.1e}"
@@ -172,7 +172,8 @@ class Calibration:
         return prefill
 
     def _half_sums_error(self, linear: TiledLinear) -> float:
-        rows = self._random_rows(1024, _longest_sum(linear))
+        """The error grows with the length of a sum, and the longest is the down projection's: about the gate's rows."""
+        rows = self._random_rows(1024, max(linear.n_columns, linear.parts[0].n_rows))
         left, right = rows[:512], rows[512:].T
         with accumulating_in_half(True):
             rough = left @ right
@@ -181,7 +182,7 @@ class Calibration:
 
     def _int8_error(self, linear: TiledLinear, launch: Int8Launch) -> float:
         """The model's weights are not loaded yet, and random halves are as good as F16 tiles."""
-        length = min(TILE_COLUMNS * column_tiles(_longest_sum(linear)), MAX_COLUMNS)
+        length = TILE_COLUMNS * column_tiles(linear.n_columns)
         tokens, matrix = self._random_rows(128, length).chunk(2)
         tiles = matrix.flatten().view(torch.uint8)
         part = Part("random", "F16", (Span(0, len(matrix)),), (Span(0, length),), 0, len(tiles))
@@ -220,11 +221,6 @@ class Calibration:
 
 def _shape(linear: TiledLinear) -> object:
     return linear.n_columns, tuple((part.type, part.n_rows) for part in linear.parts)
-
-
-def _longest_sum(linear: TiledLinear) -> int:
-    """An error grows with the length of a sum, and the longest is the down projection's: about the gate's rows."""
-    return max(linear.n_columns, linear.parts[0].n_rows)
 
 
 def _n_bytes(linear: TiledLinear) -> int:

@@ -20,8 +20,9 @@ from htserve.specs.ffn import Activation
 from htserve.specs.span import Span
 
 SGL_TILED_TOKENS = 8  # its matrix-vector kernel reads the weights once for every token
-# Not attention's queries and keys, whose errors the softmax magnifies, nor a router, whose errors change its choices.
-INT8_MATRICES = ("ffn_gate_up", "ffn_down", "attn_output", "ssm_in", "ssm_out")
+# Not those that read a gated unit, where one massive activation may drown a token's other values even when rotated.
+# Nor attention's queries and keys, whose errors the softmax magnifies, or a router, whose errors change its choices.
+INT8_MATRICES = ("ffn_gate_up", "ssm_in", "attn_output")
 
 
 class Weights:
