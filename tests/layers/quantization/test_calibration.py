@@ -102,8 +102,8 @@ def test_int8_must_clearly_beat_the_faster_sums(gpu, tmp_path, monkeypatch, int8
 
 def test_int8_goes_to_the_large_matrices_that_tolerate_it(gpu, monkeypatch):
     large, chosen = (4096, 2048), PrefillPaths(fastest_int8=int8_launches(gpu.target)[0], int8_speedup=2)
-    taken = {"blk.0.ssm_in": large, "blk.1.attn_output": (2048, 1024)}
-    left = dict.fromkeys(["blk.0.ffn_down", "blk.0.ffn_gate_inp", "output", "draft.blk.0.attn_output"], large)
+    taken = {"blk.0.ssm_in": large, "blk.1.ffn_gate_up": (2048, 1024)}
+    left = dict.fromkeys(["blk.0.ffn_down", "blk.0.ffn_gate_inp", "output", "draft.blk.0.ffn_gate_up"], large)
     left |= {"blk.1.attn_qkv": (8192, 2048), "blk.2.ssm_in": (1024, 4096), "blk.3.ssm_in": (4096, 512)}
     left |= {"blk.4.ssm_in": (2048, 53248)}
     matrices = {

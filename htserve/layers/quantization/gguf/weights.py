@@ -21,8 +21,8 @@ from htserve.specs.span import Span
 
 SGL_TILED_TOKENS = 8  # its matrix-vector kernel reads the weights once for every token
 # Not those that read a gated unit, where one massive activation may drown a token's other values even when rotated.
-# Nor attention's queries and keys, whose errors the softmax magnifies, or a router, whose errors change its choices.
-INT8_MATRICES = ("ffn_gate_up", "ssm_in", "attn_output")
+# Nor attention's, which add more error than they save time, or a router, whose errors change its choices.
+INT8_MATRICES = ("ffn_gate_up", "ssm_in")
 
 
 class Weights:
@@ -82,7 +82,7 @@ class Weights:
         return n_tokens <= self.prefill.max_tiled_tokens
 
     def tolerating_int8(self) -> list[TiledLinear]:
-        """The target's matrices of the kinds whose loss in int8 has been measured, and is small."""
+        """The target's matrices of the kinds that lose least in int8."""
         return [
             linear
             for name, linear in self._linears.items()

@@ -71,10 +71,11 @@ class Int8Product:
                 *weight_operand, _ = _operand(room, TILE_ROWS * len(strips), n_columns)
                 self._quantize_weights((len(strips),), 128, *self._matrix, strips.start, int(gated), *weight_operand)
                 corner = y[tokens.start, TILE_ROWS * strips.start // (2 if gated else 1)]
+                operands: list[Argument] = [*weight_operand, len(strips), *token_operand, len(tokens), n_columns]
                 self._multiply(
                     self._grid(TILE_ROWS * len(strips), len(tokens)),
                     32 * self.launch.row_warps * self.launch.token_warps,
-                    *(*weight_operand, len(strips), *token_operand, len(tokens), n_columns),
+                    *operands,
                     *(corner, y.stride(0), int(gated), self._gpu.n_saturated),
                     shared_bytes=self.launch.shared_bytes,
                 )

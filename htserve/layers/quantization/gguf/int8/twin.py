@@ -1,5 +1,7 @@
 """The int8 product in plain PyTorch."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -22,7 +24,7 @@ def _rotated(rows: Tensor) -> Tensor:
     while len(hadamard) < TILE_COLUMNS:
         hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
     tiles = pad(rows, (0, -rows.shape[1] % TILE_COLUMNS)).unflatten(1, (-1, TILE_COLUMNS))
-    return (tiles * signs @ hadamard).flatten(1) / TILE_COLUMNS**0.5
+    return torch.flatten(tiles * signs @ hadamard, 1) / math.sqrt(TILE_COLUMNS)
 
 
 def _rounded(rows: Tensor) -> Tensor:
