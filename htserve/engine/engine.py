@@ -186,7 +186,7 @@ class Engine:
         await _all_of(replica.park() for replica in self.replicas)
 
     async def vacate(self) -> None:
-        """The quick first part of a `park`, after which it holds only what a sleeper does. Raises `Unavailable`."""
+        """The quick first part of a `park` without weights. It then holds what a sleeper does. Raises `Unavailable`."""
         await _all_of(replica.vacate() for replica in self.replicas)
 
     async def preload(self) -> None:

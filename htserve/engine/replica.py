@@ -15,6 +15,8 @@ from htserve.engine.supervisor import State, Supervisor
 from htserve.engine.switching import Residence
 from htserve.errors import UserError
 from htserve.messages import Action, Load, Submit
+from htserve.planning.figures import SLEEPER_RAM_SHARE
+from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Plan
 from htserve.standby import Standby
 
@@ -129,9 +131,12 @@ class Replica:
         await asyncio.shield(in_turn())
 
     async def vacate(self) -> None:
+        """A sleep is quickest, and the snapshot can be written after it. But it keeps only what RAM has room for."""
         async with self._turn:
             if self.state == "ready":
-                await self.supervisor.order("hibernate" if self._parks else "discard")
+                cache_bytes = sum(rank.budget.kv + rank.budget.states for rank in self.plan.ranks)
+                keeping: Action = "sleep" if cache_bytes <= SLEEPER_RAM_SHARE * available_host_bytes() else "hibernate"
+                await self.supervisor.order(keeping if self._parks else "discard")
 
     async def preload(self) -> None:
         async with self._turn:

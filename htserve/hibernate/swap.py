@@ -10,11 +10,10 @@ from htserve.cuda.segments import Segments
 from htserve.hibernate.blobs import OpenBlob, write_blob
 from htserve.hibernate.manifest import Damaged
 from htserve.hibernate.windows import Rewindowing
+from htserve.planning.figures import SLEEPER_RAM_SHARE
 from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
-
-HOST_SHARE = 0.5  # of the available memory; whatever the cards are freed for needs some too
 
 
 class Cache(NamedTuple):
@@ -68,7 +67,7 @@ def affordable(image: CacheImage, plan: Plan) -> CacheImage:
     """The most valuable part of the cache that host memory can take for all ranks. Pools can be larger than RAM."""
     trees = [(image.of(rank.index), rank) for rank in plan.ranks]
     needed = sum(len(tree.nodes) * rank.page_bytes + len(tree.states) * rank.slot_bytes for tree, rank in trees)
-    share = min(1.0, HOST_SHARE * available_host_bytes() / max(needed, 1))
+    share = min(1.0, SLEEPER_RAM_SHARE * available_host_bytes() / max(needed, 1))
     return image.with_each(
         lambda it: CacheImage(it.nodes[: int(share * len(it.nodes))], it.states[: int(share * len(it.states))])
     )

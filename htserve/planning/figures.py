@@ -75,6 +75,7 @@ SPARSE_CONTEXT, DENSE_CONTEXT = 32_768, 16_384  # weights are spilled to reach t
 SPARSE_PRESET, DENSE_PRESET = PoolPreset(1024, 4, 4, 0), PoolPreset(1024, 2, 3, 0)
 PASS_CHUNKS = 8
 FRONT_RAM_BYTES, RANK_RAM_BYTES = 768 * MIB, 1792 * MIB  # what the processes need beside the pinned weights
+SLEEPER_RAM_SHARE = 0.5  # of what is available, for its cache; whatever the cards are freed for needs some too
 STANDBY_RAM_BYTES = 384 * MIB  # of a process that has only imported torch, beside the libraries that it shares
 AMPLE_CACHED_SHARE = 0.75  # no more experts are offloaded than leave the cache this share of them
 # The share of experts cached, and the hit rate of an LRU cache on Qwen3.6-35B-A3B over mixed text, as published in

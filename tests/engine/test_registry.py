@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 from msgspec.structs import replace
 
-from htserve.engine import MAX_WAITING, Engine, QueueFull, Unavailable, switching
+from htserve.engine import MAX_WAITING, Engine, QueueFull, Unavailable, replica, switching
 from htserve.engine.registry import Registry
 from htserve.messages import Sampling, Submit
 from htserve.planning.room import RAM
@@ -100,9 +100,16 @@ async def test_a_model_that_cannot_write_its_snapshot_still_makes_way(switches, 
         assert models.residences == {"a": "parked", "b": "running"}
 
 
-@pytest.mark.parametrize("has_folder", [True, False])
+@pytest.mark.parametrize(
+    ("has_folder", "free_ram", "done"), [(True, 0, "Went to sleep"), (True, -1, "Hibernated"), (False, 0, "Freed its")]
+)
 @in_event_loop
-async def test_a_sleeper_loads_its_weights_while_another_models_ranks_end(switches, has_folder):
+async def test_a_sleeper_loads_its_weights_while_another_models_ranks_end(
+    switches, monkeypatch, caplog, has_folder, free_ram, done
+):
+    """These plans' caches take no bytes, so only a negative figure stands for too little RAM."""
+    monkeypatch.setattr(replica, "available_host_bytes", lambda: free_ram)
+    caplog.set_level("INFO", "htserve")
     async with library("b", 12, switches if has_folder else None) as models:
         plan = plan_of("a")  # with a cache that leaves no room for a sleeper
         rank = replace(plan.ranks[0], budget=replace(plan.ranks[0].budget, workspace=2))
@@ -117,6 +124,7 @@ async def test_a_sleeper_loads_its_weights_while_another_models_ranks_end(switch
         await until(lambda: (switches / "preloading").exists() and not is_alive(pid))
         ticket.release()
         (switches / "slow-preload").unlink()
+        assert any(message.startswith(f"[b] {done}") for message in caplog.messages)
         await until(lambda: models.engines["a"].state == "ready")  # or its weights would be in no account
         assert (await models.ask("a"))[1] >= 64
         assert ((await models.ask("b"))[1] >= 64) == has_folder
