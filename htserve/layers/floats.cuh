@@ -28,6 +28,14 @@ template <int N> DEV float lanes_sum(float value) {
   return value;
 }
 
+// Keys sort as their floats do, and 0 is below them all.
+DEV u32 key_of(float value) {
+  const u32 bits = __float_as_uint(value);
+  return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
+}
+
+DEV float value_of(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+
 DEV float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 DEV float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 DEV float silu(float x) { return __fdividef(x, 1.f + __expf(-x)); }

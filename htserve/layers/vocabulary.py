@@ -9,6 +9,7 @@ from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
 from htserve.messages import MAX_TOP_LOGPROBS
+from htserve.planning.budget import lendable_bytes
 from htserve.specs.span import Span
 
 WEIGHT_UNIT = 2.0**-42  # of the likeliest token's weight: an int64 then holds the sum of two million
@@ -49,9 +50,12 @@ def own_tiles(tiles: list[int], vocab: Span) -> NDArray[np.int32]:
 
 
 class Head:
-    def __init__(self, ctx: RankContext, name: str = "output") -> None:
+    """One that `guesses` may make its own shortlist, from a sketch."""
+
+    def __init__(self, ctx: RankContext, name: str = "output", guesses: bool = False) -> None:
         self._ctx = ctx
         self._rows = ctx.weights.linear(name) if ctx.rank.vocab else None
+        self._sketch = ctx.weights.sketch(name, lendable_bytes(ctx.rank)) if self._rows and guesses else None
 
     def __call__(self, hidden: Tensor, shortlist: Tensor | None = None) -> Tensor:
         """The logits of this rank's tokens, fp32 [rows, len(vocab)]: -inf outside a shortlist from `own_tiles`."""
@@ -59,6 +63,8 @@ class Head:
         if not self._rows:
             return self._ctx.empty(n_rows, 0)
         x = Activations.of(self._ctx.gpu, hidden, tiled=True)
+        if shortlist is None and self._sketch and n_rows <= self._sketch.MAX_TOKENS:
+            shortlist = self._sketch.best_tiles(hidden)
         if shortlist is None:
             return self._capped(self._rows(x)[0])
         logits = self._ctx.empty(n_rows, row_tiles(n_tokens) + 1, TILE_ROWS).fill_(-torch.inf)

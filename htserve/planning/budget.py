@@ -8,7 +8,7 @@ from itertools import chain
 from htserve.checkpoint.tiles import tiled_bytes
 from htserve.planning import figures
 from htserve.planning.layout import lay_out_weights
-from htserve.planning.plan import Budget, Part, Plan
+from htserve.planning.plan import Budget, Part, Plan, RankPlan
 from htserve.planning.problem import Problem
 from htserve.planning.spill import Spiller
 from htserve.planning.splits import Assignment, Split, is_expert
@@ -35,6 +35,11 @@ def logprob_rows(plan: Plan) -> int:
     spare = min(rank.budget.activations for rank in plan.ranks) - streams - figures.PREFILL_SPARE_BYTES // 2
     fitting = spare // ((1 + figures.LOGPROBS_COPIES) * 4 * plan.target.n_vocab)
     return max(min(fitting, plan.chunk_tokens), plan.max_running * plan.max_rows)
+
+
+def lendable_bytes(rank: RankPlan) -> int:
+    """Of a pass's temporaries, to decode steps without logprobs. Their own lie with their graphs."""
+    return rank.budget.activations - figures.PREFILL_SPARE_BYTES // 2
 
 
 class RankNeeds:

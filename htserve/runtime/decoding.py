@@ -54,6 +54,8 @@ class DecodeStep:
 
     def draft(self, shortlisted: bool) -> None:
         if self._depth:
+            if not shortlisted:
+                self._model.draw_sketches(len(self._req_indices))
             self._drafting[shortlisted]()
 
     def _draft(self, shortlisted: bool) -> None:

@@ -54,6 +54,17 @@ class Model:
         self._trees = Trees(ctx) if ctx.plan.draft_topk > 1 else None
         self._n_tile_rows = logprob_rows(ctx.plan)
 
+    def draw_sketches(self, n_requests: int) -> None:
+        """Before drafting without a shortlist, and outside its graph."""
+        for sketch in self._ctx.weights.sketches:
+            if n_requests <= sketch.MAX_TOKENS:
+                sketch.draw()
+
+    def erase_sketches(self) -> None:
+        """Before anything else needs the memory of temporaries."""
+        for sketch in self._ctx.weights.sketches:
+            sketch.erase()
+
     def draft(self, req_indices: Tensor, drafts: Tensor, depth: int, shortlist: Tensor | None) -> None:
         if self._drafter:
             self._drafter.propose(req_indices, drafts, depth, shortlist)
@@ -94,6 +105,7 @@ class Model:
 
         A chunk's logits would take gigabytes, so its rows go through the head a tile at a time.
         """
+        self.erase_sketches()
         table = self._ctx.empty(len(picks), 1 + MAX_TOP_LOGPROBS, 2, dtype=torch.float64)
         if self._head and hidden is not None:
             for start in range(0, len(picks), self._n_tile_rows):

@@ -89,6 +89,8 @@ class Runner:
 
     def launch(self, step: Step) -> None:
         start = Event(self._requests.device)
+        if isinstance(step.work, Prefill):
+            self._model.erase_sketches()
         for change in step.setup:
             self._apply(change)
         work, readings = step.work, defaultdict[int, Reading](Reading)
@@ -104,6 +106,8 @@ class Runner:
 
     def collect(self) -> StepResult:
         pending, previous_end = self._pending.popleft(), self._last_end
+        if self.is_idle:  # a sleep may follow
+            self._model.erase_sketches()
         outputs, self._last_end = pending.outputs, pending.end
         seconds, stalled = pending.end.seconds_since(pending.start), pending.start.seconds_since(previous_end)
         return StepResult(outputs, seconds, stalled, self.traffic.advance())

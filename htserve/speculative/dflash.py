@@ -29,7 +29,7 @@ Spec = TypeVar("Spec", bound=drafters.DFlash)
 class DFlash(Generic[Spec]):
     def __init__(self, ctx: RankContext, spec: Spec) -> None:
         self._ctx, self._own, self._spec = ctx, own_context(ctx), spec
-        self._embed, self._head = embedding(ctx), DraftHead(ctx)
+        self._embed, self._head = embedding(ctx), DraftHead(ctx, guesses=False)  # a block reads it only once
         self._fc = self._own.weights.linear("fc")
         self._context_norm, self._head_norm = Norm(self._own, "enc.output_norm"), Norm(self._own, "output_norm")
         self._blocks = [Block(self._own, share) for share in self._own.rank.layers]

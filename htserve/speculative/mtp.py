@@ -34,7 +34,7 @@ class Mtp(Chain):
         self._eh_proj = ctx.weights.linear(prefix + "eh_proj")
         self._block = Block(ctx, share)
         self._head_norm = Norm(ctx, own_or_shared("shared_head_norm", "output_norm"))
-        self._head = Head(ctx, own_or_shared("shared_head_head", "output"))
+        self._head = Head(ctx, own_or_shared("shared_head_head", "output"), guesses=True)
 
     def observe(self, batch: Batch, tapped: Sequence[Tensor], hidden: Tensor) -> Tensor:
         """Caches the rows' KV from the model's true hidden states. With one layer, nothing else of them is needed."""

@@ -38,14 +38,14 @@ def embedding(ctx: RankContext) -> Embedding:
 class DraftHead:
     """The drafter's head or else the target's, whose results it puts in the places of this rank's tokens."""
 
-    def __init__(self, ctx: RankContext) -> None:
+    def __init__(self, ctx: RankContext, guesses: bool = True) -> None:
         own, self._vocab = _with_matrix(ctx, "output"), ctx.rank.vocab
         self._tokens = own.optional_vector("d2t")  # of a head that every rank holds whole
         if self._tokens is not None:
             own = dataclasses.replace(own, rank=replace(own.rank, vocab=Span(0, len(self._tokens))))
-        self.scores = Head(own)  # before they are placed
         n_rows = own.weights.linear("output").n_rows if self._vocab else 0
         self._is_aligned = self._tokens is None and n_rows == len(self._vocab)
+        self.scores = Head(own, guesses=guesses and self._is_aligned)  # before they are placed
 
     def __call__(self, hidden: Tensor, shortlist: Tensor | None) -> Tensor:
         return self.scores(hidden, shortlist) if self._is_aligned else self.placed(self.scores(hidden))

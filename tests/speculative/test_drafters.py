@@ -104,6 +104,20 @@ def test_a_shortlist_limits_the_drafts_and_follows_the_conversation(tmp_path, mo
     assert accepted == [0, 3]
 
 
+@pytest.mark.slow
+def test_a_sketch_drafts_as_the_whole_head_does_and_is_given_back(tmp_path, monkeypatch, gpu):
+    """It picks 32 of 125 tiles. The test's requests all want logprobs, so every step draws it again."""
+    path = build_quick(tmp_path / "model.gguf", n_vocab=2000, noise=0.02)
+    whole = Driver(path, gpu, speculative_algorithm="mtp")
+    for name, value in {"MIN_HEAD_BYTES": 0, "PICKS": 1, "LEAST_PICKS": 1}.items():
+        monkeypatch.setattr(f"htserve.layers.quantization.gguf.sketch.{name}", value)
+    sketched = Driver(path, gpu, speculative_algorithm="mtp")
+    assert sketched.generate([301], 9).tokens == whole.generate([301], 9).tokens
+    assert sketched.scheduler.load.accepted == whole.scheduler.load.accepted > 3
+    (sketch,) = sketched.ctx.weights.sketches
+    assert not sketch._pieces and not whole.ctx.weights.sketches
+
+
 def test_a_long_copy_overrules_mtp(quick):
     """The MTP layer alone misses some of the loop."""
     loop = Driver(quick).generate([300], 120).tokens

@@ -8,14 +8,6 @@ static_assert(sizeof(Choice) == CHOICE_BYTES);  // as router.py allocates it
 
 constexpr int WARPS = 4, PER_LANE = (EXPERTS + 31) / 32, GROUP_SIZE = EXPERTS / GROUPS;
 
-// Keys sort as their floats do, and 0 is below them all.
-DEV u32 key_of(float value) {
-  const u32 bits = __float_as_uint(value);
-  return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
-}
-
-DEV float value_of(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
-
 struct Best {
   u32 key;
   int index;

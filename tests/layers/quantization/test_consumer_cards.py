@@ -9,6 +9,7 @@ from htserve.checkpoint.blocks import BLOCKS
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.int8.product import MAX_COLUMNS, int8_launches
 from htserve.layers.quantization.gguf.launches import BUCKETS, MAX_TURNS, candidates
+from htserve.layers.quantization.gguf.sketch import Sketch
 from htserve.specs.span import Span
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu
 from tests.layers.quantization.matrices import random_weights
@@ -40,6 +41,15 @@ def test_every_launch_that_tuning_tries(tmp_path, arch, types):
         for launch in candidates(bucket, True, linear.n_slices, turns, gpu.target):
             linear.launches[bucket] = launch
             linear.gated(Activations.of(gpu, torch.zeros(bucket, 2048), tiled=True))
+
+
+@pytest.mark.parametrize("type", ["Q6_K", "F32"])
+def test_a_sketch(tmp_path, arch, type):
+    gpu = CompilingGpu(arch)
+    weights, _ = random_weights(tmp_path, gpu, [(type, 512)], 1280)
+    sketch = Sketch(gpu, *weights.linear("w").parts, weights.buffer)
+    sketch.draw()
+    sketch.best_tiles(torch.zeros(8, 1280))
 
 
 def test_every_int8_launch_at_the_longest_row(tmp_path, arch):

@@ -14,6 +14,7 @@ from htserve.layers.quantization.gguf.cpu_stage.stage import CpuStage, StageLine
 from htserve.layers.quantization.gguf.linear import Buffer, Linear, PlainLinear, floats
 from htserve.layers.quantization.gguf.panels.linear import PanelLinear
 from htserve.layers.quantization.gguf.sgl import SglLinear
+from htserve.layers.quantization.gguf.sketch import Sketch, is_worth_sketching, sketch_bytes
 from htserve.layers.quantization.gguf.tiled import TiledLinear
 from htserve.planning.plan import Layout
 from htserve.specs.ffn import Activation
@@ -43,6 +44,7 @@ class Weights:
         self.cpu = this_cpu() if layout.in_panels else None
         self.prefill = PrefillPaths() if layout.repacked else PrefillPaths(SGL_TILED_TOKENS)
         self._linears: dict[str, Linear] = {}
+        self.sketches: list[Sketch] = []
         self._prefix = ""
         if gpu is not None:
             arrange_kernel(gpu)
@@ -76,6 +78,17 @@ class Weights:
         if self._cpu_stage and self.layout.is_staged(linear.parts[0]):
             return StageLinear(self._cpu_stage, linear)
         return linear
+
+    def sketch(self, name: str, most_bytes: int) -> Sketch | None:
+        """Of a head, if that pays and fits."""
+        linear = self.linear(name)
+        (part,) = linear.parts
+        if not (self.gpu and isinstance(linear, TiledLinear) and is_worth_sketching(part)):
+            return None
+        if sketch_bytes(part) > most_bytes:
+            return None
+        self.sketches.append(Sketch(self.gpu, part, self.buffer[part.offset : part.offset + part.n_bytes]))
+        return self.sketches[-1]
 
     def prefers_tiled(self, n_tokens: int) -> bool:
         """Whether a prefill pass of so many tokens is faster with tiled activations than through cuBLAS."""

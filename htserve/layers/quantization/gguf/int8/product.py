@@ -39,6 +39,18 @@ def int8_launches(target: Target) -> list[Int8Launch]:
     return deep if deep[1].shared_bytes <= target.shared_bytes else [Int8Launch(2, 2, 2), Int8Launch(4, 2, 2)]
 
 
+class TokenQuantizer:
+    def __init__(self, gpu: Gpu) -> None:
+        self._kernel = gpu.kernel(HERE / "tokens.cu", "quantize_tokens")
+
+    def __call__(self, x: Activations, tokens: range, codes: Tensor, scales: Tensor) -> None:
+        """`codes` has room for whole groups of tokens."""
+        n_columns = x.data.shape[1]
+        assert not x.tiled and x.squares is None and n_columns <= MAX_COLUMNS
+        n_threads = 32 * -(-n_columns // 1024)
+        self._kernel((len(tokens),), n_threads, x.data[tokens.start], n_columns, x.scale, codes, scales)
+
+
 class Int8Product:
     """`matrix` and `macros` are those of a `TiledLinear` of `height` rows of tiles."""
 
@@ -54,7 +66,7 @@ class Int8Product:
     ) -> None:
         self.launch = launch
         self._gpu, self._matrix, self._height, self._workspace = gpu, matrix, height, workspace
-        self._quantize_tokens = gpu.kernel(HERE / "tokens.cu", "quantize_tokens")
+        self._quantize_tokens = TokenQuantizer(gpu)
         self._quantize_weights = gpu.kernel(HERE / "weights.cu", "quantize_weights", **macros)
         blocking = {"ROW_WARPS": launch.row_warps, "TOKEN_WARPS": launch.token_warps, "STAGES": launch.stages}
         self._multiply = gpu.kernel(HERE / "product.cu", "multiply_int8", GLU=activation, **blocking)
@@ -62,11 +74,10 @@ class Int8Product:
     def __call__(self, x: Activations, y: Tensor, gated: bool) -> None:
         """Fills the fp32 product, or the data of the gated result. Tokens take up to half of the workspace."""
         n_columns = x.data.shape[1]
-        assert not x.tiled and x.squares is None and n_columns <= MAX_COLUMNS
-        row_bytes, n_threads = n_columns + SCALE_BYTES, 32 * -(-n_columns // 1024)
+        row_bytes = n_columns + SCALE_BYTES
         for tokens in _runs(x.n_tokens, TOKEN_GROUP, len(self._workspace) // 2 // row_bytes):
             *token_operand, room = _operand(self._workspace, len(tokens) + -len(tokens) % TOKEN_GROUP, n_columns)
-            self._quantize_tokens((len(tokens),), n_threads, x.data[tokens.start], n_columns, x.scale, *token_operand)
+            self._quantize_tokens(x, tokens, *token_operand)
             for strips in _runs(self._height, 2, len(room) // (TILE_ROWS * row_bytes)):  # a gate stays with its part
                 *weight_operand, _ = _operand(room, TILE_ROWS * len(strips), n_columns)
                 self._quantize_weights((len(strips),), 128, *self._matrix, strips.start, int(gated), *weight_operand)
