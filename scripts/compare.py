@@ -22,13 +22,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from statistics import median, stdev
+from statistics import harmonic_mean, mean, stdev
 
 import httpx
 import numpy as np
 
 from htserve.checkpoint import open_checkpoint
-from htserve.cli.bench import CASES, WARM_UP, measure
+from htserve.cli.bench import CASES, PROMPT_IDS, WARM_UP, measure, measure_prompts
 from htserve.cli.client import Client
 from htserve.planning.host import usable_cores
 
@@ -44,7 +44,7 @@ ROWS = {  # name: its case, and its label in the table
 LLAMA_FLAGS = "-ngl 999 -fa on -c 49152 -b 2048 -ub 2048 --cache-ram 0 -bs"
 LLAMA_CPU_FLAGS = f"--device none -c 8192 --cache-ram 0 -t {usable_cores()}"
 DRAFTED = ["drafts", "sampled", "at-30k"]
-N_REPEATS = 3  # the servers round differently, so their replies part, and with them their luck with drafts
+N_TURN_TOKENS = 16
 READ_CEILING = """
 import sys, torch
 x = torch.rand(1 << 30, device="cuda")
@@ -107,33 +107,41 @@ def is_healthy(url: str) -> bool:
         return False
 
 
+def speeds_of(client: Client, row: str, n_repeats: int) -> list[float]:
+    """Every server gets the same prompts. A long one grows from reply to reply, so that it is computed only once."""
+    case, rng, model, speeds = CASES[ROWS[row][0]], random.Random(row), client.model(), []
+    for nth in range(n_repeats):
+        if not nth or row != "at-30k":
+            prompts = [rng.choices(PROMPT_IDS, k=case.n_prompt) for _ in range(case.n_clients)]
+        else:
+            prompts[0] += rng.choices(PROMPT_IDS, k=N_TURN_TOKENS)
+        speed = measure_prompts(client, model, case, prompts)
+        speeds.append(speed.decode or speed.prefill)
+    return speeds
+
+
 def luck(speeds: list[float]) -> str:
-    """The standard error of their median, which for a normal spread is 1.25 times that of their mean."""
-    return f" +-{1.25 * stdev(speeds) / len(speeds) ** 0.5 / median(speeds):.1%}" if len(speeds) > 1 else ""
+    """The standard error of their time, as a share of it."""
+    times = [1 / speed for speed in speeds]
+    return f" +-{stdev(times) / len(times) ** 0.5 / mean(times):.1%}" if len(times) > 1 else ""
 
 
-def best_speeds(
-    command: list[str], settings: dict[str, list[str]], rows: list[str], n_repeats: int
-) -> dict[str, float]:
-    """`settings` gives the rows to measure with each set of flags."""
-    best = dict.fromkeys(rows, 0.0)
+def best_speeds(command: list[str], settings: dict[str, list[str]], repeats: dict[str, int]) -> dict[str, float]:
+    """`settings` gives the rows that each set of flags is for, and `repeats` those that are wanted."""
+    best = dict.fromkeys(repeats, 0.0)
     for flags, offered in settings.items():
-        if wanted := [row for row in offered if row in rows]:
+        if wanted := [row for row in offered if row in repeats]:
             with running([*command, *flags.split()]) as client:
                 measure(client, WARM_UP)
                 for row in wanted:
-                    case, prompts = CASES[ROWS[row][0]]._replace(n_repeats=1), random.Random(row)  # both get the same
                     before, start = offload_counters(client), time.monotonic()
-                    replies = [measure(client, case, prompts) for _ in range(n_repeats)]
-                    speeds = [reply.decode or reply.prefill for reply in replies]
-                    best[row] = max(best[row], median(speeds))
-                    print(f"{row} {median(speeds):.1f}{luck(speeds)} with {flags!r}", file=sys.stderr)
+                    speeds = speeds_of(client, row, repeats[row])
+                    best[row] = max(best[row], speed := harmonic_mean(speeds))
+                    print(f"{row} {speed:.1f}{luck(speeds)} with {flags!r}", file=sys.stderr)
                     n_chosen, n_missed, n_bytes = offload_counters(client) - before
                     if n_bytes:
-                        each, rate = (
-                            n_bytes / n_repeats / case.n_clients / 1e6,
-                            n_bytes / (time.monotonic() - start) / 1e9,
-                        )
+                        each = n_bytes / len(speeds) / CASES[ROWS[row][0]].n_clients / 1e6
+                        rate = n_bytes / (time.monotonic() - start) / 1e9
                         hits = f"; {n_missed:,.0f} misses, {1 - n_missed / n_chosen:.1%} hits" if n_chosen else ""
                         print(f"    fetched {each:,.0f} MB a request at {rate:.1f} GB/s{hits}", file=sys.stderr)
     return best
@@ -162,7 +170,9 @@ def main() -> None:
     parser.add_argument("--llama-drafts", default="3,5,7", help="the draft lengths to try for llama.cpp")
     parser.add_argument("--llama-flags", help=f"default: {LLAMA_FLAGS}, or on a CPU {LLAMA_CPU_FLAGS}")
     parser.add_argument("--llama-draft-flags", default="", help="further ones for when it drafts")
-    parser.add_argument("--repeats", type=int, default=N_REPEATS, help="a row is the median of so many replies")
+    parser.add_argument("--repeats", type=int, default=3, help="a row is the tokens of so many replies over their time")
+    parser.add_argument("--drafted-repeats", type=int, help="for one request with drafts, whose luck varies by 7%%")
+    parser.add_argument("--kernel-arch", help="time htserve again with this older card's kernels, such as sm_86")
     parser.add_argument("--free-gib", type=float, help="leave only so much of the card free")
     parser.add_argument("--device", choices=["cuda", "cpu", "cuda+cpu"], default="cuda")
     args = parser.parse_args()
@@ -175,23 +185,29 @@ def main() -> None:
         their_settings = {"-np 1": ["plain", *prefills]}
     for n in args.llama_drafts.split(","):
         their_settings[f"-np 1 --spec-type draft-mtp --spec-draft-n-max {n} {args.llama_draft_flags}"] = DRAFTED
+    repeats = {row: (row in DRAFTED and args.drafted_repeats) or args.repeats for row in args.rows}
     with nullcontext() if on_cpu else card(args.free_gib) as found:
         command = [sys.executable, "-m", "htserve", "serve", str(args.model), "--device", args.device]
-        ours = best_speeds(command, our_settings, args.rows, args.repeats)
+        ours = {"htserve": best_speeds(command, our_settings, repeats)}
+        if arch := args.kernel_arch:
+            ours[f"As {arch}"] = best_speeds(["env", f"HTSERVE_KERNEL_ARCH={arch}", *command], our_settings, repeats)
         flags = args.llama_flags or (LLAMA_CPU_FLAGS if on_cpu else LLAMA_FLAGS)
         command = [args.llama_server, "-m", str(args.model), *flags.split()]
-        theirs = best_speeds(command, their_settings, args.rows, args.repeats)
+        theirs = best_speeds(command, their_settings, repeats)
 
     place = f"an {found[1]}, which reads {found[0] / 1e9:,.0f} GB/s" if found else f"{usable_cores()} cores"
     print(f"{args.model.name} on {place}\n")
-    print("| Case | llama.cpp, tok/s | htserve, tok/s | Ratio |\n|---|---|---|---|")
+    print("| Case | llama.cpp, tok/s |", *(f"{name}, tok/s | Ratio |" for name in ours))
+    print("|---" * (2 + 2 * len(ours)) + "|")
+    share = bytes_per_token(args.model) / found[0] if found else 0
+
+    def cell(row: str, speed: float) -> str:
+        of_bandwidth = f" ({speed * share:.0%})" if share and ROWS[row][0].startswith("decode") else ""
+        return f"{speed:,.{int(speed < 50)}f}{of_bandwidth}"
+
     for row in args.rows:
-        speeds = theirs[row], ours[row]
-        cells = [f"{speed:,.{int(speed < 50)}f}" for speed in speeds]
-        if found and ROWS[row][0].startswith("decode"):
-            share = bytes_per_token(args.model) / found[0]
-            cells = [f"{cell} ({speed * share:.0%})" for cell, speed in zip(cells, speeds, strict=True)]
-        print(f"| {ROWS[row][1]} | {cells[0]} | {cells[1]} | {ours[row] / theirs[row]:.2f} |")
+        cells = (f"{cell(row, own[row])} | {own[row] / theirs[row]:.2f} |" for own in ours.values())
+        print(f"| {ROWS[row][1]} | {cell(row, theirs[row])} |", *cells)
 
 
 if __name__ == "__main__":

@@ -57,12 +57,15 @@ def bench(flags: Namespace) -> None:
 def measure(client: Client, case: Case, rng: random.Random | None = None) -> Speed:
     """The medians of the case's repeats. Prompts are random ids, and without `rng` new ones, so no cache helps."""
     model, rng = client.model(), rng or random.Random()
-    speeds = [_once(client, model, case, rng) for _ in range(case.n_repeats)]
+    speeds = [
+        measure_prompts(client, model, case, [rng.choices(PROMPT_IDS, k=case.n_prompt) for _ in range(case.n_clients)])
+        for _ in range(case.n_repeats)
+    ]
     return Speed(median(speed.prefill for speed in speeds), median(speed.decode for speed in speeds))
 
 
-def _once(client: Client, model: str, case: Case, rng: random.Random) -> Speed:
-    prompts = [rng.choices(PROMPT_IDS, k=case.n_prompt) for _ in range(case.n_clients)]
+def measure_prompts(client: Client, model: str, case: Case, prompts: list[list[int]]) -> Speed:
+    """One for each of the case's clients."""
     with ThreadPoolExecutor(case.n_clients) as pool:
         sent, first, last = zip(*pool.map(lambda prompt: _times(client, model, case, prompt), prompts), strict=True)
     prefill = case.n_clients * case.n_prompt / (max(first) - min(sent))
