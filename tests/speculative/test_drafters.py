@@ -1,11 +1,12 @@
 """Drafts are what an independent implementation proposes, and they never change the output."""
 
+import itertools
 import random
 
 import pytest
 import torch
 
-from htserve.messages import Admit, Sampling
+from htserve.messages import Admit, Decode, Prefill, Sampling
 from htserve.specs.draft import MAX_DRAFTS
 from htserve.speculative.ngram import LONGEST, SHORTEST, Ngram
 from tests.builders import models
@@ -104,18 +105,40 @@ def test_a_shortlist_limits_the_drafts_and_follows_the_conversation(tmp_path, mo
     assert accepted == [0, 3]
 
 
-@pytest.mark.slow
-def test_a_sketch_drafts_as_the_whole_head_does_and_is_given_back(tmp_path, monkeypatch, gpu):
-    """It picks 32 of 125 tiles. The test's requests all want logprobs, so every step draws it again."""
-    path = build_quick(tmp_path / "model.gguf", n_vocab=2000, noise=0.02)
-    whole = Driver(path, gpu, speculative_algorithm="mtp")
+def sketching(path, gpu, monkeypatch, **options):
+    """A driver whose sketch picks 32 of 125 tiles."""
     for name, value in {"MIN_HEAD_BYTES": 0, "PICKS": 1, "LEAST_PICKS": 1}.items():
         monkeypatch.setattr(f"htserve.layers.quantization.gguf.sketch.{name}", value)
-    sketched = Driver(path, gpu, speculative_algorithm="mtp")
+    return Driver(path, gpu, speculative_algorithm="mtp", **options)
+
+
+@pytest.mark.slow
+def test_a_sketch_drafts_as_the_whole_head_does(tmp_path, monkeypatch, gpu):
+    path = build_quick(tmp_path / "model.gguf", n_vocab=2000, noise=0.02)
+    whole, sketched = Driver(path, gpu, speculative_algorithm="mtp"), sketching(path, gpu, monkeypatch)
+    assert sketched.ctx.weights.sketches and not whole.ctx.weights.sketches
     assert sketched.generate([301], 9).tokens == whole.generate([301], 9).tokens
     assert sketched.scheduler.load.accepted == whole.scheduler.load.accepted > 3
-    (sketch,) = sketched.ctx.weights.sketches
-    assert not sketch._pieces and not whole.ctx.weights.sketches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("top_logprobs", [None, 0])
+def test_a_sketch_gives_its_memory_back_to_prefill_logprobs_and_an_idle_rank(tmp_path, monkeypatch, gpu, top_logprobs):
+    """The long prompt's chunks come between the short one's decode steps."""
+    path = build_quick(tmp_path / "model.gguf", n_vocab=2000, noise=0.02)
+    driver = sketching(path, gpu, monkeypatch, changes={"chunk_tokens": 8})
+    (sketch,), launch, held = driver.ctx.weights.sketches, driver.runner.launch, []
+
+    def watching(step):
+        launch(step)
+        held.append((type(step.work), bool(sketch._pieces)))
+
+    driver.runner.launch = watching
+    for prompt in [301], range(300, 320):
+        driver.submit(prompt, 6, top_logprobs=top_logprobs)
+    driver.finish()
+    assert (Decode, Prefill) in itertools.pairwise(kind for kind, _ in held)
+    assert set(held) == {(Prefill, False), (Decode, top_logprobs is None)} and not sketch._pieces
 
 
 def test_a_long_copy_overrules_mtp(quick):
