@@ -32,6 +32,11 @@ class Reply:
     finish: str | None = None
     scores: list | None = None
 
+    @property
+    def chosen(self):
+        """The logprob of each of its tokens."""
+        return [step.chosen for step in self.logprobs]
+
 
 def plan_for(path, gpu=None, changes=None, **options):
     """`changes` overrule fields of the plan that no option reaches."""
@@ -64,7 +69,7 @@ class Driver:
     def submit(
         self, prompt, max_tokens, end_tokens=(), constraint=None, branch_points=(), scores=False, images=(), **sampling
     ):
-        """Greedy unless it is given a temperature. Logprobs are always computed, since they show a NaN."""
+        """Greedy unless it is given a temperature. Logprobs show a NaN, so only `top_logprobs=None` skips them."""
         id = len(self._wants_logprobs) + 1
         self._wants_logprobs[id] = "top_logprobs" in sampling
         sampling = Sampling(**{"temperature": 0.0, "top_logprobs": 0} | sampling)

@@ -73,19 +73,11 @@ def serving(model, *flags, env=None, ready=True, command=HTSERVE):
         yield server
 
 
-def cluster(n_nodes=2):
-    """The flags and the environment that all nodes of a new cluster on loopback share."""
+def cluster():
+    """The flags and the environment that both nodes of a new cluster on loopback share."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
-    return ("--nnodes", n_nodes, "--dist-init-addr", address), os.environ | {"HTSERVE_CLUSTER_KEY": secrets.token_hex()}
-
-
-@contextmanager
-def serving_on_two_nodes(model, *flags):
-    """Yields node 0."""
-    shared, env = cluster()
-    with running(model, *flags, *shared, "--node-rank", 1, env=env), serving(model, *flags, *shared, env=env) as server:
-        yield server
+    return ("--nnodes", 2, "--dist-init-addr", address), os.environ | {"HTSERVE_CLUSTER_KEY": secrets.token_hex()}
 
 
 def placed(*flags, n_nodes=1):

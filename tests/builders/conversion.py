@@ -120,9 +120,8 @@ def gguf_name(name, n_layers):
 def _rearrange(places, config, architecture, fused, joined_kv):
     result = {}
     for name, place in places.items():
-        if architecture in ("llama", "mistral3") and re.search(
-            r"attn_[qk]\.", name
-        ):  # a rotated pair becomes neighbours
+        if architecture in ("llama", "mistral3") and re.search(r"attn_[qk]\.", name):
+            # A rotated pair becomes neighbours.
             place = place.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if architecture.startswith("qwen35"):
             name, place = name.replace("ffn_norm", "post_attention_norm"), _reorder_value_heads(name, place, config)

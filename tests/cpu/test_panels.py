@@ -12,6 +12,7 @@ from htserve.layers.quantization.gguf.stack import Stack
 from htserve.planning.plan import Layout, Part
 from htserve.specs.span import Span
 from tests.layers.quantization.matrices import load, random_rows, write_tensors
+from tests.tiers import slow_except
 
 COMMON = ("Q4_K", "Q8_0", "F32")
 
@@ -47,7 +48,7 @@ def product(linear, rows):
     return linear.product(Activations.of(None, rows, tiled=True))
 
 
-@pytest.mark.parametrize("type", [t if t in COMMON else pytest.param(t, marks=pytest.mark.slow) for t in BLOCKS])
+@pytest.mark.parametrize("type", slow_except(BLOCKS, *COMMON))
 def test_a_type_matches_the_gguf_package_on_ragged_shapes(tmp_path, cpu, type):
     n_columns = {1: 333, 32: 608, 64: 576}.get(BLOCKS[type].size, 768)
     weights, (matrix,) = panels_of(tmp_path, [(type, 83)], n_columns)

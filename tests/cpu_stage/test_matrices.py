@@ -21,6 +21,7 @@ from tests.comparing import relative_error
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu
 from tests.layers.quantization import test_newer_types as newer
 from tests.layers.quantization.matrices import load, random_blocks, random_rows, write_tensors
+from tests.tiers import slow_except
 
 INT8_ERROR = 2e-2
 written = newer.written
@@ -68,7 +69,7 @@ def check_both_uses(checkpoint, layout, gpu, expected):
     assert staged.retiled().equal(load(checkpoint, layout, gpu).buffer)
 
 
-@pytest.mark.parametrize("type", [it if it == "Q6_K" else pytest.param(it, marks=pytest.mark.slow) for it in BLOCKS])
+@pytest.mark.parametrize("type", slow_except(BLOCKS, "Q6_K"))
 def test_every_type_on_a_ragged_shape(tmp_path, gpu, type):
     n_columns = {1: 300, 256: 512}.get(BLOCKS[type].size, 320)
     checkpoint, values = write_tensors(tmp_path / "w.gguf", {"w": (type, (37, n_columns))})

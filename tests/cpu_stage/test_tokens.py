@@ -21,16 +21,12 @@ CHUNKS = {"chunk_tokens": 32}
 INT8_ERROR = 0.2  # of a logprob
 
 
-def chosen(reply):
-    return [step.chosen for step in reply.logprobs]
-
-
 def error_against(on_card, reply):
     """Until a near tie parts them, which must leave a decoded token to compare."""
     pairs = enumerate(zip(reply.tokens, on_card.tokens, strict=True))
     n_alike = next((index for index, (own, other) in pairs if own != other), len(reply.tokens))
     assert n_alike > 1
-    return max_error(chosen(reply)[:n_alike], chosen(on_card)[:n_alike])
+    return max_error(reply.chosen[:n_alike], on_card.chosen[:n_alike])
 
 
 def test_drafts_change_no_bit_and_only_prefill_crosses_the_link(dense, gpu):

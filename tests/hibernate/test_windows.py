@@ -43,7 +43,7 @@ def test_the_next_turn_goes_on_as_it_would_have(tmp_path, folder, monkeypatch, b
     first.park()
     replies = [each.generate(next_turn, 3, top_logprobs=0) for each in (Booted(path, folder, after), first)]
     assert replies[0].n_cached == n_cached
-    assert max_error(*([step.chosen for step in reply.logprobs] for reply in replies)) < 1e-4
+    assert max_error(replies[0].chosen, replies[1].chosen) < 1e-4
 
 
 @pytest.mark.slow
@@ -61,4 +61,4 @@ def test_a_state_that_ends_in_a_leaf_goes_on_without_a_tree(tmp_path, folder):
     next_turn = [*prompt, *answer, 300]
     replies = [each.generate(next_turn, 3, top_logprobs=0) for each in (Booted(path, folder, 3), plain)]
     assert replies[0].n_cached == len(prompt) + 2
-    assert max_error(*([step.chosen for step in reply.logprobs] for reply in replies)) < 0.01
+    assert max_error(replies[0].chosen, replies[1].chosen) < 0.01

@@ -92,5 +92,5 @@ def test_a_model_with_outliers_of_1e6_matches_fp32(gpu, tmp_path, monkeypatch):
     for tokens in prompt, prompt[:-41:-1]:  # through cuBLAS, then tiled
         expected, got = (driver.generate(tokens, 6, top_logprobs=0) for driver in (twin, kernels))
         assert got.tokens == expected.tokens
-        assert [it.chosen for it in got.logprobs] == pytest.approx([it.chosen for it in expected.logprobs], abs=0.02)
+        assert got.chosen == pytest.approx(expected.chosen, abs=0.02)
     assert 9e5 < max(y.abs().max() for y in peaks) < 1.04e6 and saturation.poll(idle=True) == 0

@@ -114,7 +114,7 @@ def test_a_split_that_drafts_goes_on_after_hibernation(converted, tmp_path, spli
     assert rig.boot == "restored" and said == COIN_PROMPT + plain.generate(COIN_PROMPT, 8, **COIN).tokens
     reply, expected = generate_together(drivers, next_turn, 2, **SAMPLING), plain.generate(next_turn, 2, **SAMPLING)
     assert reply.n_cached >= 32 and reply.tokens == expected.tokens
-    assert max_error(*([step.chosen for step in it.logprobs] for it in (reply, expected))) < TWINS
+    assert max_error(reply.chosen, expected.chosen) < TWINS
 
 
 @pytest.mark.parametrize("converted", [name for name, it in families.FAMILIES.items() if it.mtp], indirect=True)

@@ -53,10 +53,8 @@ CONVERTED = {
 SYNTHETIC = {
     "gemma4-31b": (30.7, 10 * 4 * 2 * 512),
     "gemma4-26b-a4b": (25.2, 5 * 2 * 2 * 512),
-    "gemma4-e4b": (
-        7.5,
-        4 * 2 * 2 * 512 + 2 * 2 * 256,
-    ),  # the last sliding layer with its own KV lends it, and keeps all
+    # Its last sliding layer with KV of its own lends that, and so keeps every token.
+    "gemma4-e4b": (7.5, 4 * 2 * 2 * 512 + 2 * 2 * 256),
     "gpt-oss-20b": (20.9, 12 * 8 * 2 * 64),
     "gpt-oss-120b": (116.8, 18 * 8 * 2 * 64),
 }

@@ -131,7 +131,7 @@ def test_kernels_give_the_same_bits_with_drafts_and_neighbours(tmp_path, gpu, na
     replies = drafting.finish()
     for id, alone in zip(ids, expected, strict=True):
         assert replies[id].tokens == alone.tokens
-        assert [step.chosen for step in replies[id].logprobs] == [step.chosen for step in alone.logprobs]
+        assert replies[id].chosen == alone.chosen
     assert drafting.scheduler.load.accepted > 0
 
 

@@ -26,10 +26,8 @@ CASES = {
 
 def convert(folder, case):
     """A Q4_K_M file, and the transformers model with its weights rounded to the file's."""
-    quantizer, model = (
-        llama_cpp.program("llama-quantize"),
-        models.build(path=folder / "unused.gguf", **case, config=WIDE),
-    )
+    quantizer = llama_cpp.program("llama-quantize")
+    model = models.build(path=folder / "unused.gguf", **case, config=WIDE)
     model.config.mtp_num_hidden_layers = 1
     exact, path = llama_cpp.convert(model, folder), folder / "q4_k_m.gguf"
     # llama.cpp knows the models with direct queries only by their number of layers.

@@ -80,7 +80,7 @@ def replies(driver, requests):
 def assert_alike(split, alone, tolerance):
     for got, expected in zip(split, alone, strict=True):
         assert got.tokens == expected.tokens
-        assert max_error(*([it.chosen for it in reply.logprobs] for reply in (got, expected))) < tolerance
+        assert max_error(got.chosen, expected.chosen) < tolerance
 
 
 def drafting(folder, drafter):

@@ -26,7 +26,7 @@ def drivers(tmp_path, monkeypatch):
 
 def assert_alike(reply, expected):
     assert reply.tokens == expected.tokens
-    assert max_error(*([step.chosen for step in each.logprobs] for each in (reply, expected))) < 0.02
+    assert max_error(reply.chosen, expected.chosen) < 0.02
 
 
 @pytest.mark.parametrize("on_kernels", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -34,14 +34,12 @@ def test_a_run_is_cut_at_an_end_token_or_the_limit(quick, plain):
         ends = [plain.tokens[n - 1]] if n % 2 else []
         reply = driver.generate(PROMPT, 50 if ends else n, end_tokens=ends, top_logprobs=2, **SAMPLED)
         assert (reply.tokens, reply.finish) == (plain.tokens[:n], "stop" if ends else "length")
-        assert [step.chosen for step in reply.logprobs] == pytest.approx(
-            [s.chosen for s in plain.logprobs[:n]], abs=0.01
-        )
+        assert reply.chosen == pytest.approx(plain.chosen[:n], abs=0.01)
 
         next_turn = [*PROMPT, *reply.tokens, 300, 301]
         hit, cold = (each.generate(next_turn, 3, top_logprobs=0) for each in (driver, Driver(quick)))
         assert hit.n_cached == len(PROMPT) + n - 1
-        assert [step.chosen for step in hit.logprobs] == pytest.approx([s.chosen for s in cold.logprobs], abs=0.01)
+        assert hit.chosen == pytest.approx(cold.chosen, abs=0.01)
 
 
 @pytest.mark.slow
@@ -100,7 +98,7 @@ def test_rope_positions_are_apart_from_places_in_the_cache(quick, gpu, monkeypat
         monkeypatch.setattr(admission, "Admit", lambda *a, **kw: Admit(*a, **kw | {"rope_offset": rope_offset}))
         driver = Driver(quick, gpu if on_kernels else None)
         reply = driver.generate(PROMPT[:6], 3, top_logprobs=0)
-        return [each.chosen for each in reply.logprobs], driver.ctx.caches.pages[0].cpu().view(torch.float16).float()
+        return reply.chosen, driver.ctx.caches.pages[0].cpu().view(torch.float16).float()
 
     (logprobs, page), (shifted_logprobs, shifted_page) = run(0), run(1000)
     assert shifted_logprobs == pytest.approx(logprobs, abs=0.01)

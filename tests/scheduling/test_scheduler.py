@@ -122,7 +122,7 @@ def test_chunks_shrink_with_depth_so_that_no_step_takes_long():
     scheduler.submit(Submit(0, [1] * 70_000, 1))
     while not (steps and steps[-1][-1].samples):
         work = scheduler.next_step().work
-        steps.append([*(earlier.chunk for earlier in work.earlier), *work.chunks])
+        steps.append([*work.earlier, *work.chunks])
         scheduler.complete(StepResult([], 0.0, 0.0))
     assert max(cost.seconds(chunks[0].start, chunks[-1].stop) for chunks in steps) <= 5
     assert [chunk.stop for chunk in steps[0]] == [4096]

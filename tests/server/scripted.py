@@ -51,10 +51,8 @@ def write_model(path, **metadata):
     """A one-layer llama with random weights, and a template that thinks and calls tools."""
     keys = {"block_count": 1, "embedding_length": 64, "feed_forward_length": 64, "context_length": CONTEXT}
     keys |= {"attention.head_count": 2, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-5}
-    file, rng = (
-        writer.start(path, "llama", keys, N_VOCAB, template=TEMPLATE, metadata=metadata),
-        np.random.default_rng(0),
-    )
+    file = writer.start(path, "llama", keys, N_VOCAB, template=TEMPLATE, metadata=metadata)
+    rng = np.random.default_rng(0)
     writer.add_tensor(file, "token_embd.weight", rng.normal(size=(N_VOCAB, 64)) / 8)
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         writer.add_tensor(file, f"{name}.weight", np.ones(64))

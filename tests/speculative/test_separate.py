@@ -68,7 +68,7 @@ def test_kernels_draft_nearly_the_same_and_change_no_token(tmp_path, target, gpu
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    """Models whose embedding rules, so that they often agree: by their layers, width and vocabulary's padding."""
+    """Models that differ in their layers. Their embedding rules, so they often agree."""
     folder = tmp_path_factory.mktemp("family")
     sizes = {"large": {"n_layers": 8}, "small": {"n_layers": 4}}
     return {name: build_quick(folder / f"{name}.gguf", n_vocab=N_VOCAB, noise=0.15, **it) for name, it in sizes.items()}

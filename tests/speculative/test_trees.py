@@ -184,7 +184,7 @@ def test_guesses_are_ranked_as_transformers_layers_rank_them(tmp_path):
 
     driver.ctx.batches.window = spy
     driver.generate(prompt_of(5), 16, **FEW)
-    assert len(grafts) > 1
+    assert len(grafts) > 1 and seen
     for tokens, guesses in seen:
         assert guesses == (270 + models.draft_logits(model, tokens)[-1, 270:274].topk(3).indices).tolist()
 

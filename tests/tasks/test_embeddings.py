@@ -96,14 +96,12 @@ def qwen_score(model, query, document):
     return model.model(torch.tensor([ids])).logits[0, -1, answers].softmax(0)[0]
 
 
-@pytest.mark.parametrize(
-    ("name", "score"),
-    slow_except(
-        [("cross", cross_encoder_score), ("multilingual", cross_encoder_score), ("Qwen3-Reranker", qwen_score)]
-    ),
-)
-def test_documents_are_ranked_by_their_probability(http, saved, name, score):
-    documents, query = TEXTS[:5], "Is it a \uff46ox?"
+SCORES = {"cross": cross_encoder_score, "multilingual": cross_encoder_score, "Qwen3-Reranker": qwen_score}
+
+
+@pytest.mark.parametrize("name", slow_except(SCORES, "cross"))
+def test_documents_are_ranked_by_their_probability(http, saved, name):
+    documents, query, score = TEXTS[:5], "Is it a \uff46ox?", SCORES[name]
     body = {"model": name, "query": query, "documents": [{"text": documents[0]}, *documents[1:]]}
     results = http.post("/v1/rerank", json=body | {"return_documents": True}).raise_for_status().json()["results"]
     scores = [result["relevance_score"] for result in results]
@@ -142,7 +140,8 @@ def test_the_key_and_the_origin_are_checked(http, path):
     assert http.post(path, json={}, headers={"origin": "http://example.com"}).status_code == 403
 
 
-@pytest.mark.parametrize("split", slow_except(["--rank-layer-ratio", "--rank-tp-ratio"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["--rank-layer-ratio", "--rank-tp-ratio"])
 def test_a_split_embeds_and_comes_back_from_hibernation(saved, env, tmp_path, split):
     flags = *placed(split, "2,1"), "--hibernate-dir", tmp_path
     with serving(saved["bert"].folder, *flags, env=env) as server:

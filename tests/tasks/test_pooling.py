@@ -15,7 +15,6 @@ from htserve.planning.figures import GIB
 from tests.builders import pooled, seeded
 from tests.comparing import relative_error
 from tests.driving import Driver
-from tests.tiers import slow_except
 
 
 def saved(build, *arguments):
@@ -65,7 +64,8 @@ def test_twins_match_transformers(tmp_path, case):
     check(case, tmp_path, None, [1, 2, 5, 7, 8, 18, 31, 40, 320, 100])
 
 
-@pytest.mark.parametrize("case", slow_except(["bert", "qwen3", "nomic-bert", "gemma-embedding"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["bert", "qwen3", "nomic-bert", "gemma-embedding"])
 def test_kernels_match_transformers(tmp_path, gpu, case):
     """The first pass is long enough for cuBLAS, and the second takes the fixed-order kernel."""
     check(case, tmp_path, gpu, [1, 18, 31, 250], [3, 20])

@@ -12,7 +12,6 @@ from tests.builders import models
 from tests.builders.seeded import prompt_of
 from tests.driving import Driver
 from tests.models.logprobs import KERNELS, SERVED, TWINS, logprob_error, serving_split
-from tests.tiers import slow_except
 
 MANY_ROWS = 2  # the worst of hundreds of rows is further off than the worst of a short reply's
 
@@ -62,7 +61,8 @@ def test_a_tile_of_logits_fits_the_planned_activations(header, cards):
     assert 8 <= logprob_rows(plan) < min(rank.budget.activations for rank in plan.ranks) / (12 * plan.target.n_vocab)
 
 
-@pytest.mark.parametrize("split", slow_except(["--rank-layer-ratio", "--rank-tp-ratio"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["--rank-layer-ratio", "--rank-tp-ratio"])
 def test_a_split_echoes_logprobs_whole_and_streamed(hybrid, split):
     path, model = hybrid
     prompts = [prompt_of(300), prompt_of(2)]

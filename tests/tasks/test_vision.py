@@ -104,16 +104,15 @@ def test_a_tower_in_host_memory_changes_no_bit(built, gpu):
     assert resident == offloaded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "split"),
-    slow_except(
-        [
-            ("qwen3vl", {"rank_layer_ratio": (1, 1, 2)}),  # its deepstack reaches the second stage
-            ("qwen3vl", {"rank_layer_ratio": (1, 3), "rank_tp_ratio": (1, 1)}),
-            ("qwen35", {"rank_tp_ratio": (2, 1)}),
-            ("gemma3", {"rank_tp_ratio": (1, 1), "rank_kv_ratio": (1, 2)}),
-        ]
-    ),
+    [
+        ("qwen3vl", {"rank_layer_ratio": (1, 1, 2)}),  # its deepstack reaches the second stage
+        ("qwen3vl", {"rank_layer_ratio": (1, 3), "rank_tp_ratio": (1, 1)}),
+        ("qwen35", {"rank_tp_ratio": (2, 1)}),
+        ("gemma3", {"rank_tp_ratio": (1, 1), "rank_kv_ratio": (1, 2)}),
+    ],
 )
 def test_a_split_with_a_draft_model_says_what_one_rank_says(built, name, split):
     """The drafter is the model itself, without its tower."""
@@ -124,7 +123,7 @@ def test_a_split_with_a_draft_model_says_what_one_rank_says(built, name, split):
     fields = {"images": prompt.images, "top_logprobs": 0}
     expected, got = alone.generate(prompt.tokens, 12, **fields), generate_together(drivers, prompt.tokens, 12, **fields)
     assert got.tokens == expected.tokens and drivers[0].scheduler.load.drafted
-    assert max_error(*([step.chosen for step in reply.logprobs] for reply in (got, expected))) < TWINS
+    assert max_error(got.chosen, expected.chosen) < TWINS
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import tokenizers
 from htserve.checkpoint import open_checkpoint
 from htserve.text.conversation import ArgumentsDelta, CallStart, ReasoningDelta, TextDelta, Tool
 from htserve.text.reply import ReplyParser
+from tests.builders.writer import finish
 
 CONTROL = [
     "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>",
@@ -135,10 +136,7 @@ def write_vocabulary(path: Path, fields, model_name="sample"):
     adders = {str: writer.add_string, list: writer.add_array, int: writer.add_uint32, bool: writer.add_bool}
     for name, value in fields.items():
         adders[type(value)](f"tokenizer.ggml.{name}", value)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return open_checkpoint(path)
 
 

@@ -162,10 +162,8 @@ def test_an_unwritable_cache_does_no_harm(checkpoint, tokenizer, tmp_path, monke
 
 
 def test_the_tokens_that_end_a_file_end_a_text(bpe_fields, tmp_path):
-    added, first = (
-        ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<next file>", "<|fim_middle|>"],
-        len(bpe_fields["tokens"]),
-    )
+    added = ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<next file>", "<|fim_middle|>"]
+    first = len(bpe_fields["tokens"])
     fields = {"tokens": bpe_fields["tokens"] + added, "token_type": bpe_fields["token_type"] + [4, 3, 3, 3, 3]}
     file = write_vocabulary(tmp_path / "fim.gguf", bpe_fields | fields | {"fim_sep_token_id": first + 3})
     ends = load_tokenizer(file).end_tokens
