@@ -33,12 +33,15 @@ def logprob_rows(plan: Plan) -> int:
     """
     streams = (plan.pass_chunks + 1) * plan.chunk_tokens * 4 * plan.target.stream_values
     spare = min(rank.budget.activations for rank in plan.ranks) - streams - figures.PREFILL_SPARE_BYTES // 2
-    fitting = spare // ((1 + figures.LOGPROBS_COPIES) * 4 * plan.target.n_vocab)
-    return max(min(fitting, plan.chunk_tokens), plan.max_running * plan.max_rows)
+    return max(min(spare // logprob_row_bytes(plan), plan.chunk_tokens), plan.max_running * plan.max_rows)
+
+
+def logprob_row_bytes(plan: Plan) -> int:
+    return (1 + figures.LOGPROBS_COPIES) * 4 * plan.target.n_vocab
 
 
 def lendable_bytes(rank: RankPlan) -> int:
-    """Of a pass's temporaries, to decode steps without logprobs. Their own lie with their graphs."""
+    """Of a pass's temporaries, to decode steps: their own lie with their graphs, but for those of logprobs."""
     return rank.budget.activations - figures.PREFILL_SPARE_BYTES // 2
 
 

@@ -18,7 +18,7 @@ from htserve.layers.tree import Trees
 from htserve.layers.verification import Verifier
 from htserve.layers.vocabulary import Head
 from htserve.messages import MAX_TOP_LOGPROBS
-from htserve.planning.budget import logprob_rows
+from htserve.planning.budget import lendable_bytes, logprob_row_bytes, logprob_rows
 from htserve.speculative import make_drafter
 
 
@@ -53,6 +53,8 @@ class Model:
         self._verify = Verifier(ctx)
         self._trees = Trees(ctx) if ctx.plan.draft_topk > 1 else None
         self._n_tile_rows = logprob_rows(ctx.plan)
+        spare_bytes = lendable_bytes(ctx.rank) - sum(sketch.n_bytes for sketch in ctx.weights.sketches)
+        self._n_rows_beside_sketches = spare_bytes // logprob_row_bytes(ctx.plan)
 
     def draw_sketches(self, n_requests: int) -> None:
         """Before drafting without a shortlist, and outside its graph."""
@@ -105,7 +107,8 @@ class Model:
 
         A chunk's logits would take gigabytes, so its rows go through the head a tile at a time.
         """
-        self.erase_sketches()
+        if len(picks) > self._n_rows_beside_sketches:
+            self.erase_sketches()
         table = self._ctx.empty(len(picks), 1 + MAX_TOP_LOGPROBS, 2, dtype=torch.float64)
         if self._head and hidden is not None:
             for start in range(0, len(picks), self._n_tile_rows):

@@ -122,9 +122,11 @@ def test_a_sketch_drafts_as_the_whole_head_does(tmp_path, monkeypatch, gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("top_logprobs", [None, 0])
-def test_a_sketch_gives_its_memory_back_to_prefill_logprobs_and_an_idle_rank(tmp_path, monkeypatch, gpu, top_logprobs):
-    """The long prompt's chunks come between the short one's decode steps."""
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_sketch_gives_its_memory_back_to_prefill_logprobs_and_an_idle_rank(tmp_path, monkeypatch, gpu, has_room):
+    """The long prompt's chunks come between the short one's decode steps. Logprobs may have room beside it."""
+    if not has_room:
+        monkeypatch.setattr("htserve.runtime.model.logprob_row_bytes", lambda plan: 1 << 30)
     path = build_quick(tmp_path / "model.gguf", n_vocab=2000, noise=0.02)
     driver = sketching(path, gpu, monkeypatch, changes={"chunk_tokens": 8})
     (sketch,), launch, held = driver.ctx.weights.sketches, driver.runner.launch, []
@@ -135,10 +137,10 @@ def test_a_sketch_gives_its_memory_back_to_prefill_logprobs_and_an_idle_rank(tmp
 
     driver.runner.launch = watching
     for prompt in [301], range(300, 320):
-        driver.submit(prompt, 6, top_logprobs=top_logprobs)
+        driver.submit(prompt, 6)
     driver.finish()
     assert (Decode, Prefill) in itertools.pairwise(kind for kind, _ in held)
-    assert set(held) == {(Prefill, False), (Decode, top_logprobs is None)} and not sketch._pieces
+    assert set(held) == {(Prefill, False), (Decode, has_room)} and not sketch._pieces
 
 
 def test_a_long_copy_overrules_mtp(quick):

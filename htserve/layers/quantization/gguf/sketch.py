@@ -40,6 +40,7 @@ class Sketch:
     def __init__(self, gpu: Gpu, part: Part, tiles: Tensor) -> None:
         """`tiles` are the part's bytes, which may arrive later."""
         self._gpu, self._height, self._strip_bytes = gpu, row_tiles(part.n_rows), _strip_bytes(part)
+        self.n_bytes = sketch_bytes(part)
         self._sources = tiles.view(self._height, -1).split(PIECE_HEIGHT)
         self._pieces: list[Tensor] = []
         self._addresses = torch.zeros(len(self._sources), dtype=torch.int64, device=gpu.device)
