@@ -9,6 +9,7 @@ import torch
 from cuda.bindings import driver
 
 from htserve.cuda.calls import CudaError
+from htserve.cuda.segments import card_of
 from htserve.cuda.virtual import CardMemory
 from htserve.errors import UserError
 
@@ -50,8 +51,7 @@ class Region:
     def __init__(self, n_bytes: int, device: torch.device, filled: CardMemory | None = None) -> None:
         """It takes over `filled`, which has `n_bytes`, with its contents."""
         self._backing: Backing
-        if device.type == "cuda":
-            card = torch.cuda.current_device() if device.index is None else device.index
+        if (card := card_of(device)) is not None:
             with _explaining_refusals(n_bytes, device):
                 self._backing = filled or CardMemory(max(1, n_bytes), card)
             self.tensor = torch.as_tensor(self._backing, device=device)[:n_bytes]

@@ -1,93 +1,159 @@
-"""Streams bytes between the host and a device through a small ring of pinned buffers.
+"""Streams bytes between the host and a card through a few pinned buffers. It stays free of torch.
 
 Pinning memory is 25 times slower than copying it to a card, and one thread reads a file at a fraction of the link's
-speed. So a few buffers are pinned once, and several threads fill or drain them while the card copies the others.
+speed. So several threads each keep a buffer, and fill or drain it while the card copies the others'.
+The threads' calls into the driver take turns, about 150 us a copy on an H200's host, so copies are few and large.
 """
 
+import ctypes
+import mmap
 import os
-from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol, TypeVar
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from cuda.bindings import driver
 
-Bytes = NDArray[np.uint8]
-BUFFER_BYTES = 8 << 20
+from htserve.cuda.calls import checked
+from htserve.cuda.virtual import enter_context
+
 MAX_THREADS = 16
+PROGRESS_SECONDS = 0.1
+STREAM = 0  # the default stream, so copies keep their order with torch's work
+EVENT_FLAGS = driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC | driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+
+Job = TypeVar("Job")
+Progress = Callable[[float], None]  # hears the share that is done
 
 
-class Transfer(NamedTuple):
-    """One buffer's worth. Both functions are handed the same `n_bytes` of pinned memory."""
+class Run(NamedTuple):
+    """Bytes that lie in one place."""
 
+    address: int
     n_bytes: int
-    on_host: Callable[[Bytes], object]  # runs on any thread, beside other transfers'
-    on_device: Callable[[Tensor], object]  # runs on the caller's thread, in order, and queues work on its stream
+    is_on_card: bool
 
 
-class PinnedBuffer:
-    def __init__(self, n_bytes: int, device: torch.device) -> None:
-        self.memory = torch.empty(n_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        self._copied = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+class Place(Protocol):
+    """A range of bytes to fill or to read."""
 
-    def on_host(self, transfer: Transfer) -> None:
+    @property
+    def card(self) -> int | None: ...
+    def __len__(self) -> int: ...
+    def runs(self, start: int, stop: int) -> Iterable[Run]:
+        """Those of these bytes that there are."""
+
+
+class StagingBuffer:
+    """One thread's. Its copies use `memory` from the start."""
+
+    def __init__(self, n_bytes: int, card: int | None) -> None:
+        self._copied = None
+        if card is None:
+            array = (ctypes.c_ubyte * n_bytes).from_buffer(mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE))
+        else:
+            address = int(checked(driver.cuMemHostAlloc(n_bytes, 0)))
+            self._copied = checked(driver.cuEventCreate(EVENT_FLAGS))
+            array = (ctypes.c_ubyte * n_bytes).from_address(address)
+            weakref.finalize(array, driver.cuMemFreeHost, address).atexit = False
+            weakref.finalize(array, driver.cuEventDestroy, self._copied).atexit = False
+        self.memory, self._address = memoryview(array).cast("B"), ctypes.addressof(array)
+
+    def send(self, runs: Iterable[Run]) -> None:
+        """Returns once they are filled. A copy that blocks is one call, where one with an event is three."""
+        for own, (address, n_bytes, is_on_card) in self._beside(runs):
+            if is_on_card:
+                checked(driver.cuMemcpyHtoD(address, own, n_bytes))
+            else:
+                ctypes.memmove(address, own, n_bytes)
+
+    def queue(self, run: Run) -> None:
+        """As `send`, but it may return at once, and `memory` is then the copy's until `wait` returns."""
+        if run.is_on_card:
+            checked(driver.cuMemcpyHtoDAsync(run.address, self._address, run.n_bytes, STREAM))
+        else:
+            self.send([run])
+
+    def fetch(self, runs: Iterable[Run]) -> None:
+        """Returns once `memory` holds their bytes."""
+        for own, (address, n_bytes, is_on_card) in self._beside(runs):
+            if is_on_card:
+                checked(driver.cuMemcpyDtoHAsync(own, address, n_bytes, STREAM))
+            else:
+                ctypes.memmove(own, address, n_bytes)
         self.wait()
-        transfer.on_host(self.memory[: transfer.n_bytes].numpy())
-
-    def on_device(self, transfer: Transfer) -> None:
-        transfer.on_device(self.memory[: transfer.n_bytes])
-        if self._copied:
-            self._copied.record()
 
     def wait(self) -> None:
-        if self._copied:
-            self._copied.synchronize()
+        """For all that the stream has been given so far."""
+        if self._copied is not None:
+            checked(driver.cuEventRecord(self._copied, STREAM))
+            checked(driver.cuEventSynchronize(self._copied))
+
+    def _beside(self, runs: Iterable[Run]) -> Iterator[tuple[int, Run]]:
+        own = self._address
+        for run in runs:
+            yield own, run
+            own += run.n_bytes
 
 
-class StagingRing:
-    """Both methods return once the bytes have arrived, and raise what a transfer raised."""
-
-    def __init__(self, device: torch.device, buffer_bytes: int) -> None:
-        self._n_threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
-        self._buffers = [PinnedBuffer(buffer_bytes, device) for _ in range(2 * self._n_threads)]
-
-    def upload(self, transfers: Iterable[Transfer]) -> None:
-        """Each transfer's `on_host` fills a buffer, and then its `on_device` sends it."""
-        filling: deque[tuple[Future[None], PinnedBuffer, Transfer]] = deque()
-
-        def send_oldest() -> None:
-            filled, buffer, transfer = filling.popleft()
-            filled.result()
-            buffer.on_device(transfer)
-
-        with ThreadPoolExecutor(self._n_threads, "staging") as threads:
-            for index, transfer in enumerate(transfers):
-                if len(filling) == len(self._buffers):
-                    send_oldest()
-                buffer = self._buffers[index % len(self._buffers)]
-                filling.append((threads.submit(buffer.on_host, transfer), buffer, transfer))
-            while filling:
-                send_oldest()
-        for buffer in self._buffers:
-            buffer.wait()
-
-    def download(self, transfers: Iterable[Transfer]) -> None:
-        """Each transfer's `on_device` fills a buffer, and then its `on_host` takes the bytes."""
-        draining: deque[Future[None]] = deque()
-        with ThreadPoolExecutor(self._n_threads, "staging") as threads:
-            for index, transfer in enumerate(transfers):
-                if len(draining) == len(self._buffers):
-                    draining.popleft().result()
-                buffer = self._buffers[index % len(self._buffers)]
-                buffer.on_device(transfer)
-                draining.append(threads.submit(buffer.on_host, transfer))
-            for drained in draining:
-                drained.result()
+_pinned: defaultdict[int, deque[StagingBuffer]] = defaultdict(deque)  # each card's idle ones
 
 
-def sender(target: Tensor) -> Callable[[Tensor], object]:
-    """The `on_device` of a plain upload."""
-    return lambda staged: target.copy_(staged, non_blocking=True)
+def stream(
+    card: int | None,
+    jobs: Sequence[Job],
+    work: Callable[[StagingBuffer, Job], object],
+    buffer_bytes: int,
+    progress: Progress = lambda fraction: None,
+    n_threads: int | None = None,
+) -> None:
+    """Threads take the jobs in turn. Returns once their copies have ended, and raises what one of them raised.
+
+    `work` gets a buffer of at least `buffer_bytes`, and waits for what it queues. `progress` runs on this thread.
+    """
+    left = deque(jobs)
+
+    def carry() -> None:
+        try:
+            with _borrowed(card, buffer_bytes) as buffer:
+                for job in _taken(left):
+                    work(buffer, job)
+        finally:
+            left.clear()  # after an error, the others stop too
+
+    n_threads = min(n_threads or len(os.sched_getaffinity(0)), MAX_THREADS, len(jobs))
+    with ThreadPoolExecutor(max(1, n_threads), "staging") as threads:
+        carriers = [threads.submit(carry) for _ in range(n_threads)]
+        while wait(carriers, PROGRESS_SECONDS).not_done:
+            progress(1 - len(left) / len(jobs))
+    for carrier in carriers:
+        carrier.result()
+
+
+@contextmanager
+def _borrowed(card: int | None, n_bytes: int) -> Iterator[StagingBuffer]:
+    """One that is too small is freed, so a card never has more of them than a stream has threads."""
+    if card is None:
+        yield StagingBuffer(n_bytes, None)
+        return
+    enter_context(card)
+    buffer = next(_taken(_pinned[card]), None)
+    if not buffer or len(buffer.memory) < n_bytes:
+        buffer = StagingBuffer(n_bytes, card)
+    try:
+        yield buffer
+    finally:
+        buffer.wait()  # an error may have left a copy queued
+        _pinned[card].append(buffer)
+
+
+def _taken(shared: deque[Job]) -> Iterator[Job]:
+    """Other threads take from it too, so only trying shows whether anything is left."""
+    while True:
+        try:
+            yield shared.popleft()
+        except IndexError:
+            return

@@ -1,30 +1,26 @@
 """Opens a rank's card and restores its weights while torch is being imported, so nothing here may import torch."""
 
-import ctypes
 import os
 import sys
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
-from cuda.bindings import driver
-
-from htserve.cuda.calls import checked
+from htserve.cuda.staging import PROGRESS_SECONDS, Progress, Run
 from htserve.cuda.virtual import CardMemory, enter_context
 from htserve.errors import UserError
-from htserve.hibernate.hashing import CHUNK_BYTES, chunk_hash, joined
+from htserve.hibernate.blobs import OpenBlob
+from htserve.hibernate.hashing import CHUNK_BYTES
 from htserve.hibernate.manifest import Blob, Identity
 from htserve.hibernate.model_files import stamp_of
 from htserve.hibernate.store import Snapshot, Store
 from htserve.planning.plan import Plan, RankPlan
 
 CARD = 0  # a rank sees only its own
-MAX_THREADS, SPARED_THREADS = 16, 2  # those of the rank's imports and of the front's
+SPARED_THREADS = 2  # those of the rank's imports and of the front's
 SWITCH_SECONDS = 0.001  # the imports never let go of the GIL, and a chunk needs it three times
-PROGRESS_SECONDS = 0.1
 
 
 class EarlyWeights(NamedTuple):
@@ -35,18 +31,33 @@ class EarlyWeights(NamedTuple):
     seconds: float
 
 
+class _OnCard:
+    """A `Place` without a tensor."""
+
+    card = CARD
+
+    def __init__(self, address: int, n_bytes: int) -> None:
+        self._address, self._n_bytes = address, n_bytes
+
+    def __len__(self) -> int:
+        return self._n_bytes
+
+    def runs(self, start: int, stop: int) -> list[Run]:
+        return [Run(self._address + start, min(stop, self._n_bytes) - start, is_on_card=True)]
+
+
 class EarlyRestore:
     """Starts at once. On any trouble it leaves the card empty, and the rank's own start meets and reports it."""
 
     def __init__(self, plan: Plan, rank: RankPlan, hibernate_dir: Path | None) -> None:
         self._plan, self._rank, self._folder = plan, rank, hibernate_dir
-        self._hashes: dict[int, bytes] = {}  # of the chunks on the card
+        self._share_done = 0.0
         self._weights = ThreadPoolExecutor(1, "early").submit(self._restore)
 
-    def result(self, progress: Callable[[float], None]) -> EarlyWeights | None:
+    def result(self, progress: Progress) -> EarlyWeights | None:
         while wait([self._weights], PROGRESS_SECONDS).not_done:
-            if self._hashes:
-                progress(min(1.0, len(self._hashes) * CHUNK_BYTES / self._rank.budget.weights))
+            if self._share_done:
+                progress(self._share_done)
         return self._weights.result()
 
     def _restore(self) -> EarlyWeights | None:
@@ -57,14 +68,12 @@ class EarlyRestore:
             if not (found := self._find()):
                 return None
             (snapshot, blob), start = found, time.monotonic()
-            memory, is_intact = CardMemory(blob.n_bytes, CARD), False
-            try:
-                with snapshot.open(blob) as file:
-                    is_intact = self._upload(file, blob.n_bytes, memory.address) == blob.hash
-            finally:
-                if not is_intact:
-                    memory.unmap()
-            return EarlyWeights(blob, memory, time.monotonic() - start) if is_intact else None
+            with ExitStack() as on_failure, snapshot.open(blob) as file:
+                memory = CardMemory(blob.n_bytes, CARD)
+                on_failure.callback(memory.unmap)
+                self._upload(OpenBlob(blob, file), _OnCard(memory.address, blob.n_bytes))
+                on_failure.pop_all()
+            return EarlyWeights(blob, memory, time.monotonic() - start)
         return None
 
     def _find(self) -> tuple[Snapshot, Blob] | None:
@@ -81,32 +90,15 @@ class EarlyRestore:
         blob = manifest.shards[self._rank.index].weights if manifest else None
         return (snapshot, blob) if blob and blob.n_bytes == self._rank.budget.weights and snapshot.holds(blob) else None
 
-    def _upload(self, file: BinaryIO, n_bytes: int, address: int) -> str:
-        """Returns the hash of what was sent. Each thread has one pinned buffer, and takes the next chunk in turn."""
-        chunks = range(0, n_bytes, CHUNK_BYTES)
-        starts = iter(chunks)
-
-        def carry() -> None:
-            enter_context(CARD)
-            pinned = int(checked(driver.cuMemHostAlloc(CHUNK_BYTES, 0)))
-            try:
-                buffer = memoryview((ctypes.c_ubyte * CHUNK_BYTES).from_address(pinned))
-                for start in starts:
-                    staged = buffer[: n_bytes - start]
-                    os.preadv(file.fileno(), [staged], start)
-                    digest = chunk_hash(staged)
-                    checked(driver.cuMemcpyHtoD(address + start, pinned, len(staged)))
-                    self._hashes[start] = digest
-            finally:
-                driver.cuMemFreeHost(pinned)
-
+    def _upload(self, source: OpenBlob, target: _OnCard) -> None:
+        """In whole chunks, since every call has to wait for the GIL."""
         share = len(os.sched_getaffinity(0)) // self._plan.n_ranks_beside(self._rank)
-        n_threads, usual_seconds = max(2, min(MAX_THREADS, share - SPARED_THREADS)), sys.getswitchinterval()
+        usual_seconds = sys.getswitchinterval()
         sys.setswitchinterval(SWITCH_SECONDS)
         try:
-            with ThreadPoolExecutor(n_threads, "early") as threads:
-                for carrier in [threads.submit(carry) for _ in range(n_threads)]:
-                    carrier.result()
+            source.read(target, self._note, n_threads=max(2, share - SPARED_THREADS), read_bytes=CHUNK_BYTES)
         finally:
             sys.setswitchinterval(usual_seconds)
-        return joined(self._hashes[start] for start in chunks)
+
+    def _note(self, share_done: float) -> None:
+        self._share_done = share_done

@@ -13,9 +13,14 @@ CHUNK_BYTES = 8 << 20
 N_READERS = 8
 
 
+def chunk_hasher() -> xxhash.xxh3_128:
+    """For a chunk that comes in parts."""
+    return xxhash.xxh3_128()
+
+
 def chunk_hash(chunk: Any) -> bytes:
     """`chunk` is any contiguous buffer."""
-    hasher = xxhash.xxh3_128()
+    hasher = chunk_hasher()
     hasher.update(chunk)  # unlike the one-call form, this lets go of the GIL in every version
     return hasher.digest()
 

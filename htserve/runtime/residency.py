@@ -1,8 +1,9 @@
 """Moves a rank's weights and prefix cache onto its device and off again: boot, sleep, wake and park."""
 
+import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -52,6 +53,7 @@ class Residency:
             report(Loading(comm.rank, "identifying the model", 0.0))
             self._snapshotter = Snapshotter(plan, comm, model, hibernate_dir)
         self._swapped: SwappedCache | None = None  # the cache, while the rank sleeps
+        self._freeing: threading.Thread | None = None  # gives its host memory back after a wake
 
     @property
     def n_pages(self) -> int:
@@ -80,6 +82,8 @@ class Residency:
 
         Offloaded weights stay pinned, which makes waking quick, unless that would leave too little RAM.
         """
+        if self._freeing:
+            self._freeing.join()
         together(self._comm, self._require_a_way_back)
         unpins = self._plan.offloads and by_leader(self._comm, lambda: available_host_bytes() < ASLEEP_SPARE_RAM, bool)
         if unpins:
@@ -116,6 +120,7 @@ class Residency:
             together(self._comm, self._memory.require_ram_for_all_ranks)
             together(self._comm, self._memory.acquire)
             self._acquire_pages()
+            image = self._restore_cache(lambda: nullcontext(swapped))  # first, or unmapping the model would slow it
             if not is_preloaded:
                 together(self._comm, self._reload_weights)
         except UserError:
@@ -123,7 +128,8 @@ class Residency:
             self._release()
             raise
         self._swapped = None
-        image = self._restore_cache(lambda: swapped)
+        self._freeing = threading.Thread(target=swapped.close, daemon=True)  # 0.15 s a GiB, which no reply waits for
+        self._freeing.start()
         if self.n_pages < self._plan.n_pages:
             held, planned = (
                 n * self._plan.n_pools * self._plan.page_tokens for n in (self.n_pages, self._plan.n_pages)
@@ -237,16 +243,16 @@ class Residency:
         start, snapshotter = time.monotonic(), self._snapshotter
         if not (snapshotter and (found := snapshotter.find_cache())):
             return CacheImage()
-        image = self._restore_cache(lambda: snapshotter.open_cache(found))
+        image = self._restore_cache(lambda: closing(snapshotter.open_cache(found)))
         if image.n_tokens:
             self._say(f"Restored {image.n_tokens:,} cached tokens in {time.monotonic() - start:.1f} s.")
         return image
 
-    def _restore_cache(self, open_swapped: Callable[[], SwappedCache]) -> CacheImage:
+    def _restore_cache(self, open_swapped: Callable[[], AbstractContextManager[SwappedCache]]) -> CacheImage:
         """A prefix is of use only if every rank has its share, so one rank's trouble empties the cache."""
 
         def restore() -> CacheImage | None:
-            with closing(open_swapped()) as swapped:
+            with open_swapped() as swapped:
                 image = swapped.restore(self._comm.rank, self._memory.page_rows, self._memory.slot_rows)
             return image if self._comm.rank < self._plan.n_pools else None
 

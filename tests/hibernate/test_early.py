@@ -1,8 +1,5 @@
 """Weights that are restored before torch is there. Without a card, host memory stands in for the driver's."""
 
-import ctypes
-from types import SimpleNamespace
-
 import pytest
 import torch
 from msgspec.structs import replace
@@ -18,6 +15,7 @@ from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
 from tests.builders.synthetic import build_quick
 from tests.conftest import has_card
+from tests.cuda.lazy_driver import stand_in_for_a_missing_card
 from tests.hibernate.rig import Rig, files_in, flip_bit
 
 
@@ -33,15 +31,10 @@ class HostMemory:
 @pytest.fixture
 def taken(monkeypatch):
     """All that the card has been asked for."""
-    kind, taken, pinned = early.CardMemory if has_card() else HostMemory, [], []
+    kind, taken = early.CardMemory if has_card() else HostMemory, []
     monkeypatch.setattr(early, "CardMemory", lambda *arguments: taken.append(kind(*arguments)) or taken[-1])
+    stand_in_for_a_missing_card(monkeypatch)
     if not has_card():
-        driver = SimpleNamespace(
-            cuMemHostAlloc=lambda n_bytes, flags: (pinned.append(own := HostMemory(n_bytes)), own.address),
-            cuMemcpyHtoD=lambda *arguments: (not ctypes.memmove(*arguments),),
-            cuMemFreeHost=lambda address: (0,),
-        )
-        monkeypatch.setattr(early, "driver", driver)
         monkeypatch.setattr(early, "enter_context", lambda card: None)
     return taken
 

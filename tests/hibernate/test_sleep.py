@@ -1,6 +1,7 @@
 """Sleep loses nothing, and a wake succeeds on every rank or on none."""
 
 import shutil
+import threading
 
 import pytest
 
@@ -24,6 +25,36 @@ def test_memory_is_freed_and_comes_back(model, folder, action):
     assert rig.resident == {False}
     rig.wake()
     assert (rig.resident, rig.weights, rig.cache()) == ({True}, weights, cache)
+
+
+def test_a_wake_does_not_wait_for_the_swapped_cache_to_be_freed_and_the_next_sleep_does(model, monkeypatch):
+    rig, may_close, events, close = Rig(model, None), threading.Event(), [], swap.SwappedCache.close
+
+    def close_late(swapped):
+        may_close.wait(10)
+        close(swapped)
+        events.append("freed")
+
+    cache = rig.converse(seed=1)
+    rig.order("sleep")
+    monkeypatch.setattr(swap.SwappedCache, "close", close_late)
+    monkeypatch.setattr(swap, "available_host_bytes", lambda: events.append("measured") or 1 << 40)
+    rig.wake()
+    assert rig.cache() == cache and not events
+    threading.Timer(0.1, may_close.set).start()
+    rig.order("sleep")
+    assert events == ["freed", "measured"]
+
+
+def test_a_wake_whose_weights_fail_keeps_the_cache_for_the_next(model, monkeypatch):
+    rig = Rig(model, None, SPLIT)
+    cache = rig.converse(seed=1)
+    rig.order("sleep")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Another program"):
+        patch.setattr("htserve.runtime.loader.load_weights", taken)
+        rig.wake()
+    rig.wake()
+    assert rig.cache() == cache
 
 
 def test_a_preload_takes_only_the_weights_and_spares_the_wake_their_loading(model, monkeypatch):

@@ -21,7 +21,7 @@ def joined(values, runs, dimension):
 )  # a tile's rows, two matrices, and the whole stack at a time
 @pytest.mark.parametrize("on_gpu", [True, False])
 def test_a_rank_gets_its_slices(gpu, tmp_path, monkeypatch, on_gpu, piece_bytes):
-    monkeypatch.setattr(loading, "BUFFER_BYTES", piece_bytes)
+    monkeypatch.setattr(loading, "PIECE_BYTES", piece_bytes)
     device = gpu if on_gpu else None
     tensors = {"experts": ("Q4_K", (5, 80, 768)), "conv": ("F16", (80, 4)), "norm": ("F32", (80,))}
     checkpoint, values = write_tensors(tmp_path / "model.gguf", tensors)

@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from htserve.checkpoint.blocks import HELD, TOKEN_MAP_TYPE
-from htserve.cuda.staging import Bytes
-from htserve.layers.quantization.gguf.scaled import GAIN
+from htserve.layers.quantization.gguf.scaled import GAIN, Bytes
 
 Floats = NDArray[np.float32]
 

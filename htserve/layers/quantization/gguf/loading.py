@@ -1,7 +1,7 @@
 """Fills a rank's flat buffer from the file: with tiles on a GPU, panels on a CPU, and fp32 matrices for the twins."""
 
-import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,8 @@ from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS, column_tiles, row_tiles, tiled_bytes
 from htserve.cpu import this_cpu
 from htserve.cuda import Gpu
-from htserve.cuda.staging import BUFFER_BYTES, StagingRing, Transfer, sender
+from htserve.cuda.segments import card_of, run_of
+from htserve.cuda.staging import Progress, StagingBuffer, stream
 from htserve.errors import UserError
 from htserve.layers.quantization.gguf.floats import to_floats
 from htserve.layers.quantization.gguf.formats import type_macros
@@ -23,15 +24,14 @@ from htserve.layers.quantization.gguf.slices import Piece, pieces, read_vector
 from htserve.planning.plan import Layout
 
 REPACK = Path(__file__).with_name("repack.cu")
+PIECE_BYTES = 16 << 20  # large, since each piece's copy and launch take their turn at the driver
 EMBEDDINGS = ("token_embd", "nextn.embed_tokens")  # a head that shares their rows is a matrix of another name
 
 
-def load_weights(
-    checkpoint: Checkpoint, layout: Layout, buffer: Buffer, gpu: Gpu | None, progress: Callable[[float], None]
-) -> None:
+def load_weights(checkpoint: Checkpoint, layout: Layout, buffer: Buffer, gpu: Gpu | None, progress: Progress) -> None:
     """Sets the bytes of the layout's tensors in a `buffer` of zeros. `progress` hears the share done, up to 1."""
     parts = {part.offset: part for parts in layout.matrices.values() for part in parts if part.n_bytes}  # some are tied
-    piece_bytes = max([BUFFER_BYTES, *(TILE_ROWS * row_bytes(part.type, part.n_columns) for part in parts.values())])
+    piece_bytes = max([PIECE_BYTES, *(TILE_ROWS * row_bytes(part.type, part.n_columns) for part in parts.values())])
     work = [piece for part in parts.values() for piece in pieces(checkpoint, part, piece_bytes)]
 
     for vector in layout.vectors.values():
@@ -43,16 +43,15 @@ def load_weights(
         for piece in _reporting(work, progress):
             _dequantize(piece, buffer)
     elif not layout.repacked:
-        StagingRing(gpu.device, piece_bytes).upload(
-            Transfer(piece.n_bytes, piece.gather, sender(_place_of_blocks(piece, buffer)))
-            for piece in _reporting(work, progress)
-        )
+
+        def send(staging: StagingBuffer, piece: Piece) -> None:
+            piece.gather(np.frombuffer(staging.memory, np.uint8, piece.n_bytes))
+            staging.send([run_of(_place_of_blocks(piece, buffer))])
+
+        stream(card_of(gpu.device), work, send, piece_bytes, progress)
     elif work:
         repacker = Repacker(gpu, layout, buffer, work)
-        StagingRing(gpu.device, len(repacker.scratch)).upload(
-            Transfer(piece.n_bytes, piece.gather, functools.partial(repacker.repack, piece))
-            for piece in _reporting(work, progress)
-        )
+        stream(card_of(gpu.device), work, repacker.load, piece_bytes, progress)
         _check_range(layout, repacker.overflowing())
     progress(1.0)
 
@@ -63,7 +62,8 @@ class Repacker:
     def __init__(self, gpu: Gpu, layout: Layout, buffer: Buffer, work: list[Piece]) -> None:
         self.layout, self.buffer = layout, buffer
         self.scratch = torch.empty(max(piece.n_bytes for piece in work), dtype=torch.uint8, device=gpu.device)
-        self.tiles = self.scratch.new_empty(max(len(_place_of_tiles(piece, buffer)) for piece in work))
+        self.tiles = self.scratch.new_empty(max(map(_n_tiled_bytes, work)))
+        self.turn = threading.Lock()  # at those two, and at the kernels
         self.kernels = {
             type: gpu.kernel(REPACK, "repack", **type_macros([type])) for type in {piece.part.type for piece in work}
         }
@@ -71,19 +71,26 @@ class Repacker:
         self.flags = torch.zeros(len(names), dtype=torch.int32, device=gpu.device)
         self.flag_of = dict(zip(names, self.flags, strict=True))
 
-    def repack(self, piece: Piece, staged: Tensor) -> None:
-        """The tiles are made in one place and then copied, since theirs may be in host memory.
+    def load(self, staging: StagingBuffer, piece: Piece) -> None:
+        """Tiles that belong in host memory are made on the card and then copied.
 
         A CPU stage keeps panels in their place. Its prefill will read tiles, so theirs are made for the check of range.
         """
         part, (n_matrices, n_rows, n_bytes), place = piece.part, piece.shape, _place_of_tiles(piece, self.buffer)
-        blocks, tiles = self.scratch[: len(staged)].copy_(staged, non_blocking=True), self.tiles[: len(place)].zero_()
-        grid = n_matrices * row_tiles(n_rows), column_tiles(part.n_columns)
-        self.kernels[part.type](grid, 32, blocks, n_rows, n_bytes, tiles, self.flag_of[part.tensor])
-        if self.layout.is_staged(part):
-            interleave(this_cpu(), part.type, staged.view(piece.shape), place.view(n_matrices, row_tiles(n_rows), -1))
-        else:
-            place.copy_(tiles, non_blocking=True)
+        blocks = np.frombuffer(staging.memory, np.uint8, piece.n_bytes)
+        piece.gather(blocks)
+        grid, is_staged = (n_matrices * row_tiles(n_rows), column_tiles(part.n_columns)), self.layout.is_staged(part)
+        scratch, is_direct = run_of(self.scratch[: len(blocks)]), place.device == self.tiles.device and not is_staged
+        with self.turn:
+            staging.queue(scratch)
+            tiles = place if is_direct else self.tiles[: len(place)].zero_()
+            self.kernels[part.type](grid, 32, self.scratch, n_rows, n_bytes, tiles, self.flag_of[part.tensor])
+            if is_staged:
+                panels = place.view(n_matrices, row_tiles(n_rows), -1)
+                interleave(this_cpu(), part.type, torch.from_numpy(blocks).view(piece.shape), panels)
+            elif not is_direct:
+                place.copy_(tiles, non_blocking=True)
+        staging.wait()
 
     def overflowing(self) -> set[str]:
         return {name for name, flag in zip(self.flag_of, self.flags.tolist(), strict=True) if flag}
@@ -113,14 +120,17 @@ def _place_of_blocks(piece: Piece, buffer: Buffer) -> Tensor:
 
 
 def _place_of_tiles(piece: Piece, buffer: Buffer) -> Tensor:
-    def n_bytes(n_rows: int) -> int:
-        return tiled_bytes(piece.part.type, n_rows, piece.part.n_columns)
+    part = piece.part
+    start = part.offset + piece.matrices.start * tiled_bytes(part.type, part.n_rows, part.n_columns)
+    start += tiled_bytes(part.type, piece.rows.start, part.n_columns)
+    return buffer[start : start + _n_tiled_bytes(piece)]
 
-    start = piece.part.offset + piece.matrices.start * n_bytes(piece.part.n_rows) + n_bytes(piece.rows.start)
-    return buffer[start : start + len(piece.matrices) * n_bytes(len(piece.rows))]
+
+def _n_tiled_bytes(piece: Piece) -> int:
+    return len(piece.matrices) * tiled_bytes(piece.part.type, len(piece.rows), piece.part.n_columns)
 
 
-def _reporting(work: list[Piece], progress: Callable[[float], None]) -> Iterator[Piece]:
+def _reporting(work: list[Piece], progress: Progress) -> Iterator[Piece]:
     done, total = 0, sum(piece.n_bytes for piece in work)
     for piece in work:
         progress(done / total)

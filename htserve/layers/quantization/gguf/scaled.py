@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.blocks import SCALED_BLOCKS
-from htserve.cuda.staging import Bytes
 from htserve.errors import UserError
 
+Bytes = NDArray[np.uint8]
 GAIN = 256  # an E4M3 number's bits, put in an fp16, give this much less than its value
 LEAST_SCALE, MOST_SCALE = 2.0**-24, 255.0  # fp16 then keeps eight bits of it or more
 

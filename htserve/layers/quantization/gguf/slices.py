@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.blocks import SCALED_BLOCKS, row_bytes
 from htserve.checkpoint.tiles import TILE_ROWS
-from htserve.cuda.staging import Bytes
 from htserve.layers.quantization.gguf.floats import to_floats
-from htserve.layers.quantization.gguf.scaled import read_factors, write_scaled
+from htserve.layers.quantization.gguf.scaled import Bytes, read_factors, write_scaled
 from htserve.planning.plan import Part, Vector
 from htserve.specs.span import Span
 
