@@ -87,7 +87,7 @@ def _store(folder: Path | None) -> Store | None:
 def _terms(flags: Namespace, options: Options, model: ModelFiles, store: Store | None) -> Terms:
     """A file is known by its content, whatever its name. A snapshot spares reading it."""
     log.info("Identifying the model's files.")
-    files = model.identify(file for manifest in (store.manifests() if store else ()) for file in manifest.files)
+    files = model.identify(store.known_files() if store else {})
     given = asdict(options) | {"nnodes": flags.nnodes, "hibernate_dir": store and "given"}
     given["speculative_draft_model_path"] = options.speculative_draft_model_path and "given"
     given["mmproj"] = options.mmproj and (NO_MMPROJ if options.mmproj == NO_MMPROJ else "given")

@@ -73,10 +73,9 @@ class PinnedModel:
         if reported := self._reported.get((path, stamp)):
             return reported
         try:
-            manifests = await asyncio.to_thread(self._store.manifests) if self._store else []
-            for file in (file for manifest in manifests for file in manifest.files):
-                if (file.name, file.stamp) == (path.name, stamp):
-                    return file.hash
+            known = await asyncio.to_thread(self._store.known_files) if self._store else {}
+            if file := known.get((path.name, stamp)):
+                return file.hash
             starts = range(0, stamp.n_bytes, CHUNK_BYTES)
             evict = self._evicts
             return joined([await asyncio.to_thread(_hash_chunk, path, stamp, start, evict) for start in starts])

@@ -81,7 +81,7 @@ class EarlyRestore:
         if not self._folder or self._plan.offloads:
             return None
         store = Store(self._folder)
-        known = {(file.name, file.stamp): file for manifest in store.manifests() for file in manifest.files}
+        known = store.known_files()
         keys = [(path.name, stamp_of(path)) for path in map(Path, self._plan.files)]
         if not known.keys() >= set(keys):
             return None

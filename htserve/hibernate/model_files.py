@@ -1,6 +1,6 @@
 """The model's files as they were when the rank started."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,11 +40,10 @@ class ModelFiles:
             self._headers = headers
         return Checkpoint(self._headers)
 
-    def identify(self, known: Iterable[ModelFile], evict: bool = False) -> tuple[ModelFile, ...]:
+    def identify(self, known: Mapping[tuple[str, Stamp], ModelFile], evict: bool = False) -> tuple[ModelFile, ...]:
         """Reads only the files whose stamps are not `known`."""
-        hashes = {(file.name, file.stamp): file.hash for file in known}
         files = tuple(
-            ModelFile(path.name, stamp, hashes.get((path.name, stamp)) or file_hash(path, evict))
+            known.get((path.name, stamp)) or ModelFile(path.name, stamp, file_hash(path, evict))
             for path, stamp in self._stamps.items()
         )
         self.require_unchanged()

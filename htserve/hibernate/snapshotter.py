@@ -120,7 +120,7 @@ class Snapshotter:
 
     def _identify(self, model: ModelFiles) -> tuple[ModelFile, ...]:
         self._store.prepare()
-        return model.identify((file for it in self._store.manifests() for file in it.files), self._plan.offloads)
+        return model.identify(self._store.known_files(), self._plan.offloads)
 
     def _look(self) -> Manifest | str:
         try:

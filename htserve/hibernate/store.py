@@ -19,8 +19,9 @@ import msgspec
 from htserve.checkpoint.paths import require_utf8
 from htserve.errors import UserError
 from htserve.hibernate.hashing import bytes_hash, value_hash
-from htserve.hibernate.manifest import BLOB_NAME, Blob, Damaged, Identity, Manifest
+from htserve.hibernate.manifest import BLOB_NAME, Blob, Damaged, Identity, Manifest, ModelFile
 from htserve.hibernate.retention import cuts
+from htserve.messages import Stamp
 from htserve.planning.plan import Sharing
 
 SNAPSHOT_NAME = re.compile(r"snapshot-[0-9a-f]{32}")
@@ -134,6 +135,10 @@ class Store:
             with suppress(Damaged):
                 found.append(snapshot.manifest())
         return sorted(filter(None, found), key=lambda manifest: manifest.parked_at, reverse=True)
+
+    def known_files(self) -> dict[tuple[str, Stamp], ModelFile]:
+        """The model files whose hashes a manifest has, by name and stamp."""
+        return {(file.name, file.stamp): file for manifest in self.manifests() for file in manifest.files}
 
     def parked(self) -> list[Parked]:
         return [
