@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from htserve.planning import figures
 from htserve.planning.options import MAX_RANKS
-from htserve.planning.plan import Card, Ratio
+from htserve.planning.plan import THIRD_REVISION, Card, Ratio
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, apportion
 from htserve.specs.tensors import file_bytes
@@ -72,9 +72,13 @@ def _layer_ratio(problem: Problem, cards: Cards, n_tokens: int) -> Ratio:
     """Layers for each stage. Stages decode one after another, so the fastest cards are filled first."""
     n_layers = problem.target.n_layers
     trunk = [group for group in problem.groups if group.model == "target" and group.block is not None]
-    embedding = file_bytes(problem.groups[:1])
+    # Per-layer embeddings follow the tokens'. Up to the third revision, splits are chosen without them.
+    n_embeddings = 2 if problem.target.n_layer_inputs and problem.revision > THIRD_REVISION else 1
+    embedding = file_bytes(problem.groups[:n_embeddings])
     tower = file_bytes(group for group in problem.groups if group.kind == "vision")
-    ending = file_bytes(problem.groups[1 + len(trunk) :]) - tower + (embedding if problem.models.draft else 0)
+    ending = (
+        file_bytes(problem.groups[n_embeddings + len(trunk) :]) - tower + (embedding if problem.models.draft else 0)
+    )
     rooms = _rooms(problem, cards)
     rooms[0] -= embedding + tower
     rooms[-1] -= ending

@@ -2,7 +2,8 @@
 
 Nor may an upgrade cost conversations. A snapshot says which revision of the planner's rules it was planned by, and one
 of the first revision keeps its split and those rules: no headroom, and pools that may come before context. One of the
-second keeps the split that came first while the exchange was taken to send 8 bytes a value.
+second keeps the split that came first while the exchange was taken to send 8 bytes a value. Up to the third,
+the stages' shares ignored per-layer embeddings.
 """
 
 from collections import Counter
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from htserve.planning.options import Options
-from htserve.planning.plan import FIRST_REVISION, REVISION, SECOND_REVISION, Card, Plan, Sharing
+from htserve.planning.plan import FIRST_REVISION, REVISION, Card, Plan, Sharing
 from htserve.planning.pools import Fit, fit, most_room
 from htserve.planning.problem import Problem
 from htserve.planning.speed import turn_seconds
@@ -65,12 +66,14 @@ def earlier_split(fresh: Split, cards: Sequence[Card], parked: Sequence[Sharing]
     return Split(own, sharing.ratio, sharing.pipeline_parallel, kv_ratio=sharing.kv_ratio)
 
 
-def keep_second_revision(plan_under: Callable[[int], Plan], cards: Sequence[Card], parked: Sequence[Sharing]) -> Plan:
-    """The fresh plan, unless only the second revision's rules give the split of the newest snapshot on these cards."""
+def keep_revision(plan_under: Callable[[int], Plan], cards: Sequence[Card], parked: Sequence[Sharing]) -> Plan:
+    """The fresh plan, unless the newest snapshot on these cards has a split that only its own revision's rules give."""
     fresh, sharing = plan_under(REVISION), _newest(cards, parked)
-    if not sharing or sharing.revision != SECOND_REVISION or fresh.sharing == replace(sharing, revision=REVISION):
+    if not sharing or not FIRST_REVISION < sharing.revision < REVISION:
         return fresh
-    if (kept := plan_under(SECOND_REVISION)).sharing != sharing:
+    if fresh.sharing == replace(sharing, revision=REVISION):
+        return fresh
+    if (kept := plan_under(sharing.revision)).sharing != sharing:
         return fresh
     reason = "Kept the split of a snapshot from an earlier release. Deleting the snapshot leaves it for another."
     return replace(kept, reasons=(reason, *kept.reasons))

@@ -20,7 +20,8 @@ Ratio = tuple[Annotated[float, Meta(gt=0)], ...]
 
 SHORTLIST_TILES = 4096  # rows of tiles, of 16 tokens each
 SOCKET_LINK = 1e9  # bytes a second that NCCL is taken to move over loopback
-FIRST_REVISION, SECOND_REVISION, REVISION = 1, 2, 3  # of the planner's rules; keeping.py says what they are for
+# Of the planner's rules; keeping.py says what they are for.
+FIRST_REVISION, SECOND_REVISION, THIRD_REVISION, REVISION = 1, 2, 3, 4
 
 
 def stages_of(n_ranks: int, pipeline_parallel: bool, stage_ratios: tuple[Ratio, ...] | None) -> list[range]:

@@ -20,7 +20,7 @@ from htserve.planning.host import total_host_bytes
 from htserve.planning.keeping import (
     earlier_split,
     keep_parked,
-    keep_second_revision,
+    keep_revision,
     parked_without_cpu_stage,
     parked_without_offload,
 )
@@ -58,7 +58,7 @@ def make_plan(
     """
     options.check()
     plan_under = partial(_plan, checkpoint, cards, options, parked, host_bytes, ram_bytes, processor)
-    return keep_second_revision(plan_under, cards, parked)
+    return keep_revision(plan_under, cards, parked)
 
 
 def _plan(

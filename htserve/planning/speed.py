@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from htserve.planning import figures
 from htserve.planning.offload import Offload
-from htserve.planning.plan import REVISION, SECOND_REVISION, Card, PrefillCost, RankPlan, Speed
+from htserve.planning.plan import REVISION, SECOND_REVISION, THIRD_REVISION, Card, PrefillCost, RankPlan, Speed
 from htserve.planning.pools import Fit
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, partition, shares
@@ -28,7 +28,8 @@ class ValueBytes(NamedTuple):
     exact: float
 
 
-VALUE_BYTES = {SECOND_REVISION: ValueBytes(8, 8), REVISION: ValueBytes(16 / 6, 16 / 3)}  # by which splits are ranked
+# By which splits are ranked, from each revision on.
+VALUE_BYTES = {SECOND_REVISION: ValueBytes(8, 8), THIRD_REVISION: ValueBytes(16 / 6, 16 / 3)}
 
 
 class LinkLoad(NamedTuple):
@@ -140,7 +141,11 @@ def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
 
 def _link_load(problem: Problem, split: Split, revision: int) -> LinkLoad:
     """Decoding goes through the exchange, and prefill through NCCL as fp32."""
-    n_stages, n_embd, (rounded, exact) = len(split.stages), problem.target.n_embd, VALUE_BYTES[revision]
+    n_stages, n_embd, (rounded, exact) = (
+        len(split.stages),
+        problem.target.n_embd,
+        VALUE_BYTES[min(revision, THIRD_REVISION)],
+    )
     n_attention = sum(cache.is_paged for cache in problem.caches[: 2 * problem.target.n_layers])
     n_rounded, n_exact = 2 * problem.target.n_layers, 2 * n_attention if split.kv_ratio else 0
     n_sums = n_rounded + n_exact

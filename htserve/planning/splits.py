@@ -117,11 +117,15 @@ def _by_tensors(
     return assignments
 
 
-def _by_layers(groups: Sequence[TensorGroup], ratio: Ratio, n_layers: int) -> list[Assignment]:
+def most_stages(groups: Sequence[TensorGroup], n_layers: int) -> int:
     """The last stage has every block from the first whose cache another one reads."""
+    return 1 + min((group.follows for group in groups if group.follows is not None), default=n_layers - 1)
+
+
+def _by_layers(groups: Sequence[TensorGroup], ratio: Ratio, n_layers: int) -> list[Assignment]:
     stage_of = [stage for stage, count in enumerate(apportion(n_layers, ratio, least=1)) for _ in range(count)]
     last = len(ratio) - 1
-    first_lent = min((group.follows for group in groups if group.follows is not None), default=n_layers - 1)
+    first_lent = most_stages(groups, n_layers) - 1
     if first_lent < last:
         raise UserError(f"This model's later layers share KV, which leaves room for {first_lent + 1} stages at most.")
     stage_of = [min(last, max(stage, last - first_lent + index)) for index, stage in enumerate(stage_of)]

@@ -15,14 +15,16 @@ from htserve.planning.options import MAX_RANKS
 from htserve.planning.plan import Card
 from htserve.planning.pools import chunk_tokens, slots, steady_context
 from htserve.planning.problem import Problem
-from htserve.planning.splits import Split, partition
+from htserve.planning.splits import Split, most_stages, partition
 
 
 class Stages:
     def __init__(self, problem: Problem, cards: Sequence[Card]) -> None:
         self._problem, n_layers = problem, problem.target.n_layers
         self._cards = sorted(cards, key=lambda card: (-card.bandwidth, -card.total_bytes))[:MAX_RANKS]
-        by_layer = Split((None,) * n_layers, (1,) * n_layers, pipeline_parallel=True)
+        n_stages = most_stages(problem.groups, n_layers)
+        self._n_bound = n_layers - n_stages  # those that count as one with the layer whose cache they read
+        by_layer = Split((None,) * n_stages, (*[1] * (n_stages - 1), 1 + self._n_bound), pipeline_parallel=True)
         shape = CacheShape(problem.options.kv_cache_dtype, False, problem.max_window)
         self._layers = [  # from the last, which goes to the fastest card; the ends bring the embedding and the head
             (lay_out_weights(layer, problem.device).n_bytes, lay_out_caches(problem.models, layer, shape, PAGE_TOKENS))
@@ -47,7 +49,7 @@ class Stages:
         for card in self._cards:
             room = self._problem.usable_bytes(card) // self._cards.count(card) - (budget.total - budget.weights)
             if n_layers := bisect.bisect(list(accumulate(left)), room):
-                stages.insert(0, (card, n_layers))
+                stages.insert(0, (card, n_layers if stages else n_layers + self._n_bound))
                 del left[:n_layers]
         if left:
             return None

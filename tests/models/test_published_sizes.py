@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from htserve.checkpoint import open_checkpoint
 from htserve.planning import Options, make_plan, parse_cards
+from htserve.planning.plan import Sharing
 from tests import llama_cpp
 from tests.builders.families import add_qwen_mtp
 
@@ -116,6 +117,21 @@ def test_a_converted_size_plans(tmp_path, name):
 @pytest.mark.parametrize("shape", SYNTHETIC)
 def test_a_synthetic_size_plans(synthetic, shape):
     assert_plans(synthetic(shape), *SYNTHETIC[shape])
+
+
+def test_the_first_stage_makes_room_for_per_layer_embeddings_unless_that_would_move_a_snapshot(synthetic):
+    checkpoint, options = open_checkpoint(synthetic("gemma4-e4b")), Options(context_length=32_768)
+    cards = parse_cards("RTX 3090:4500@1,RTX 3060:6000@1")  # over such links, stages are faster if they fit
+    fresh = make_plan(checkpoint, cards, options)
+    assert fresh.pipeline_parallel and not fresh.offloads
+    for revision in 2, 3:
+        parked = Sharing(tuple(card.uuid for card in cards), (9, 16), False, None, revision=revision)
+        assert make_plan(checkpoint, cards, options, [parked]).sharing == parked
+
+
+def test_layers_that_share_kv_plan_on_cards_that_are_partly_taken(synthetic):
+    plan = make_plan(open_checkpoint(synthetic("gemma4-e4b")), parse_cards("RTX 3060:4500,RTX 3060:4500"), Options())
+    assert plan.context_length >= 16_384
 
 
 def test_gemma_4_takes_no_more_kv_than_in_llama_cpp(synthetic):

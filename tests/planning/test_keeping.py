@@ -79,7 +79,8 @@ def test_a_cheaper_exchange_does_not_spread_what_was_parked_on_one_card(header):
     assert make_plan(header(), cards, both, [parked]) == make_plan(header(), cards, both)
 
 
-def test_a_split_that_both_revisions_choose_moves_on_to_the_later(header):
+@pytest.mark.parametrize("revision", [2, 3])
+def test_a_split_that_both_revisions_choose_moves_on_to_the_later(header, revision):
     fresh = make_plan(header(), PAIR, Options())
-    plan = make_plan(header(), PAIR, Options(), [second_revision(fresh.sharing.uuids, fresh.ratio)])
+    plan = make_plan(header(), PAIR, Options(), [msgspec.structs.replace(fresh.sharing, revision=revision)])
     assert plan == fresh and plan.revision == REVISION
