@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,6 +13,11 @@ def child_command(module: str) -> tuple[str, ...]:
 
 def child_environment(**own: str) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | own
+
+
+def unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+    """These variables, with the user's own values where there are any."""
+    return {name: os.environ.get(name) or value for name, value in defaults.items()}
 
 
 def keep_bytecode() -> None:

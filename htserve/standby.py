@@ -1,6 +1,5 @@
 """Rank processes that import torch before they have a plan. That import is half of a model's start."""
 
-import os
 import re
 import subprocess
 import weakref
@@ -10,12 +9,13 @@ from pathlib import Path
 
 from msgspec import json
 
-from htserve.children import child_command, child_environment
+from htserve.children import child_command, child_environment, unless_set
 
 Process = subprocess.Popen[bytes]
 
 RANK_COMMAND = child_command("htserve.runtime")
 # The defaults that torch needs by the time it is imported. CUDA and NCCL read theirs when they are first used.
+# Threads that spin while they wait are five times slower as soon as another program takes one core.
 IMPORT_DEFAULTS = {"OMP_WAIT_POLICY": "passive", "TORCH_DIST_USE_NCCL2": "0"}
 
 
@@ -36,7 +36,7 @@ class Standby:
     def prepare(self, command: Sequence[str] = RANK_COMMAND, cards: Iterable[str] = ()) -> None:
         """One for each card named so far, or else one. Without them a start is only slower, so this never fails."""
         self._cards.update(cards)
-        environment = child_environment(**{name: os.environ.get(name) or it for name, it in IMPORT_DEFAULTS.items()})
+        environment = child_environment(**unless_set(IMPORT_DEFAULTS))
         with suppress(OSError):
             while self.close.alive and len(self._waiting) < max(1, len(self._cards)):
                 self._waiting.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0))

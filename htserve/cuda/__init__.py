@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """These import torch, which the users of `virtual.py` cannot wait for."""
+        """These import torch, which the users of `virtual.py` and `staging.py` cannot wait for."""
         if name not in __all__:
             raise AttributeError(name)
         return getattr(import_module("htserve.cuda.gpu" if name == "Gpu" else "htserve.cuda.kernel"), name)

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from htserve.children import child_environment
+from htserve.children import child_environment, unless_set
 from htserve.planning.host import usable_cores
 from htserve.planning.nccl import nccl_environment
 from htserve.planning.plan import Plan, RankPlan
 from htserve.runtime.channel import PLAN_FILE
-from htserve.standby import RANK_COMMAND, Standby
+from htserve.standby import IMPORT_DEFAULTS, RANK_COMMAND, Standby
 
 EXIT_SECONDS = 10.0
 MAX_TEMP_DIR_BYTES = 64  # a socket's whole path must fit in 107
@@ -77,9 +77,7 @@ def _environment(plan: Plan, rank: RankPlan) -> dict[str, str]:
     if rank.card:
         return {"CUDA_VISIBLE_DEVICES": rank.card.uuid} | nccl_environment(plan.sockets, plan.interface)
     n_threads = max(1, usable_cores() // plan.n_ranks_beside(rank))
-    # Threads that spin while they wait are five times slower as soon as another program takes one core.
-    defaults = {"OMP_NUM_THREADS": str(n_threads), "OMP_WAIT_POLICY": "passive"}
-    return {name: os.environ.get(name) or value for name, value in defaults.items()} | {"CUDA_VISIBLE_DEVICES": ""}
+    return unless_set({"OMP_NUM_THREADS": str(n_threads), **IMPORT_DEFAULTS}) | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def _kill(processes: Collection[subprocess.Popen[bytes]], folder: Path) -> None:

@@ -10,14 +10,15 @@ from typing import Any
 from msgspec import DecodeError, msgpack
 
 from htserve.cuda.segments import Segments
+from htserve.cuda.staging import Progress
 from htserve.distributed import Communicator
+from htserve.distributed.together import by_leader, by_rank, together
 from htserve.errors import UserError
 from htserve.hibernate.blobs import OpenBlob, write_blob
 from htserve.hibernate.manifest import Blob, Damaged, Identity, Manifest, ModelFile, Shard, cache_layout
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Snapshot, Store
 from htserve.hibernate.swap import Cache, SwappedCache
-from htserve.hibernate.together import by_leader, by_rank, together
 from htserve.hibernate.windows import Rewindowing, parked_plan
 from htserve.planning.plan import Plan
 from htserve.scheduling.image import CacheImage
@@ -59,7 +60,7 @@ class Snapshotter:
         blob = None if isinstance(manifest, str) else manifest.shards[self._comm.rank].weights
         return blob if blob and blob != self._bad_weights and self._snapshot.holds(blob) else None
 
-    def read_weights(self, blob: Blob | None, weights: Segments, progress: Callable[[float], None]) -> None:
+    def read_weights(self, blob: Blob | None, weights: Segments, progress: Progress) -> None:
         """Raises `Damaged`, and then the next `park` writes them again."""
         if blob is None:
             raise Damaged("the snapshot holds conversations, but no weights")

@@ -1,8 +1,8 @@
 """How NCCL is set up for a plan. It reads all of this from the environment."""
 
-import os
 import shutil
 
+from htserve.children import unless_set
 from htserve.planning.figures import MIB
 from htserve.planning.plan import Plan
 
@@ -22,11 +22,10 @@ SOCKETS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 
 def nccl_environment(sockets: bool, interface: str = "lo") -> dict[str, str]:
     """The user's own settings replace the defaults, and nothing else."""
-    defaults = {name: os.environ.get(name) or value for name, value in DEFAULTS.items()}
     network = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     if interface != "lo":  # NCCL takes a name as a prefix unless it starts with =
         network |= {"NCCL_SOCKET_IFNAME": f"={interface}", "NCCL_SOCKET_FAMILY": "AF_INET"}
-    return defaults | network | NO_OTHER_LISTENERS | (SOCKETS if sockets else {})
+    return unless_set(DEFAULTS) | network | NO_OTHER_LISTENERS | (SOCKETS if sockets else {})
 
 
 def shared_memory_advice(plan: Plan) -> str | None:

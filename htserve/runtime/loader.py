@@ -1,12 +1,13 @@
 """Fills a rank's weights, from its snapshot or from the model's files."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from htserve.cuda import Gpu
+from htserve.cuda.staging import Progress
 from htserve.errors import UserError
 from htserve.hibernate.manifest import Blob, Damaged
 from htserve.hibernate.model_files import ModelFiles
@@ -16,8 +17,6 @@ from htserve.planning.plan import Layout, Part, RankPlan
 from htserve.runtime.memory import Memory
 
 BATCH_BYTES = 512 << 20  # of an offloaded model, which the page cache may hold beside the pinned copy
-
-Progress = Callable[[float], None]
 
 
 class WeightLoader:

@@ -10,14 +10,15 @@ from typing import Literal
 
 from htserve.cuda import Gpu
 from htserve.cuda.segments import Segments
+from htserve.cuda.staging import Progress
 from htserve.distributed import Communicator
+from htserve.distributed.together import by_leader, together
 from htserve.errors import UserError
 from htserve.hibernate.early import EarlyWeights
 from htserve.hibernate.manifest import Damaged, Manifest
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.snapshotter import Snapshotter
 from htserve.hibernate.swap import Cache, SwappedCache, affordable
-from htserve.hibernate.together import by_leader, together
 from htserve.messages import Loading, Message, Notice
 from htserve.planning.host import available_host_bytes
 from htserve.planning.plan import Plan
@@ -205,7 +206,7 @@ class Residency:
         if not was_pinned:
             self._loader.release_host()
 
-    def _progress(self, stage: str) -> Callable[[float], None]:
+    def _progress(self, stage: str) -> Progress:
         reported = -1.0
 
         def report(fraction: float) -> None:

@@ -13,9 +13,9 @@ from htserve.cuda import Gpu
 from htserve.cuda.calls import checked
 from htserve.distributed import connect
 from htserve.distributed.relayed_store import RelayedStore
+from htserve.distributed.together import together
 from htserve.hibernate.early import EarlyRestore
 from htserve.hibernate.model_files import ModelFiles
-from htserve.hibernate.together import together
 from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import entry_path

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from htserve.distributed import Communicator
+from htserve.distributed.communicator import Communicator
 from htserve.errors import UserError
 
 
