@@ -37,7 +37,8 @@ class Attention:
         if n_kv_heads and (in_ring or ctx.rank.page_share):
             self._cache = cache = KvRing(ctx, keeper) if in_ring else KvPages(ctx, keeper, n_kv_heads)
             self._rotary = Rotary(ctx, spec, share.index, cache, self._hand_over_biases())
-            self._attend = PagedAttention(ctx, cache, spec.head_dim, spec.head_dim, spec.scale, spec.sight)
+            n_heads = spec.n_heads if self._context_parallel else len(self._heads)
+            self._attend = PagedAttention(ctx, cache, n_heads, spec.head_dim, spec.head_dim, spec.scale, spec.sight)
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         q, k, v, gates = self._project(x, batch)

@@ -39,7 +39,8 @@ class LatentAttention:
         if self._caches:
             cache = KvPages(ctx, share, 1)
             self._rotary = LatentRotary(ctx, spec.rope, share.index, cache)
-            self._attend = PagedAttention(ctx, cache, cache.n_values, spec.kv_rank, spec.scale, Sight())
+            n_heads = spec.n_heads if self._context_parallel else len(self._heads)
+            self._attend = PagedAttention(ctx, cache, n_heads, cache.n_values, spec.kv_rank, spec.scale, Sight())
 
     def __call__(self, x: Activations, batch: Batch) -> Delta:
         rank, latents = self._sizes[0], self._attended(x, batch)

@@ -1,8 +1,12 @@
-// Flash attention over the paged cache: see paged_attention.py. Grid (query groups * splits, KV heads, sequences).
+// Flash attention over the paged cache: see paged_attention.py. Grid (query groups * splits, KV heads, some sequences).
 //
 // A *query* is one pair of row and query head. A block takes 16 a warp, all of one KV head, so a verify window reads
 // each cached row once. Split s takes tiles s, s + n_splits, ... counted from the request's first token, and a tile
 // that a query may not see adds exact zeros. So a query's bits depend on neither its window nor its neighbours.
+//
+// A *job* is one split of one sequence. A short context leaves most splits empty, and a block costs time even with
+// nothing to do. So with MANY_JOBS a block has one in each of several sequences. Their splits lie `spacing` apart,
+// which spreads the first splits over the blocks.
 //
 // A key of over 256 values is too long for one warp's registers. With HALVED, two warps share 16 queries: each takes
 // half of the key, they add their scores, and each takes half of the value.
@@ -10,9 +14,9 @@
 // A tree's leaf must find its own key where its draft's is. So the tile that holds that place is attended to once more
 // for each such leaf, with the leaf's row put there, while all other queries add zeros.
 //
-// Macros: KEY_DIM, VALUE_DIM, HALVED, WARPS, TILE (16 or 32 tokens), STAGES, those of kv_cache.cuh, and the fields of
-// `Sight`: WINDOW (0 for none), CAUSAL, FIRST. With HORIZONS, a pass may say how far each row sees: see `ImageRows`.
-// With tree.cuh's LEAVES, `fresh` holds the leaves' rows.
+// Macros: PER_ROW (a KV head's query heads), KEY_DIM, VALUE_DIM, HALVED, MANY_JOBS, WARPS, TILE (16 or 32 tokens),
+// STAGES, those of kv_cache.cuh, and the fields of `Sight`: WINDOW (0 for none), CAUSAL, FIRST. With HORIZONS, a pass
+// may say how far each row sees: see `ImageRows`. With tree.cuh's LEAVES, `fresh` holds the leaves' rows.
 #include "layers/kv_cache.cuh"
 #include "layers/tree.cuh"
 
@@ -167,19 +171,20 @@ struct Queries {
 // deepest goes first, so that no leaf sees a place that another has used.
 struct Turns {
   SeqSpan seq;
+  int seq_index;
   const u8* leaves;
   int first_node, common;  // the block's live nodes lie between. The turn of all other queries has the second number.
   int nodes[2], own_keys[2], n_visible[2];
 
   // Among the tokens that this rank caches, or -1 if that is no leaf or another rank has its position.
   DEV int own_key(int index) const {
-    const Node node(seq, blockIdx.z, index);
+    const Node node(seq, seq_index, index);
     const int position = seq.position + node.level;
     return node.is_leaf && index < common && is_cached(position) ? n_cached(position) : -1;
   }
 
   DEV void put_row(int index, u16* place) const {
-    const u8* row = leaves + fresh_offset(Node(seq, blockIdx.z, index).row, gridDim.y, blockIdx.y);
+    const u8* row = leaves + fresh_offset(Node(seq, seq_index, index).row, gridDim.y, blockIdx.y);
     __syncthreads();
     for (int column = 8 * threadIdx.x; column < ROW_VALUES; column += 8 * 32 * WARPS)
       *reinterpret_cast<uint4*>(place + column) = load_eight(row, column);
@@ -202,64 +207,129 @@ struct Turns {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
-attend(const SeqSpan* seqs, const int* horizons, const u16* queries, int n_heads, float scale, const u8* pages,
-       i64 page_bytes, const int* page_tables, int table_stride, const u8* fresh, int n_splits, float* partial,
-       i64 split_stride) {
-  const int lane = threadIdx.x % 32, t = lane % 4, per_row = n_heads / gridDim.y, split = blockIdx.x % n_splits;
-  // The last queries see the most tokens, so they start first.
-  const int block_first = (gridDim.x - 1 - blockIdx.x) / n_splits * QUERIES;
-  const int warp_first = block_first + threadIdx.x / (32 * TEAM) * 16;
-  let_next_kernel_start();
-  const SeqSpan seq = seqs[blockIdx.z];
-  const auto n_visible = [&](int first, int count) {  // to the last live one of these queries
-    const int row = CAUSAL ? min(level_of((first + count - 1) / per_row), seq.n_live - 1) : seq.n_live - 1;
-    if (level_of(first / per_row) >= seq.n_live) return 0;
+struct Job {
+  SeqSpan seq;
+  const int* horizons;
+  int seq_index, split, first_query;
+  int start, n_tokens;  // its first tile's first token, and how many tokens its last query sees
+
+  DEV Job(const SeqSpan* seqs, const int* horizons, int n_splits, int spacing, int nth) : horizons(horizons) {
+    seq_index = blockIdx.z + nth * gridDim.z, seq = seqs[seq_index];
+    split = blockIdx.x % n_splits + nth * spacing;
+    if (nth && split >= n_splits) split -= n_splits;
+    first_query = (gridDim.x - 1 - blockIdx.x) / n_splits * QUERIES;  // the last see the most, so they start first
+    const int step = n_splits * TILE;
+    start = n_expired(seq.position + level_of(first_query / PER_ROW)) / step * step + split * TILE;
+    n_tokens = n_visible(first_query, QUERIES);
+  }
+
+  DEV bool is_empty() const { return start >= n_tokens; }
+
+  DEV int n_visible(int first, int count) const {  // to the last live one of these queries
+    const int row = CAUSAL ? min(level_of((first + count - 1) / PER_ROW), seq.n_live - 1) : seq.n_live - 1;
+    if (level_of(first / PER_ROW) >= seq.n_live) return 0;
     return n_cached((HORIZONS && horizons ? horizons[seq.first_row + row] : seq.position + row) + 1);
+  }
+
+  // Among all rows' heads, or -1 beyond the sequence.
+  DEV int index_of(int query) const {
+    const Node node(seq, seq_index, query / PER_ROW);
+    return node.level < seq.n_rows ? (node.row * gridDim.y + blockIdx.y) * PER_ROW + query % PER_ROW : -1;
+  }
+};
+
+// L2 would fetch a sector that is only partly written from memory, for which the merge would wait behind the next
+// product's weights. So a total fills its 16 bytes, and even an empty result writes the 16 on either side of that.
+DEV void store_total(float* result, float log_total) {
+  *reinterpret_cast<float4*>(result + VALUE_DIM) = make_float4(log_total, 0, 0, 0);
+}
+
+DEV void store_empty(float* result) {
+  store_total(result, -INF);
+  *reinterpret_cast<float4*>(result) = *reinterpret_cast<float4*>(result + VALUE_DIM - 4) = float4{};
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+attend(const SeqSpan* seqs, int n_seqs, const int* horizons, const u16* queries, float scale, const u8* pages,
+       i64 page_bytes, const int* page_tables, int table_stride, const u8* fresh, int n_splits, int spacing,
+       float* partial, i64 split_stride) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, t = lane % 4, step = n_splits * TILE;
+  const auto job_at = [&](int nth) { return Job(seqs, horizons, n_splits, spacing, nth); };
+  const auto result_of = [&](const Job& job, int index) {
+    return partial + job.split * split_stride + (i64)index * PARTIAL;
   };
-  const int block_tokens = n_visible(block_first, QUERIES), warp_tokens = n_visible(warp_first, 16);
-  const int step = n_splits * TILE;
-  const int start = n_expired(seq.position + level_of(block_first / per_row)) / step * step + split * TILE;
-  const int* page_table = page_tables + seq.req_index * table_stride;
-  Tiles tiles = {pages, page_bytes, page_table, fresh, seq, block_tokens, step, start + lane};
-  tiles.look_up();
-  // Tiles that earlier passes cached can be on their way before this pass's queries are ready.
-  if (start + (STAGES - 2) * step + TILE > n_cached(seq.position)) wait_for_previous_kernel();
-  UNROLL for (int i = 0; i < STAGES - 1; i++) tiles.request();
-  wait_for_previous_kernel();
 
-  Queries own;
-  Turns turns = {seq, fresh, block_first / per_row, min((block_first + QUERIES - 1) / per_row + 1, n_nodes(seq.n_live))};
-  i64 index[2];  // among all rows' heads, or -1 beyond the sequence
-  UNROLL for (int h = 0; h < 2; h++) {
-    const int query = warp_first + lane / 4 + 8 * h;
-    const Node node(seq, blockIdx.z, query / per_row);
-    index[h] = node.level < seq.n_rows ? (i64)node.row * n_heads + blockIdx.y * per_row + query % per_row : -1;
-    own.first_visible[h] = n_expired(seq.position + node.level), own.n_visible[h] = n_visible(query, 1);
-    turns.nodes[h] = query / per_row, turns.own_keys[h] = turns.own_key(query / per_row);
-    turns.n_visible[h] = own.n_visible[h];
-    const u32* source = reinterpret_cast<const u32*>(queries + index[h] * KEY_DIM + own_half() * OWN_KEY) + t;
-    UNROLL for (int d = 0; d < OWN_KEY / 8; d++)
-      own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > start ? source[4 * d] : 0;
-  }
+  const auto run = [&](const Job& job) {
+    const SeqSpan& seq = job.seq;
+    const int warp_first = job.first_query + warp / TEAM * 16, warp_tokens = job.n_visible(warp_first, 16);
+    const int* page_table = page_tables + seq.req_index * table_stride;
+    Tiles tiles = {pages, page_bytes, page_table, fresh, seq, job.n_tokens, step, job.start + lane};
+    tiles.look_up();
+    // Tiles that earlier passes cached can be on their way before this pass's queries are ready.
+    UNROLL for (int i = 0; i < STAGES - 1; i++) {
+      const int first = job.start + i * step;
+      if (first < job.n_tokens && first + TILE > n_cached(seq.position)) wait_for_previous_kernel();
+      tiles.request();
+    }
+    wait_for_previous_kernel();
 
-  NO_UNROLL for (int first = start; first < block_tokens; first += step) {
-    const u16* tile = tiles.take();
-    if constexpr (LEAVES > 0) turns.attend(own, tile, first, scale);
-    else if (HALVED || first < warp_tokens) own.attend(tile, first, scale);  // halves meet at the block's barrier
-  }
-  if (HADAMARD && warp_tokens > split * TILE) own.undo_hadamard();
+    Queries own;
+    const int last_node = (job.first_query + QUERIES - 1) / PER_ROW;
+    Turns turns = {seq, job.seq_index, fresh, job.first_query / PER_ROW, min(last_node + 1, n_nodes(seq.n_live))};
+    int index[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+      const int query = warp_first + lane / 4 + 8 * h, node = query / PER_ROW;
+      index[h] = job.index_of(query);
+      own.first_visible[h] = n_expired(seq.position + level_of(node)), own.n_visible[h] = job.n_visible(query, 1);
+      turns.nodes[h] = node, turns.own_keys[h] = turns.own_key(node), turns.n_visible[h] = own.n_visible[h];
+      const u32* source = reinterpret_cast<const u32*>(queries + (i64)index[h] * KEY_DIM + own_half() * OWN_KEY) + t;
+      UNROLL for (int d = 0; d < OWN_KEY / 8; d++)
+        own.q[d / 2][d % 2 * 2 + h] = own.n_visible[h] > job.start ? source[4 * d] : 0;
+    }
 
-  UNROLL for (int h = 0; h < 2; h++) {
-    float total = own.total[h] + shfl_xor(own.total[h], 1);
-    total += shfl_xor(total, 2);
-    if (index[h] < 0) continue;
-    float* result = partial + split * split_stride + index[h] * PARTIAL;
-    if (t == 0 && own_half() == 0) result[VALUE_DIM] = total > 0 ? own.peak[h] + log2f(total) : -INF;
-    if (!(total > 0)) continue;
-    const float share = 1 / total;
-    UNROLL for (int d = 0; d < OWN_VALUE / 8; d++)
-      *reinterpret_cast<float2*>(result + own_half() * SECOND_HALF + 8 * d + 2 * t) =
-          make_float2(own.values[d][2 * h] * share, own.values[d][2 * h + 1] * share);
+    NO_UNROLL for (int first = job.start; first < job.n_tokens; first += step) {
+      const u16* tile = tiles.take();
+      if constexpr (LEAVES > 0) turns.attend(own, tile, first, scale);
+      else if (HALVED || first < warp_tokens) own.attend(tile, first, scale);  // halves meet at the block's barrier
+    }
+    if (HADAMARD && warp_tokens > job.split * TILE) own.undo_hadamard();
+
+    UNROLL for (int h = 0; h < 2; h++) {
+      float total = own.total[h] + shfl_xor(own.total[h], 1);
+      total += shfl_xor(total, 2);
+      if (index[h] < 0) continue;
+      float* result = result_of(job, index[h]);
+      if (t == 0 && own_half() == 0) store_total(result, total > 0 ? own.peak[h] + log2f(total) : -INF);
+      if (!(total > 0)) continue;
+      const float share = 1 / total;
+      UNROLL for (int d = 0; d < OWN_VALUE / 8; d++)
+        *reinterpret_cast<float2*>(result + own_half() * SECOND_HALF + 8 * d + 2 * t) =
+            make_float2(own.values[d][2 * h] * share, own.values[d][2 * h + 1] * share);
+    }
+  };
+
+  const auto skip = [&](const Job& job, int thread, int n_threads) {
+    wait_for_previous_kernel();
+    NO_UNROLL for (int query = thread; query < QUERIES; query += n_threads) {
+      const int index = job.index_of(job.first_query + query);
+      if (index < 0) break;
+      store_empty(result_of(job, index));
+    }
+  };
+
+  let_next_kernel_start();
+  if constexpr (MANY_JOBS) {
+    const auto has_job = [&](int nth) { return blockIdx.z + nth * gridDim.z < n_seqs; };
+    const u32 busy = __ballot_sync(~0u, has_job(lane) && !job_at(lane).is_empty());
+    NO_UNROLL for (u32 left = busy; left; left &= left - 1) {
+      if (left != busy) __syncthreads();  // the last job's tiles must have been used up
+      run(job_at(__ffs(left) - 1));
+    }
+    NO_UNROLL for (int nth = warp; has_job(nth); nth += WARPS)
+      if (!(busy >> nth & 1)) skip(job_at(nth), lane, 32);
+  } else {
+    const Job job = job_at(0);
+    if (job.is_empty()) skip(job, threadIdx.x, 32 * WARPS);
+    else run(job);
   }
 }

@@ -25,12 +25,15 @@ MERGE_SOURCE = Path(__file__).with_name("attention_merge.cu")
 STAGINGS = ((32, 2), (16, 2), (16, 1))
 MAX_STAGES = 3
 WARPS = 8  # each takes 16 pairs of row and query head; those that a short window leaves idle still fetch tiles
+SPLITS_PER_JOB = 4  # a block takes one more sequence for this many splits, about as many as a short context fills
 WARP_DIM = 256  # the longest key that a warp holds alone; two warps share a longer one
+# How many splits the merge loads at once. All of them take so many registers that an SM holds only this many threads.
+SHALLOW_MERGE, DEEP_MERGE, DEEP_MERGE_THREADS = 8, MAX_ATTENTION_SPLITS, 640
 
 
 class PagedAttention:
     def __init__(
-        self, ctx: RankContext, cache: KvCache, key_dim: int, value_dim: int, scale: float, sight: Sight
+        self, ctx: RankContext, cache: KvCache, n_heads: int, key_dim: int, value_dim: int, scale: float, sight: Sight
     ) -> None:
         """A cached row starts with the key and ends with the value."""
         self._ctx, self._cache, self._sight = ctx, cache, sight
@@ -44,8 +47,10 @@ class PagedAttention:
             tile, n_stages, self._shared_bytes = self._staging(ctx.gpu.target.shared_bytes)
             macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "TILE": tile, "STAGES": n_stages, **cache.macros}
             macros |= {"WINDOW": sight.window, "CAUSAL": sight.causal, "FIRST": sight.first}
-            macros |= {"HORIZONS": self._looks_ahead}
-            self._kernels = ctx.tree_kernels(SOURCE, "attend", WARPS=WARPS, HALVED=self._halved, **macros)
+            macros |= {"HORIZONS": self._looks_ahead, "PER_ROW": n_heads // cache.n_kv_heads}
+            macros |= {"WARPS": WARPS, "HALVED": self._halved}
+            self._one_job = ctx.tree_kernels(SOURCE, "attend", MANY_JOBS=False, **macros)
+            self._many_jobs = ctx.gpu.kernel(SOURCE, "attend", MANY_JOBS=True, **macros)
 
     def _staging(self, shared_limit: int) -> tuple[int, int, int]:
         """A tile's tokens, the stages of its pipeline, and their dynamic shared memory."""
@@ -71,10 +76,17 @@ class PagedAttention:
         n_blocks = n_kv_heads if batch.decoding else n_kv_heads * n_groups * batch.n_seqs
         n_splits = max(1, min(MAX_ATTENTION_SPLITS, gpu.n_sms // n_blocks))
         partial = self._ctx.empty(n_splits, n_rows, n_heads, self._value_dim + 4)
-        self._kernels[batch.is_tree](
-            (n_groups * n_splits, n_kv_heads, batch.n_seqs), 32 * WARPS, batch.seqs, horizons, queries, n_heads,
-            self._scale, *self._cache.arguments, self._cache.apart(batch), n_splits, partial, Long(partial.stride(0)),
-            shared_bytes=self._shared_bytes,
+        # A block takes several sequences only if the blocks then still fill the card. That changes no bit.
+        n_resident = gpu.target.shared_bytes // self._shared_bytes
+        most_jobs = n_splits // SPLITS_PER_JOB if batch.decoding and not batch.is_tree else 1
+        n_jobs = max(1, min(most_jobs, batch.n_seqs // n_resident))
+        kernel = self._many_jobs if n_jobs > 1 else self._one_job[batch.is_tree]
+        n_shares = -(-batch.n_seqs // n_jobs)
+        spacing = n_splits // -(-batch.n_seqs // n_shares)
+        kernel(
+            (n_groups * n_splits, n_kv_heads, n_shares), 32 * WARPS, batch.seqs, batch.n_seqs, horizons, queries,
+            self._scale, *self._cache.arguments, self._cache.apart(batch), n_splits, spacing, partial,
+            Long(partial.stride(0)), shared_bytes=self._shared_bytes,
         )  # fmt: skip
         return partial
 
@@ -107,14 +119,17 @@ class Merge:
         self._ctx, self._value_dim, self._sinks = ctx, value_dim, sinks
         self._threads = -(-value_dim // 64) * 32
         macros = {"VALUE_DIM": value_dim, "THREADS": self._threads, "SINKS": sinks is not None}
-        self._kernel = ctx.gpu and ctx.gpu.kernel(MERGE_SOURCE, "merge", **macros)
+        self._kernels = ctx.gpu and {
+            depth: ctx.gpu.kernel(MERGE_SOURCE, "merge", DEPTH=depth, **macros)
+            for depth in (1, SHALLOW_MERGE, DEEP_MERGE)
+        }
         self._on_cpu = ctx.cpu and CpuMerge(ctx.cpu, sinks)
 
     def __call__(self, partial: Tensor, gates: Tensor | None, batch: Batch) -> Activations:
         """The heads' results side by side, times sigmoid(gates), which are fp32 [rows, heads, value_dim]."""
         if self._on_cpu:
             return Activations.of(None, self._on_cpu(partial, gates), batch.tiled)
-        if not self._kernel:
+        if not self._kernels:
             merged = self.to_one_split(partial)
             values = merged[..., : self._value_dim]
             if self._sinks is not None:
@@ -122,15 +137,16 @@ class Merge:
             return Activations.of(None, (values if gates is None else values * gates.sigmoid()).flatten(1), batch.tiled)
         y = self._ctx.activations(batch, partial.shape[2] * self._value_dim)
         gate_strides = (0, 0) if gates is None else gates.stride()[:2]
-        self._launch(partial, None, self._sinks, gates, *gate_strides, *y.arguments)
+        positions = batch.rope_positions if batch.decoding else None
+        self._launch(partial, positions, None, self._sinks, gates, *gate_strides, *y.arguments)
         return y
 
     def to_one_split(self, partial: Tensor) -> Tensor:
         if self._on_cpu:
             return self._on_cpu.to_one_split(partial)
-        if self._kernel:
+        if self._kernels:
             merged = self._ctx.empty(*partial.shape[1:])
-            self._launch(partial, merged, None, None, 0, 0, None, 0, 0)
+            self._launch(partial, None, merged, None, None, 0, 0, None, 0, 0)
             return merged
         totals = partial[..., self._value_dim, None]
         seen = partial.where(totals != -torch.inf, 0)
@@ -140,8 +156,10 @@ class Merge:
         merged[..., self._value_dim :] = (totals * math.log(2)).logsumexp(0) / math.log(2)
         return merged
 
-    def _launch(self, partial: Tensor, *outputs: Tensor | int | None) -> None:
-        assert self._kernel
+    def _launch(self, partial: Tensor, *arguments: Tensor | int | None) -> None:
+        assert self._kernels and self._ctx.gpu
         n_splits, n_rows, n_heads, _ = partial.shape
+        in_one_wave = n_rows * n_heads * self._threads <= DEEP_MERGE_THREADS * self._ctx.gpu.n_sms
+        depth = 1 if n_splits == 1 else DEEP_MERGE if in_one_wave and n_splits > SHALLOW_MERGE else SHALLOW_MERGE
         strides = Long(partial.stride(0)), partial.stride(1)
-        self._kernel((n_rows, n_heads), self._threads, partial, *strides, n_splits, *outputs)
+        self._kernels[depth]((n_rows, n_heads), self._threads, partial, *strides, n_splits, *arguments)

@@ -1,6 +1,7 @@
 """The attention kernels against their twins, on scattered pages."""
 
 import random
+from unittest.mock import Mock
 
 import gguf
 import pytest
@@ -37,7 +38,7 @@ class Layer:
             KvRing(ctx, share) if share.cache.ring_tokens else KvPages(ctx, share, self.spec.n_kv_heads)
         )
         self.rotary = Rotary(ctx, self.spec, share.index, cache)
-        self.attend = PagedAttention(ctx, cache, dim, dim, self.spec.scale, self.spec.sight)
+        self.attend = PagedAttention(ctx, cache, self.spec.n_heads, dim, dim, self.spec.scale, self.spec.sight)
         self.merge = Merge(ctx, dim, None if sinks is None else sinks.to(ctx.requests.device))
         tables = ctx.requests.page_tables
         tables[:2] = torch.randperm(tables[:2].numel(), generator=torch.Generator().manual_seed(0)).view(2, -1)
@@ -244,3 +245,43 @@ def test_a_drafters_rows_see_each_other_or_not_the_first_token(tmp_path, gpu, ch
         layer(inputs[:26], batch_of(layer.ctx, [(0, 0, 26)]), attend=False)
         got = layer(torch.cat([inputs[26:], inputs[:2]]), batch_of(layer.ctx, [(0, 26, 14)], 16))
         assert relative_error(got[:14], expected[26:]) < 3e-3
+
+
+def test_sequences_that_share_blocks_keep_their_own_bits(tmp_path, gpu, monkeypatch):
+    """A block takes a split of each of several sequences. Most are empty, and the longest fills them all."""
+    torch.manual_seed(0)
+    twin, kernel = map(Layer, context_pair(tmp_path, gpu, SHAPES["27b"], context_length=640, max_total_tokens=2560))
+    monkeypatch.setattr(gpu, "n_sms", 12 * kernel.spec.n_kv_heads)  # twelve splits, and so up to three jobs
+    monkeypatch.setattr(kernel.attend, "_many_jobs", Mock(wraps=kernel.attend._many_jobs))
+    for index, length in enumerate([420, 31]):
+        context = twin.inputs(length)
+        for layer in twin, kernel:
+            layer(context, batch_of(layer.ctx, [(index, 0, length)]), attend=False)
+    spans = [(0, 0, 0), (0, 0, 0), (1, 31, 2), (0, 0, 0), (0, 420, 1)]
+    inputs = twin.inputs(2 * len(spans))
+    together = kernel(inputs, batch_of(kernel.ctx, spans, 2))
+    assert relative_error(together, twin(inputs, batch_of(twin.ctx, spans, 2))) < 3e-3
+    for index in 2, 4:
+        rows = slice(2 * index, 2 * index + 2)
+        assert torch.equal(kernel(inputs[rows], batch_of(kernel.ctx, [spans[index]], 2)), together[rows])
+    assert kernel.attend._many_jobs.call_count == 1
+
+
+def test_a_merge_of_many_rows_keeps_each_ones_bits(tmp_path, gpu, monkeypatch):
+    """It loads fewer splits at once. Positions, which only say what to load first, are right for none of the rows."""
+    torch.manual_seed(0)
+    twin, kernel = (Merge(ctx, 64) for ctx in context_pair(tmp_path, gpu, SHAPES["27b"]))
+    partial = torch.randn(29, 4, 2, 68)
+    for row, empty in enumerate([slice(0), slice(3, None), slice(20), slice(1, None, 2)]):
+        partial[empty, row], partial[empty, row, :, 64] = torch.nan, -torch.inf
+    spans = [(0, position, 1) for position in (0, 5000, 300, 70)]
+    results = []
+    for n_sms in 100, 0:
+        monkeypatch.setattr(gpu, "n_sms", n_sms)
+        on_card = partial.to(gpu.device)
+        y = kernel(on_card, None, batch_of(kernel._ctx, spans, 1)).to_float()
+        results.append((y.cpu(), kernel.to_one_split(on_card)[..., :65].cpu()))
+    for deep, shallow in zip(*results, strict=True):
+        assert torch.equal(deep, shallow)
+    assert relative_error(results[0][0], twin(partial, None, batch_of(twin._ctx, spans, 1)).to_float()) < 1e-3
+    assert relative_error(results[0][1], twin.to_one_split(partial)[..., :65]) < 1e-5

@@ -135,7 +135,7 @@ def test_latent_attention_matches_its_twin_on_equal_projections(tmp_path, gpu, k
         (ctx,) = contexts_of(path, device, kv_cache_dtype=kv_dtype)
         spec, cache = mixer_of(ctx, LAYER), KvPages(ctx, ctx.rank.layers[LAYER], 1)
         rotary, merge = LatentRotary(ctx, spec.rope, LAYER, cache), Merge(ctx, kv_rank)
-        attend = PagedAttention(ctx, cache, cache.n_values, kv_rank, spec.scale, Sight())
+        attend = PagedAttention(ctx, cache, spec.n_heads, cache.n_values, kv_rank, spec.scale, Sight())
         results.append([])
         for spans, width in PASSES:
             batch = batch_of(ctx, spans, width)
