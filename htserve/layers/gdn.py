@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from htserve import specs
-from htserve.cuda import Long
+from htserve.cuda import Kernel, Long
 from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.context import RankContext
 from htserve.layers.cpu.gdn import CpuRecurrence
@@ -29,7 +29,8 @@ from htserve.planning.plan import LayerShare
 
 SOURCE = Path(__file__).with_suffix(".cu")
 FINISH_SOURCE = Path(__file__).with_name("gdn_finish.cu")
-THREADS, BLOCK_COLUMNS = 128, 32  # as in gdn.cu
+THREADS, NARROW_COLUMNS, WIDE_COLUMNS = 128, 32, 128  # as in gdn.cu
+WIDE_MAX_RING, WIDE_MAX_TAPS = 32, 7  # that a wide block's shared memory holds
 
 
 class GatedDeltaNet:
@@ -63,8 +64,12 @@ class Recurrence:
             self._on_cpu = CpuRecurrence(ctx, spec, share, self._group, self._weights, self._leaves)
         if ctx.gpu:
             state_bytes = self._matrices[0, 0].nbytes + self._rings[0, 0].nbytes
-            macros = {"DIM": self._dim, "RING": self._rings.shape[2], "STATE_BYTES": state_bytes, "GROUP": self._group}
-            self._recurrence = ctx.tree_kernels(SOURCE, "recurrence", TAPS=self._n_taps, **macros)
+            n_ring = self._rings.shape[2]
+            macros = {"DIM": self._dim, "RING": n_ring, "STATE_BYTES": state_bytes, "GROUP": self._group}
+            self._narrow = ctx.tree_kernels(SOURCE, "recurrence", COLUMNS=NARROW_COLUMNS, TAPS=self._n_taps, **macros)
+            self._wide = None
+            if self._dim == WIDE_COLUMNS and n_ring <= WIDE_MAX_RING and self._n_taps <= WIDE_MAX_TAPS:
+                self._wide = ctx.gpu.kernel(SOURCE, "recurrence", COLUMNS=WIDE_COLUMNS, TAPS=self._n_taps, **macros)
             self._chunked = ChunkedDeltaRule(ctx.gpu, spec, self._n_key_heads, macros)
             self._finish = ctx.tree_kernels(FINISH_SOURCE, "finish", **macros)
 
@@ -85,10 +90,11 @@ class Recurrence:
         (taps, a, dt, norm), n_stored = self._weights, ctx.caches.n_stored
         shared = qkv, beta, alpha, qkv.stride(0), self._n_key_heads, self._matrices, Long(n_stored.stride(0))
         outputs, y = ctx.empty(batch.n_rows, n_columns), ctx.activations(batch, n_columns)
-        recurrence, finish = self._recurrence[batch.is_tree], self._finish[batch.is_tree]
+        finish = self._finish[batch.is_tree]
         for part in ctx.caches.saving(self._share, batch):
             if batch.decoding:
-                grid = self._dim // BLOCK_COLUMNS, self._n_heads, part.n_seqs
+                recurrence, n_blocks = self._kernel_for(part, ctx.gpu.n_sms)
+                grid = n_blocks, self._n_heads, part.n_seqs
                 recurrence(grid, THREADS, part.seqs, *shared, batch.n_certain, n_stored, taps, a, dt, eps, outputs)
             else:
                 self._chunked(part, (*shared, None if part.resumes else n_stored), (taps, a, dt, eps), outputs)
@@ -96,6 +102,12 @@ class Recurrence:
             results = *y.arguments, ctx.gpu.n_saturated, *[self._leaves] * batch.is_tree
             finish(grid, THREADS, part.seqs, *shared, self._n_heads, outputs, z, norm, eps, *results)
         return y
+
+    def _kernel_for(self, batch: Batch, n_sms: int) -> tuple[Kernel, int]:
+        """With its blocks for each head. An SM holds one head's narrow blocks, so more heads would run in waves."""
+        if self._wide and not batch.is_tree and batch.n_seqs > max(1, n_sms // self._n_heads):
+            return self._wide, 1
+        return self._narrow[batch.is_tree], self._dim // NARROW_COLUMNS
 
     def _by_head(self, channels: Tensor) -> Tensor:
         """[n, all q, all k, all v] -> [n, value heads, its q, k and v]."""

@@ -1,6 +1,7 @@
 """The Gated DeltaNet kernel against its twin, and replay against plain decoding."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -54,6 +55,25 @@ def test_kernel_matches_twin(tmp_path, gpu, monkeypatch, dim, n_taps):
     for spans, width in passes:
         inputs = twin.inputs(batch_of(twin.ctx, spans, width).n_rows)
         assert relative_error(kernel(inputs, spans, width), twin(inputs, spans, width)) < 2e-3
+
+
+@pytest.mark.parametrize("depth", slow_except([7, 15], 7))
+def test_wide_blocks_give_the_bits_of_narrow_ones(tmp_path, gpu, monkeypatch, depth):
+    """Slots 0 and 1 decode together, and so in wide blocks. Slots 2 and 3 get the same inputs, one at a time."""
+    twin, kernel = layers(tmp_path, gpu, 128, depth)
+    monkeypatch.setattr(gpu, "n_sms", 1)
+    monkeypatch.setattr(kernel.recurrence, "_wide", Mock(wraps=kernel.recurrence._wide))
+    width = depth + 1
+    passes = [[(0, 0, width), (1, 0, 3)], [(0, width, 2), (1, 1, 1)], [(0, width + 2, 1), (1, 0, 0)]]
+    for spans in passes:
+        inputs = twin.inputs(2 * width)
+        together = kernel(inputs, spans, width)
+        assert relative_error(together, twin(inputs, spans, width)) < 2e-3
+        for slot, *span in spans:
+            rows = slice(slot * width, (slot + 1) * width)
+            assert torch.equal(kernel(inputs[rows], [(2 + slot, *span)], width), together[rows])
+        assert torch.equal(kernel.recurrence._matrices[:2], kernel.recurrence._matrices[2:4])
+    assert kernel.recurrence._wide.call_count == len(passes)
 
 
 @pytest.mark.parametrize("n_repeats", [1, 90])
