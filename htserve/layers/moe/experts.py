@@ -81,45 +81,65 @@ class PlainExperts:
 
 
 class DirectExperts:
-    """For decoding: two launches, and a token's bits never depend on its batch. See direct.cu."""
+    """For decoding: two launches, and a token's bits never depend on its batch. See direct.cu and batched.cu."""
 
     SLICES = 4  # the quickest of 1, 2, 4 and 8 for up to 8 tokens of the 35B-A3B on an H100
     DOWN_TILES, MAX_DOWN_WARPS = 3, 20  # a row of `down` is cut into slices of so many tiles, if a block can hold them
+    # The most that direct.cu takes. So few seldom share an expert, and for the 35B-A3B on an H200 the two tie there.
+    FEW_TOKENS = 4
+    GROUP_TOKENS, GROUP_SUMS = 32, 288  # the most in a block of batched.cu. In `down`, a slice's sums take 64 bytes.
+    SM_WARPS, REGISTERS = 24, 80  # its blocks on one SM have so many in all, which beat 32 warps of 64
 
     def __init__(self, gpu: Gpu, weights: Weights, prefix: str, owned: Span, spec: specs.Experts) -> None:
-        self._gpu, self._owned = gpu, (owned.start, len(owned))
+        self._gpu, self._owned, self._n_used = gpu, (owned.start, len(owned)), spec.n_used
         gate, up, down = find_ffns(weights, prefix, "exps", len(owned)) or [None] * 3
         shared_gate, shared_up, shared_down = find_ffns(weights, prefix, "shexp", 1) or [None] * 3
         n_tiles = [column_tiles(stack.n_rows) if stack else 0 for stack in (gate, shared_gate)]
-        self._widths = [n * TILE_COLUMNS for n in n_tiles]
-        n_choices = spec.n_used + bool(shared_down)
-        n_slices = max(1, min(n_tiles[0] // self.DOWN_TILES, self.MAX_DOWN_WARPS // n_choices))
-        self._down_warps, source = n_choices * n_slices, HERE / "direct.cu"
-        macros: dict[str, int | str] = {"USED": spec.n_used, "SLICES": self.SLICES, "GLU": spec.activation}
-        macros |= {"DOWN_SLICES": n_slices, "DOWN_WARPS": self._down_warps, "BIASED": spec.biases}
-        self._biases = find_biases(weights, prefix)
-        self._gate_up = StackKernel(gpu, source, "gate_up", [gate, up, shared_gate, shared_up], **macros)
-        self._down = StackKernel(gpu, source, "down", [down, shared_down], **macros)
+        self._widths, self._biases = [n * TILE_COLUMNS for n in n_tiles], find_biases(weights, prefix)
+        n_summed = spec.n_used + bool(shared_down)
+        n_slices = max(1, min(n_tiles[0] // self.DOWN_TILES, self.MAX_DOWN_WARPS // n_summed))
+        self._down_warps, self._hidden_rows = n_summed * n_slices, row_tiles(max(self._widths))
+        self._down_tokens = min(self.GROUP_TOKENS, self.GROUP_SUMS // ((spec.n_used + 1) * n_slices))
+
+        def kernels(source: str, **macros: int | str) -> list[StackKernel]:
+            macros |= {"USED": spec.n_used, "GLU": spec.activation, "BIASED": spec.biases}
+            macros |= {"SLICES": self.SLICES, "DOWN_SLICES": n_slices, "SUMMED": n_summed}
+            stacks = {"gate_up": [gate, up, shared_gate, shared_up], "down": [down, shared_down]}
+            return [StackKernel(gpu, HERE / source, name, stacks[name], **macros) for name in stacks]
+
+        self._direct = kernels("direct.cu")
+        self._batched = kernels(
+            "batched.cu", EXPERTS=spec.n_experts, GATE_UP_TOKENS=self.GROUP_TOKENS, DOWN_TOKENS=self._down_tokens,
+            REGISTERS=self.REGISTERS, HIDDEN_ROWS=self._hidden_rows,
+        )  # fmt: skip
 
     def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Projection:
         assert x.tiled
-        gpu, (n_tokens, n_choices, _), chosen = self._gpu, choices.shape, (choices, *self._owned, addresses)
-        counts = n_tokens * (n_choices - 1), n_tokens
+        gpu, n_tokens, n_pairs = self._gpu, x.n_tokens, x.n_tokens * (self._n_used + 1)
+        counts = n_tokens * self._n_used, n_tokens
         hidden = [Activations.empty(gpu, *shape, tiled=True).data for shape in zip(counts, self._widths, strict=True)]
-        arguments = *chosen, x.data, *x.scaling, *hidden, gpu.n_saturated, *self._biases[:2]
-        self._gate_up((n_tokens * n_choices, row_tiles(max(self._widths))), 64 * self.SLICES, *arguments)
-        grid = n_tokens, row_tiles(x.n_columns)
+        common = *self._owned, addresses, *hidden, gpu.n_saturated
+        chosen: tuple[Argument, ...]
+        if n_tokens <= self.FEW_TOKENS:
+            (gate_up, down), chosen = self._direct, (choices,)
+            grid, down_groups, down_warps = (n_pairs, self._hidden_rows), n_tokens, self._down_warps
+        else:
+            (gate_up, down), chosen = self._batched, (choices, n_tokens)
+            n_groups, n_resident = -(-n_tokens // self.GROUP_TOKENS), gpu.n_sms * (self.SM_WARPS // (2 * self.SLICES))
+            grid = n_groups, max(1, min(n_pairs * self._hidden_rows, n_resident) // n_groups)
+            down_groups, down_warps = -(-n_tokens // self._down_tokens), self.SM_WARPS
+        gate_up(grid, 64 * self.SLICES, *common, x.data, *x.scaling, *self._biases[:2], *chosen)
 
-        def down(y: Tensor, *norm: Argument) -> Tensor:
-            outputs = y, y.shape[1], *norm, gpu.n_saturated
-            self._down(grid, 32 * self._down_warps, *chosen, *hidden, self._biases[2], *outputs)
+        def project(y: Tensor, *norm: Argument) -> Tensor:
+            arguments = *common, self._biases[2], y, y.shape[1], *norm, *chosen
+            down((down_groups, row_tiles(x.n_columns)), 32 * down_warps, *arguments)
             return y
 
         def add_and_norm(stream: Tensor, weight: Tensor, y: Activations) -> None:
-            down(y.data, stream, stream.stride(0), weight, y.squares)
+            project(y.data, stream, stream.stride(0), weight, y.squares)
 
         shape = n_tokens, x.n_columns
-        return Projection(lambda: down(torch.empty(shape, device=gpu.device), None, 0, None, None), add_and_norm)
+        return Projection(lambda: project(torch.empty(shape, device=gpu.device), None, 0, None, None), add_and_norm)
 
 
 class GroupedExperts:

@@ -49,6 +49,7 @@ template <class A, class B> auto max(A a, B b) -> decltype(a + b) { return b > a
 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, int n) { return ((size_t)high << 32 | low) >> n % 32; }
 

@@ -6,14 +6,17 @@ import pytest
 import torch
 
 from htserve.checkpoint.blocks import BLOCKS
+from htserve.layers.moe.experts import DirectExperts
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.int8.product import MAX_COLUMNS, int8_launches
 from htserve.layers.quantization.gguf.launches import BUCKETS, MAX_TURNS, candidates
 from htserve.layers.quantization.gguf.sketch import Sketch
+from htserve.layers.residual import evaluate
+from htserve.specs.moe import MAX_EXPERTS, MAX_USED, Experts
 from htserve.specs.span import Span
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu
 from tests.layers.quantization.matrices import random_weights
-from tests.layers.quantization.test_stacks import Layer
+from tests.layers.quantization.test_stacks import FEW, Layer, random_stacks
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", CONSUMER_ARCHS)]
 
@@ -27,7 +30,8 @@ def test_every_type(tmp_path, arch, type):
         linear(Activations.of(gpu, torch.zeros(n_tokens, 256), tiled=True))
     linear.use_int8(int8_launches(gpu.target)[0])
     linear(Activations.of(gpu, torch.zeros(32, 256), tiled=False))
-    layer.run(layer.direct, *layer.inputs(2), tiled=True)
+    for n_tokens in FEW, FEW + 1:
+        layer.run(layer.direct, *layer.inputs(n_tokens), tiled=True)
     layer.run(layer.grouped, *layer.inputs(2), tiled=False)
     gpu.finish()
 
@@ -41,6 +45,22 @@ def test_every_launch_that_tuning_tries(tmp_path, arch, types):
         for launch in candidates(bucket, True, linear.n_slices, turns, gpu.target):
             linear.launches[bucket] = launch
             linear.gated(Activations.of(gpu, torch.zeros(bucket, 2048), tiled=True))
+
+
+@pytest.mark.parametrize("n_used", [8, MAX_USED])
+def test_the_most_experts_with_the_largest_grids(tmp_path, arch, n_used):
+    """Their list of jobs and the grids share a block's static shared memory, which the compiler limits."""
+    gpu, shape = CompilingGpu(arch), (256, 256)
+    matrices = {
+        "ffn_gate_up_exps": [("IQ1_S", (1, *shape)), ("IQ2_S", (1, *shape))],
+        "ffn_gate_up_shexp": [("IQ2_XS", shape), ("IQ3_S", shape)],
+        "ffn_down_exps": [("IQ1_S", (1, *shape))],
+        "ffn_down_shexp": [("IQ2_S", shape)],
+    }
+    weights, _ = random_stacks(tmp_path, gpu, matrices, Span(0, 1))
+    experts = DirectExperts(gpu, weights, "", Span(0, 1), Experts(MAX_EXPERTS, n_used, "softmax", True))
+    choices = torch.zeros(64, n_used + 1, 2, dtype=torch.int32)
+    evaluate(experts(Activations.of(gpu, torch.zeros(64, 256), tiled=True), choices))
 
 
 @pytest.mark.parametrize("type", ["Q6_K", "F32"])

@@ -8,28 +8,33 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from htserve.checkpoint.blocks import BLOCKS
-from htserve.layers.moe.experts import DirectExperts, GroupedExperts, PlainExperts
+from htserve.layers.moe.experts import DirectExperts, GroupedExperts, PlainExperts, find_ffns
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.activations import SQUARES_UNIT
 from htserve.layers.quantization.gguf.heads import HeadLinear
 from htserve.layers.quantization.gguf.stack import Stack
 from htserve.layers.residual import Residual, evaluate
-from htserve.planning.plan import Layout, Part
+from htserve.planning.plan import Layout, Part, Vector
 from htserve.specs import Experts
 from htserve.specs.span import Span
 from tests.comparing import relative_error
 from tests.layers.quantization.matrices import load, part_bytes, random_rows, write_tensors
 
 N_EXPERTS, N_USED = 6, 2
+FEW = DirectExperts.FEW_TOKENS  # with more, decoding takes the batched kernels
 MIXED = ("Q8_0", "F16", "Q4_0", "Q8_0", "Q8_0", "F16")  # gate, up and down; then the shared expert's
 # The decoders are those of every matrix, so the emulator, which compiles slowly, takes only the most unlike.
 TYPES = [type if type in ("Q4_K", "IQ2_S") else pytest.param(type, marks=pytest.mark.gpu) for type in BLOCKS]
 
 
-def random_stacks(folder, gpu, matrices, owned):
-    """`matrices` maps names to their parts' (type, shape). Of a stack, the weights hold only those `owned`."""
+def random_stacks(folder, gpu, matrices, owned, biases=None):
+    """`matrices` maps names to their parts' (type, shape), and `biases` to their length for each expert.
+
+    Of a stack or a bias, the weights hold only the experts `owned`.
+    """
     tensors = {f"{name}.{i}": part for name, parts in matrices.items() for i, part in enumerate(parts)}
-    checkpoint, values = write_tensors(folder / "stacks.gguf", tensors)
+    vectors = {name: ("F32", (N_EXPERTS, length)) for name, length in (biases or {}).items()}
+    checkpoint, values = write_tensors(folder / "stacks.gguf", tensors | vectors)
     placed, offset = dict.fromkeys(matrices, ()), 0
     for tensor, (type, (*stacked, n_rows, n_columns)) in tensors.items():
         stack = owned if stacked else None
@@ -37,11 +42,14 @@ def random_stacks(folder, gpu, matrices, owned):
         part = Part(tensor, type, (Span(0, n_rows),), (Span(0, n_columns),), offset, n_bytes, stack)
         placed[tensor.rpartition(".")[0]] += (part,)
         offset += n_bytes + -n_bytes % 256
-    return load(checkpoint, Layout(placed, {}, offset), gpu), [value.double() for value in values.values()]
+    for name, length in (biases or {}).items():
+        vectors[name] = Vector(name, (owned,), (len(owned), length), offset)
+        offset += 4 * len(owned) * length
+    return load(checkpoint, Layout(placed, vectors, offset), gpu), [value.double() for value in values.values()]
 
 
 class Layer:
-    def __init__(self, folder, gpu, types, n_embd, width, shared_width, owned, activation="swiglu"):
+    def __init__(self, folder, gpu, types, n_embd, width, shared_width, owned, activation="swiglu", biased=False):
         self.activate = {"swiglu": silu, "geglu": functools.partial(gelu, approximate="tanh")}[activation]
         matrices = {}
         kinds = ("exps", (N_EXPERTS,), width * bool(owned), types[:3]), ("shexp", (), shared_width, types[3:])
@@ -49,17 +57,27 @@ class Layer:
             if size:
                 matrices[f"ffn_gate_up_{suffix}"] = [(type, (*stack, size, n_embd)) for type in (gate, up)]
                 matrices[f"ffn_down_{suffix}"] = [(down, (*stack, n_embd, size))]
-        weights, values = random_stacks(folder, gpu, matrices, owned)
-        self.gpu, self.n_embd = gpu, n_embd
-        self.routed = {expert: [stack[expert] for stack in values[:3]] for expert in range(owned.start, owned.stop)}
-        self.shared = {0: values[-3:]} if shared_width else {}
-        spec = Experts(N_EXPERTS, N_USED, "softmax", True, activation=activation)
+        lengths = {"ffn_gate_exps.bias": width, "ffn_up_exps.bias": width, "ffn_down_exps.bias": n_embd}
+        weights, values = random_stacks(folder, gpu, matrices, owned, lengths if biased else None)
+        values, biases = (values[:-3], values[-3:]) if biased else (values, torch.zeros(3, N_EXPERTS))
+        self.gpu, self.n_embd, self.weights, self.owned, self.addresses = gpu, n_embd, weights, owned, None
+        self.routed = {i: [stack[i] for stack in (*values[:3], *biases)] for i in range(owned.start, owned.stop)}
+        self.shared = {0: [*values[-3:], 0, 0, 0]} if shared_width else {}
+        spec = Experts(N_EXPERTS, N_USED, "softmax", True, activation=activation, biases=biased)
         if gpu:
             self.direct, self.grouped = (
                 kind(gpu, weights, "", owned, spec) for kind in (DirectExperts, GroupedExperts)
             )
         else:
             self.direct = self.grouped = PlainExperts(weights, "", owned, spec)
+
+    def relocate(self):
+        """Moves each routed matrix to an address of its own, as the cache of offloaded experts does."""
+        stacks = [stack.data for stack in find_ffns(self.weights, "", "exps", len(self.owned))]
+        self.lines = [[matrix.clone() for matrix in stack] for stack in stacks]
+        self.addresses = torch.tensor([[line.data_ptr() for line in row] for row in self.lines], device=self.gpu.device)
+        for stack in stacks:
+            stack.zero_()
 
     def inputs(self, n_tokens):
         """Low experts are far likelier, so some fill several jobs and others hardly one. Token 1 is padding."""
@@ -72,21 +90,34 @@ class Layer:
 
     def run(self, experts, x, choices, tiled):
         device = self.gpu.device if self.gpu else "cpu"
-        return evaluate(experts(Activations.of(self.gpu, x.to(device), tiled), choices.to(device))).cpu()
+        return evaluate(
+            experts(Activations.of(self.gpu, x.to(device), tiled), choices.to(device), self.addresses)
+        ).cpu()
 
     def expected(self, x, choices):
         y = torch.zeros(x.shape, dtype=torch.float64)
         for token, row in enumerate(x.double()):
             for nth, (expert, weight) in enumerate(choices[token]):
                 if ffn := (self.routed if nth < N_USED else self.shared).get(expert.item()):
-                    gate, up, down = ffn
-                    y[token] += weight.view(torch.float32) * down @ (self.activate(gate @ row) * (up @ row))
+                    gate, up, down, gate_bias, up_bias, down_bias = ffn
+                    hidden = self.activate(gate @ row + gate_bias) * (up @ row + up_bias)
+                    y[token] += weight.view(torch.float32) * (down @ hidden + down_bias)
         return y
 
     def check(self, experts, n_tokens, tiled):
         x, choices = self.inputs(n_tokens)
         got, expected = self.run(experts, x, choices, tiled), self.expected(x, choices)
         assert ((got - expected).norm(dim=1) <= 5e-3 * expected.norm(dim=1)).all()
+        return got
+
+    def check_decoding(self, n_tokens=FEW + 1):
+        """The batched kernels are right, and the kernels for a few tokens give the same bits."""
+        together = self.check(self.direct, n_tokens, tiled=True)
+        parts = zip(*(rows.split(FEW) for rows in self.inputs(n_tokens)), strict=True)
+        assert not self.gpu or torch.equal(
+            torch.cat([self.run(self.direct, *it, tiled=True) for it in parts]), together
+        )
+        return together
 
 
 @pytest.fixture(params=["kernels", "twin"])
@@ -97,13 +128,13 @@ def device(request, gpu):
 @pytest.mark.parametrize("type", TYPES)
 def test_experts_of_every_type(gpu, tmp_path, type):
     layer = Layer(tmp_path, gpu, [type] * 6, 256, 256, 0, Span(0, N_EXPERTS))
-    layer.check(layer.direct, 3, tiled=True)
+    layer.check_decoding()
     layer.check(layer.grouped, 5, tiled=False)
 
 
 def test_experts_take_another_activation(device, tmp_path):
     layer = Layer(tmp_path, device, ["Q8_0"] * 6, 256, 256, 256, Span(0, N_EXPERTS), "geglu")
-    layer.check(layer.direct, 3, tiled=True)
+    layer.check_decoding()
     for tiled in True, False:  # the shared expert's two paths
         layer.check(layer.grouped, 3, tiled)
 
@@ -111,7 +142,7 @@ def test_experts_take_another_activation(device, tmp_path):
 @pytest.mark.parametrize(("owned", "shared_width"), [(Span(0, 6), 96), (Span(1, 4), 0), (Span(4, 4), 320)])
 def test_a_ranks_share_of_ragged_experts(device, tmp_path, owned, shared_width):
     layer = Layer(tmp_path, device, MIXED, 288, 160, shared_width, owned)
-    layer.check(layer.direct, 9, tiled=True)
+    layer.check_decoding(9)
     layer.check(layer.grouped, 1, tiled=True)
     layer.check(layer.grouped, 13, tiled=True)
     layer.check(layer.grouped, 100, tiled=False)
@@ -120,27 +151,46 @@ def test_a_ranks_share_of_ragged_experts(device, tmp_path, owned, shared_width):
 def test_a_decoded_token_has_the_same_bits_in_any_batch(gpu, tmp_path):
     """The rows are long enough for every warp to take several tiles."""
     layer = Layer(tmp_path, gpu, MIXED, 2336, 32, 544, Span(0, N_EXPERTS))
-    x, choices = layer.inputs(4)
-    together = layer.run(layer.direct, x, choices, tiled=True)
-    assert relative_error(together, layer.expected(x, choices)) < 2e-3
-    assert torch.equal(layer.run(layer.direct, x[3:], choices[3:], tiled=True), together[3:])
+    assert relative_error(layer.check_decoding(), layer.expected(*layer.inputs(FEW + 1))) < 2e-3
+
+
+def test_a_large_batch_decodes_as_its_tokens_do_apart(gpu, tmp_path):
+    """It takes two groups of unequal size, and its likeliest experts take several jobs."""
+    Layer(tmp_path, gpu, MIXED, 32, 32, 32, Span(0, N_EXPERTS)).check_decoding(DirectExperts.GROUP_TOKENS + 3)
+
+
+def test_a_ranks_biased_experts_decode_to_the_same_bits_wherever_they_lie(gpu, tmp_path):
+    """They are wide enough for two slices of `down`, of which only one may add the bias."""
+    layer = Layer(tmp_path, gpu, ["Q8_0"] * 6, 32, 1568, 32, Span(1, 4), biased=True)
+    in_place = layer.check_decoding()
+    layer.relocate()
+    assert torch.equal(layer.check_decoding(), in_place)
 
 
 def test_experts_finish_one_norm_and_begin_the_next(gpu, tmp_path):
     """They are wide enough for two slices of `down`, and ragged."""
     layer = Layer(tmp_path, gpu, MIXED, 288, 1568, 0, Span(0, N_EXPERTS))
-    (x, choices), eps = layer.inputs(3), 1e-6
-    x = x * torch.tensor([[64.0], [1.0], [0.25]])
-    squares = (x.square().sum(1) / SQUARES_UNIT).long().to(gpu.device)
-    unfinished = replace(Activations.of(gpu, x.to(gpu.device), tiled=True), squares=squares, eps=eps)
+    (x, choices), eps = layer.inputs(FEW + 1), 1e-6
+    x = x * 2.0 ** (6 - 2 * torch.arange(len(x)))[:, None]
     expected, choices = layer.expected(torch.rms_norm(x, (288,), eps=eps), choices), choices.to(gpu.device)
-    assert relative_error(layer.grouped(unfinished, choices), expected) < 5e-3
+    before, weight = float(expected.std()) * random_rows(gpu, len(x), 288), random_rows(gpu, 1, 288)[0]
 
-    stream, weight = float(expected.std()) * random_rows(gpu, 3, 288), random_rows(gpu, 1, 288)[0]
-    total, y = stream.cpu().double() + expected, Residual(stream).next_normed(gpu, eps)
-    layer.direct(unfinished, choices).add_and_norm(stream, weight, y)
+    def unfinished(rows):
+        squares = (x[rows].square().sum(1) / SQUARES_UNIT).long().to(gpu.device)
+        return replace(Activations.of(gpu, x[rows].to(gpu.device), tiled=True), squares=squares, eps=eps)
+
+    def decoded(rows):
+        stream = before[rows].clone()
+        y = Residual(stream).next_normed(gpu, eps)
+        layer.direct(unfinished(rows), choices[rows]).add_and_norm(stream, weight, y)
+        return stream, y.to_float(), y.squares
+
+    assert relative_error(layer.grouped(unfinished(slice(None)), choices), expected) < 5e-3
+    total, (stream, normed, squares) = before.cpu().double() + expected, decoded(slice(None))
     assert relative_error(stream, total) < 5e-3
-    assert relative_error(y.to_float(), torch.rms_norm(total, (288,), weight.cpu().double(), eps)) < 5e-3
+    assert relative_error(normed, torch.rms_norm(total, (288,), weight.cpu().double(), eps)) < 5e-3
+    for of_few, of_all in zip(decoded(slice(2, None)), (stream, normed, squares), strict=True):
+        assert torch.equal(of_few[: len(x) - 2], of_all[2 : len(x)])
 
 
 def test_outputs_beyond_fp16_survive_prefill(gpu, tmp_path):
