@@ -6,6 +6,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -17,7 +18,7 @@ from htserve.scheduling.scheduler import Scheduler
 from htserve.text.masks import MaskFactory
 from tests.driving import Driver, load_context, plan_for
 
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 300  # the other ranks may be compiling kernels for the emulator
 TURN = threading.Lock()  # of the ranks that share a `gpu`, whose kernels are for one thread at a time
 
 
@@ -29,6 +30,7 @@ class ThreadCommunicator(Communicator):
         return x.copy_(sum(self.all_gather(x)))
 
     def all_gather(self, x):
+        assert x.is_contiguous()
         for other in range(self.size):
             self._mailboxes["all", self.rank, other].put(x.clone())
         return torch.stack([self._take("all", other) for other in range(self.size)])
@@ -65,11 +67,13 @@ class Rank(Driver):
             return super().finish()
 
 
-def drivers_of(path, contexts):
-    def group(size):
-        shared = size, defaultdict(queue.SimpleQueue), bool(contexts[0].gpu)
-        return [ThreadCommunicator(rank, *shared) for rank in range(size)] if size > 1 else [Communicator.solo()]
+def thread_group(size, takes_turns):
+    shared = size, defaultdict(queue.SimpleQueue), takes_turns
+    return [ThreadCommunicator(rank, *shared) for rank in range(size)] if size > 1 else [Communicator.solo()]
 
+
+def drivers_of(path, contexts):
+    group = partial(thread_group, takes_turns=bool(contexts[0].gpu))
     stages, drivers = contexts[0].plan.stages, []
     for stage, firsts in zip(stages, group(len(stages)), strict=True):
         for rank, tp in zip(stage, group(len(stage)), strict=True):
@@ -92,9 +96,13 @@ def generate_split(path, prompt, max_tokens, sampling, **options):
 
 
 def generate_together(drivers, prompt, max_tokens, **sampling):
-    with ThreadPoolExecutor(len(drivers)) as threads:
-        replies = [threads.submit(driver.generate, prompt, max_tokens, **sampling) for driver in drivers]
+    return in_threads([partial(driver.generate, prompt, max_tokens, **sampling) for driver in drivers])[0]
+
+
+def in_threads(ranks):
+    with ThreadPoolExecutor(len(ranks)) as threads:
+        replies = [threads.submit(rank) for rank in ranks]
     errors = [error for reply in replies if (error := reply.exception())]
     if errors:
         raise min(errors, key=lambda error: isinstance(error, queue.Empty))  # the cause, not those who waited for it
-    return replies[0].result()
+    return [reply.result() for reply in replies]

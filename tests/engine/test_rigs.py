@@ -18,10 +18,12 @@ from htserve.planning import Options, find_cards, make_plan, parse_cards
 from htserve.planning.figures import GIB
 from tests.builders.seeded import prompt_of
 from tests.builders.synthetic import build_quick
-from tests.engine.test_engine import SHORT, in_event_loop, is_alive, read, started, switches  # noqa: F401
+from tests.engine.test_engine import SHORT, in_event_loop, is_alive, read, started, switches
 from tests.scheduling import simulation
 from tests.scheduling.simulation import answer
 from tests.serving import placed, serving
+
+__all__ = ["switches"]
 
 FEW_TOKENS = 128 * 16  # what simulated ranks wake with while memory is short
 DEFAULTS = {"NCCL_P2P_LEVEL=NVL", "NCCL_CUMEM_HOST_ENABLE=0", "TORCH_DIST_USE_NCCL2=0"}
@@ -36,20 +38,15 @@ def no_nccl_settings(monkeypatch):
         monkeypatch.delenv(setting.partition("=")[0], raising=False)
 
 
-@pytest.fixture
-def faults(request):
-    return request.getfixturevalue("switches")
-
-
 def environment(pid):
     return set(Path(f"/proc/{pid}/environ").read_text(errors="replace").split("\0"))
 
 
 @in_event_loop
-async def test_a_smaller_cache_serves_what_fits_and_grows_back_for_what_does_not(faults):
+async def test_a_smaller_cache_serves_what_fits_and_grows_back_for_what_does_not(switches):
     engine = await started()
     await engine.sleep()
-    (faults / "memory-short").touch()
+    (switches / "memory-short").touch()
     crowd = [Submit(0, [name] * 700, 200) for name in range(4)]
     assert await asyncio.gather(*(read(engine.generate(submit)) for submit in crowd)) == list(map(answer, crowd))
     assert engine.n_pages * engine.plan.page_tokens == FEW_TOKENS and not engine.load.used_pages
@@ -62,7 +59,7 @@ async def test_a_smaller_cache_serves_what_fits_and_grows_back_for_what_does_not
         await read(refused)
     assert await read(served) == answer(SHORT)
 
-    (faults / "memory-short").unlink()
+    (switches / "memory-short").unlink()
     assert await read(engine.generate(long)) == answer(long)
     assert engine.n_pages == engine.plan.n_pages
     await engine.stop()
@@ -74,9 +71,9 @@ def on_two_cards():
 
 
 @in_event_loop
-async def test_nccl_gets_safe_defaults_unless_the_user_has_others(faults, monkeypatch):
+async def test_nccl_gets_safe_defaults_unless_the_user_has_others(switches, monkeypatch):
     monkeypatch.setenv("NCCL_P2P_LEVEL", "SYS")
-    (faults / "link-passes").touch()
+    (switches / "link-passes").touch()
     await (engine := on_two_cards()).start()
     settings = environment(engine.pids[1])
     assert settings >= DEFAULTS - {"NCCL_P2P_LEVEL=NVL"} | {"NCCL_P2P_LEVEL=SYS"} and not settings & SOCKETS
@@ -88,10 +85,10 @@ async def test_nccl_gets_safe_defaults_unless_the_user_has_others(faults, monkey
     [("link-hangs", 1024, "did not arrive in 1 s. NCCL_DEBUG"), ("link-fails", 60, "73 MiB in /dev/shm, which has 60")],
 )
 @in_event_loop
-async def test_a_failed_link_test_falls_back_to_sockets(faults, monkeypatch, caplog, fault, shm_mib, complaint):
+async def test_a_failed_link_test_falls_back_to_sockets(switches, monkeypatch, caplog, fault, shm_mib, complaint):
     monkeypatch.setattr(ranks, "LINK_TEST_SECONDS", 1 if fault == "link-hangs" else 100)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=shm_mib << 20))
-    (faults / fault).touch()
+    (switches / fault).touch()
     (engine := on_two_cards()).spawn()
     first = engine.pids
     await engine.start()
@@ -107,11 +104,13 @@ async def test_a_failed_link_test_falls_back_to_sockets(faults, monkeypatch, cap
     [(["link-hangs", "sockets-hang"], "did not arrive", 1), (["link-passes", "bad-file"], "has changed", 0)],
 )
 @in_event_loop
-async def test_sockets_are_tried_once_and_only_for_the_link(faults, monkeypatch, caplog, names, complaint, n_fallbacks):
+async def test_sockets_are_tried_once_and_only_for_the_link(
+    switches, monkeypatch, caplog, names, complaint, n_fallbacks
+):
     for deadline in ("LINK_TEST_SECONDS", "SOCKET_TEST_SECONDS") * n_fallbacks:
         monkeypatch.setattr(ranks, deadline, 0.5)
     for name in names:
-        (faults / name).touch()
+        (switches / name).touch()
     with pytest.raises(UserError, match=complaint):
         await (engine := on_two_cards()).start()
     assert caplog.text.count("falls back to sockets") == n_fallbacks

@@ -1,13 +1,11 @@
 """Latent attention and the experts as whole sublayers. Ranks are threads here, so that the emulator can run them."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from htserve.distributed import Communicator
 from htserve.layers.kv_cache import KvPages
 from htserve.layers.latent_attention import LatentAttention
 from htserve.layers.latent_rotary import LatentRotary
@@ -22,52 +20,18 @@ from tests.comparing import relative_error
 from tests.driving import load_context, plan_for
 from tests.emulator import CompilingGpu
 from tests.layers.contexts import batch_of, live_rows, mixer_of
+from tests.threads import TURN, in_threads, thread_group
 
 LAYER = 1
 PASSES = [([(0, 0, 70), (1, 0, 3)], None), ([(0, 70, 4), (1, 3, 2), (0, 0, 0)], 4)]
-
-
-class Meeting:
-    """Only the thread that holds `turn` runs, since a kernel is for one thread at a time."""
-
-    def __init__(self, size):
-        self.turn, self.barrier, self.offers = threading.Lock(), threading.Barrier(size, timeout=600), [None] * size
-
-    def wait(self):
-        self.turn.release()
-        try:
-            self.barrier.wait()
-        finally:
-            self.turn.acquire()
-
-
-class ThreadCommunicator(Communicator):
-    def __init__(self, rank, meeting):
-        self.rank, self.size, self.meeting = rank, len(meeting.offers), meeting
-
-    def all_gather(self, x):
-        assert x.is_contiguous()
-        self.meeting.offers[self.rank] = x
-        self.meeting.wait()
-        gathered = torch.stack(self.meeting.offers)
-        self.meeting.wait()
-        return gathered
-
-    def all_reduce(self, x):
-        return x.copy_(self.all_gather(x).sum(0))
-
-    def broadcast(self, x, source):
-        return x.copy_(self.all_gather(x)[source])
 
 
 def contexts_of(path, gpu, **options):
     if gpu:
         options["rank_gpu_id"] = ("0",) * len(options.get("rank_tp_ratio", [1]))
     plan = plan_for(path, gpu, **options)
-    meeting = Meeting(len(plan.ranks))
-    contexts = [
-        replace(load_context(path, plan, gpu, i), tp=ThreadCommunicator(i, meeting)) for i in range(len(plan.ranks))
-    ]
+    group = thread_group(len(plan.ranks), takes_turns=True)
+    contexts = [replace(load_context(path, plan, gpu, tp.rank), tp=tp) for tp in group]
     for ctx in contexts:
         ctx.requests.page_tables[:2, :2] = torch.tensor([[3, 1], [0, 2]])
         ctx.caches.pages.fill_(255)  # NaN, wherever nothing was written
@@ -76,29 +40,23 @@ def contexts_of(path, gpu, **options):
 
 def outputs(contexts, kind):
     """What every rank gives for a prefill pass and for verify windows, padding included."""
-    meeting = contexts[0].tp.meeting
 
     def run(ctx):
         results = []
-        with meeting.turn:
-            try:
-                if ctx.requests.device.type == "cuda":
-                    torch.cuda.synchronize()  # makes the context current in this thread
-                block = ctx.target.blocks[LAYER]
-                spec = (block.mixer if kind is LatentAttention else block.ffn).operator
-                layer = kind(ctx, spec, ctx.rank.layers[LAYER])
-                for spans, width in PASSES:
-                    batch, generator = batch_of(ctx, spans, width), torch.Generator().manual_seed(len(results))
-                    x = torch.randn(batch.n_rows, ctx.target.n_embd, generator=generator).half().float()
-                    delta = layer(Activations.of(ctx.gpu, x.to(ctx.requests.device), batch.tiled), batch)
-                    results.append(evaluate(delta).cpu())
-            except Exception:
-                meeting.barrier.abort()
-                raise
+        with TURN:
+            if ctx.requests.device.type == "cuda":
+                torch.cuda.synchronize()  # makes the context current in this thread
+            block = ctx.target.blocks[LAYER]
+            spec = (block.mixer if kind is LatentAttention else block.ffn).operator
+            layer = kind(ctx, spec, ctx.rank.layers[LAYER])
+            for spans, width in PASSES:
+                batch, generator = batch_of(ctx, spans, width), torch.Generator().manual_seed(len(results))
+                x = torch.randn(batch.n_rows, ctx.target.n_embd, generator=generator).half().float()
+                delta = layer(Activations.of(ctx.gpu, x.to(ctx.requests.device), batch.tiled), batch)
+                results.append(evaluate(delta).cpu())
         return results
 
-    with ThreadPoolExecutor(len(contexts)) as threads:
-        return list(threads.map(run, contexts))
+    return in_threads([partial(run, ctx) for ctx in contexts])
 
 
 def assert_all_match(ranks, expected, tolerance):
