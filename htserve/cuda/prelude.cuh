@@ -234,6 +234,15 @@ template <int BYTES> DEV u32 load_streaming_narrow(const void* global) {  // 1 o
   return r;
 }
 
+// Junk unless `wanted`, which spares the instructions that would set another value.
+DEV uint4 load_if(bool wanted, const uint4* global) {
+  uint4 r;
+  asm volatile("{.reg .pred p; setp.ne.u32 p,%5,0; @p ld.global.v4.u32 {%0,%1,%2,%3},[%4];}"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "l"(global), "r"((u32)wanted));
+  return r;
+}
+
 DEV void prefetch_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 DEV void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

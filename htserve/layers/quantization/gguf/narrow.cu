@@ -51,21 +51,22 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     Walk walk = {0, slice};
     load(walk);
     if (prefetch == PREFETCH_ONCE) ask_for(walk.next(slice, width));
-    const uint4* tokens[GROUPS];  // lanes beyond the last token read that one again, which costs no traffic
-    UNROLL for (int m = 0; m < GROUPS; m++) {
-      const int token = min(8 * (first_group + m) + lane / 4, n_tokens - 1);
-      tokens[m] = x + activation_index(256 * width, 1, token, lane % 4 * 64) / 8;
-    }
+    const uint4* tokens[GROUPS];
+    const auto token = [&](int m) { return 8 * (first_group + m) + lane / 4; };
+    UNROLL for (int m = 0; m < GROUPS; m++)
+      tokens[m] = x + activation_index(256 * width, 1, token(m), lane % 4 * 64) / 8;
     wait_for_previous_kernel();
     if (slice < GROUPS) PRODUCT.prefetch(strip.place, first_group + slice);
 
     NO_UNROLL for (int row = 0; row < n_rows; row += ROWS) {
       float sums[ROWS][GROUPS][4] = {};
       NO_UNROLL do {
-        const int column = walk.column;
+        const int at = 256 * walk.column;
         walk = walk.next(slice, width);
         if (prefetch == PREFETCH_ALWAYS) ask_for(walk);
-        multiply_tiles<Sums::SHRUNK>(tiles, [&](int m, int j) { return tokens[m][256 * column + 32 * j]; }, sums);
+        // A lane without a token multiplies junk, in a column of the product that is not stored.
+        const auto input = [&](int m, int j) { return load_if(token(m) < n_tokens, tokens[m] + at + 32 * j); };
+        multiply_tiles<Sums::SHRUNK>(tiles, input, sums);
         if (walk.row < n_rows) load(walk);
       } while (walk.row == row);
       unshrink<Format>(sums);

@@ -167,6 +167,7 @@ template <class T> DEV T load_streaming(const void* global) { return *(const T*)
 template <int BYTES> DEV u32 load_streaming_narrow(const void* global) {
   return BYTES == 1 ? *(const u8*)global : *(const u16*)global;
 }
+DEV uint4 load_if(bool wanted, const uint4* global) { return wanted ? *global : uint4{~0u, ~0u, ~0u, ~0u}; }  // NaNs
 DEV void warp_prefetch_l2(const u8* global, int n_bytes) { emulator::require_aligned(global + n_bytes, 16); }
 DEV void prefetch_l1(const void*) {}
 DEV void prefetch_l2(const void*) {}
