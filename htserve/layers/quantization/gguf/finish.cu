@@ -1,26 +1,41 @@
 // The last steps of the products that take more than one kernel.
 #include "layers/quantization/gguf/product.cuh"
 
-// Adds what `wide` left: [n_slices, height, groups] fragments. A warp takes one fragment of the product.
-extern "C" __global__ void __launch_bounds__(256)
+constexpr int MAX_SLICES = 8;  // see count_slices
+#ifndef ADD_REGS
+#define ADD_REGS 40
+#endif
+
+// Adds what `wide` left: [n_slices, groups, height] fragments. A warp takes one fragment of the product.
+// Grid (rows of tiles / 8, groups).
+extern "C" __global__ void __maxnreg__(ADD_REGS)
     add_slices(const float4* slices, int n_slices, int height, PRODUCT_PARAMETERS) {
-  const int n_groups = (n_tokens + 7) / 8, per_slice = height * n_groups * 32;
-  const int n_sums = gated ? per_slice / 2 : per_slice;
-  const int i = blockIdx.x * 256 + threadIdx.x, place = i / 32 / n_groups, group = i / 32 % n_groups;
+  __shared__ u64 squares[8];  // added up here first, since all blocks' atomics on a few words take turns
+  const int place = blockIdx.x * 8 + threadIdx.x / 32, group = blockIdx.y, n_places = gated ? height / 2 : height;
+  Product product = PRODUCT;
+  product.y_squares = squares - 8 * group;
   let_next_kernel_start();
+  if (threadIdx.x < 8) squares[threadIdx.x] = 0;
+  __syncthreads();
   wait_for_previous_kernel();
-  if (i >= n_sums) return;
-  const auto total = [&](const float4* first) {
+  const auto total = [&](int place) {
+    const float4* first = slices + (group * height + place) * 32 + threadIdx.x % 32;
     float4 sum = {};
-    for (int s = 0; s < n_slices; s += 8) {  // in batches, so that the loads overlap
-      float4 batch[8];
-      UNROLL for (int k = 0; k < 8; k++) batch[k] = s + k < n_slices ? first[(s + k) * per_slice] : float4{};
-      UNROLL for (int k = 0; k < 8; k++) sum = sum + batch[k];
-    }
+    UNROLL for (int s = 0; s < MAX_SLICES; s++)
+      sum = sum + (s < n_slices ? first[s * gridDim.y * height * 32] : float4{});
     return sum;
   };
-  if (gated) PRODUCT.store_gated(place, group, total(slices + i), total(slices + n_sums + i));
-  else PRODUCT.store(place, group, total(slices + i));
+  if (place < n_places) {
+    product.prefetch(place, group);
+    const float4 sum = total(place), up = gated ? total(n_places + place) : float4{};
+    const Destination destination(product, place, group);
+    if (gated) destination.store_gated(sum, up);
+    else destination.store(sum);
+  }
+  if (!stream) return;
+  __syncthreads();
+  const int token = 8 * group + threadIdx.x;
+  if (threadIdx.x < 8 && token < n_tokens) atomicAdd(y_squares + token, squares[threadIdx.x]);
 }
 
 // cuBLAS's fp16 [tokens, 2, n_columns], still to be multiplied by `factor` -> row-major GLU(first half, second half),

@@ -51,10 +51,10 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     Walk walk = {0, slice};
     load(walk);
     if (prefetch == PREFETCH_ONCE) ask_for(walk.next(slice, width));
-    const uint4* tokens[GROUPS];
+    const uint4* tokens[GROUPS];  // lanes beyond the last token read that one again, which costs no traffic
     const auto token = [&](int m) { return 8 * (first_group + m) + lane / 4; };
     UNROLL for (int m = 0; m < GROUPS; m++)
-      tokens[m] = x + activation_index(256 * width, 1, token(m), lane % 4 * 64) / 8;
+      tokens[m] = x + activation_index(256 * width, 1, min(token(m), n_tokens - 1), lane % 4 * 64) / 8;
     wait_for_previous_kernel();
     if (slice < GROUPS) PRODUCT.prefetch(strip.place, first_group + slice);
 
@@ -64,8 +64,10 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
         const int at = 256 * walk.column;
         walk = walk.next(slice, width);
         if (prefetch == PREFETCH_ALWAYS) ask_for(walk);
-        // A lane without a token multiplies junk, in a column of the product that is not stored.
-        const auto input = [&](int m, int j) { return load_if(token(m) < n_tokens, tokens[m] + at + 32 * j); };
+        const auto input = [&](int m, int j) {  // junk reaches only a column of the product that is not stored
+          const uint4* word = tokens[m] + at + 32 * j;
+          return Format::CROWDS_L1 && GROUPS == 1 ? load_if(token(m) < n_tokens, word) : *word;
+        };
         multiply_tiles<Sums::SHRUNK>(tiles, input, sums);
         if (walk.row < n_rows) load(walk);
       } while (walk.row == row);
@@ -75,17 +77,21 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     }
   });
 
-  __syncthreads();
-  if (gated && own % 2) return;
-  NO_UNROLL for (int i = slice; i < HEIGHT * GROUPS && strip.has(i / GROUPS); i += SLICES) {
+  // A warp that has a fragment to store gets ready for that while the others end.
+  const auto stores = [&](int i) { return i < HEIGHT * GROUPS && strip.has(i / GROUPS) && !(gated && own % 2); };
+  if (!stores(slice)) return sync_from_any_path();
+  NO_UNROLL for (int i = slice; stores(i); i += SLICES) {
     const int r = i / GROUPS, m = i % GROUPS;
+    const Destination destination(PRODUCT, strip.place + r, first_group + m);
+    if (i == slice) sync_from_any_path();
     const auto total = [&](int of) {
       float4 sum = partial[of][r][m][0][lane];
       UNROLL for (int s = 1; s < SLICES; s++)
         if (s < width) sum = sum + partial[of][r][m][s][lane];
       return sum;
     };
-    if (STRIPS > 1 && gated) PRODUCT.store_gated(strip.place + r, first_group + m, total(own), total(own + 1));
-    else PRODUCT.store(strip.place + r, first_group + m, total(own));
+    if (STRIPS > 1 && gated) destination.store_gated(total(own), total(own + 1));
+    else destination.store(total(own));
+    if (HEIGHT * GROUPS <= SLICES) break;
   }
 }

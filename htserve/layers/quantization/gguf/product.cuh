@@ -18,8 +18,8 @@ DEV float4 operator*(float a, float4 b) { return make_float4(a * b.x, a * b.y, a
       int stream_stride, const float *norm, u64 *y_squares, u64 *n_saturated
 #define PRODUCT Product{y, y_columns, n_tokens, SCALING, bias, stream, stream_stride, norm, y_squares, n_saturated}
 
-// A warp stores one C fragment at a time: a row of tiles times a group of 8 tokens. `y` is fp32 [n_tokens, columns], or
-// tiled activations if the product is gated, or is added to a `stream` and normed: see TiledLinear.add_and_norm.
+// `y` is fp32 [n_tokens, columns], or tiled activations if the product is gated, or is added to a `stream` and normed:
+// see TiledLinear.add_and_norm.
 struct Product {
   void* y;
   int columns, n_tokens;
@@ -30,61 +30,48 @@ struct Product {
   const float* norm;
   u64 *y_squares, *n_saturated;
 
-  // Fetches what storing will read, since by then no other work is left to hide the wait.
+  // Fetches what a Destination will read.
   DEV void prefetch(int place, int group) const {
     const int token = min(8 * group + int(threadIdx.x % 8), n_tokens - 1), row = 16 * place + threadIdx.x % 16 / 8 * 8;
     if (x.squares) prefetch_l1(x.squares + token);
-    if (bias) prefetch_l1(bias + row);
     if (stream) prefetch_l1(threadIdx.x % 32 < 16 ? stream + token * stream_stride + row : norm + row);
   }
+};
 
-  DEV void store(int place, int group, float4 sum) const {
-    const int row = first_row(place), token = first_token(group);
-    if (stream) return add_and_norm(row, token, x.scale * sum);
-    sum = scaled(token, sum);
-    float* out = static_cast<float*>(y) + (i64)token * columns + row;
-    if (token < n_tokens) out[0] = sum.x, out[8] = sum.z;
-    if (token + 1 < n_tokens) out[columns] = sum.y, out[columns + 8] = sum.w;
+// Where a warp stores one C fragment: a row of tiles times a group of 8 tokens. A lane holds a row and the one 8 below,
+// of a token and the next. The next kernel waits for the last store, so all that needs no sum is done on construction.
+class Destination {
+  const Product product;
+  const int row, token;
+  const bool has_first, has_second;
+  float2 scales, gains = {};  // of the tokens, and of the rows
+  float4 before = {};
+  float* floats;
+  u16* halves;
+
+ public:
+  DEV Destination(const Product& p, int place, int group)
+      : product(p), row(16 * place + threadIdx.x % 32 / 4), token(8 * group + threadIdx.x % 4 * 2),
+        has_first(token < p.n_tokens), has_second(token + 1 < p.n_tokens) {
+    const int first = min(token, p.n_tokens - 1), second = min(token + 1, p.n_tokens - 1);
+    scales = make_float2(p.x.of(first), p.x.of(second));
+    halves = static_cast<u16*>(p.y) + activation_index(p.columns, 1, token, row);
+    floats = static_cast<float*>(p.y) + (i64)token * p.columns + row;
+    if (!p.stream) return;
+    floats = p.stream + first * p.stream_stride + row;
+    const float* next = p.stream + second * p.stream_stride + row;
+    before = make_float4(floats[0], next[0], floats[8], next[8]);
+    gains = make_float2(p.norm[row] / NORM_HEADROOM, p.norm[row + 8] / NORM_HEADROOM);
+    if (p.bias) before = before + make_float4(p.bias[row], p.bias[row], p.bias[row + 8], p.bias[row + 8]);
   }
 
-  DEV void store_gated(int place, int group, float4 gate, float4 up) const {
-    const int token = first_token(group);
-    gate = scaled(token, gate), up = scaled(token, up);
-    const float4 gated = make_float4(GLU(gate.x, up.x), GLU(gate.y, up.y), GLU(gate.z, up.z), GLU(gate.w, up.w));
-    put(first_row(place), token, 1 / GLU_HEADROOM * gated);
-  }
-
- private:
-  // A lane holds this row and the one 8 below, of this token and the next.
-  static DEV int first_row(int place) { return 16 * place + threadIdx.x % 32 / 4; }
-  static DEV int first_token(int group) { return 8 * group + threadIdx.x % 4 * 2; }
-
-  DEV float4 scaled(int token, float4 sum) const {
-    if (!x.squares) return x.scale * sum;
-    const float first = x.of(min(token, n_tokens - 1)), second = x.of(min(token + 1, n_tokens - 1));
-    return make_float4(first * sum.x, second * sum.y, first * sum.z, second * sum.w);
-  }
-
-  DEV void put(int row, int token, float4 values) const {
-    const auto put_token = [&](int token, float upper, float lower) {
-      if (token >= n_tokens) return;
-      u16* halves = static_cast<u16*>(y);
-      halves[activation_index(columns, 1, token, row)] = to_half(upper);
-      halves[activation_index(columns, 1, token, row + 8)] = to_half(lower);
-      count_saturated(n_saturated, upper, lower);
-    };
-    put_token(token, values.x, values.z), put_token(token + 1, values.y, values.w);
-  }
-
-  DEV void add_and_norm(int row, int token, float4 sum) const {
-    float* first = stream + min(token, n_tokens - 1) * stream_stride + row;
-    float* second = stream + min(token + 1, n_tokens - 1) * stream_stride + row;
-    const float upper = norm[row] / NORM_HEADROOM, lower = norm[row + 8] / NORM_HEADROOM;
-    if (bias) sum = sum + make_float4(bias[row], bias[row], bias[row + 8], bias[row + 8]);
-    const float4 v = make_float4(first[0], second[0], first[8], second[8]) + sum;
-    if (token < n_tokens) first[0] = v.x, first[8] = v.z;
-    if (token + 1 < n_tokens) second[0] = v.y, second[8] = v.w;
-    put(row, token, make_float4(upper * v.x, upper * v.y, lower * v.z, lower * v.w));
+  DEV void store(float4 sum) const {
+    const float4 v = make_float4(fmaf(scales.x, sum.x, before.x), fmaf(scales.y, sum.y, before.y),
+                                 fmaf(scales.x, sum.z, before.z), fmaf(scales.y, sum.w, before.w));
+    float* next = floats + (product.stream ? product.stream_stride : product.columns);
+    if (has_first) floats[0] = v.x, floats[8] = v.z;
+    if (has_second) next[0] = v.y, next[8] = v.w;
+    if (!product.stream) return;
 
     // The lanes of even rows sum the first token's squares, and the others the second's.
     const float squares[2] = {fmaf(v.x, v.x, v.z * v.z), fmaf(v.y, v.y, v.w * v.w)};
@@ -92,6 +79,23 @@ struct Product {
     float total = (odd ? squares[1] : squares[0]) + shfl_xor(odd ? squares[0] : squares[1], 4);
     total += shfl_xor(total, 8);
     total += shfl_xor(total, 16);
-    if (row % 8 < 2 && token + odd < n_tokens) add_squares(y_squares + token + odd, total);
+    if (row % 8 < 2 && (odd ? has_second : has_first)) add_squares(product.y_squares + token + odd, total);
+    put(make_float4(gains.x * v.x, gains.x * v.y, gains.y * v.z, gains.y * v.w));
+  }
+
+  DEV void store_gated(float4 gate, float4 up) const {
+    const auto unit = [](float scale, float gate, float up) { return GLU(scale * gate, scale * up) / GLU_HEADROOM; };
+    put(make_float4(unit(scales.x, gate.x, up.x), unit(scales.y, gate.y, up.y), unit(scales.x, gate.z, up.z),
+                    unit(scales.y, gate.w, up.w)));
+  }
+
+ private:
+  DEV void put(float4 v) const {
+    const int next = activation_index(256, 1, 1, 0), below = activation_index(256, 1, 0, 8);
+    if (has_first) halves[0] = to_half(v.x), halves[below] = to_half(v.z);
+    else v.x = v.z = 0;
+    if (has_second) halves[next] = to_half(v.y), halves[next + below] = to_half(v.w);
+    else v.y = v.w = 0;
+    count_saturated(product.n_saturated, v.x, v.y, v.z, v.w);
   }
 };

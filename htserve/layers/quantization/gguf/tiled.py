@@ -156,8 +156,8 @@ class TiledLinear(Linear):
             shared_bytes=launch.shared_bytes,
         )
         if launch.split:
-            n_fragments = height * n_groups // (2 if gated else 1)
-            self._add_slices((-(-n_fragments // 8),), 256, self._workspace, n_slices, height, *output)
+            n_places = height // (2 if gated else 1)
+            self._add_slices((-(-n_places // 8), n_groups), 256, self._workspace, n_slices, height, *output)
 
     def _half_product(self, x: Activations) -> Tensor:
         """fp16, and divided by HEADROOM."""

@@ -19,7 +19,7 @@ struct Walk {
   }
 };
 
-// `width` and `height` are the matrix's, in tiles. `slices` is [n_slices, height, groups] fragments.
+// `width` and `height` are the matrix's, in tiles. `slices` is [n_slices, groups, height] fragments.
 // Grid (blocks of tokens, blocks of strips, n_slices if SPLIT), and two stages of shared memory.
 extern "C" __global__ void __maxnreg__(REGISTERS) wide(PARTS_PARAMETERS, int width, const uint4* x, PRODUCT_PARAMETERS,
                                                        int prefetch, int n_slices, int height, float4* slices) {
@@ -93,8 +93,8 @@ extern "C" __global__ void __maxnreg__(REGISTERS) wide(PARTS_PARAMETERS, int wid
   UNROLL for (int i = 0; i < ROWS * GROUPS; i++) {
     const int r = i / GROUPS, m = i % GROUPS, place = strip.place + r, group = first_group + m;
     if (!strip.has(r) || group >= n_groups) continue;
-    if (SPLIT) slices[((blockIdx.z * height + place) * n_groups + group) * 32 + lane] = totals[r][m];
-    else if (gated) PRODUCT.store_gated(place, group, totals[r][m], ups[32 * i]);
-    else PRODUCT.store(place, group, totals[r][m]);
+    if (SPLIT) slices[((blockIdx.z * n_groups + group) * height + place) * 32 + lane] = totals[r][m];
+    else if (gated) Destination(PRODUCT, place, group).store_gated(totals[r][m], ups[32 * i]);
+    else Destination(PRODUCT, place, group).store(totals[r][m]);
   }
 }

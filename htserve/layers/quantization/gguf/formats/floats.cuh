@@ -6,7 +6,7 @@
 // only notes where its record lies, has it brought to L2, and reads it piece by piece.
 template <int WIDTH> struct Floats {
   static constexpr int ROW_BYTES = 256 * WIDTH, TILE_BYTES = 16 * ROW_BYTES, SHRINK = 1;
-  static constexpr bool HAS_GAIN = false;
+  static constexpr bool HAS_GAIN = false, CROWDS_L1 = false;
   const u8* source[2];  // when packing, the lane's share of each row; when decoding, its first piece
 
   static DEV void prepare() {}

@@ -45,7 +45,7 @@ template <class Blocks, const u32* GRID, int ENTRY, int INDEX_BITS, int SIGNS, i
 struct SignedGrid : Record<32 * INDEX_BITS / ENTRY + 4 * SIGNS + 128 / SPAN + 2> {
   using Table = SharedGrid<GRID, 1 << INDEX_BITS>;
   static constexpr int SHRINK = 1 << 12;
-  static constexpr bool HAS_GAIN = true;
+  static constexpr bool HAS_GAIN = true, CROWDS_L1 = ENTRY == 4;
   static constexpr int PER_GROUP = 8 / ENTRY, INDICES = 16 * SIGNS, SCALES = INDICES + 16 * PER_GROUP * INDEX_BITS;
 
   static DEV void prepare() { Table::fill(); }

@@ -58,6 +58,7 @@ template <int ROW_BYTES_> struct Record {
   static constexpr int LAST_BYTE = 8 * BYTES - 8;
   static constexpr int SHRINK = 1;  // or else shrunk_scales() and decode_shrunk() give weights / SHRINK, faster
   static constexpr bool HAS_GAIN = false;
+  static constexpr bool CROWDS_L1 = false;  // with lookups, so that even a load that repeats another lane's costs time
   u32 word[BYTES / 4 + BYTES % 4 / 2 + BYTES % 2];  // the 2-byte and the 1-byte piece get a word each
 
   static DEV void prepare() {}  // called by the whole block, before any decoding
