@@ -27,10 +27,10 @@ class RouterLog:
     @contextmanager
     def recording(self):
         """Records this process's routers. CUDA graphs are off meanwhile, since a replay would bypass the spy."""
-        from htserve.layers.moe.router import Chooser  # these import torch, which a server's front does without
+        from htserve.layers.moe.router import Chooser, Router  # these import torch, which a server's front does without
         from htserve.runtime.runner import Runner
 
-        choose = Chooser.__call__
+        choose, routing = Chooser.__call__, Router.routing
 
         def spy(chooser, choices, batch, logits, *others):
             choose(chooser, choices, batch, logits, *others)
@@ -39,7 +39,16 @@ class RouterLog:
             with self.path.open("ab", buffering=0) as file:
                 file.write(pickle.dumps((logits[live], experts[live])))
 
-        with mock.patch.object(Chooser, "__call__", spy), mock.patch.object(Runner, "capture"):
+        def spy_on_routing(router, x, batch):
+            """The experts' kernels keep the choices that they make to themselves, so these are made once more."""
+            router(x, batch)
+            return routing(router, x, batch)
+
+        with (
+            mock.patch.object(Chooser, "__call__", spy),
+            mock.patch.object(Router, "routing", spy_on_routing),
+            mock.patch.object(Runner, "capture"),
+        ):
             yield self
 
     def command(self, role="front"):

@@ -22,6 +22,7 @@ from htserve.checkpoint.tiles import TILE_COLUMNS, TILE_ROWS, column_tiles, row_
 from htserve.cuda import Gpu
 from htserve.cuda.kernel import Argument
 from htserve.layers.glu import GLUS
+from htserve.layers.moe.routing import Routing, routing_macros
 from htserve.layers.quantization.gguf.activations import Activations
 from htserve.layers.quantization.gguf.formats import GRID_BYTES
 from htserve.layers.quantization.gguf.stack import Stack, StackKernel
@@ -102,18 +103,19 @@ class DirectExperts:
         self._down_tokens = min(self.GROUP_TOKENS, self.GROUP_SUMS // ((spec.n_used + 1) * n_slices))
 
         def kernels(source: str, **macros: int | str) -> list[StackKernel]:
-            macros |= {"USED": spec.n_used, "GLU": spec.activation, "BIASED": spec.biases}
+            macros |= routing_macros(spec) | {"GLU": spec.activation, "BIASED": spec.biases}
             macros |= {"SLICES": self.SLICES, "DOWN_SLICES": n_slices, "SUMMED": n_summed}
             stacks = {"gate_up": [gate, up, shared_gate, shared_up], "down": [down, shared_down]}
             return [StackKernel(gpu, HERE / source, name, stacks[name], **macros) for name in stacks]
 
-        self._direct = kernels("direct.cu")
+        self._direct = kernels("direct.cu", STARTS_EARLY=gpu.target.starts_early)
         self._batched = kernels(
-            "batched.cu", EXPERTS=spec.n_experts, GATE_UP_TOKENS=self.GROUP_TOKENS, DOWN_TOKENS=self._down_tokens,
+            "batched.cu", GATE_UP_TOKENS=self.GROUP_TOKENS, DOWN_TOKENS=self._down_tokens,
             REGISTERS=self.REGISTERS, HIDDEN_ROWS=self._hidden_rows,
         )  # fmt: skip
 
-    def __call__(self, x: Activations, choices: Tensor, addresses: Tensor | None = None) -> Projection:
+    def __call__(self, x: Activations, choices: Tensor | Routing, addresses: Tensor | None = None) -> Projection:
+        """For up to FEW_TOKENS, the kernels can make the choices themselves."""
         assert x.tiled
         gpu, n_tokens, n_pairs = self._gpu, x.n_tokens, x.n_tokens * (self._n_used + 1)
         counts = n_tokens * self._n_used, n_tokens
@@ -121,9 +123,11 @@ class DirectExperts:
         common = *self._owned, addresses, *hidden, gpu.n_saturated
         chosen: tuple[Argument, ...]
         if n_tokens <= self.FEW_TOKENS:
-            (gate_up, down), chosen = self._direct, (choices,)
+            gate_up, down = self._direct
+            chosen = (*choices, None) if isinstance(choices, Routing) else (*Routing(), choices)
             grid, down_groups, down_warps = (n_pairs, self._hidden_rows), n_tokens, self._down_warps
         else:
+            assert isinstance(choices, Tensor)
             (gate_up, down), chosen = self._batched, (choices, n_tokens)
             n_groups, n_resident = -(-n_tokens // self.GROUP_TOKENS), gpu.n_sms * (self.SM_WARPS // (2 * self.SLICES))
             grid = n_groups, max(1, min(n_pairs * self._hidden_rows, n_resident) // n_groups)

@@ -21,6 +21,7 @@ class MixtureOfExperts:
         self._ctx, self._router = ctx, Router(ctx, share.index, spec)
         self._cache = ctx.offloader.expert_cache and ctx.offloader.expert_cache.layers.get(share.index)
         self._dispatches = ctx.ep.size > 1 and share.model == "target"
+        self._shares_choices = ctx.tp.size > 1 or self._dispatches or bool(self._cache)
         self._sum = RankSum(ctx)
         self._decode: Experts
         self._prefill: Experts
@@ -36,6 +37,8 @@ class MixtureOfExperts:
 
     def __call__(self, x: Activations, batch: Batch, for_router: Activations | None = None) -> Delta:
         experts = self._decode if batch.decoding else self._prefill
+        if isinstance(experts, DirectExperts) and x.n_tokens == 1 and not self._shares_choices:
+            return experts(x, self._router.routing(for_router or x, batch))
         choices = self._router(for_router or x, batch)
         if self._dispatches:
             return dispatched(self._ctx, experts, x, choices, batch)

@@ -12,6 +12,8 @@ from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.cpu.known import knows
 from htserve.layers.moe.experts import CHOICE_WORDS
+from htserve.layers.moe.logits import DecodeLogits
+from htserve.layers.moe.routing import Routing, routing_macros
 from htserve.layers.quantization.gguf import Activations
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -24,7 +26,9 @@ class Router:
 
     def __init__(self, ctx: RankContext, index: int, spec: specs.Experts) -> None:
         self._ctx, self._n_choices = ctx, spec.n_used + 1
-        self._logits = ctx.weights.linear(f"blk.{index}.ffn_gate_inp")
+        matrix = f"blk.{index}.ffn_gate_inp"
+        self._linear = ctx.weights.linear(matrix)
+        self._decode = DecodeLogits(ctx.gpu, ctx.weights, matrix) if ctx.gpu else self._linear
         names = "exp_probs_b.bias", "ffn_gate_inp.bias", "ffn_down_exps.scale"
         bias, logit_bias, factors = (ctx.optional_vector(f"blk.{index}.{name}") for name in names)
         self._choose = Chooser(ctx.gpu, spec, bias, logit_bias, factors, ctx.cpu)
@@ -33,8 +37,15 @@ class Router:
         """Choices, as experts.py describes them."""
         choices = self._ctx.empty(batch.n_rows, self._n_choices, CHOICE_WORDS, dtype=torch.int32)
         if self._ctx.tp.rank == 0:
-            self._choose(choices, batch.by_row, *self._logits(x))
+            self._choose(choices, batch.by_row, *self._logits(x, batch))
         return self._ctx.tp.broadcast(choices, 0)
+
+    def routing(self, x: Activations, batch: Batch) -> Routing:
+        """For kernels that make the choices themselves."""
+        return self._choose.routing(batch.by_row, *self._logits(x, batch))
+
+    def _logits(self, x: Activations, batch: Batch) -> list[Tensor]:
+        return self._decode(x) if batch.decoding else self._linear(x)
 
 
 class Chooser:
@@ -57,21 +68,13 @@ class Chooser:
         self._spec, self._bias, self._sigmoid = spec, bias, spec.scoring == "sigmoid"
         self._logit_bias, self._factors = logit_bias, factors
         self._on_cpu = cpu and knows(spec) and cpu.kernel(CPU_SOURCE, "choose")
-        self._kernel = gpu and gpu.kernel(
-            SOURCE, "choose", EXPERTS=spec.n_experts, USED=spec.n_used, GROUPS=spec.n_groups,
-            GROUPS_USED=spec.n_groups_used, SIGMOID=self._sigmoid, NORMALIZE=spec.normalize,
-            CHOICE_BYTES=4 * CHOICE_WORDS, ADJUSTED=logit_bias is not None or spec.logit_scale != 1,
-            FACTORS=factors is not None,
-        )  # fmt: skip
+        self._kernel = gpu and gpu.kernel(SOURCE, "choose", CHOICE_BYTES=4 * CHOICE_WORDS, **routing_macros(spec))
 
     def __call__(self, choices: Tensor, batch: Batch, logits: Tensor, shared_logits: Tensor | None = None) -> None:
         """fp32 [rows, experts] and [rows, 1], with one stride. Without a logit, the shared expert weighs 1."""
         if self._kernel:
-            self._kernel(
-                (-(-batch.width // WARPS), batch.n_seqs), 32 * WARPS, batch.seqs, logits, shared_logits,
-                logits.stride(0), self._bias, self._spec.scale, self._spec.logit_scale, self._logit_bias,
-                self._factors, choices,
-            )  # fmt: skip
+            routing = self.routing(batch, logits, shared_logits)
+            self._kernel((-(-len(choices) // WARPS),), 32 * WARPS, *routing, len(choices), choices)
             return
         if self._on_cpu:
             spec = self._spec
@@ -85,6 +88,10 @@ class Chooser:
         for seq in batch.host_seqs:
             padding = slice(seq.live_rows.stop, seq.first_row + seq.n_rows)
             experts[padding], weights[padding] = -1, 0
+
+    def routing(self, batch: Batch, logits: Tensor, shared_logits: Tensor | None = None) -> Routing:
+        weighing = self._bias, self._spec.scale, self._spec.logit_scale, self._logit_bias, self._factors
+        return Routing(batch.seqs, batch.n_seqs, logits, shared_logits, logits.stride(0), *weighing)
 
     def adjusted(self, logits: Tensor) -> Tensor:
         return logits * self._spec.logit_scale + (0 if self._logit_bias is None else self._logit_bias)

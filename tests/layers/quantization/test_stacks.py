@@ -8,7 +8,10 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from htserve.checkpoint.blocks import BLOCKS
+from htserve.layers.batch import Batch, SeqSpan
 from htserve.layers.moe.experts import DirectExperts, GroupedExperts, PlainExperts, find_ffns
+from htserve.layers.moe.logits import DecodeLogits
+from htserve.layers.moe.router import Chooser
 from htserve.layers.quantization.gguf import Activations
 from htserve.layers.quantization.gguf.activations import SQUARES_UNIT
 from htserve.layers.quantization.gguf.heads import HeadLinear
@@ -63,7 +66,7 @@ class Layer:
         self.gpu, self.n_embd, self.weights, self.owned, self.addresses = gpu, n_embd, weights, owned, None
         self.routed = {i: [stack[i] for stack in (*values[:3], *biases)] for i in range(owned.start, owned.stop)}
         self.shared = {0: [*values[-3:], 0, 0, 0]} if shared_width else {}
-        spec = Experts(N_EXPERTS, N_USED, "softmax", True, activation=activation, biases=biased)
+        self.spec = spec = Experts(N_EXPERTS, N_USED, "softmax", True, activation=activation, biases=biased)
         if gpu:
             self.direct, self.grouped = (
                 kind(gpu, weights, "", owned, spec) for kind in (DirectExperts, GroupedExperts)
@@ -165,6 +168,30 @@ def test_a_ranks_biased_experts_decode_to_the_same_bits_wherever_they_lie(gpu, t
     in_place = layer.check_decoding()
     layer.relocate()
     assert torch.equal(layer.check_decoding(), in_place)
+
+
+@pytest.mark.parametrize("n_live", [0, 1])
+def test_experts_that_choose_for_themselves_follow_the_router_to_the_bit(gpu, tmp_path, n_live):
+    layer, chosen = Layer(tmp_path, gpu, MIXED, 32, 32, 32, Span(0, N_EXPERTS)), set()
+    seqs = torch.tensor([SeqSpan(0, 1, n_live, 0, 0, 0)], dtype=torch.int32, device=gpu.device)
+    batch, chooser = Batch(*torch.zeros(2, 1), seqs, 1, True, True), Chooser(gpu, layer.spec, None)
+    x, choices = Activations.of(gpu, random_rows(gpu, 1, 32) / 16, tiled=True), layer.inputs(1)[1].to(gpu.device)
+    for row in random_rows(gpu, 6, N_EXPERTS + 1).split(1):
+        logits = row.split(N_EXPERTS, 1)
+        chooser(choices, batch, *logits)
+        y = evaluate(layer.direct(x, chooser.routing(batch, *logits)))
+        assert torch.equal(y, evaluate(layer.direct(x, choices))) and bool(y.any()) == bool(n_live)
+        chosen.add(int(choices[0, 0, 0]))
+    assert len(chosen) > 1 if n_live else chosen == {-1}
+
+
+def test_a_routers_logits_in_decoding(gpu, tmp_path):
+    """The rows are ragged, and long enough for some warps to take two tiles."""
+    weights, matrices = random_stacks(tmp_path, gpu, {"w": [("F32", (40, 2336)), ("Q8_0", (1, 2336))]}, None)
+    logits, x = DecodeLogits(gpu, weights, "w"), random_rows(gpu, 11, 2336)
+    together, alone = (logits(Activations.of(gpu, rows, tiled=True)) for rows in (x, x[9:10]))
+    for matrix, of_all, of_one in zip(matrices, together, alone, strict=True):
+        assert relative_error(of_all, x.cpu().double() @ matrix.T) < 2e-3 and torch.equal(of_one, of_all[9:10])
 
 
 def test_experts_finish_one_norm_and_begin_the_next(gpu, tmp_path):
