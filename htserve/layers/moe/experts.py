@@ -86,8 +86,8 @@ class DirectExperts:
 
     SLICES = 4  # the quickest of 1, 2, 4 and 8 for up to 8 tokens of the 35B-A3B on an H100
     DOWN_TILES, MAX_DOWN_WARPS = 3, 20  # a row of `down` is cut into slices of so many tiles, if a block can hold them
-    # The most that direct.cu takes. So few seldom share an expert, and for the 35B-A3B on an H200 the two tie there.
-    FEW_TOKENS = 4
+    # The most that direct.cu takes. For the 35B-A3B on an H200, four are already quicker in batched.cu.
+    FEW_TOKENS = 3
     GROUP_TOKENS, GROUP_SUMS = 32, 288  # the most in a block of batched.cu. In `down`, a slice's sums take 64 bytes.
     SM_WARPS, REGISTERS = 24, 80  # its blocks on one SM have so many in all, which beat 32 warps of 64
 

@@ -2,13 +2,10 @@
 #include "layers/quantization/gguf/product.cuh"
 
 constexpr int MAX_SLICES = 8;  // see count_slices
-#ifndef ADD_REGS
-#define ADD_REGS 40
-#endif
 
 // Adds what `wide` left: [n_slices, groups, height] fragments. A warp takes one fragment of the product.
 // Grid (rows of tiles / 8, groups).
-extern "C" __global__ void __maxnreg__(ADD_REGS)
+extern "C" __global__ void __maxnreg__(56)
     add_slices(const float4* slices, int n_slices, int height, PRODUCT_PARAMETERS) {
   __shared__ u64 squares[8];  // added up here first, since all blocks' atomics on a few words take turns
   const int place = blockIdx.x * 8 + threadIdx.x / 32, group = blockIdx.y, n_places = gated ? height / 2 : height;
@@ -26,11 +23,9 @@ extern "C" __global__ void __maxnreg__(ADD_REGS)
     return sum;
   };
   if (place < n_places) {
-    product.prefetch(place, group);
-    const float4 sum = total(place), up = gated ? total(n_places + place) : float4{};
     const Destination destination(product, place, group);
-    if (gated) destination.store_gated(sum, up);
-    else destination.store(sum);
+    if (gated) destination.store_gated(total(place), total(n_places + place));
+    else destination.store(total(place));
   }
   if (!stream) return;
   __syncthreads();
