@@ -68,7 +68,7 @@ DEV void overlaps(float (&c)[2][4], const u16 (&x)[CHUNK][PITCH], const Keys& ke
   }
 }
 
-// Lanes t and t + 16 hold token t's gates. A delta is beta times its token's error less what the earlier deltas explain:
+// Lanes t and t + 16 hold token t's gates. A delta is beta times its token's error less what earlier deltas explain:
 // (I + lower) deltas = beta errors. So `solve` is that matrix's inverse times beta, by forward substitution.
 DEV void write_matrices(Values& out, const Keys& keys, float2 gates, float (&lower)[CHUNK][CHUNK]) {
   const int lane = threadIdx.x % 32, token = lane % CHUNK;

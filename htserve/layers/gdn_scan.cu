@@ -1,4 +1,4 @@
-// Takes a state through the chunks that gdn_prepare.cu left: see gdn_chunked.py. A warp holds 16 of the matrix's columns,
+// Takes a state through the chunks that gdn_prepare.cu left: see gdn_chunked.py. A warp holds 16 of its columns,
 // transposed, as tensor-core sums. So every result is laid out as the next product's A operand, and stays in registers.
 // Grid (DIM / 16 / WARPS, value heads, sequences). Macros: WARPS, and those of gdn_chunks.cuh.
 #include "layers/gdn_chunks.cuh"

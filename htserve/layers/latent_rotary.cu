@@ -9,7 +9,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 latent_rotary(const SeqSpan* seqs, const int* rope_positions, const float* q_latent, int latent_row_stride,
               int latent_head_stride, const float* q_rope, int rope_row_stride, int rope_head_stride, int n_heads,
               const float* kv, int kv_stride, const float* norm, float eps, const float* frequencies, float magnitude,
-              u8* pages, i64 page_bytes, const int* page_tables, int table_stride, u16* queries IN_TREES(, u8* leaves)) {
+              u8* pages, i64 page_bytes, const int* page_tables, int table_stride,
+              u16* queries IN_TREES(, u8* leaves)) {
   const int lane = threadIdx.x % 32, head = blockIdx.z * WARPS + threadIdx.x / 32;
   const bool is_query = head < n_heads;
   let_next_kernel_start();

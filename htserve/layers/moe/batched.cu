@@ -1,5 +1,5 @@
-// The experts in decoding, for more tokens than direct.cu takes. A block takes a group of them, and reads an expert
-// once for all that chose it. A pair has a column of the tensor cores' product to itself, so the batch changes no bit.
+// The experts in decoding, for several tokens. A block takes a group of them, and reads an expert once
+// for all that chose it. A pair has a column of the tensor cores' product to itself, so the batch changes no bit.
 //
 // Macros: those of job_list.cuh; GATE_UP_TOKENS and DOWN_TOKENS, the most in a group; REGISTERS, a thread's budget;
 // HIDDEN_ROWS, the rows of tiles of the wider expert, with its padding.

@@ -1,6 +1,5 @@
-// The experts in decoding, for a few tokens: each pair is worked out alone, for the least latency. Blocks that take the
-// same rows of tiles are neighbours, so tokens that chose the same expert share its read in L2. Given logits instead of
-// choices, a block makes those that it needs itself, which for one token is quicker than a launch for them.
+// The experts in decoding one token, with the least latency. Given logits instead of choices, a block makes those that
+// it needs itself, which is quicker than a launch for them.
 //
 // Macros: those of decoding.cuh and routing.cuh; STARTS_EARLY, if kernels do, which is when prefetching pays.
 #include "layers/moe/decoding.cuh"
@@ -54,13 +53,13 @@ DEV void save_column(float (&values)[16], float4 sums) {
   if (const int lane = threadIdx.x % 32; lane % 4 == 0) values[lane / 4] = sums.x, values[lane / 4 + 8] = sums.z;
 }
 
-// Grid (pairs, rows of tiles with their padding).
+// Grid (choices, rows of tiles with their padding).
 extern "C" __global__ void __maxnreg__(GATE_UP_REGISTERS)
 gate_up(GATE_UP_PARAMETERS, ROUTING_PARAMETERS, const Choice* choices) {
   __shared__ float partial[2 * SLICES][16];
   __shared__ int chosen;
   const GateUp self = GATE_UP;
-  const int warp = warp_index(), pair = blockIdx.x, token = pair / CHOICES, row = blockIdx.y;
+  const int warp = warp_index(), pair = blockIdx.x, row = blockIdx.y;
   const Slice slice = self.slice(is_routed(pair), row, warp);
   prepare_formats<TYPES>();
   ROUTING.prefetch();
@@ -68,34 +67,34 @@ gate_up(GATE_UP_PARAMETERS, ROUTING_PARAMETERS, const Choice* choices) {
   wait_for_previous_kernel();
   let_next_kernel_start();  // in this order, so that `down` may read logits, choices and addresses as soon as it starts
 
-  if (x_squares) prefetch_l1(x_squares + token);
+  if (x_squares) prefetch_l1(x_squares);
   if (logits) {
     if (warp == row % 4)  // blocks that share an SM then mostly choose on different schedulers
-      if (const int expert = ROUTING.expert(token, pair % CHOICES); threadIdx.x % 32 == 0) chosen = expert;
+      if (const int expert = ROUTING.expert(0, pair); threadIdx.x % 32 == 0) chosen = expert;
     __syncthreads();
   }
   const int matrix = self.matrix(pair, logits ? chosen : choices[pair].expert);
   if (matrix < 0) return;
-  save_column(partial[warp], multiply(slice.of(matrix), x, token, [] {}));
+  save_column(partial[warp], multiply(slice.of(matrix), x, 0, [] {}));
   __syncthreads();
   if (const int i = threadIdx.x; i < 16)
-    self.store(pair, matrix, 16 * row + i, SCALING.of(token), [&](int warp) { return partial[warp][i]; });
+    self.store(pair, matrix, 16 * row + i, SCALING.of(0), [&](int warp) { return partial[warp][i]; });
 }
 
-// DOWN_SLICES warps take a choice, and load its weights while `gate_up` runs. Grid (tokens, rows of tiles).
+// DOWN_SLICES warps take a choice, and load its weights while `gate_up` runs. Grid (1, rows of tiles).
 extern "C" __global__ void __maxnreg__(DOWN_REGISTERS)
 down(DOWN_PARAMETERS, ROUTING_PARAMETERS, const Choice* choices) {
   __shared__ Down::Partial partial[SUMMED];
   __shared__ Choice own[SUMMED];
   const Down self = DOWN;
   const int warp = warp_index(), lane = threadIdx.x % 32, nth = warp / DOWN_SLICES, nth_slice = warp % DOWN_SLICES;
-  const int token = blockIdx.x, row = blockIdx.y, column = 16 * row + lane % 16;
+  const int row = blockIdx.y, column = 16 * row + lane % 16;
   prepare_formats<TYPES>();
   float2 preloaded;
   if (warp == 0) {
-    preloaded = self.preload(token, column);
-    const Choice* given = choices + token * CHOICES + min(lane, USED);
-    const Choice choice = logits ? ROUTING.choose(token) : Choice{__ldcg(&given->expert), __ldcg(&given->weight)};
+    preloaded = self.preload(0, column);
+    const Choice* given = choices + min(lane, USED);
+    const Choice choice = logits ? ROUTING.choose(0) : Choice{__ldcg(&given->expert), __ldcg(&given->weight)};
     if (lane < SUMMED) own[lane] = {self.matrix(lane, choice.expert), choice.weight};
   }
   __syncthreads();
@@ -107,7 +106,7 @@ down(DOWN_PARAMETERS, ROUTING_PARAMETERS, const Choice* choices) {
       wait_for_previous_kernel();
     });
   };
-  save_column(partial[nth][nth_slice], self.product(slice, token * CHOICES + nth, times));
+  save_column(partial[nth][nth_slice], self.product(slice, nth, times));
   __syncthreads();
-  if (warp == 0) self.store(token, column, lane < 16, preloaded, own, partial);
+  if (warp == 0) self.store(0, column, lane < 16, preloaded, own, partial);
 }

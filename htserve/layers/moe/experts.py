@@ -86,8 +86,6 @@ class DirectExperts:
 
     SLICES = 4  # the quickest of 1, 2, 4 and 8 for up to 8 tokens of the 35B-A3B on an H100
     DOWN_TILES, MAX_DOWN_WARPS = 3, 20  # a row of `down` is cut into slices of so many tiles, if a block can hold them
-    # The most that direct.cu takes. For the 35B-A3B on an H200, four are already quicker in batched.cu.
-    FEW_TOKENS = 3
     GROUP_TOKENS, GROUP_SUMS = 32, 288  # the most in a block of batched.cu. In `down`, a slice's sums take 64 bytes.
     SM_WARPS, REGISTERS = 24, 80  # its blocks on one SM have so many in all, which beat 32 warps of 64
 
@@ -115,17 +113,17 @@ class DirectExperts:
         )  # fmt: skip
 
     def __call__(self, x: Activations, choices: Tensor | Routing, addresses: Tensor | None = None) -> Projection:
-        """For up to FEW_TOKENS, the kernels can make the choices themselves."""
+        """For one token, the kernels can make the choices themselves."""
         assert x.tiled
         gpu, n_tokens, n_pairs = self._gpu, x.n_tokens, x.n_tokens * (self._n_used + 1)
         counts = n_tokens * self._n_used, n_tokens
         hidden = [Activations.empty(gpu, *shape, tiled=True).data for shape in zip(counts, self._widths, strict=True)]
         common = *self._owned, addresses, *hidden, gpu.n_saturated
         chosen: tuple[Argument, ...]
-        if n_tokens <= self.FEW_TOKENS:
+        if n_tokens == 1:
             gate_up, down = self._direct
             chosen = (*choices, None) if isinstance(choices, Routing) else (*Routing(), choices)
-            grid, down_groups, down_warps = (n_pairs, self._hidden_rows), n_tokens, self._down_warps
+            grid, down_groups, down_warps = (n_pairs, self._hidden_rows), 1, self._down_warps
         else:
             assert isinstance(choices, Tensor)
             (gate_up, down), chosen = self._batched, (choices, n_tokens)

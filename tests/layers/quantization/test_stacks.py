@@ -24,7 +24,6 @@ from tests.comparing import relative_error
 from tests.layers.quantization.matrices import load, part_bytes, random_rows, write_tensors
 
 N_EXPERTS, N_USED = 6, 2
-FEW = DirectExperts.FEW_TOKENS  # with more, decoding takes the batched kernels
 MIXED = ("Q8_0", "F16", "Q4_0", "Q8_0", "Q8_0", "F16")  # gate, up and down; then the shared expert's
 # The decoders are those of every matrix, so the emulator, which compiles slowly, takes only the most unlike.
 TYPES = [type if type in ("Q4_K", "IQ2_S") else pytest.param(type, marks=pytest.mark.gpu) for type in BLOCKS]
@@ -113,10 +112,10 @@ class Layer:
         assert ((got - expected).norm(dim=1) <= 5e-3 * expected.norm(dim=1)).all()
         return got
 
-    def check_decoding(self, n_tokens=FEW + 1):
-        """The batched kernels are right, and the kernels for a few tokens give the same bits."""
+    def check_decoding(self, n_tokens=4):
+        """The batched kernels are right, and the kernels for one token give the same bits."""
         together = self.check(self.direct, n_tokens, tiled=True)
-        parts = zip(*(rows.split(FEW) for rows in self.inputs(n_tokens)), strict=True)
+        parts = zip(*(rows.split(1) for rows in self.inputs(n_tokens)), strict=True)
         assert not self.gpu or torch.equal(
             torch.cat([self.run(self.direct, *it, tiled=True) for it in parts]), together
         )
@@ -154,7 +153,7 @@ def test_a_ranks_share_of_ragged_experts(device, tmp_path, owned, shared_width):
 def test_a_decoded_token_has_the_same_bits_in_any_batch(gpu, tmp_path):
     """The rows are long enough for every warp to take several tiles."""
     layer = Layer(tmp_path, gpu, MIXED, 2336, 32, 544, Span(0, N_EXPERTS))
-    assert relative_error(layer.check_decoding(), layer.expected(*layer.inputs(FEW + 1))) < 2e-3
+    assert relative_error(layer.check_decoding(), layer.expected(*layer.inputs(4))) < 2e-3
 
 
 def test_a_large_batch_decodes_as_its_tokens_do_apart(gpu, tmp_path):
@@ -197,7 +196,7 @@ def test_a_routers_logits_in_decoding(gpu, tmp_path):
 def test_experts_finish_one_norm_and_begin_the_next(gpu, tmp_path):
     """They are wide enough for two slices of `down`, and ragged."""
     layer = Layer(tmp_path, gpu, MIXED, 288, 1568, 0, Span(0, N_EXPERTS))
-    (x, choices), eps = layer.inputs(FEW + 1), 1e-6
+    (x, choices), eps = layer.inputs(4), 1e-6
     x = x * 2.0 ** (6 - 2 * torch.arange(len(x)))[:, None]
     expected, choices = layer.expected(torch.rms_norm(x, (288,), eps=eps), choices), choices.to(gpu.device)
     before, weight = float(expected.std()) * random_rows(gpu, len(x), 288), random_rows(gpu, 1, 288)[0]
@@ -216,8 +215,8 @@ def test_experts_finish_one_norm_and_begin_the_next(gpu, tmp_path):
     total, (stream, normed, squares) = before.cpu().double() + expected, decoded(slice(None))
     assert relative_error(stream, total) < 5e-3
     assert relative_error(normed, torch.rms_norm(total, (288,), weight.cpu().double(), eps)) < 5e-3
-    for of_few, of_all in zip(decoded(slice(2, None)), (stream, normed, squares), strict=True):
-        assert torch.equal(of_few[: len(x) - 2], of_all[2 : len(x)])
+    for of_one, of_all in zip(decoded(slice(2, 3)), (stream, normed, squares), strict=True):
+        assert torch.equal(of_one[0], of_all[2])
 
 
 def test_outputs_beyond_fp16_survive_prefill(gpu, tmp_path):

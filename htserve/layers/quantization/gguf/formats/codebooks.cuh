@@ -65,7 +65,7 @@ template <bool SCALED> struct Nvfp4 : Codebook<144 + 8 * SCALED, false, MXFP4_MA
   DEV void pack(const u8* row, int h, int t) {
     const u8* block = row + (HEAD + 36) * t + HEAD;
     this->put_codes(h, t, [&](int c) { return plane<8, 4>(block + 4, c % 64); });
-    for (int i = 0; i < 4; i++) this->put_field(META, 8, i, h, block[i] == 127 ? 0 : block[i] & 127);  // NaN counts as 0
+    for (int i = 0; i < 4; i++) this->put_field(META, 8, i, h, block[i] == 127 ? 0 : block[i] & 127);  // NaN gives 0
     if constexpr (SCALED) this->put_field(FACTOR, 16, 0, h, half_at(block - HEAD));
   }
 
