@@ -16,7 +16,7 @@ from htserve.specs.moe import MAX_EXPERTS, MAX_USED, Experts
 from htserve.specs.span import Span
 from tests.emulator import CONSUMER_ARCHS, CompilingGpu
 from tests.layers.quantization.matrices import random_weights
-from tests.layers.quantization.test_stacks import FEW, Layer, random_stacks
+from tests.layers.quantization.test_stacks import Layer, random_stacks
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", CONSUMER_ARCHS)]
 
@@ -30,7 +30,7 @@ def test_every_type(tmp_path, arch, type):
         linear(Activations.of(gpu, torch.zeros(n_tokens, 256), tiled=True))
     linear.use_int8(int8_launches(gpu.target)[0])
     linear(Activations.of(gpu, torch.zeros(32, 256), tiled=False))
-    for n_tokens in FEW, FEW + 1:
+    for n_tokens in 1, 2:  # direct.cu, and batched.cu
         layer.run(layer.direct, *layer.inputs(n_tokens), tiled=True)
     layer.run(layer.grouped, *layer.inputs(2), tiled=False)
     gpu.finish()
