@@ -42,7 +42,7 @@ def test_experts(gpu, tmp_path):
     layer, saturation = Layer(tmp_path, gpu, ["F16"] * 6, 288, 160, 96, Span(0, 6)), Saturation(gpu)
     x, choices = layer.inputs(4)
     large, ffns = x.clone(), [*layer.routed.values(), *layer.shared.values()]
-    while max((silu(large @ gate.float().T) * (large @ up.float().T)).abs().max() for gate, up, _ in ffns) < 2.5e5:
+    while max((silu(large @ gate.float().T) * (large @ up.float().T)).abs().max() for gate, up, *_ in ffns) < 2.5e5:
         large *= 2
     for experts in layer.direct, layer.grouped:
         assert relative_error(layer.run(experts, large, choices, True), layer.expected(large, choices)) < 3e-3
