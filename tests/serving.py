@@ -80,6 +80,14 @@ def cluster():
     return ("--nnodes", 2, "--dist-init-addr", address), os.environ | {"HTSERVE_CLUSTER_KEY": secrets.token_hex()}
 
 
+@contextmanager
+def serving_on_two_nodes(model, *flags):
+    """Yields node 0. .ci/reference uses it."""
+    shared, env = cluster()
+    with running(model, *flags, *shared, "--node-rank", 1, env=env), serving(model, *flags, *shared, env=env) as server:
+        yield server
+
+
 def placed(*flags, n_nodes=1):
     """`flags`, and those that put every rank on the first card, or on the CPU if there is none."""
     import torch  # slow, and most tests do without
