@@ -68,9 +68,12 @@ def test_code_and_lists_are_formatted_and_can_be_copied(new_tab, front, has_clip
     assert code.evaluate("code => getComputedStyle(code).fontFamily").endswith("monospace")
     expect(code.get_by_text("def")).not_to_have_css("color", code.evaluate("code => getComputedStyle(code).color"))
     for button, copied in (("Copy the code", CODE), ("Copy", front.ranks.script)):
-        tab.button(button).click()
-        tab.box.fill("")
-        tab.box.press("Control+V")
+        for _ in range(5):  # the clipboard is written in the background, and a late render may replace the button
+            tab.button(button).click()
+            tab.box.fill("")
+            tab.box.press("Control+V")
+            if tab.box.input_value() == copied:
+                break
         expect(tab.box).to_have_value(copied)
 
 
