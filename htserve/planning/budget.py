@@ -32,7 +32,7 @@ def logprob_rows(plan: Plan) -> int:
     Ranks that share the head must agree on it, so the tightest decides.
     """
     streams = (plan.pass_chunks + 1) * plan.chunk_tokens * 4 * plan.target.stream_values
-    spare = min(rank.budget.activations for rank in plan.ranks) - streams - figures.PREFILL_SPARE_BYTES // 2
+    spare = min(map(lendable_bytes, plan.ranks)) - streams
     return max(min(spare // logprob_row_bytes(plan), plan.chunk_tokens), plan.max_running * plan.max_rows)
 
 
@@ -41,7 +41,7 @@ def logprob_row_bytes(plan: Plan) -> int:
 
 
 def lendable_bytes(rank: RankPlan) -> int:
-    """Of a pass's temporaries, to decode steps: their own lie with their graphs, but for those of logprobs."""
+    """Of the memory for a pass's temporaries, what logprobs and a sketch may use. A decode step's lie with graphs."""
     return rank.budget.activations - figures.PREFILL_SPARE_BYTES // 2
 
 
