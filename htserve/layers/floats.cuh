@@ -19,6 +19,8 @@ DEV float sum_of_squares(const float (&v)[8]) {
 }
 
 DEV float element(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+DEV float2 operator+(float2 a, float2 b) { return make_float2(a.x + b.x, a.y + b.y); }
+DEV float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 DEV float2 times(float a, float2 v) { return make_float2(a * v.x, a * v.y); }
 DEV float2 multiply_add(float a, float2 v, float2 sum) { return make_float2(fmaf(a, v.x, sum.x), fmaf(a, v.y, sum.y)); }
 DEV float4 times(float a, float4 v) { return make_float4(a * v.x, a * v.y, a * v.z, a * v.w); }

@@ -30,8 +30,6 @@ struct alignas(16) Token {
   DEV const Vector* v() const { return reinterpret_cast<const Vector*>(pairs[2 * KEY_PAIRS]); }
 };
 
-DEV float2 plus(float2 a, float2 b) { return make_float2(a.x + b.x, a.y + b.y); }
-DEV float4 plus(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 DEV float2 across(float2 v, int mask) { return make_float2(shfl_xor(v.x, mask), shfl_xor(v.y, mask)); }
 DEV float4 across(float4 v, int mask) {
   return make_float4(shfl_xor(v.x, mask), shfl_xor(v.y, mask), shfl_xor(v.z, mask), shfl_xor(v.w, mask));
@@ -61,8 +59,8 @@ struct Matrix {
       Vector& sum = sums[i / 4 % OWN_PARTS];
       sum = multiply_add(own(x, i), rows[i], sum);
     }
-    Vector sum = WIDE ? plus(sums[0], sums[OWN_PARTS - 1]) : sums[0];
-    UNROLL for (int mask = 16; mask >= ABREAST; mask /= 2) sum = plus(sum, across(sum, mask));
+    Vector sum = WIDE ? sums[0] + sums[OWN_PARTS - 1] : sums[0];
+    UNROLL for (int mask = 16; mask >= ABREAST; mask /= 2) sum = sum + across(sum, mask);
     return sum;
   }
 

@@ -7,6 +7,7 @@
 // Histograms hold integers, so their sums depend on neither the order of the atomics nor the split of the vocabulary.
 // Grid (BLOCKS, width, sequences). What ranks have gathered is [ranks, rows, ...].
 #include "layers/batch.cuh"
+#include "layers/floats.cuh"
 
 constexpr int BLOCKS = 64, THREADS = 256, BINS = 1024, ROUNDS = 3;
 // A token's depth is its distance below the peak, in steps of this many to a nat. Tokens of one depth tie for the
@@ -21,15 +22,8 @@ DEV u64 count_of(u64 bin) { return bin & ((1 << COUNT_BITS) - 1); }
 DEV u64 mass_of(u64 bin) { return bin >> COUNT_BITS; }
 
 // A candidate orders as its score does, and the lower token wins a tie. Zero is no candidate.
-DEV u64 candidate(float score, int token) {
-  const u32 bits = __float_as_uint(score + 0.f);
-  return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (u32)~token;
-}
-
-DEV float score_of(u64 candidate) {
-  const u32 bits = candidate >> 32;
-  return __uint_as_float(bits >> 31 ? bits & ~(1u << 31) : ~bits);
-}
+DEV u64 candidate(float score, int token) { return (u64)key_of(score + 0.f) << 32 | (u32)~token; }
+DEV float score_of(u64 candidate) { return value_of(candidate >> 32); }
 
 DEV u64 best_gathered(const u64* candidates, int n_ranks, int n_rows, int row) {
   u64 best = 0;

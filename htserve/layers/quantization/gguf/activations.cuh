@@ -32,6 +32,12 @@ DEV int activation_index(int x_columns, int x_tiled, int token, int column) {
          (column & 7);
 }
 
+// Where a lane's share of a token starts, in tiled activations `width` tiles wide. Its word j of a column of tiles is
+// at 256 * column + 32 * j.
+DEV const uint4* token_words(const u16* x, int width, int token) {
+  return reinterpret_cast<const uint4*>(x) + activation_index(256 * width, 1, token, threadIdx.x % 4 * 64) / 8;
+}
+
 // Whatever rounds a matmul's input to fp16 calls this, with Gpu.n_saturated. Values that fit cost no memory access.
 template <class... Floats> DEV void count_saturated(u64* n_saturated, Floats... values) {
   if (((fabsf(values) > HALF_MAX) | ...)) atomicAdd(n_saturated, (u64(fabsf(values) > HALF_MAX) + ...));

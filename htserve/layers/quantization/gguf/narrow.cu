@@ -19,7 +19,7 @@ struct Walk {
 // `width` is the matrix's, in tiles. With `chosen`, strip i is the part's row of tiles chosen[i].
 // Grid (blocks of tokens, blocks of strips).
 extern "C" __global__ void __maxnreg__(REGISTERS)
-    narrow(PARTS_PARAMETERS, int width, const uint4* x, PRODUCT_PARAMETERS, int prefetch, const int* chosen) {
+    narrow(PARTS_PARAMETERS, int width, const u16* x, PRODUCT_PARAMETERS, int prefetch, const int* chosen) {
   constexpr int HEIGHT = TURNS * ROWS;  // of a strip
   __shared__ float4 partial[STRIPS][HEIGHT][GROUPS][SLICES][32];
   const Part parts[] = PARTS;
@@ -53,8 +53,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     if (prefetch == PREFETCH_ONCE) ask_for(walk.next(slice, width));
     const uint4* tokens[GROUPS];  // lanes beyond the last token read that one again, which costs no traffic
     const auto token = [&](int m) { return 8 * (first_group + m) + lane / 4; };
-    UNROLL for (int m = 0; m < GROUPS; m++)
-      tokens[m] = x + activation_index(256 * width, 1, min(token(m), n_tokens - 1), lane % 4 * 64) / 8;
+    UNROLL for (int m = 0; m < GROUPS; m++) tokens[m] = token_words(x, width, min(token(m), n_tokens - 1));
     wait_for_previous_kernel();
     if (slice < GROUPS) PRODUCT.prefetch(strip.place, first_group + slice);
 

@@ -10,7 +10,6 @@
 enum { PREFETCH_NEVER, PREFETCH_ONCE, PREFETCH_ALWAYS };  // as in launches.py
 
 DEV float4 fragment(const float (&sums)[4]) { return make_float4(sums[0], sums[1], sums[2], sums[3]); }
-DEV float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 
 #define PRODUCT_PARAMETERS                                                                             \
   void *y, int y_columns, int n_tokens, int gated, SCALING_PARAMETERS, const float *bias, float *stream, \

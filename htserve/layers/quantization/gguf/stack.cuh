@@ -34,12 +34,6 @@ template <class Format, class Body> DEV void for_each_tile(const u8* first, int 
   }
 }
 
-// Where a lane's share of a token starts, in tiled activations `width` tiles wide. Its word j of a column of tiles is
-// at 256 * column + 32 * j.
-DEV const uint4* token_words(const u16* x, int width, int token) {
-  return reinterpret_cast<const uint4*>(x + activation_index(256 * width, 1, token, threadIdx.x % 4 * 64));
-}
-
 // A value of a C fragment that its warp has stored as float4 [32]: see mma().
 struct Cell {
   int row, token;
