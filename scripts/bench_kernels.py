@@ -9,19 +9,19 @@ layer at more sizes. Each product follows a small kernel that writes its input, 
 
 import argparse
 import itertools
-import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import torch
 
-from htserve.checkpoint import Checkpoint
-from htserve.checkpoint.blocks import BLOCKS
+from htserve.checkpoint.blocks import BLOCKS, NEWER_BLOCKS
 from htserve.checkpoint.tiles import row_tiles, tiled_bytes
 from htserve.cuda import Gpu
 from htserve.layers.quantization.gguf import Activations, Weights, load_weights
 from htserve.layers.quantization.gguf.calibration import GraphStopwatch
+from htserve.layers.quantization.gguf.floats import to_floats
 from htserve.layers.quantization.gguf.formats import type_macros
 from htserve.layers.quantization.gguf.launches import BUCKETS, candidates, count_slices, count_turns
 from htserve.planning.figures import MAX_WORKSPACE_BYTES
@@ -35,18 +35,20 @@ SHAPES = {  # each part's rows, and the columns
     "ssm_in": ((10240, 6144, 48, 48), 5120),
     "ssm_out": ((5120,), 6144),
 }
+TYPES = BLOCKS | {type: block for type, block in NEWER_BLOCKS.items() if block.size > 1}  # FP8 needs a scale
 N_CALLS = 8
 ROTATION_BYTES = 300 << 20  # several times any L2
 
 
 def random_rows(type: str, n_columns: int) -> np.ndarray:
     """16 rows of random blocks whose weights are finite and not tiny."""
-    rng, kind, (_, size, n_bytes) = np.random.default_rng(0), gguf.GGMLQuantizationType[type], BLOCKS[type]
+    rng, (_, size, n_bytes) = np.random.default_rng(0), TYPES[type]
     if size == 1:
-        return gguf.quantize(rng.normal(0, 0.02, (16, n_columns)).astype(np.float32), kind).view(np.uint8)
+        weights = rng.normal(0, 0.02, (16, n_columns)).astype(np.float32)
+        return gguf.quantize(weights, gguf.GGMLQuantizationType[type]).view(np.uint8)
     blocks = rng.integers(0, 256, (4096, n_bytes), np.uint8)
     with np.errstate(all="ignore"):
-        largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
+        largest = np.abs(to_floats(blocks, type)).max(1)
     return rng.choice(blocks[(largest > 0.01) & (largest < 4)], 16 * n_columns // size).reshape(16, -1)
 
 
@@ -54,15 +56,8 @@ def sample(gpu: Gpu, type: str, n_columns: int, repacked: bool) -> torch.Tensor:
     """Those rows as the loader leaves them."""
     part = Part("w", type, (Span(0, 16),), (Span(0, n_columns),), 0, tiled_bytes(type, 16, n_columns))
     buffer = torch.empty(part.n_bytes, dtype=torch.uint8, device=gpu.device)
-    with tempfile.TemporaryDirectory() as folder:
-        writer = gguf.GGUFWriter(Path(folder, "sample.gguf"), "sample")
-        writer.add_tensor("w", random_rows(type, n_columns), raw_dtype=gguf.GGMLQuantizationType[type])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        layout = Layout({"w": (part,)}, {}, part.n_bytes, repacked)
-        load_weights(Checkpoint.from_files([writer.path]), layout, buffer, gpu, lambda share: None)
+    checkpoint = SimpleNamespace(data=lambda name: random_rows(type, n_columns))
+    load_weights(checkpoint, Layout({"w": (part,)}, {}, part.n_bytes, repacked), buffer, gpu, lambda share: None)
     return buffer
 
 
@@ -129,11 +124,11 @@ def print_header(*cells: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("types", nargs="*", metavar="TYPE", default=list(BLOCKS))
+    parser.add_argument("types", nargs="*", metavar="TYPE", default=list(TYPES))
     parser.add_argument("--sgl", action="store_true", help="time sgl-kernel too")
     args = parser.parse_args()
-    if unknown := set(args.types) - set(BLOCKS):
-        parser.error(f"{unknown.pop()} is not one of {', '.join(BLOCKS)}")
+    if unknown := set(args.types) - set(TYPES):
+        parser.error(f"{unknown.pop()} is not one of {', '.join(TYPES)}")
     gpu = Gpu()
     start_compiling(gpu, args.types)
     ceiling = read_ceiling(gpu)
@@ -143,7 +138,7 @@ def main() -> None:
     print_header("Tokens", *batches, *(f"sgl, {n}" for n in batches if args.sgl))
     for type in args.types:
         cells = Matrix(gpu, type, "ffn_gate_up").cells(batches, ceiling)
-        if args.sgl and type not in UNREADABLE and BLOCKS[type].size > 1:
+        if args.sgl and type not in UNREADABLE and TYPES[type].size > 1:
             cells += Matrix(gpu, type, "ffn_gate_up", repacked=False).cells(batches, ceiling)
         print_row(type, *cells)
 

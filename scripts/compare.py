@@ -45,14 +45,16 @@ LLAMA_FLAGS = "-ngl 999 -fa on -c 49152 -b 2048 -ub 2048 --cache-ram 0 -bs"
 LLAMA_CPU_FLAGS = f"--device none -c 8192 --cache-ram 0 -t {usable_cores()}"
 DRAFTED = ["drafts", "sampled", "at-30k"]
 N_TURN_TOKENS = 16
-READ_CEILING = """
+CEILINGS = """
 import sys, torch
-x = torch.rand(1 << 30, device="cuda")
-start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-x.sum(), start.record(), [x.sum() for _ in range(10)], end.record(), end.synchronize()
-print(10 * x.nbytes / start.elapsed_time(end) * 1e3, torch.cuda.get_device_name(), flush=True)
+def speed(work, tensor):
+    start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+    work(), start.record(), [work() for _ in range(10)], end.record(), end.synchronize()
+    return 10 * tensor.nbytes / start.elapsed_time(end) * 1e3
+x, pinned = torch.rand(1 << 30, device="cuda"), torch.zeros(1 << 27, pin_memory=True)
+print(speed(x.sum, x), speed(lambda: x[: len(pinned)].copy_(pinned), pinned), torch.cuda.get_device_name(), flush=True)
+del x, pinned
 if len(sys.argv) > 1:
-    del x
     torch.cuda.empty_cache()
     n_bytes = torch.cuda.mem_get_info()[0] - int(float(sys.argv[1]) * 2**30)
     ballast = torch.empty(n_bytes, dtype=torch.uint8, device="cuda")
@@ -82,12 +84,13 @@ def running(command: list[str], poll_seconds: float = 0.1) -> Iterator[Client]:
 
 @contextmanager
 def card(free_gib: float | None) -> Iterator[tuple[float, str]]:
-    """Its read bandwidth and its name."""
-    command = [sys.executable, "-c", READ_CEILING, *([str(free_gib)] if free_gib else [])]
+    """Its read bandwidth, and its description."""
+    command = [sys.executable, "-c", CEILINGS, *([str(free_gib)] if free_gib else [])]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
-        ceiling, name = holder.stdout.readline().strip().split(" ", 1)
+        memory, link, name = holder.stdout.readline().strip().split(" ", 2)
         holder.stdout.readline()  # the ballast is taken, or the process has ended
-        yield float(ceiling), name
+        speeds = f"reads {float(memory) / 1e9:,.0f} GB/s, and {float(link) / 1e9:.1f} over its link"
+        yield float(memory), f"an {name}, which {speeds}"
 
 
 def offload_counters(client: Client) -> np.ndarray:
@@ -195,8 +198,7 @@ def main() -> None:
         command = [args.llama_server, "-m", str(args.model), *flags.split()]
         theirs = best_speeds(command, their_settings, repeats)
 
-    place = f"an {found[1]}, which reads {found[0] / 1e9:,.0f} GB/s" if found else f"{usable_cores()} cores"
-    print(f"{args.model.name} on {place}\n")
+    print(f"{args.model.name} on {found[1] if found else f'{usable_cores()} cores'}\n")
     print("| Case | llama.cpp, tok/s |", *(f"{name}, tok/s | Ratio |" for name in ours))
     print("|---" * (2 + 2 * len(ours)) + "|")
     share = bytes_per_token(args.model) / found[0] if found else 0
