@@ -1,7 +1,7 @@
 """A group over torch.distributed: gloo between CPU ranks, NCCL between cards."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,9 @@ class BackendCommunicator(Communicator):
         for other in others:
             x += other
         return x
+
+    def start_sum(self, x: Tensor) -> Callable[[], object]:
+        return dist.all_reduce(x, group=self._backend, async_op=True).wait  # with NCCL the stream waits, not the host
 
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self.size, *x.shape)

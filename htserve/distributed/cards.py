@@ -31,6 +31,9 @@ class CardCommunicator(Communicator):
     def sum_rows(self, x: Tensor) -> Tensor:
         return self._exchange.sum_rows(x)
 
+    def start_sum(self, x: Tensor) -> Callable[[], object]:
+        return self._backend.start_sum(x)
+
     def summing_kernel(self, source: Path, name: str) -> Callable[..., None]:
         return self._exchange.summing_kernel(source, name)
 

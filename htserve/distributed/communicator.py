@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Communicator:
-    """Every rank makes the same calls in the same order, on contiguous tensors whose elements have 4 or 8 bytes.
+    """Every rank makes the same calls in the same order, on contiguous tensors, mostly of 4 or 8 bytes an element.
 
     This class is itself the group of one rank. On a GPU the tensor operations are queued on the current stream, and
     may be captured in a graph.
@@ -30,6 +30,11 @@ class Communicator:
     def sum_rows(self, x: Tensor) -> Tensor:
         """As `all_reduce`, for a decode step's [rows, columns]. One host's cards round to 20 bits, in any batch."""
         return self.all_reduce(x)
+
+    def start_sum(self, x: Tensor) -> Callable[[], object]:
+        """As `all_reduce`, for fp16 `x`, and perhaps beside the work that follows. Call the result before using `x`."""
+        x.copy_(self.all_reduce(x.float()))
+        return lambda: None
 
     def summing_kernel(self, source: Path, name: str) -> Callable[..., None] | None:
         """A kernel that makes the sums of `sum_rows` with row_sums.cuh, if this group can run one.

@@ -1,5 +1,6 @@
 """A sublayer's last matrix, where tensor parallelism sums over the ranks."""
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -8,24 +9,50 @@ from torch import Tensor
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.quantization.gguf import Activations
+from htserve.layers.quantization.gguf.halves import Widen, narrowed
 from htserve.layers.quantization.gguf.tiled import TiledLinear
 from htserve.layers.residual import Delta, Projection
 
 SOURCE = Path(__file__).with_suffix(".cu")
+MIN_HALVED_ROWS = 128  # a shorter prefill pass sends so little that its sums stay exact
+SLAB_ROWS, MAX_SLABS = 512, 4  # a thinner slab's matmul would leave some of a card idle
 
 
 class RankSum:
-    """Adds up the ranks' parts of a sublayer's result. In decoding the exchange is deferred, to make the norm too."""
+    """Adds up the ranks' parts of a sublayer's result.
+
+    In decoding the exchange is deferred, to make the norm too. A long prefill pass on cards is summed as fp16, in slabs
+    of rows, so that each can cross while the next is multiplied.
+    """
 
     def __init__(self, ctx: RankContext, bias: Tensor | None = None) -> None:
         self._ctx, self._bias = ctx, bias
         self._kernel = ctx.tp.summing_kernel(SOURCE, "sum_and_norm")
+        self._widen = Widen(ctx.gpu) if ctx.gpu and ctx.plan.allow_low_precision else None
 
     def __call__(self, own: Tensor, batch: Batch) -> Delta:
         # All ranks must choose alike, and whether a prefill pass is tiled depends on each one's calibration.
         if self._kernel and batch.decoding:
             return Projection(partial(self._sum_rows, own), partial(self._sum_and_norm, own))
+        if self.count_slabs(batch):
+            return self.of_slabs([narrowed(own)])
         return self.biased(self._ctx.tp.all_reduce(own))
+
+    def count_slabs(self, batch: Batch) -> int:
+        """Zero if the pass is not summed as fp16."""
+        if not self._widen or self._ctx.tp.size == 1 or batch.decoding or batch.n_rows < MIN_HALVED_ROWS:
+            return 0
+        return min(max(batch.n_rows // SLAB_ROWS, 1), MAX_SLABS)
+
+    def of_slabs(self, slabs: Iterable[Tensor]) -> Tensor:
+        """Every rank gives as many, as `Linear.half_slabs` does."""
+        assert self._widen
+        sums, waits = zip(*((slab, self._ctx.tp.start_sum(slab)) for slab in slabs), strict=True)
+        total = self._ctx.empty(sum(map(len, sums)), sums[0].shape[1])
+        for slab, wait, rows in zip(sums, waits, total.tensor_split(len(sums)), strict=True):
+            wait()
+            self._widen(slab, rows)
+        return self.biased(total)
 
     def _sum_rows(self, own: Tensor) -> Tensor:
         return self.biased(self._ctx.tp.sum_rows(own))
@@ -53,4 +80,8 @@ class RowParallelLinear:
         if ctx.tp.size == 1 and x and x.tiled and isinstance(linear, TiledLinear):
             add_and_norm = partial(linear.add_and_norm, x, self._bias)
             return Projection(lambda: self._sum.biased(linear.product(x)), add_and_norm)
-        return self._sum(linear.product(x) if linear and x else ctx.zeros(batch.n_rows, ctx.target.n_embd), batch)
+        zeros = partial(ctx.zeros, batch.n_rows, ctx.target.n_embd)
+        if n_slabs := self._sum.count_slabs(batch):
+            slabs = linear.half_slabs(x, n_slabs) if linear and x else zeros().half().tensor_split(n_slabs)
+            return self._sum.of_slabs(slabs)
+        return self._sum(linear.product(x) if linear and x else zeros(), batch)

@@ -3,7 +3,7 @@
 Nor may an upgrade cost conversations. A snapshot says which revision of the planner's rules it was planned by, and one
 of the first revision keeps its split and those rules: no headroom, and pools that may come before context. One of the
 second keeps the split that came first while the exchange was taken to send 8 bytes a value. Up to the third,
-the stages' shares ignored per-layer embeddings.
+the stages' shares ignored per-layer embeddings, and up to the fourth, prefill's sums were fp32.
 """
 
 from collections import Counter

@@ -21,7 +21,7 @@ Ratio = tuple[Annotated[float, Meta(gt=0)], ...]
 SHORTLIST_TILES = 4096  # rows of tiles, of 16 tokens each
 SOCKET_LINK = 1e9  # bytes a second that NCCL is taken to move over loopback
 # Of the planner's rules; keeping.py says what they are for.
-FIRST_REVISION, SECOND_REVISION, THIRD_REVISION, REVISION = 1, 2, 3, 4
+FIRST_REVISION, SECOND_REVISION, THIRD_REVISION, FOURTH_REVISION, REVISION = 1, 2, 3, 4, 5
 
 
 def stages_of(n_ranks: int, pipeline_parallel: bool, stage_ratios: tuple[Ratio, ...] | None) -> list[range]:
@@ -218,7 +218,7 @@ class Plan(Struct, frozen=True):
     kernels: Literal["htserve", "sgl", "twins"] = "htserve"
     revision: int = REVISION
     sockets: bool = False  # NCCL keeps to loopback, since its faster transports have failed here
-    allow_low_precision: bool = True  # prefill's fp16 sums and int8, on a card where calibration finds them faster
+    allow_low_precision: bool = True  # prefill's fp16 sums between ranks, and on a card where they are faster, and int8
     reasons: tuple[str, ...] = ()  # why these cards and this split, a line each
     estimate: Speed | None = None  # None on the CPU
     prefill_cost: PrefillCost = PrefillCost()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from htserve.planning import figures
 from htserve.planning.offload import Offload
-from htserve.planning.plan import REVISION, SECOND_REVISION, THIRD_REVISION, Card, PrefillCost, RankPlan, Speed
+from htserve.planning.plan import FOURTH_REVISION, REVISION, SECOND_REVISION, Card, PrefillCost, RankPlan, Speed
 from htserve.planning.pools import Fit
 from htserve.planning.problem import Problem
 from htserve.planning.splits import Split, partition, shares
@@ -22,14 +22,10 @@ class Arithmetic(NamedTuple):
 
 
 class ValueBytes(NamedTuple):
-    """What the exchange sends for a value, with its share of the epochs."""
+    """What is sent for a value: by the exchange in decoding, with its share of the epochs, and by NCCL in prefill."""
 
-    rounded: float  # of a sublayer's sum
-    exact: float
-
-
-# By which splits are ranked, from each revision on.
-VALUE_BYTES = {SECOND_REVISION: ValueBytes(8, 8), THIRD_REVISION: ValueBytes(16 / 6, 16 / 3)}
+    decode: float
+    prefill: float
 
 
 class LinkLoad(NamedTuple):
@@ -48,7 +44,7 @@ def estimate(problem: Problem, fitted: Fit) -> Speed:
 
 def turn_seconds(problem: Problem, split: Split, fitted: Fit | None = None) -> float:
     """At the depth of drafts that pays best. Unless it is `fitted`, all weights are taken to be on the cards."""
-    costs = _Costs(problem, split, fitted, max(problem.revision, SECOND_REVISION))
+    costs = _Costs(problem, split, fitted, problem.revision)
     decode = min(map(costs.decode_token, problem.drafting.depths))
     return figures.TURN_PROMPT_TOKENS * costs.prefill_token() + figures.TURN_REPLY_TOKENS * decode
 
@@ -140,16 +136,11 @@ def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
 
 
 def _link_load(problem: Problem, split: Split, revision: int) -> LinkLoad:
-    """Decoding goes through the exchange, and prefill through NCCL as fp32."""
-    n_stages, n_embd, (rounded, exact) = (
-        len(split.stages),
-        problem.target.n_embd,
-        VALUE_BYTES[min(revision, THIRD_REVISION)],
-    )
+    n_stages, n_embd, (rounded, exact) = len(split.stages), problem.target.n_embd, _value_bytes(problem, revision)
     n_attention = sum(cache.is_paged for cache in problem.caches[: 2 * problem.target.n_layers])
     n_rounded, n_exact = 2 * problem.target.n_layers, 2 * n_attention if split.kv_ratio else 0
     n_sums = n_rounded + n_exact
-    value_bytes = (n_rounded * rounded + n_exact * exact) / n_sums
+    value_bytes = ValueBytes(*((n_rounded * a + n_exact * b) / n_sums for a, b in zip(rounded, exact, strict=True)))
     if split.dp_attention:  # a block's experts take a gather and a sum, and in decoding every rank sends a row
         link_load = _summing(n_sums, len(split.cards), n_embd, exact)
         row_bytes = link_load.decode_row_bytes * (1 + len(split.cards)) / 2
@@ -161,20 +152,28 @@ def _link_load(problem: Problem, split: Split, revision: int) -> LinkLoad:
     within = [_summing(share * n_sums, len(stage), n_embd, value_bytes) for share, stage in pairs]
     return LinkLoad(
         latency=n_stages * figures.EXCHANGE_SECONDS + sum(stage.latency for stage in within),
-        decode_row_bytes=(n_stages - 1) * 2 * n_embd * exact + sum(stage.decode_row_bytes for stage in within),
-        prefill_row_bytes=n_stages * 4 * n_embd + max(stage.prefill_row_bytes for stage in within),
+        decode_row_bytes=(n_stages - 1) * 2 * n_embd * exact.decode + sum(stage.decode_row_bytes for stage in within),
+        prefill_row_bytes=n_stages * n_embd * exact.prefill + max(stage.prefill_row_bytes for stage in within),
         draft_share=within[-1].draft_share * shares(split.ratio)[-1],
     )
 
 
-def _summing(n_sums: float, n_ranks: int, n_embd: int, value_bytes: float) -> LinkLoad:
+def _value_bytes(problem: Problem, revision: int) -> tuple[ValueBytes, ValueBytes]:
+    """Of a sublayer's sum and of an exact message, as that revision ranked splits by them."""
+    if revision <= SECOND_REVISION:
+        return ValueBytes(8, 4), ValueBytes(8, 4)
+    is_halved = revision > FOURTH_REVISION and problem.options.accumulation_dtype == "auto"
+    return ValueBytes(16 / 6, 2 if is_halved else 4), ValueBytes(16 / 3, 4)
+
+
+def _summing(n_sums: float, n_ranks: int, n_embd: int, value_bytes: ValueBytes) -> LinkLoad:
     """In decoding, a rank writes its own part and at most reads all others'. Prefill goes around a ring twice."""
     if n_ranks == 1:
         return LinkLoad(0, 0, 0, 0)
     return LinkLoad(
         latency=n_sums * (n_ranks - 1) * figures.EXCHANGE_SECONDS,
-        decode_row_bytes=n_sums * n_ranks * n_embd * value_bytes,
-        prefill_row_bytes=n_sums * 4 * n_embd * 2 * (n_ranks - 1) / n_ranks,
+        decode_row_bytes=n_sums * n_ranks * n_embd * value_bytes.decode,
+        prefill_row_bytes=n_sums * n_embd * value_bytes.prefill * 2 * (n_ranks - 1) / n_ranks,
         draft_share=figures.DRAFT_EXCHANGES / n_sums,
     )
 

@@ -66,7 +66,9 @@ def sum_and_norm(rank, size, group, gpu):
     parts, stream = torch.randn(size, MANY_ROWS, WIDTH), torch.randn(MANY_ROWS, WIDTH + 8)
     parts[0, :, 7], parts[1, ::2, 200] = 90_000, -30_000
     bias, weight = torch.randn(2, WIDTH)
-    rank_sum = RankSum(SimpleNamespace(tp=group, gpu=gpu), bias.to(gpu.device))
+    rank_sum = RankSum(
+        SimpleNamespace(tp=group, gpu=gpu, plan=SimpleNamespace(allow_low_precision=False)), bias.to(gpu.device)
+    )
 
     gpu.finish()
     group.agree(True)

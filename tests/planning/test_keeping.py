@@ -79,7 +79,15 @@ def test_a_cheaper_exchange_does_not_spread_what_was_parked_on_one_card(header):
     assert make_plan(header(), cards, both, [parked]) == make_plan(header(), cards, both)
 
 
-@pytest.mark.parametrize("revision", [2, 3])
+def test_cheaper_prefill_sums_do_not_split_by_tensors_what_was_parked_in_stages(header):
+    cards = parse_cards("RTX 3090@4,RTX 3090@4")
+    parked = Sharing((cards[1].uuid, cards[0].uuid), (33, 31), True, None, revision=4)
+    fresh, plan = (make_plan(header(), cards, Options(), each) for each in ([], [parked]))
+    assert not fresh.pipeline_parallel and "earlier release" in plan.reasons[0]
+    assert (plan.sharing, plan.context_length, plan.n_pages, plan.n_slots) == (parked, 262_144, 4752, 32)
+
+
+@pytest.mark.parametrize("revision", [2, 3, 4])
 def test_a_split_that_both_revisions_choose_moves_on_to_the_later(header, revision):
     fresh = make_plan(header(), PAIR, Options())
     plan = make_plan(header(), PAIR, Options(), [msgspec.structs.replace(fresh.sharing, revision=revision)])

@@ -20,7 +20,7 @@ from tests.planning.nvml import Device, install, rtx_3060, rtx_5090
 from tests.tiers import slow_except
 
 QWEN_9B = Shape(32, 4096, 12288, 16, 4, 256, 16, 32, 128, 248_320, 262_144)
-SUMMED_BYTES = 128 * 5120 * 4  # for a token of the 27B
+SUMMED_BYTES = 128 * 5120 * 2  # for a token of the 27B
 
 
 @pytest.fixture
@@ -48,7 +48,8 @@ def left_free(plan):
         ([Device(), Device(generation=3, lanes=4)], "layers"),
         ([Device(), rtx_3060(generation=3, lanes=4)], "tensors"),
         ([Device(), rtx_3060(generation=3, lanes=1)], "alone"),
-        ([rtx_5090(), Device(lanes=4), Device(lanes=4)], "layers"),
+        ([rtx_5090(), Device(lanes=4), Device(lanes=4)], "tensors"),
+        ([rtx_5090(), Device(generation=3, lanes=4), Device(generation=3, lanes=4)], "layers"),
         ([rtx_3060() for _ in range(4)], "tensors"),
         ([rtx_3060(generation=3, lanes=1) for _ in range(4)], "layers"),
     ],
@@ -57,14 +58,16 @@ def test_the_slowest_link_decides_between_tensors_and_layers(header, plan_on, de
     assert kind(plan_on(header(), devices)) == expected
 
 
-def test_a_prefill_sum_costs_its_fp32_bytes(header):
-    fast, slow = (make_plan(header(), parse_cards(f"3090,3090@{n}"), Options(rank_tp_ratio=(1, 1))) for n in (6, 3))
-    assert 1 / slow.estimate.prefill - 1 / fast.estimate.prefill == pytest.approx(SUMMED_BYTES / 6e9)
+@pytest.mark.parametrize(("dtype", "n_bytes"), [("auto", SUMMED_BYTES), ("f32", 2 * SUMMED_BYTES)])
+def test_a_prefill_sum_costs_the_bytes_that_it_sends(header, dtype, n_bytes):
+    options = Options(rank_tp_ratio=(1, 1), accumulation_dtype=dtype)
+    fast, slow = (make_plan(header(), parse_cards(f"3090,3090@{n}"), options) for n in (6, 3))
+    assert 1 / slow.estimate.prefill - 1 / fast.estimate.prefill == pytest.approx(n_bytes / 6e9)
 
 
 def test_drafts_count_against_a_tensor_split(header):
     """Their rows cross the link, and cost the cards next to nothing."""
-    cards = parse_cards("RTX 3090@4,RTX 3090@4")
+    cards = parse_cards("RTX 3090@2.5,RTX 3090@2.5")
     kinds = [kind(make_plan(header(), cards, Options(speculative_algorithm=name))) for name in ("none", "auto")]
     assert kinds == ["tensors", "layers"]
 

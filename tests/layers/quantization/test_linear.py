@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.functional import silu
@@ -23,6 +25,22 @@ def test_parts_of_mixed_types(device, tmp_path, n_tokens, tiled):
     for y, matrix in zip(products, matrices, strict=True):
         assert relative_error(y, x.cpu().double() @ matrix.double().T) < 1e-3
         assert y.data_ptr() % 16 == 0 and y.stride(0) == products[0].stride(0)
+
+
+@pytest.mark.parametrize(
+    ("path", "n_matmuls"), [("cuBLAS", [1, 2, 3]), ("half sums", [1, 2, 3]), ("runs", [2, 2, 2]), ("tiled", [0, 0, 0])]
+)
+def test_slabs_are_the_product_and_cublas_makes_each_when_it_is_asked_for(gpu, tmp_path, path, n_matmuls):
+    workspace_bytes = (32 if path == "runs" else 64) * 512 * 2
+    weights, (matrix,) = random_weights(tmp_path, gpu, [("Q4_K", 64)], 512, workspace_bytes=workspace_bytes)
+    linear, x = weights.linear("w"), random_rows(gpu, 41, 512)
+    linear.half_sums = path == "half sums"
+    with mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
+        made = [(slab, mm.call_count) for slab in linear.half_slabs(Activations.of(gpu, x, path == "tiled"), 3)]
+    assert [(len(slab), n) for slab, n in made] == list(zip([14, 14, 13], n_matmuls, strict=True))
+    assert (
+        relative_error(16 * torch.cat([slab for slab, _ in made]).float(), x.cpu().double() @ matrix.double().T) < 3e-3
+    )
 
 
 @pytest.mark.parametrize(("n_tokens", "tiled"), [(3, True), (16, True), (35, True), (35, False)])

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from htserve.checkpoint.tiles import TILE_ROWS, row_tiles
 from htserve.cuda.segments import Segments
 from htserve.layers.glu import GLUS
 from htserve.layers.quantization.gguf.activations import Activations
+from htserve.layers.quantization.gguf.halves import narrowed
 from htserve.planning.plan import Part
 from htserve.specs.ffn import Activation
 
@@ -40,6 +41,10 @@ class Linear(ABC):
     @abstractmethod
     def product(self, x: Activations) -> Tensor:
         """fp32 [n_tokens, width], zero between the parts."""
+
+    def half_slabs(self, x: Activations, n_slabs: int) -> Iterable[Tensor]:
+        """The product as in halves.py, cut by `tensor_split`. A subclass may make each only when it is asked for."""
+        return narrowed(self.product(x)).tensor_split(n_slabs)
 
     @abstractmethod
     def gated(self, x: Activations) -> Activations:

@@ -1,6 +1,6 @@
 """A matrix on a GPU: fixed-order kernels for tiled input, and otherwise dequantizing for cuBLAS, or int8."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from htserve.cuda import Gpu, Kernel, Long
 from htserve.cuda.kernel import Argument
 from htserve.layers.quantization.gguf.activations import GLU_HEADROOM, TOKEN_GROUP, Activations
 from htserve.layers.quantization.gguf.formats import type_macros
+from htserve.layers.quantization.gguf.halves import HEADROOM, Widen
 from htserve.layers.quantization.gguf.int8.product import Int8Launch, Int8Product
 from htserve.layers.quantization.gguf.launches import (
     BUCKETS,
@@ -31,7 +32,7 @@ from htserve.specs.ffn import Activation
 HERE = Path(__file__).parent
 MAX_PARTS = 6  # as in parts.cuh
 NO_NORM = None, None, 0, None, None  # the bias, the stream, its stride, the norm's weights and the counters
-HEADROOM = 16.0  # a product is divided by this when cuBLAS returns fp16, which keeps its sums far from 65504
+Run = tuple[slice, Tensor]  # some columns of the product, and the fp16 rows of the matrix that give them
 
 
 class TiledLinear(Linear):
@@ -71,7 +72,7 @@ class TiledLinear(Linear):
         self._lookup = gpu.kernel(HERE / "decode.cu", "lookup", **self._macros)
         self._add_slices = gpu.kernel(HERE / "finish.cu", "add_slices", GLU=activation)
         self._gate = gpu.kernel(HERE / "finish.cu", "gate", GLU=activation)
-        self._widen = gpu.kernel(HERE / "finish.cu", "widen", GLU=activation)
+        self._widen = Widen(gpu)
 
     def kernel(self, launch: Launch) -> Kernel:
         if launch not in self._kernels:
@@ -89,11 +90,16 @@ class TiledLinear(Linear):
         elif self.int8:
             self.int8(x, product, gated=False)
         elif self.half_sums:
-            n_words, halves = product.numel() // 8, self._half_product(x)
-            self._widen((-(-n_words // 256),), 256, halves, n_words, HEADROOM, product, self._gpu.n_saturated)
+            self._widen(self._halves(x.data, self._runs(x.scale / HEADROOM)), product)
         else:
-            self._multiply_dequantized(x, product, 1.0)
+            _multiply_runs(x.data, self._runs(x.scale), product)
         return product
+
+    def half_slabs(self, x: Activations, n_slabs: int) -> Iterable[Tensor]:
+        if x.tiled or self.int8 or self._count_runs() > 1:
+            return super().half_slabs(x, n_slabs)
+        runs = list(self._runs(x.scale / HEADROOM))
+        return (self._halves(tokens, runs) for tokens in x.data.tensor_split(n_slabs))
 
     def gated(self, x: Activations) -> Activations:
         assert self.can_gate and x.n_columns == self.n_columns
@@ -103,9 +109,9 @@ class TiledLinear(Linear):
         elif self.int8:
             self.int8(x, result.data, gated=True)
         else:
-            half = self.width // 2
-            grid = x.n_tokens, -(-half // 1024)
-            self._gate(grid, 128, self._half_product(x), half, HEADROOM, *result.arguments, self._gpu.n_saturated)
+            halves, n_columns = self._halves(x.data, self._runs(x.scale / HEADROOM)), self.width // 2
+            grid = x.n_tokens, -(-n_columns // 1024)
+            self._gate(grid, 128, halves, n_columns, HEADROOM, *result.arguments, self._gpu.n_saturated)
         return result
 
     def add_and_norm(self, x: Activations, bias: Tensor | None, stream: Tensor, weight: Tensor, y: Activations) -> None:
@@ -159,22 +165,24 @@ class TiledLinear(Linear):
             n_places = height // (2 if gated else 1)
             self._add_slices((-(-n_places // 8), n_groups), 256, self._workspace, n_slices, height, *output)
 
-    def _half_product(self, x: Activations) -> Tensor:
-        """fp16, and divided by HEADROOM."""
-        product = self._empty(x.n_tokens, self.width, torch.float16)
+    def _halves(self, tokens: Tensor, runs: Iterable[Run]) -> Tensor:
+        product = self._empty(len(tokens), self.width, torch.float16)
         with accumulating_in_half(self.half_sums):
-            self._multiply_dequantized(x, product, 1 / HEADROOM)
+            _multiply_runs(tokens, runs, product)
         return product
 
-    def _multiply_dequantized(self, x: Activations, product: Tensor, factor: float) -> None:
-        """Goes through the workspace in as few, and as equal, runs of rows as fit there."""
-        n_columns, height = self._tiles_wide * TILE_COLUMNS, self.width // TILE_ROWS
-        n_runs = -(-height // (len(self._workspace) // (2 * TILE_ROWS * n_columns)))
+    def _count_runs(self) -> int:
+        n_fitting = len(self._workspace) // (2 * TILE_ROWS * TILE_COLUMNS * self._tiles_wide)
+        return -(-(self.width // TILE_ROWS) // n_fitting)
+
+    def _runs(self, factor: float) -> Iterator[Run]:
+        """The matrix times `factor`, in as few and as equal runs as fit the workspace. Each overwrites the last."""
+        n_columns, height, n_runs = self._tiles_wide * TILE_COLUMNS, self.width // TILE_ROWS, self._count_runs()
         for run in range(n_runs):
             start, stop = (TILE_ROWS * (height * i // n_runs) for i in (run, run + 1))
             rows = self._workspace[: 2 * (stop - start) * n_columns].view(torch.float16).view(-1, n_columns)
-            self._dequantize_rows(start, rows, factor * x.scale)
-            torch.mm(x.data, rows.T, out_dtype=product.dtype, out=product[:, start:stop])
+            self._dequantize_rows(start, rows, factor)
+            yield slice(start, stop), rows
 
     def _dequantize_rows(self, start: int, rows: Tensor, factor: float) -> None:
         n_tiles = len(rows) // TILE_ROWS * self._tiles_wide
@@ -186,6 +194,11 @@ class TiledLinear(Linear):
     def _product_arguments(self, x: Activations, y: Tensor, gated: bool, norm: Sequence[Argument]) -> list[Argument]:
         """PRODUCT_PARAMETERS of product.cuh."""
         return [y, y.shape[1], x.n_tokens, int(gated), *x.scaling, *norm, self._gpu.n_saturated]
+
+
+def _multiply_runs(tokens: Tensor, runs: Iterable[Run], product: Tensor) -> None:
+    for columns, rows in runs:
+        torch.mm(tokens, rows.T, out_dtype=product.dtype, out=product[:, columns])
 
 
 @contextmanager
