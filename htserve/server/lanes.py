@@ -34,7 +34,8 @@ def is_long(request: object) -> bool:
         n_chars += len(item) if isinstance(item, str) else len(parts) * PART_CHARS
         if n_chars > LONG_CHARS:
             return True
-        unseen += [*item, *parts] if isinstance(item, dict) else parts
+        unseen += item if isinstance(item, dict) else ()  # its keys
+        unseen += [part for part in parts if not isinstance(part, int)]  # a visit to each token id would take 2 us
     return False
 
 
