@@ -10,7 +10,7 @@ from htserve.distributed import Communicator
 from htserve.planning.plan import Card
 
 COPY_BYTES = 256 << 20  # several times any card's L2
-N_EMBD, CHUNK_TOKENS = 5120, 1024  # of a 27B; a chunk is so large that NCCL takes it
+N_EMBD, CHUNK_TOKENS = 5120, 1024  # of a 27B
 
 
 def measure_memory(card: Card, device: torch.device) -> Finding:
@@ -21,9 +21,14 @@ def measure_memory(card: Card, device: torch.device) -> Finding:
 
 def measure_sums(group: Communicator, device: torch.device) -> Iterator[Finding]:
     chunk = torch.arange(CHUNK_TOKENS * N_EMBD, device=device).view(-1, N_EMBD)
-    chunk = chunk.remainder(61).float()  # sums stay under 4,096 for dozens of cards, so `sum_rows` rounds nothing
+    chunk = chunk.remainder(31).float()  # sums stay under 2,048 for dozens of cards, so nothing is rounded
+
+    def sum_halves(halves: torch.Tensor) -> torch.Tensor:
+        group.start_sum(halves)()
+        return halves
+
     yield _measure_sum("Exchange", group, group.sum_rows, chunk[:1], 50)
-    yield _measure_sum("NCCL", group, group.all_reduce, chunk, 3)
+    yield _measure_sum("NCCL", group, sum_halves, chunk.half(), 3)
 
 
 def _measure_sum(

@@ -175,7 +175,7 @@ def _add_serving_flags(parser: Parser) -> None:
         help="the most RAM for weights; 0 forbids offloading",
     )
     add("--gguf-kernels", choices=["htserve", "sgl"], help="whose matmul kernels to use (default: htserve)")
-    add("--accumulation-dtype", choices=["auto", "f32"], help="auto lets prefill use fp16 sums or int8 if faster")
+    add("--accumulation-dtype", choices=["auto", "f32"], help="auto lets prefill sum in fp16, and use int8")
 
     add = parser.group("several cards", "A RATIO has a weight for each rank, such as 2,1,1.")
     add("--dp-size", type=values.count, metavar="N", help="run N replicas of the model, each on its own cards")

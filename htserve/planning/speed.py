@@ -38,7 +38,7 @@ class LinkLoad(NamedTuple):
 
 
 def estimate(problem: Problem, fitted: Fit) -> Speed:
-    costs = _Costs(problem, fitted.split, fitted, REVISION)
+    costs = _Costs(problem, fitted.split, fitted, _as_sent(problem))
     return Speed(decode=1 / costs.decode_token(depth=0), prefill=1 / costs.prefill_token())
 
 
@@ -57,7 +57,7 @@ def prefill_cost(problem: Problem, split: Split) -> PrefillCost:
         flops = sum(group.operator.pair_flops(units) for group, units in assignment if group.operator)
         pair_seconds[card] += flops / (card.bandwidth * figures.FLOPS_PER_BYTE)
     n_stages = len(split.stages)  # a chunk goes through all of them in turn
-    token_bytes = _link_load(problem, split, REVISION).prefill_row_bytes
+    token_bytes = _link_load(problem, split, _as_sent(problem)).prefill_row_bytes
     sending = token_bytes / _slowest_link(split, lambda card: card.nominal_link)
     n_chunks = len(split.cards) if split.dp_attention else 1  # that the experts may take at once
     token_seconds = n_stages * n_chunks * (_arithmetic(problem, split).prefill_token + sending)
@@ -136,7 +136,7 @@ def _arithmetic(problem: Problem, split: Split) -> Arithmetic:
 
 
 def _link_load(problem: Problem, split: Split, revision: int) -> LinkLoad:
-    n_stages, n_embd, (rounded, exact) = len(split.stages), problem.target.n_embd, _value_bytes(problem, revision)
+    n_stages, n_embd, (rounded, exact) = len(split.stages), problem.target.n_embd, _value_bytes(revision)
     n_attention = sum(cache.is_paged for cache in problem.caches[: 2 * problem.target.n_layers])
     n_rounded, n_exact = 2 * problem.target.n_layers, 2 * n_attention if split.kv_ratio else 0
     n_sums = n_rounded + n_exact
@@ -158,12 +158,16 @@ def _link_load(problem: Problem, split: Split, revision: int) -> LinkLoad:
     )
 
 
-def _value_bytes(problem: Problem, revision: int) -> tuple[ValueBytes, ValueBytes]:
+def _value_bytes(revision: int) -> tuple[ValueBytes, ValueBytes]:
     """Of a sublayer's sum and of an exact message, as that revision ranked splits by them."""
     if revision <= SECOND_REVISION:
         return ValueBytes(8, 4), ValueBytes(8, 4)
-    is_halved = revision > FOURTH_REVISION and problem.options.accumulation_dtype == "auto"
-    return ValueBytes(16 / 6, 2 if is_halved else 4), ValueBytes(16 / 3, 4)
+    return ValueBytes(16 / 6, 4 if revision <= FOURTH_REVISION else 2), ValueBytes(16 / 3, 4)
+
+
+def _as_sent(problem: Problem) -> int:
+    """The revision whose bytes will really cross. Splits are ranked without this flag, so that it moves no snapshot."""
+    return REVISION if problem.options.accumulation_dtype == "auto" else FOURTH_REVISION
 
 
 def _summing(n_sums: float, n_ranks: int, n_embd: int, value_bytes: ValueBytes) -> LinkLoad:

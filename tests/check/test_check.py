@@ -48,9 +48,13 @@ def test_only_a_wrong_sum_counts_as_damaged(monkeypatch, n_cards, error):
         mantissas, exponents = exact(own).frexp()
         return (4096 * mantissas).round().ldexp(exponents - 12)
 
+    def start_sum(own):
+        return lambda: own.copy_(exact(own))
+
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    group = SimpleNamespace(rank=0, size=n_cards, sum_rows=in_20_bits, all_reduce=exact, agree=bool, check=lambda: None)
-    assert next(measure_sums(group, torch.device("cpu"))).ok == (not error)
+    sums = {"sum_rows": in_20_bits, "start_sum": start_sum}
+    group = SimpleNamespace(rank=0, size=n_cards, agree=bool, check=lambda: None, **sums)
+    assert [finding.ok for finding in measure_sums(group, torch.device("cpu"))] == [not error] * 2
 
 
 @pytest.mark.parametrize(

@@ -18,17 +18,17 @@ from tests.distributed.ranks import run_ranks
 from tests.distributed.test_row_sums import join
 from tests.driving import load_context, plan_for
 from tests.models.logprobs import KERNELS, reply_error
-from tests.threads import Rank
+from tests.threads import Rank, ThreadCommunicator
 
 N_RANKS, N_ROWS, WIDTH = 3, 131, 48
 PROMPT = prompt_of(35)
 
 
 def parts_and_bias():
-    """The last columns lie beyond fp16, and the first value's sum beyond the headroom too."""
+    """The last columns lie beyond fp16, and the first two values overflow the headroom too."""
     generator = torch.Generator().manual_seed(0)
     parts = torch.randn(N_RANKS, N_ROWS, WIDTH, generator=generator) * torch.logspace(-2, 5, WIDTH)
-    parts[:, 0, 0] = 600_000
+    parts[:, 0, 0], parts[:, 0, 1] = 600_000, torch.tensor([2e6, -2e6, 0])
     return parts, torch.randn(WIDTH, generator=generator)
 
 
@@ -68,13 +68,31 @@ def test_all_ranks_get_the_same_sum_and_count_what_overflowed(ranks):
     parts, bias = (each.double().numpy() for each in parts_and_bias())
     roundings = 3 * 2**-11 * abs(parts).sum(0) + 3e-6  # of the parts and of two sums; and fp16's least steps
     for rank in ranks:
-        assert (rank.total == ranks[0].total).all() and rank.n_saturated == 1
-        assert (abs(rank.total - parts.sum(0) - bias) <= roundings).flatten()[1:].all()
+        assert rank.total[:, 2:].tobytes() == ranks[0].total[:, 2:].tobytes() and rank.n_saturated == 2
+        assert (abs(rank.total - parts.sum(0) - bias) <= roundings).flatten()[2:].all()
 
 
 def test_the_sums_stay_fp32_for_one_who_asks(ranks):
     parts, bias = parts_and_bias()
     assert all((rank.unrounded == (parts[0] + parts[1] + parts[2] + bias).numpy()).all() for rank in ranks)
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "decoding", "n_ranks", "n_slabs"),
+    [
+        (127, False, 2, 0),
+        (128, False, 2, 1),
+        (1023, False, 2, 1),
+        (1024, False, 2, 2),
+        (4096, False, 2, 4),
+        (4096, True, 2, 0),
+        (4096, False, 1, 0),
+    ],
+)
+def test_only_a_splits_long_prefill_goes_in_slabs(gpu, n_rows, decoding, n_ranks, n_slabs):
+    group = ThreadCommunicator(0, n_ranks, {})
+    rank_sum = row_parallel.RankSum(SimpleNamespace(tp=group, gpu=gpu, plan=SimpleNamespace(allow_low_precision=True)))
+    assert rank_sum.count_slabs(SimpleNamespace(decoding=decoding, n_rows=n_rows)) == n_slabs
 
 
 def generate(rank, folder, path, ratio):

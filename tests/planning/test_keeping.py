@@ -87,6 +87,12 @@ def test_cheaper_prefill_sums_do_not_split_by_tensors_what_was_parked_in_stages(
     assert (plan.sharing, plan.context_length, plan.n_pages, plan.n_slots) == (parked, 262_144, 4752, 32)
 
 
+def test_keeping_prefills_sums_to_fp32_moves_no_split(header):
+    cards = parse_cards("RTX 3090@4,RTX 3090@4")
+    usual, exact = (make_plan(header(), cards, Options(accumulation_dtype=dtype)) for dtype in ("auto", "f32"))
+    assert placement(usual) == placement(exact)
+
+
 @pytest.mark.parametrize("revision", [2, 3, 4])
 def test_a_split_that_both_revisions_choose_moves_on_to_the_later(header, revision):
     fresh = make_plan(header(), PAIR, Options())

@@ -10,7 +10,8 @@ extern "C" __global__ void __launch_bounds__(256)
   const uint4 word = halves[i];
   const auto four = [&](u32 first, u32 second) {
     const float2 a = unpack(first), b = unpack(second);
-    count_saturated(n_saturated, a.x, a.y, b.x, b.y);
+    const auto size = [](float v) { return fminf(fabsf(v), INF); };  // opposite overflows add up to a NaN
+    count_saturated(n_saturated, size(a.x), size(a.y), size(b.x), size(b.y));
     return make_float4(factor * a.x, factor * a.y, factor * b.x, factor * b.y);
   };
   floats[2 * i] = four(word.x, word.y), floats[2 * i + 1] = four(word.z, word.w);
