@@ -85,7 +85,7 @@ class DirectExperts:
     """For decoding: two launches, and a token's bits never depend on its batch. See direct.cu and batched.cu."""
 
     SLICES = 4  # the quickest of 1, 2, 4 and 8 for up to 8 tokens of the 35B-A3B on an H100
-    DOWN_TILES, MAX_DOWN_WARPS = 3, 20  # a row of `down` is cut into slices of so many tiles, if a block can hold them
+    DOWN_TILES, MAX_DOWN_WARPS = 3, 12  # a row of `down` is cut into slices of so many tiles, if two blocks fit an SM
     GROUP_TOKENS, GROUP_SUMS = 32, 288  # the most in a block of batched.cu. In `down`, a slice's sums take 64 bytes.
     SM_WARPS, REGISTERS = 24, 80  # its blocks on one SM have so many in all, which beat 32 warps of 64
 
