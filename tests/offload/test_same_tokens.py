@@ -1,6 +1,7 @@
 """Where a weight lies changes no bit: offloaded plans against the same plan with everything on the card."""
 
 import random
+from unittest import mock
 
 import pytest
 
@@ -55,6 +56,26 @@ def test_tokens_and_logprobs_are_those_of_the_resident_model(
     if n_staging:
         n_chosen, n_missed, _ = driver.ctx.offloader.expert_cache.counters.tolist()
         assert n_chosen / 4 < n_missed < n_chosen  # it thrashes, and it is a cache
+
+
+@pytest.mark.slow
+def test_a_thrashing_cache_changes_no_reply_alone_or_eight_at_a_time(gpu, sparse):
+    """Half of them are greedy, and half are sampled from a seed. test_long_runs.py has longer ones, for a card."""
+    plan = plan_for(sparse, gpu, max_running_requests=8, **OPTIONS)
+    requests = [([256 + i, 280 + i], {"temperature": i % 2, "seed": i, "top_logprobs": 0}) for i in range(8)]
+
+    def replies(driver):
+        alone = [driver.generate(prompt, 5, **sampling) for prompt, sampling in requests]
+        ids = [driver.submit(prompt, 5, **sampling) for prompt, sampling in requests]
+        with mock.patch.object(driver.runner, "launch", wraps=driver.runner.launch) as launch:
+            together = driver.finish()
+        assert max(len(getattr(call.args[0].work, "req_indices", ())) for call in launch.call_args_list) == 8
+        return alone, [together[id] for id in ids]
+
+    offloaded = Driver(sparse, gpu, plan=spilling(plan, 0.45))
+    assert replies(offloaded) == replies(Driver(sparse, gpu, plan=plan))
+    n_chosen, n_missed, _ = offloaded.ctx.offloader.expert_cache.counters.tolist()
+    assert n_chosen / 4 < n_missed < n_chosen
 
 
 @pytest.mark.slow
