@@ -2,11 +2,11 @@
 
 import queue
 import threading
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -68,7 +68,9 @@ class Rank(Driver):
 
 
 def thread_group(size, takes_turns):
-    shared = size, defaultdict(queue.SimpleQueue), takes_turns
+    """The mailboxes are made here, since two threads could each fill the same key of a defaultdict."""
+    mailboxes = {key: queue.SimpleQueue() for key in product(("all", "one"), range(size), range(size))}
+    shared = size, mailboxes, takes_turns
     return [ThreadCommunicator(rank, *shared) for rank in range(size)] if size > 1 else [Communicator.solo()]
 
 
