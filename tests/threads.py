@@ -67,10 +67,13 @@ class Rank(Driver):
             return super().finish()
 
 
+def mailboxes_of(size):
+    """All at once, since two threads could each fill the same key of a defaultdict."""
+    return {key: queue.SimpleQueue() for key in product(("all", "one"), range(size), range(size))}
+
+
 def thread_group(size, takes_turns):
-    """The mailboxes are made here, since two threads could each fill the same key of a defaultdict."""
-    mailboxes = {key: queue.SimpleQueue() for key in product(("all", "one"), range(size), range(size))}
-    shared = size, mailboxes, takes_turns
+    shared = size, mailboxes_of(size), takes_turns
     return [ThreadCommunicator(rank, *shared) for rank in range(size)] if size > 1 else [Communicator.solo()]
 
 

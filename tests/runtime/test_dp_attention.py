@@ -1,10 +1,8 @@
 """Data-parallel attention on real layers: ranks as threads against one rank, and as a real server."""
 
 import itertools
-import queue
 import random
 import sys
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -25,7 +23,7 @@ from tests.driving import ON_CPU, Driver, load_context, plan_for
 from tests.models.logprobs import KERNELS, TWINS, complete, completion_error, reply_error
 from tests.scheduling.test_data_parallel import ACTIVITIES, activity
 from tests.serving import placed, serving
-from tests.threads import TURN, ThreadCommunicator
+from tests.threads import TURN, ThreadCommunicator, mailboxes_of
 from tests.tiers import slow_except
 
 CHUNKED = {"chunk_tokens": 32}  # so that one rank prefills while another decodes, and a third has finished
@@ -48,7 +46,7 @@ class Ranks(Driver):
     def __init__(self, path, ratio, gpu=None, **options):
         options |= {"rank_gpu_id": ("0",) * len(ratio)} if gpu else {}
         self.plan = plan = plan_for(path, gpu, CHUNKED, enable_dp_attention=True, rank_tp_ratio=ratio, **options)
-        mailboxes, grammars = defaultdict(queue.SimpleQueue), MaskFactory(open_checkpoint(path))
+        mailboxes, grammars = mailboxes_of(len(ratio)), MaskFactory(open_checkpoint(path))
         self._links = [Recording(rank, len(ratio), mailboxes) for rank in range(len(ratio))]
         contexts = (replace(load_context(path, plan, gpu, link.rank), ep=link) for link in self._links)
         self._runners = [Runner(ctx, Communicator.solo(), grammars) for ctx in contexts]
