@@ -28,7 +28,7 @@ class RankSum:
     def __init__(self, ctx: RankContext, bias: Tensor | None = None) -> None:
         self._ctx, self._bias = ctx, bias
         self._kernel = ctx.tp.summing_kernel(SOURCE, "sum_and_norm")
-        self._widen = Widen(ctx.gpu) if ctx.gpu and ctx.plan.allow_low_precision else None
+        self._widen = Widen(ctx.gpu) if ctx.gpu and ctx.tp.size > 1 and ctx.plan.allow_low_precision else None
 
     def __call__(self, own: Tensor, batch: Batch) -> Delta:
         # All ranks must choose alike, and whether a prefill pass is tiled depends on each one's calibration.
@@ -40,7 +40,7 @@ class RankSum:
 
     def count_slabs(self, batch: Batch) -> int:
         """Zero if the pass is not summed as fp16."""
-        if not self._widen or self._ctx.tp.size == 1 or batch.decoding or batch.n_rows < MIN_HALVED_ROWS:
+        if not self._widen or batch.decoding or batch.n_rows < MIN_HALVED_ROWS:
             return 0
         return min(max(batch.n_rows // SLAB_ROWS, 1), MAX_SLABS)
 
