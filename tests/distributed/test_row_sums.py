@@ -128,6 +128,15 @@ def test_the_exchange_adds_and_norms_alike_in_any_batch(ranks):
 PROMPT, N_TOKENS = prompt_of(9), 6
 
 
+def ready_driver(path, ratio, group, gpu, **options):
+    """This rank's, once every rank has compiled its kernels."""
+    plan = plan_for(path, gpu, rank_tp_ratio=ratio, rank_gpu_id=("0",) * len(ratio), **options)
+    driver = Rank(path, load_context(path, plan, gpu, group.rank), group, Communicator.solo())
+    gpu.finish()
+    group.agree(True)
+    return driver
+
+
 def generate(rank, folder, path, ratio):
     """Gives the reply without drafts and with them, and how often the exchange made a norm."""
     group, gpu = join(rank, len(ratio), folder)
@@ -135,10 +144,7 @@ def generate(rank, folder, path, ratio):
     sum_and_norm = RankSum._sum_and_norm
     RankSum._sum_and_norm = lambda *args: fused.append(sum_and_norm(*args))
     for drafting in {}, {"speculative_algorithm": "mtp", "speculative_num_steps": 2}:
-        plan = plan_for(path, gpu, rank_tp_ratio=ratio, rank_gpu_id=("0",) * len(ratio), **drafting)
-        driver = Rank(path, load_context(path, plan, gpu, rank), group, Communicator.solo())
-        gpu.finish()
-        group.agree(True)
+        driver = ready_driver(path, ratio, group, gpu, **drafting)
         replies.append(driver.generate(PROMPT, N_TOKENS, top_logprobs=3))
     group.check()
     return *replies, len(fused)

@@ -8,17 +8,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from htserve.distributed import Communicator
 from htserve.layers import row_parallel
 from htserve.layers.quantization.gguf import Weights
 from htserve.layers.quantization.gguf.halves import narrowed
 from tests.builders import models
 from tests.builders.seeded import prompt_of
 from tests.distributed.ranks import run_ranks
-from tests.distributed.test_row_sums import join
-from tests.driving import load_context, plan_for
+from tests.distributed.test_row_sums import join, ready_driver
 from tests.models.logprobs import KERNELS, reply_error
-from tests.threads import Rank, ThreadCommunicator
+from tests.threads import ThreadCommunicator
 
 N_RANKS, N_ROWS, WIDTH = 3, 131, 48
 PROMPT = prompt_of(35)
@@ -101,10 +99,7 @@ def generate(rank, folder, path, ratio):
     row_parallel.MIN_HALVED_ROWS = row_parallel.SLAB_ROWS = 10
     Weights.prefers_tiled = lambda self, n_tokens: rank > 0
     group.start_sum = mock.Mock(wraps=group.start_sum)
-    plan = plan_for(path, gpu, rank_tp_ratio=ratio, rank_gpu_id=("0",) * len(ratio))
-    driver = Rank(path, load_context(path, plan, gpu, rank), group, Communicator.solo())
-    gpu.finish()
-    group.agree(True)
+    driver = ready_driver(path, ratio, group, gpu)
     return driver.generate(PROMPT, 2, top_logprobs=3), [len(call.args[0]) for call in group.start_sum.call_args_list]
 
 
