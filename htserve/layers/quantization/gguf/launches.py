@@ -13,7 +13,7 @@ from htserve.layers.quantization.gguf.formats import GRID_BYTES
 
 HERE = Path(__file__).parent
 STAGE_BYTES = 4096  # of one group of tokens
-BUCKETS = (8, 16, 32, 64, 128)  # tokens; a batch takes the launch of the first that holds it, or else of the last
+BUCKETS = (8, 16, 32, 48, 64, 128)  # tokens; a batch takes the launch of the first that holds it, or else the last
 
 REGISTERS = 80  # of a narrow product's threads; 64 can win alone, but lose in a model
 SM_REGISTERS = 65536
@@ -105,6 +105,8 @@ def candidates(bucket: int, gated: bool, n_slices: int, turns: int, target: Targ
         whens = sorted(Prefetch, key=lambda when: when != best)
         return [replace(launch, prefetch=when) for launch in narrow for when in whens]
     wide = [Wide(8, 2, 4, 168), Wide(8, 1, 4, 128), Wide(8, 2, 8, 255, split=False), UNSPLIT]
+    if bucket == 48:  # eight requests with five drafts each
+        wide = [Wide(6, 2, 4, 168), Wide(6, 1, 4, 128)]
     if bucket == 32 or wide[0].shared_bytes + GRID_BYTES > target.shared_bytes:
         wide = [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT]
     return [replace(launch, prefetch=when) for launch in wide for when in (Prefetch.NEVER, Prefetch.ALWAYS)]
