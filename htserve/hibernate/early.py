@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,14 +21,20 @@ from htserve.planning.plan import Plan, RankPlan
 CARD = 0  # a rank sees only its own
 SPARED_THREADS = 2  # those of the rank's imports and of the front's
 SWITCH_SECONDS = 0.001  # the imports never let go of the GIL, and a chunk needs it three times
+TROUBLES = UserError, OSError, RuntimeError  # the last is a CudaError, or a missing driver
 
 
 class EarlyWeights(NamedTuple):
-    """`memory` holds all of `blob`, verified."""
+    """The card holds all of `blob`, verified."""
 
     blob: Blob
-    memory: CardMemory
     seconds: float
+
+
+class _Reserved(NamedTuple):
+    snapshot: Snapshot
+    blob: Blob
+    memory: CardMemory
 
 
 class _OnCard:
@@ -47,12 +53,18 @@ class _OnCard:
 
 
 class EarlyRestore:
-    """Starts at once. On any trouble it leaves the card empty, and the rank's own start meets and reports it."""
+    """Starts at once. It reports no trouble, which the rank's own start meets again."""
 
     def __init__(self, plan: Plan, rank: RankPlan, hibernate_dir: Path | None) -> None:
         self._plan, self._rank, self._folder = plan, rank, hibernate_dir
         self._share_done = 0.0
-        self._weights = ThreadPoolExecutor(1, "early").submit(self._restore)
+        thread = ThreadPoolExecutor(1, "early")
+        self._reserved = thread.submit(self._reserve)
+        self._weights = thread.submit(self._restore)
+
+    def memory(self) -> CardMemory | None:
+        """Where the weights arrive. Until `result` has returned them, it may hold anything."""
+        return reserved.memory if (reserved := self._reserved.result()) else None
 
     def result(self, progress: Progress) -> EarlyWeights | None:
         while wait([self._weights], PROGRESS_SECONDS).not_done:
@@ -60,20 +72,21 @@ class EarlyRestore:
                 progress(self._share_done)
         return self._weights.result()
 
+    def _reserve(self) -> _Reserved | None:
+        if self._rank.card:
+            with suppress(*TROUBLES):
+                enter_context(CARD)
+                if found := self._find():
+                    snapshot, blob = found
+                    return _Reserved(snapshot, blob, CardMemory(blob.n_bytes, CARD))
+        return None
+
     def _restore(self) -> EarlyWeights | None:
-        if not self._rank.card:
-            return None
-        with suppress(UserError, OSError, RuntimeError):  # the last is a CudaError, or a missing driver
-            enter_context(CARD)
-            if not (found := self._find()):
-                return None
-            (snapshot, blob), start = found, time.monotonic()
-            with ExitStack() as on_failure, snapshot.open(blob) as file:
-                memory = CardMemory(blob.n_bytes, CARD)
-                on_failure.callback(memory.unmap)
+        if reserved := self._reserved.result():
+            (snapshot, blob, memory), start = reserved, time.monotonic()
+            with suppress(*TROUBLES), snapshot.open(blob) as file:
                 self._upload(OpenBlob(blob, file), _OnCard(memory.address, blob.n_bytes))
-                on_failure.pop_all()
-            return EarlyWeights(blob, memory, time.monotonic() - start)
+                return EarlyWeights(blob, time.monotonic() - start)
         return None
 
     def _find(self) -> tuple[Snapshot, Blob] | None:

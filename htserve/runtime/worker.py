@@ -42,7 +42,7 @@ class Worker:
         self._plan, self._report = plan, report
         self.model_files = ModelFiles(plan.files)
         self.grammars = MaskFactory(self.model_files.checkpoint())
-        early = restore.result(lambda fraction: report(Loading(rank, "restoring weights", fraction)))
+        arriving, early = restore.memory(), None
         gpu = Gpu() if plan.device == "cuda" else None
         self._saturation = Saturation(gpu) if gpu else None
         # torch calls back into this store, and does not keep it alive.
@@ -53,7 +53,7 @@ class Worker:
             report(
                 Notice(f"Rank {rank}'s card ends kernels after a few seconds, even one that waits for another rank.")
             )
-        memory = Memory(plan, plan.ranks[rank], gpu, early.memory if early else None)
+        memory = Memory(plan, plan.ranks[rank], gpu, arriving)
         ctx = memory.context(self._world.tp)
         self._runner = Runner(ctx, self._world.pp, self.grammars)
         if gpu:
@@ -63,6 +63,9 @@ class Worker:
                 report(Notice(f"Rank {rank}: {ctx.weights.prefill} `--accumulation-dtype f32` keeps to fp32."))
             gpu.finish()
             self._runner.capture()
+            early = restore.result(lambda fraction: report(Loading(rank, "restoring weights", fraction)))
+            if arriving and not early:
+                memory.weights.tensor.zero_()
             memory.reserve_activations()
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()

@@ -24,9 +24,6 @@ class HostMemory:
         self.tensor = torch.ones(n_bytes, dtype=torch.uint8)
         self.address = self.tensor.data_ptr()
 
-    def unmap(self):
-        self.tensor = None
-
 
 @pytest.fixture
 def taken(monkeypatch):
@@ -54,18 +51,18 @@ def restored(plan, folder):
 
 
 def test_the_card_gets_the_bytes_of_a_cold_load(parked, folder, taken):
-    memory, cold = restored(parked.plan, folder).memory, parked.weights[0]
+    assert restored(parked.plan, folder)
+    (memory,), cold = taken, parked.weights[0]
     tensor = Region(len(cold), torch.device("cuda"), memory).tensor if has_card() else memory.tensor
     assert tensor.cpu().numpy().tobytes() == cold
 
 
-def test_damage_leaves_the_card_empty_and_a_touched_model_never_reaches_it(parked, folder, taken, tmp_path):
+def test_damage_gives_no_weights_and_a_touched_model_never_reaches_the_card(parked, folder, taken, tmp_path):
     flip_bit(*files_in(folder, "*.weights"))
     assert restored(parked.plan, folder) is None
     (tmp_path / "model.gguf").touch()
     assert restored(parked.plan, folder) is None
-    (memory,) = taken
-    assert not memory._mapped if has_card() else memory.tensor is None
+    assert len(taken) == 1
 
 
 def test_a_boot_trusts_them_only_if_they_are_of_the_snapshot_that_it_finds(parked, folder):
@@ -73,5 +70,5 @@ def test_a_boot_trusts_them_only_if_they_are_of_the_snapshot_that_it_finds(parke
     for came_early, is_read in (blob, False), (replace(blob, hash="another"), True):
         memory = Memory(plan, plan.ranks[0], None)
         residency = Residency(plan, ModelFiles(plan.files), memory, Communicator.solo(), None, folder, print)
-        assert residency.boot(EarlyWeights(came_early, None, 0.0))[0] == "restored"
+        assert residency.boot(EarlyWeights(came_early, 0.0))[0] == "restored"
         assert (memory.weights.tensor.numpy().tobytes() == parked.weights[0]) == is_read
