@@ -73,11 +73,12 @@ def running(command: list[str], poll_seconds: float = 0.1) -> Iterator[Client]:
         subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as server,
     ):
         try:
+            client = Client(url, None)  # it loads certificates, which should not count as the server's time
             while not is_healthy(url):
                 if server.poll() is not None:
                     sys.exit(f"This did not start: {' '.join(command)}\n{Path(log.name).read_text(errors='replace')}")
                 time.sleep(poll_seconds)
-            yield Client(url, None)
+            yield client
         finally:
             server.terminate()
 

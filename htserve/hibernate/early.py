@@ -1,4 +1,4 @@
-"""Opens a rank's card and restores its weights while torch is being imported, so nothing here may import torch."""
+"""Opens a rank's card and restores its weights while the rank starts. It begins before torch is imported."""
 
 import os
 import sys

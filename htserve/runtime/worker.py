@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -41,9 +42,13 @@ class Worker:
             torch.set_num_threads(int(n_threads))  # a standby hears of it only after torch has read it
         self._plan, self._report = plan, report
         self.model_files = ModelFiles(plan.files)
-        self.grammars = MaskFactory(self.model_files.checkpoint())
-        arriving, early = restore.memory(), None
+        arriving = restore.memory()
+        arrived = partial(restore.result, lambda fraction: report(Loading(rank, "restoring weights", fraction)))
         gpu = Gpu() if plan.device == "cuda" else None
+        meanwhile = ThreadPoolExecutor(1, "cublas")
+        if gpu:
+            meanwhile.submit(_load_cublas)
+        self.grammars = MaskFactory(self.model_files.checkpoint())
         self._saturation = Saturation(gpu) if gpu else None
         # torch calls back into this store, and does not keep it alive.
         self._store = RelayedStore(partial(entry_path, folder), report) if plan.n_nodes > 1 else None
@@ -56,23 +61,23 @@ class Worker:
         memory = Memory(plan, plan.ranks[rank], gpu, arriving)
         ctx = memory.context(self._world.tp)
         self._runner = Runner(ctx, self._world.pp, self.grammars)
+        meanwhile.shutdown()
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
-            ctx.weights.calibrate(plan.allow_low_precision)
+            ctx.weights.calibrate(plan.allow_low_precision, wait_for_quiet=arrived)
             if ctx.weights.prefill.half_sums or ctx.weights.prefill.int8:  # the choices that cost precision
                 report(Notice(f"Rank {rank}: {ctx.weights.prefill} `--accumulation-dtype f32` keeps to fp32."))
             gpu.finish()
             self._runner.capture()
-            early = restore.result(lambda fraction: report(Loading(rank, "restoring weights", fraction)))
-            if arriving and not early:
-                memory.weights.tensor.zero_()
+            if arriving and not arrived():
+                memory.weights.tensor.zero_()  # damaged bytes could lead the rehearsal anywhere
             memory.reserve_activations()
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
             gpu.n_saturated.zero_()  # weights that came early have multiplied padding and random numbers
         self.grammars.wait()
         self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
-        self.boot = partial(self.residency.boot, early)
+        self.boot = partial(self.residency.boot, arrived())
 
     def launch(self, step: Step) -> None:
         self._runner.launch(step)
@@ -89,6 +94,13 @@ class Worker:
             first, *others = together(self._world, lambda: result, StepResult)
             result = replace(first, others=others)
         return result
+
+
+def _load_cublas() -> None:
+    """Its first products take 0.2 s, and not the GIL. The rehearsal meets any error again."""
+    x = torch.zeros(512, 512, dtype=torch.float16, device="cuda")
+    for dtype in torch.float32, torch.float16:
+        torch.mm(x, x.T, out_dtype=dtype)
 
 
 def _limits_kernel_time() -> bool:

@@ -73,6 +73,20 @@ def test_a_conversation_goes_on_after_a_restart(model, folder, split):
 
 
 @pytest.mark.slow
+def test_it_also_does_when_the_parked_weights_are_damaged(model, folder):
+    with serving(model, *flags(), "--hibernate-dir", folder) as server:
+        next_turn = [*PROMPT, *complete(server, PROMPT)[0], 500, 501, 502]
+        call(server, "/hibernate")
+        kept = folder.rename(folder.with_name("kept"))
+        expected = complete(server, next_turn)
+    flip_bit(*kept.glob("snapshot-*/*.weights"))
+    with serving(model, *flags(), "--hibernate-dir", kept) as server:
+        status = call(server, "/status")
+        assert (status["boot"], status["saturated_values"]) == ("cold", 0)
+        assert complete(server, next_turn) == expected
+
+
+@pytest.mark.slow
 def test_an_idle_server_sleeps_through_polls_and_parks_at_exit(model, folder):
     with serving(model, *flags(), "--hibernate-dir", folder, "--sleep-idle-seconds", 0.2) as server:
         complete(server, PROMPT)

@@ -1,4 +1,5 @@
 import functools
+import threading
 
 import pytest
 import torch
@@ -114,12 +115,26 @@ def test_int8_goes_to_the_large_matrices_that_tolerate_it(gpu, monkeypatch):
     weights = Weights(Layout(matrices, {}, 0, True), nothing, nothing, gpu)
     linears = {name: weights.linear(name) for name in matrices}
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
-    monkeypatch.setattr(calibration.GraphStopwatch, "__init__", lambda self: None)
+    monkeypatch.setattr(calibration.GraphStopwatch, "__init__", lambda self, wait_for_quiet: None)
     monkeypatch.setattr(Calibration, "tune", lambda self, linears: None)
     monkeypatch.setattr(Calibration, "prefill", lambda self, linear, for_int8, allow: judged.append(for_int8) or chosen)
     weights.calibrate()
     assert {name for name, linear in linears.items() if linear.int8} == set(taken)
     assert judged == [linears["blk.0.ssm_in"]]
+
+
+@pytest.mark.gpu
+def test_the_stopwatch_waits_for_a_thread_that_would_spoil_its_capture(gpu):
+    done, count = threading.Event(), torch.zeros(1, device=gpu.device)
+
+    def synchronize():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    thread = threading.Thread(target=synchronize, daemon=True)
+    thread.start()
+    stopwatch = calibration.GraphStopwatch(lambda: (done.set(), thread.join()))
+    assert stopwatch(lambda: count.add_(1)) > 0 and done.is_set()
 
 
 def cached_in(folder, name, build):

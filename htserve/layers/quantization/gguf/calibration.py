@@ -69,12 +69,17 @@ def suits_int8(linear: TiledLinear) -> bool:
 
 
 class GraphStopwatch:
-    """Gives the least seconds of a few replays of some work as a CUDA graph."""
+    """Gives the least seconds of a few replays of some work as a CUDA graph.
 
-    def __init__(self) -> None:
+    `wait_for_quiet` returns once no other thread uses the card, which would spoil the capture and the time.
+    """
+
+    def __init__(self, wait_for_quiet: Callable[[], object] = lambda: None) -> None:
+        self._wait_for_quiet = wait_for_quiet
         self._stream = torch.cuda.Stream()  # just one, since cuBLAS keeps a workspace for each
 
     def __call__(self, work: Callable[[], object]) -> float:
+        self._wait_for_quiet()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # the last graph's memory, which could not be freed during a capture
         with torch.cuda.stream(self._stream):

@@ -1,7 +1,7 @@
 """Named views of a rank's flat buffer."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -102,12 +102,12 @@ class Weights:
             if isinstance(linear, TiledLinear) and name.startswith("blk.") and name.endswith(INT8_MATRICES)
         ]
 
-    def calibrate(self, allow_low_precision: bool = True) -> None:
+    def calibrate(self, allow_low_precision: bool = True, wait_for_quiet: Callable[[], object] = lambda: None) -> None:
         """Tunes the linears made so far, and asks for their kernels: call it before `Gpu.finish`."""
         linears = {name: linear for name, linear in self._linears.items() if isinstance(linear, TiledLinear)}
         if self.gpu is None or not linears:
             return
-        calibration = Calibration(self.gpu, torch.cuda.get_device_name(self.gpu.device), GraphStopwatch())
+        calibration = Calibration(self.gpu, torch.cuda.get_device_name(self.gpu.device), GraphStopwatch(wait_for_quiet))
         calibration.tune([linear for linear in linears.values() if not linear.parts[0].lies_in(self._in_host)])
 
         # The paths round differently. These matrices are the same with any drafter, so the tokens are too.
