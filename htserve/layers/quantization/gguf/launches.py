@@ -106,7 +106,7 @@ def candidates(bucket: int, gated: bool, n_slices: int, turns: int, target: Targ
         return [replace(launch, prefetch=when) for launch in narrow for when in whens]
     wide = [Wide(8, 2, 4, 168), Wide(8, 1, 4, 128), Wide(8, 2, 8, 255, split=False), UNSPLIT]
     if bucket == 48:  # eight requests with five drafts each
-        wide = [Wide(6, 2, 4, 168), Wide(6, 1, 4, 128)]
+        wide = [Wide(6, 2, 4, 168), Wide(6, 1, 4, 128), Wide(6, 2, 4, 168, split=False)]
     if bucket == 32 or wide[0].shared_bytes + GRID_BYTES > target.shared_bytes:
         wide = [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT]
     return [replace(launch, prefetch=when) for launch in wide for when in (Prefetch.NEVER, Prefetch.ALWAYS)]
