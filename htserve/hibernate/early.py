@@ -20,7 +20,7 @@ from htserve.planning.plan import Plan, RankPlan
 
 CARD = 0  # a rank sees only its own
 SPARED_THREADS = 2  # those of the rank's imports and of the front's
-SWITCH_SECONDS = 0.001  # the imports never let go of the GIL, and a chunk needs it three times
+SWITCH_SECONDS = 0.0002  # the imports never let go of the GIL, and a chunk needs it three times
 TROUBLES = UserError, OSError, RuntimeError  # the last is a CudaError, or a missing driver
 
 

@@ -42,8 +42,8 @@ class Worker:
             torch.set_num_threads(int(n_threads))  # a standby hears of it only after torch has read it
         self._plan, self._report = plan, report
         self.model_files = ModelFiles(plan.files)
-        arriving = restore.memory()
-        arrived = partial(restore.result, lambda fraction: report(Loading(rank, "restoring weights", fraction)))
+        early_memory = restore.memory()
+        await_weights = partial(restore.result, lambda fraction: report(Loading(rank, "restoring weights", fraction)))
         gpu = Gpu() if plan.device == "cuda" else None
         meanwhile = ThreadPoolExecutor(1, "cublas")
         if gpu:
@@ -58,18 +58,18 @@ class Worker:
             report(
                 Notice(f"Rank {rank}'s card ends kernels after a few seconds, even one that waits for another rank.")
             )
-        memory = Memory(plan, plan.ranks[rank], gpu, arriving)
+        memory = Memory(plan, plan.ranks[rank], gpu, early_memory)
         ctx = memory.context(self._world.tp)
         self._runner = Runner(ctx, self._world.pp, self.grammars)
         meanwhile.shutdown()
         if gpu:
             report(Loading(rank, "compiling kernels", 0.0))
-            ctx.weights.calibrate(plan.allow_low_precision, wait_for_quiet=arrived)
+            ctx.weights.calibrate(plan.allow_low_precision, wait_for_quiet=await_weights)
             if ctx.weights.prefill.half_sums or ctx.weights.prefill.int8:  # the choices that cost precision
                 report(Notice(f"Rank {rank}: {ctx.weights.prefill} `--accumulation-dtype f32` keeps to fp32."))
             gpu.finish()
             self._runner.capture()
-            if arriving and not arrived():
+            if early_memory and not await_weights():
                 memory.weights.tensor.zero_()  # damaged bytes could lead the rehearsal anywhere
             memory.reserve_activations()
             self._world.agree(True)  # a device waits for another only briefly
@@ -77,7 +77,7 @@ class Worker:
             gpu.n_saturated.zero_()  # weights that came early have multiplied padding and random numbers
         self.grammars.wait()
         self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
-        self.boot = partial(self.residency.boot, arrived())
+        self.boot = partial(self.residency.boot, await_weights())
 
     def launch(self, step: Step) -> None:
         self._runner.launch(step)
