@@ -176,6 +176,7 @@ def main() -> None:
     parser.add_argument("--llama-draft-flags", default="", help="further ones for when it drafts")
     parser.add_argument("--repeats", type=int, default=3, help="a row is the tokens of so many replies over their time")
     parser.add_argument("--drafted-repeats", type=int, help="for one request with drafts, whose luck varies by 7%%")
+    parser.add_argument("--batch-repeats", type=int, help="for eight at once, where it varies by 4%%")
     parser.add_argument("--kernel-arch", help="time htserve again with this older card's kernels, such as sm_86")
     parser.add_argument("--free-gib", type=float, help="leave only so much of the card free")
     parser.add_argument("--device", choices=["cuda", "cpu", "cuda+cpu"], default="cuda")
@@ -189,7 +190,8 @@ def main() -> None:
         their_settings = {"-np 1": ["plain", *prefills]}
     for n in args.llama_drafts.split(","):
         their_settings[f"-np 1 --spec-type draft-mtp --spec-draft-n-max {n} {args.llama_draft_flags}"] = DRAFTED
-    repeats = {row: (row in DRAFTED and args.drafted_repeats) or args.repeats for row in args.rows}
+    for_luck = dict.fromkeys(DRAFTED, args.drafted_repeats) | {"batch": args.batch_repeats}
+    repeats = {row: for_luck.get(row) or args.repeats for row in args.rows}
     with nullcontext() if on_cpu else card(args.free_gib) as found:
         command = [sys.executable, "-m", "htserve", "serve", str(args.model), "--device", args.device]
         ours = {"htserve": best_speeds(command, our_settings, repeats)}
