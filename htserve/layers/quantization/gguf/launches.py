@@ -74,6 +74,11 @@ class Wide(Blocking, frozen=True):
 Launch = Narrow | Wide
 UNSPLIT = Wide(4, 1, 4, 96, Prefetch.ALWAYS, split=False)  # serves any batch, since it needs no workspace
 SELECTING = Narrow(1, 1, 1, REGISTERS)  # for chosen rows of tiles, which must each be a strip
+WIDE = {
+    32: [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT],
+    48: [Wide(6, 2, 4, 168), Wide(6, 1, 4, 128), Wide(6, 2, 4, 168, split=False)],  # eight requests with five drafts
+    64: [Wide(8, 2, 4, 168), Wide(8, 1, 4, 128), Wide(8, 2, 8, 255, split=False), UNSPLIT],
+}
 
 
 def count_slices(n_rows: int, n_columns: int, gated: bool) -> int:
@@ -104,9 +109,7 @@ def candidates(bucket: int, gated: bool, n_slices: int, turns: int, target: Targ
         best = Prefetch.NEVER if not waits else Prefetch.ALWAYS if turns > 1 and not gated else Prefetch.ONCE
         whens = sorted(Prefetch, key=lambda when: when != best)
         return [replace(launch, prefetch=when) for launch in narrow for when in whens]
-    wide = [Wide(8, 2, 4, 168), Wide(8, 1, 4, 128), Wide(8, 2, 8, 255, split=False), UNSPLIT]
-    if bucket == 48:  # eight requests with five drafts each
-        wide = [Wide(6, 2, 4, 168), Wide(6, 1, 4, 128), Wide(6, 2, 4, 168, split=False)]
-    if bucket == 32 or wide[0].shared_bytes + GRID_BYTES > target.shared_bytes:
-        wide = [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT]
+    wide = WIDE[min(bucket, max(WIDE))]
+    if wide[0].shared_bytes + GRID_BYTES >= target.shared_bytes:
+        wide = WIDE[32]
     return [replace(launch, prefetch=when) for launch in wide for when in (Prefetch.NEVER, Prefetch.ALWAYS)]
