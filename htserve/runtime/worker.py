@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -15,8 +15,9 @@ from htserve.cuda.calls import checked
 from htserve.distributed import connect
 from htserve.distributed.relayed_store import RelayedStore
 from htserve.distributed.together import together
-from htserve.hibernate.early import EarlyRestore
+from htserve.hibernate.early import EarlyRestore, EarlyWeights
 from htserve.hibernate.model_files import ModelFiles
+from htserve.layers.quantization.gguf import Weights
 from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import entry_path
@@ -40,20 +41,22 @@ class Worker:
         torch.set_grad_enabled(False)
         if (n_threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(n_threads):
             torch.set_num_threads(int(n_threads))  # a standby hears of it only after torch has read it
-        self._plan, self._report = plan, report
+        self._plan, self._rank, self._report, self._restore = plan, rank, report, restore
         self.model_files = ModelFiles(plan.files)
         early_memory = restore.memory()
-        await_weights = partial(restore.result, lambda fraction: report(Loading(rank, "restoring weights", fraction)))
         gpu = Gpu() if plan.device == "cuda" else None
-        meanwhile = ThreadPoolExecutor(1, "cublas")
+        loading_cublas = ThreadPoolExecutor(1, "cublas")
         if gpu:
-            meanwhile.submit(_load_cublas)
+            loading_cublas.submit(_load_cublas)
         self.grammars = MaskFactory(self.model_files.checkpoint())
         self._saturation = Saturation(gpu) if gpu else None
+        if len(plan.ranks) > 1:  # the link test has a deadline, and a slow disk must not make it blame the link
+            loading_cublas.shutdown()
+            self._await_weights()
         # torch calls back into this store, and does not keep it alive.
         self._store = RelayedStore(partial(entry_path, folder), report) if plan.n_nodes > 1 else None
-        self._world = connect(plan, rank, folder, gpu, lambda: report(Loading(rank, LINK_TEST, 0.0)), self._store)
-        report(Loading(rank, "reserving memory", 0.0))
+        self._world = connect(plan, rank, folder, gpu, partial(self._enter, LINK_TEST), self._store)
+        self._enter("reserving memory")
         if gpu and len(plan.ranks) > 1 and _limits_kernel_time():
             report(
                 Notice(f"Rank {rank}'s card ends kernels after a few seconds, even one that waits for another rank.")
@@ -61,23 +64,21 @@ class Worker:
         memory = Memory(plan, plan.ranks[rank], gpu, early_memory)
         ctx = memory.context(self._world.tp)
         self._runner = Runner(ctx, self._world.pp, self.grammars)
-        meanwhile.shutdown()
+        loading_cublas.shutdown()  # before any capture
         if gpu:
-            report(Loading(rank, "compiling kernels", 0.0))
-            ctx.weights.calibrate(plan.allow_low_precision, wait_for_quiet=await_weights)
-            if ctx.weights.prefill.half_sums or ctx.weights.prefill.int8:  # the choices that cost precision
-                report(Notice(f"Rank {rank}: {ctx.weights.prefill} `--accumulation-dtype f32` keeps to fp32."))
-            gpu.finish()
+            self._compile(gpu, ctx.weights)
             self._runner.capture()
-            if early_memory and not await_weights():
-                memory.weights.tensor.zero_()  # damaged bytes could lead the rehearsal anywhere
+        early = self._await_weights()
+        if early_memory and not early:
+            memory.weights.tensor.zero_()  # damaged bytes could lead the rehearsal anywhere
+        if gpu:
             memory.reserve_activations()
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
             gpu.n_saturated.zero_()  # weights that came early have multiplied padding and random numbers
         self.grammars.wait()
         self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
-        self.boot = partial(self.residency.boot, await_weights())
+        self.boot = partial(self.residency.boot, early)
 
     def launch(self, step: Step) -> None:
         self._runner.launch(step)
@@ -95,9 +96,29 @@ class Worker:
             result = replace(first, others=others)
         return result
 
+    def _compile(self, gpu: Gpu, weights: Weights) -> None:
+        """The weights may still be arriving. Only if a kernel has to be timed does this wait for them."""
+
+        @cache
+        def wait_for_quiet() -> None:
+            self._await_weights()
+            self._enter("compiling kernels")
+
+        self._enter("compiling kernels")
+        weights.calibrate(self._plan.allow_low_precision, wait_for_quiet)
+        if weights.prefill.half_sums or weights.prefill.int8:  # the choices that cost precision
+            self._report(Notice(f"Rank {self._rank}: {weights.prefill} `--accumulation-dtype f32` keeps to fp32."))
+        gpu.finish()
+
+    def _await_weights(self) -> EarlyWeights | None:
+        return self._restore.result(partial(self._enter, "restoring weights"))
+
+    def _enter(self, stage: str, fraction: float = 0.0) -> None:
+        self._report(Loading(self._rank, stage, fraction))
+
 
 def _load_cublas() -> None:
-    """Its first products take 0.2 s, and not the GIL. The rehearsal meets any error again."""
+    """Its first products take 0.2 s, without holding the GIL. The rehearsal meets any error again."""
     x = torch.zeros(512, 512, dtype=torch.float16, device="cuda")
     for dtype in torch.float32, torch.float16:
         torch.mm(x, x.T, out_dtype=dtype)

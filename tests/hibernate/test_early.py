@@ -1,5 +1,7 @@
 """Weights that are restored before torch is there. Without a card, host memory stands in for the driver's."""
 
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from htserve.hibernate.early import EarlyRestore, EarlyWeights
 from htserve.hibernate.model_files import ModelFiles
 from htserve.hibernate.store import Store
 from htserve.planning import parse_cards
+from htserve.runtime import worker
 from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
 from tests.builders.synthetic import build_quick
@@ -72,3 +75,39 @@ def test_a_boot_trusts_them_only_if_they_are_of_the_snapshot_that_it_finds(parke
         residency = Residency(plan, ModelFiles(plan.files), memory, Communicator.solo(), None, folder, print)
         assert residency.boot(EarlyWeights(came_early, 0.0))[0] == "restored"
         assert (memory.weights.tensor.numpy().tobytes() == parked.weights[0]) == is_read
+
+
+@pytest.mark.parametrize(
+    ("n_ranks", "times_kernels", "is_damaged", "order"),
+    [
+        (1, False, False, "connect capture arrive rehearse"),
+        (1, True, False, "connect arrive time capture rehearse"),
+        (1, False, True, "connect capture arrive zero rehearse"),
+        (2, False, False, "arrive connect capture rehearse"),
+    ],
+)
+def test_what_a_starting_rank_does_before_they_arrive(monkeypatch, n_ranks, times_kernels, is_damaged, order):
+    parts, restore, done = MagicMock(), MagicMock(), {}
+    for name in "Gpu", "ModelFiles", "MaskFactory", "Saturation", "connect", "Memory", "Runner", "Residency":
+        monkeypatch.setattr(worker, name, getattr(parts, name))
+    monkeypatch.setattr(worker, "_load_cublas", lambda: None)
+    monkeypatch.setattr(worker, "_limits_kernel_time", lambda: False)
+    monkeypatch.setattr(torch, "set_grad_enabled", lambda enabled: None)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def noting(event, result=None):
+        return lambda *arguments: done.setdefault(event, result)
+
+    def calibrate(allow_low_precision, wait_for_quiet):
+        if times_kernels:
+            wait_for_quiet()
+            done["time"] = None
+
+    restore.result = noting("arrive", None if is_damaged else MagicMock())
+    parts.connect.side_effect = noting("connect", MagicMock())
+    parts.Memory().context().weights.calibrate = calibrate
+    parts.Memory().weights.tensor.zero_ = noting("zero")
+    parts.Runner().capture, parts.Runner().rehearse = noting("capture"), noting("rehearse")
+    plan = MagicMock(device="cuda", n_nodes=1, ranks=[None] * n_ranks)
+    worker.Worker(plan, 0, None, None, lambda message: None, restore)
+    assert list(done) == order.split()

@@ -111,14 +111,17 @@ def test_int8_goes_to_the_large_matrices_that_tolerate_it(gpu, monkeypatch):
         name: (Part(name, "F16", (Span(0, n_rows),), (Span(0, n_columns),), 0, 0),)
         for name, (n_rows, n_columns) in (taken | left).items()
     }
-    nothing, judged = torch.empty(0, dtype=torch.uint8), []
+    nothing, judged, waits = torch.empty(0, dtype=torch.uint8), [], []
     weights = Weights(Layout(matrices, {}, 0, True), nothing, nothing, gpu)
     linears = {name: weights.linear(name) for name in matrices}
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
-    monkeypatch.setattr(calibration.GraphStopwatch, "__init__", lambda self, wait_for_quiet: None)
+    monkeypatch.setattr(
+        calibration.GraphStopwatch, "__init__", lambda self, wait_for_quiet: waits.append(wait_for_quiet)
+    )
     monkeypatch.setattr(Calibration, "tune", lambda self, linears: None)
     monkeypatch.setattr(Calibration, "prefill", lambda self, linear, for_int8, allow: judged.append(for_int8) or chosen)
-    weights.calibrate()
+    weights.calibrate(wait_for_quiet=print)
+    assert waits == [print]
     assert {name for name, linear in linears.items() if linear.int8} == set(taken)
     assert judged == [linears["blk.0.ssm_in"]]
 
@@ -133,8 +136,11 @@ def test_the_stopwatch_waits_for_a_thread_that_would_spoil_its_capture(gpu):
 
     thread = threading.Thread(target=synchronize, daemon=True)
     thread.start()
-    stopwatch = calibration.GraphStopwatch(lambda: (done.set(), thread.join()))
-    assert stopwatch(lambda: count.add_(1)) > 0 and done.is_set()
+    try:
+        assert calibration.GraphStopwatch(lambda: (done.set(), thread.join()))(lambda: count.add_(1)) > 0
+        assert done.is_set()
+    finally:
+        done.set()
 
 
 def cached_in(folder, name, build):
