@@ -45,13 +45,13 @@ class Worker:
         self.model_files = ModelFiles(plan.files)
         early_memory = restore.memory()
         gpu = Gpu() if plan.device == "cuda" else None
-        loading_cublas = ThreadPoolExecutor(1, "cublas")
+        loading_libraries = ThreadPoolExecutor(1, "libraries")
         if gpu:
-            loading_cublas.submit(_load_cublas)
+            loading_libraries.submit(_load_libraries)
         self.grammars = MaskFactory(self.model_files.checkpoint())
         self._saturation = Saturation(gpu) if gpu else None
         if len(plan.ranks) > 1:  # the link test has a deadline, and a slow disk must not make it blame the link
-            loading_cublas.shutdown()
+            loading_libraries.shutdown()
             self._await_weights()
         # torch calls back into this store, and does not keep it alive.
         self._store = RelayedStore(partial(entry_path, folder), report) if plan.n_nodes > 1 else None
@@ -64,7 +64,7 @@ class Worker:
         memory = Memory(plan, plan.ranks[rank], gpu, early_memory)
         ctx = memory.context(self._world.tp)
         self._runner = Runner(ctx, self._world.pp, self.grammars)
-        loading_cublas.shutdown()  # before any capture
+        loading_libraries.shutdown()  # before any capture
         if gpu:
             self._compile(gpu, ctx.weights)
             self._runner.capture()
@@ -117,11 +117,18 @@ class Worker:
         self._report(Loading(self._rank, stage, fraction))
 
 
-def _load_cublas() -> None:
-    """Its first products take 0.2 s, without holding the GIL. The rehearsal meets any error again."""
+def _load_libraries() -> None:
+    """Those of cuBLAS's and torch's kernels that are slowest to load, which does not need the GIL.
+
+    The rehearsal loads the others, and meets any error again.
+    """
     x = torch.zeros(512, 512, dtype=torch.float16, device="cuda")
     for dtype in torch.float32, torch.float16:
         torch.mm(x, x.T, out_dtype=dtype)
+    logits = torch.zeros(8, 200_000, device="cuda")
+    logits.gather(1, logits.topk(20).indices)
+    logits.index_select(0, logits.new_zeros(2, dtype=torch.int64))
+    logits.where(logits > 0, logits).logsumexp(1)
 
 
 def _limits_kernel_time() -> bool:
