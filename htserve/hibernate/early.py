@@ -1,4 +1,4 @@
-"""Opens a rank's card and restores its weights while the rank starts. It begins before torch is imported."""
+"""Opens a rank's card and restores its weights while the rank is starting, so nothing here may import torch."""
 
 import os
 import sys

@@ -18,7 +18,7 @@ from htserve.distributed.together import together
 from htserve.hibernate.early import EarlyRestore, EarlyWeights
 from htserve.hibernate.model_files import ModelFiles
 from htserve.layers.quantization.gguf import Weights
-from htserve.messages import LINK_TEST, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
+from htserve.messages import LINK_TEST, MAX_TOP_LOGPROBS, Fetched, Loading, Message, Notice, Saturated, Step, StepResult
 from htserve.planning.plan import Plan
 from htserve.runtime.channel import entry_path
 from htserve.runtime.memory import Memory
@@ -126,7 +126,7 @@ def _load_libraries() -> None:
     for dtype in torch.float32, torch.float16:
         torch.mm(x, x.T, out_dtype=dtype)
     logits = torch.zeros(8, 200_000, device="cuda")
-    logits.gather(1, logits.topk(20).indices)
+    logits.gather(1, logits.topk(MAX_TOP_LOGPROBS).indices)
     logits.index_select(0, logits.new_zeros(2, dtype=torch.int64))
     logits.where(logits > 0, logits).logsumexp(1)
 
