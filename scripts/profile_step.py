@@ -35,14 +35,13 @@ N_STEPS = 12
 def start(model: Path, options: Options):
     checkpoint, gpu = with_companions(open_checkpoint(model), options), Gpu()
     plan = make_plan(checkpoint, find_cards(), options)
-    memory, grammars = Memory(plan, plan.ranks[0], gpu), MaskFactory(checkpoint)
+    memory = Memory(plan, plan.ranks[0], gpu)
     ctx = memory.context(Communicator.solo())
-    runner = Runner(ctx, Communicator.solo(), grammars)
+    runner = Runner(ctx, Communicator.solo(), MaskFactory(checkpoint))
     load_weights(checkpoint, ctx.rank.layout, memory.buffer, gpu, lambda fraction: None)
     ctx.weights.calibrate()
     gpu.finish()
     runner.capture()
-    grammars.wait()
     return plan, runner
 
 

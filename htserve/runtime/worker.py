@@ -47,7 +47,7 @@ class Worker:
         gpu = Gpu() if plan.device == "cuda" else None
         loading_libraries = ThreadPoolExecutor(1, "libraries")
         if gpu:
-            loading_libraries.submit(_load_libraries)
+            loading_libraries.submit(_load_libraries, samples=not plan.target.pooling)
         self.grammars = MaskFactory(self.model_files.checkpoint())
         self._saturation = Saturation(gpu) if gpu else None
         if len(plan.ranks) > 1:  # the link test has a deadline, and a slow disk must not make it blame the link
@@ -76,7 +76,6 @@ class Worker:
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
             gpu.n_saturated.zero_()  # weights that came early have multiplied padding and random numbers
-        self.grammars.wait()
         self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
         self.boot = partial(self.residency.boot, early)
 
@@ -117,7 +116,7 @@ class Worker:
         self._report(Loading(self._rank, stage, fraction))
 
 
-def _load_libraries() -> None:
+def _load_libraries(samples: bool) -> None:
     """Those of cuBLAS's and torch's kernels that are slowest to load, which does not need the GIL.
 
     The rehearsal loads the others, and meets any error again.
@@ -125,10 +124,11 @@ def _load_libraries() -> None:
     x = torch.zeros(512, 512, dtype=torch.float16, device="cuda")
     for dtype in torch.float32, torch.float16:
         torch.mm(x, x.T, out_dtype=dtype)
-    logits = torch.zeros(8, 200_000, device="cuda")
-    logits.gather(1, logits.topk(MAX_TOP_LOGPROBS).indices)
-    logits.index_select(0, logits.new_zeros(2, dtype=torch.int64))
-    logits.where(logits > 0, logits).logsumexp(1)
+    if samples:
+        logits = torch.zeros(8, 200_000, device="cuda")
+        logits.gather(1, logits.topk(MAX_TOP_LOGPROBS).indices)
+        logits.index_select(0, logits.new_zeros(2, dtype=torch.int64))
+        logits.where(logits > 0, logits).logsumexp(1)
 
 
 def _limits_kernel_time() -> bool:

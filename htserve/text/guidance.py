@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from htserve.text.vocabulary import Vocabulary
 
 COMPILER_STACK_BYTES = 1 << 30  # address space, not memory; the limits on a grammar's size keep its depth within this
+MAX_TOKEN_BYTES = 1000  # llguidance panics at a token of over 1,024, so no grammar allows a longer one
 MAX_BREADTH = 2048  # see `is_broader`; a mask's time grows with its square, and every running request waits for it
 # Each unit of breadth puts about four items in a row of the Earley parser, and one mask fills several rows.
 _LIMITS = LLParserLimits(
@@ -39,7 +40,7 @@ class _Pieces:
 def index_vocabulary(vocabulary: Vocabulary, end_tokens: Sequence[int], *, bytes_only: bool = False) -> LLTokenizer:
     """With `bytes_only` it leaves out longer tokens: that is quick, and still shows whether a grammar works."""
     special = {*vocabulary.control, *vocabulary.markers.values(), *end_tokens}
-    pieces = vocabulary.pieces
+    pieces = [piece if len(piece) <= MAX_TOKEN_BYTES else b"" for piece in vocabulary.pieces]
     if bytes_only:
         pieces = [piece if len(piece) == 1 or token in special else b"" for token, piece in enumerate(pieces)]
     wrapper = TokenizerWrapper(_Pieces(pieces, sorted(special), end_tokens[0]))

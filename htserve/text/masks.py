@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask
 from numpy.typing import NDArray
 
-from htserve.checkpoint import Checkpoint, Metadata
+from htserve.checkpoint import Checkpoint
 from htserve.errors import UserError
 from htserve.messages import Constraint
 from htserve.text.guidance import fault_of, index_vocabulary, start_matcher
@@ -91,21 +92,17 @@ class Matcher:
 
 
 class MaskFactory:
-    """Cheap to construct: the vocabulary is prepared in the background, so make it before loading the weights."""
+    """Compiles grammars for one vocabulary, and keeps them."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self._metadata = checkpoint.metadata
         self._background = ThreadPoolExecutor(1, thread_name_prefix="masks")
-        self._prepared = self._background.submit(_prepare, checkpoint.metadata)
         self._compiled: dict[str, Future[LLMatcher]] = {}
-
-    def wait(self) -> None:
-        """Returns once the vocabulary is prepared. llguidance holds the GIL for that, so wait before serving."""
-        self._prepared.result()
 
     def compile(self, grammar: str) -> Future[LLMatcher]:
         """In the background, without the GIL, and only once until the grammar is forgotten."""
         if grammar not in self._compiled:
-            self._compiled[grammar] = self._background.submit(lambda: start_matcher(self._prepared.result(), grammar))
+            self._compiled[grammar] = self._background.submit(lambda: start_matcher(self._index, grammar))
         return self._compiled[grammar]
 
     def forget(self, grammar: str) -> None:
@@ -114,12 +111,13 @@ class MaskFactory:
     def matcher(self, constraint: Constraint, end_tokens: Sequence[int]) -> Matcher:
         """Waits for `compile`. Once the text is complete, only the model's end tokens and `end_tokens` are allowed."""
         matcher = self.compile(constraint.grammar).result().deep_copy()
-        return Matcher(matcher, constraint.after_token, [*self._prepared.result().eos_tokens, *end_tokens])
+        return Matcher(matcher, constraint.after_token, [*self._index.eos_tokens, *end_tokens])
 
-
-def _prepare(metadata: Metadata) -> LLTokenizer:
-    vocabulary = load_vocabulary(metadata)
-    return index_vocabulary(vocabulary, find_end_tokens(metadata, vocabulary))
+    @cached_property
+    def _index(self) -> LLTokenizer:
+        """Left to the first grammar: llguidance holds the GIL for it, so nothing of a start could run meanwhile."""
+        vocabulary = load_vocabulary(self._metadata)
+        return index_vocabulary(vocabulary, find_end_tokens(self._metadata, vocabulary))
 
 
 def _is_set(words: NDArray[np.int32], token: int) -> bool:

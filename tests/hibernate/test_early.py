@@ -90,7 +90,7 @@ def test_what_a_starting_rank_does_before_they_arrive(monkeypatch, n_ranks, time
     parts, restore, done = MagicMock(), MagicMock(), {}
     for name in "Gpu", "ModelFiles", "MaskFactory", "Saturation", "connect", "Memory", "Runner", "Residency":
         monkeypatch.setattr(worker, name, getattr(parts, name))
-    monkeypatch.setattr(worker, "_load_libraries", lambda: None)
+    monkeypatch.setattr(worker, "_load_libraries", lambda samples: None)
     monkeypatch.setattr(worker, "_limits_kernel_time", lambda: False)
     monkeypatch.setattr(torch, "set_grad_enabled", lambda enabled: None)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

@@ -13,8 +13,9 @@ import pytest
 from htserve.errors import UserError
 from htserve.text.constraints import MAX_GBNF_RULES, MAX_WRITTEN_CHARS
 from htserve.text.conversation import Conversation, Grammar, JsonSchema, Message, Regex, Tool, ToolChoice
-from htserve.text.guidance import MAX_BREADTH, start_matcher
+from htserve.text.guidance import MAX_BREADTH, MAX_TOKEN_BYTES, index_vocabulary, start_matcher
 from htserve.text.masks import MaskFactory
+from htserve.text.vocabulary import Vocabulary
 from tests.text.samples import PING, SCHEMA, WEATHER, WITH_TOOLS
 
 ASK = Conversation((Message("user", "Hi"),), thinking=False)
@@ -209,6 +210,23 @@ def test_choices_share_one_compilation_and_nothing_else(checkpoint, tokenizer, c
     a, b = (tokenizer.vocabulary.pieces.index(piece) for piece in (b"a", b"b"))
     assert [masks(matcher)[0, [a, b]].tolist() for matcher in (ahead, behind)] == [[False, True], [True, False]]
     assert compile.call_count == 1
+
+
+def test_only_the_first_grammar_indexes_the_vocabulary(checkpoint, chat, monkeypatch):
+    index = mock.Mock(wraps=index_vocabulary)
+    monkeypatch.setattr("htserve.text.masks.index_vocabulary", index)
+    factory, constraints = MaskFactory(checkpoint), [chat("xml").constrain(Regex(text)) for text in ("a", "b")]
+    assert index.call_count == 0
+    for constraint in constraints:
+        factory.matcher(constraint, [])
+    assert index.call_count == 1
+
+
+@pytest.mark.parametrize("bytes_only", [False, True])
+def test_a_token_too_long_for_llguidance_is_left_out(bytes_only):
+    pieces = [b"</s>", b"a", b"a" * MAX_TOKEN_BYTES, b"a" * 5000, b"<" * MAX_TOKEN_BYTES, b"<" * 5000]
+    index = index_vocabulary(Vocabulary(pieces, {}, {}, frozenset({0, 4, 5})), [0], bytes_only=bytes_only)
+    assert start_matcher(index, "start: /a+/").compute_bitmask()[0] == (0b010 if bytes_only else 0b110)
 
 
 def test_threads_get_the_verdicts_on_their_own_grammars(chat):
