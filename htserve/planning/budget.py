@@ -33,7 +33,7 @@ def logprob_rows(plan: Plan) -> int:
     """
     streams = (plan.pass_chunks + 1) * plan.chunk_tokens * 4 * plan.target.stream_values
     spare = min(map(lendable_bytes, plan.ranks)) - streams
-    return max(min(spare // logprob_row_bytes(plan), plan.chunk_tokens), plan.max_running * plan.max_rows)
+    return max(min(spare // logprob_row_bytes(plan), plan.chunk_tokens), plan.max_decoded_rows)
 
 
 def logprob_row_bytes(plan: Plan) -> int:

@@ -30,6 +30,15 @@ def stages_of(n_ranks: int, pipeline_parallel: bool, stage_ratios: tuple[Ratio, 
     return [range(start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
 
 
+def max_window_of(draft_depths: tuple[int, ...]) -> int:
+    return draft_depths[-1] + 1
+
+
+def max_rows_of(draft_depths: tuple[int, ...], draft_topk: int) -> int:
+    """Of a request in a decode step: its window, and a tree's leaves."""
+    return draft_depths[-1] * draft_topk + 1
+
+
 class Part(Struct, frozen=True):
     """The slice of one GGUF matrix that a rank holds: these runs of rows and of columns, each joined in order."""
 
@@ -317,12 +326,11 @@ class Plan(Struct, frozen=True):
 
     @property
     def max_window(self) -> int:
-        return self.draft_depths[-1] + 1
+        return max_window_of(self.draft_depths)
 
     @property
     def max_rows(self) -> int:
-        """Of a request in a decode step: its window, and a tree's leaves."""
-        return self.draft_depths[-1] * self.draft_topk + 1
+        return max_rows_of(self.draft_depths, self.draft_topk)
 
     @property
     def max_decoded_rows(self) -> int:

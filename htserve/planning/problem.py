@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from htserve.planning import figures
 from htserve.planning.drafting import Drafting
 from htserve.planning.options import Options
-from htserve.planning.plan import FIRST_REVISION, REVISION, Card, Device
+from htserve.planning.plan import FIRST_REVISION, REVISION, Card, Device, max_rows_of, max_window_of
 from htserve.specs import Models, ModelSpec
 from htserve.specs.caches import CacheShare
 from htserve.specs.tensors import TensorGroup
@@ -33,11 +33,11 @@ class Problem(Struct, frozen=True):
 
     @property
     def max_window(self) -> int:
-        return self.drafting.depths[-1] + 1
+        return max_window_of(self.drafting.depths)
 
     @property
     def max_rows(self) -> int:
-        return self.drafting.depths[-1] * self.drafting.topk + 1
+        return max_rows_of(self.drafting.depths, self.drafting.topk)
 
     @property
     def wanted_context(self) -> int:

@@ -45,7 +45,7 @@ class Runner:
         self._inputs = Inputs(
             req_indices=ctx.empty(plan.max_running, dtype=torch.int32).fill_(-1),
             drafts=ctx.empty(plan.max_running, MAX_DRAFTS, dtype=torch.int32).fill_(-1),
-            masks=ctx.empty(plan.max_running * plan.max_rows, -(-plan.target.n_vocab // 32), dtype=torch.int32),
+            masks=ctx.empty(plan.max_decoded_rows, -(-plan.target.n_vocab // 32), dtype=torch.int32),
             shortlist=ctx.empty(plan.n_shortlist_tiles, dtype=torch.int32).zero_(),
         )
         self.decode_steps = {
