@@ -99,5 +99,5 @@ def _rooms(problem: Problem, cards: Cards) -> list[float]:
     """Each rank's bytes for weights and caches, roughly."""
     reserve_mib = problem.options.rank_auto_reserve_mib
     reserve = figures.CUDA_CONTEXT_BYTES + figures.NCCL_BYTES if reserve_mib is None else reserve_mib * figures.MIB
-    frees = [problem.usable_bytes(card) / cards.count(card) for card in cards]
+    frees = problem.usable_shares(cards)
     return [max(free - reserve - figures.SHARE_OVERHEAD_BYTES, free / 10, 1) for free in frees]

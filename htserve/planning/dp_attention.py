@@ -14,7 +14,7 @@ def dp_attention_split(problem: Problem, cards: tuple[Card | None, ...]) -> Spli
         raise UserError("--enable-dp-attention deals out experts, and this model has none. Use --dp-size alone.")
     if len(cards) == 1:
         raise UserError("--enable-dp-attention needs two ranks or more. Give it more cards, or --rank-tp-ratio 1,1.")
-    frees = [problem.usable_bytes(card) / cards.count(card) for card in cards]
+    frees = problem.usable_shares(cards)
     # Water-filling: experts go to the roomiest cards, until each of those has the same bytes `left`.
     ascending = sorted(frees)
     left = max((sum(ascending[-n:]) - expert_bytes) / n for n in range(1, len(cards) + 1))

@@ -88,6 +88,10 @@ class Problem(Struct, frozen=True):
     def usable_bytes(self, card: Card | None) -> int:
         return card.free_bytes - self.headroom_bytes(card) if card else self.host_bytes
 
+    def usable_shares(self, cards: tuple[Card | None, ...]) -> list[float]:
+        """Each rank's usable bytes. Ranks on one card share it evenly."""
+        return [self.usable_bytes(card) / cards.count(card) for card in cards]
+
     def with_ample_ram(self, cpu_offload_gb: float | None = None) -> "Problem":
         """Only `cpu_offload_gb` then limits what is offloaded."""
         return replace(self, ram_bytes=math.inf, options=replace(self.options, cpu_offload_gb=cpu_offload_gb))

@@ -6,7 +6,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from htserve.specs.attention import Attention, read_block_attention
-from htserve.specs.drafters.separate import ReadModel, Separate, mismatch
+from htserve.specs.drafters.separate import ReadModel, Separate, mismatch, require_same_width
 from htserve.specs.ffn import FeedForward
 from htserve.specs.header import Header
 from htserve.specs.model import Block, ModelSpec, Sublayer
@@ -26,8 +26,7 @@ class Gemma4Assistant(Separate, frozen=True):
 
     @classmethod
     def read(cls, gguf: Header, target: ModelSpec, read_model: ReadModel) -> Self:
-        if (width := gguf.count("embedding_length_out")) != target.n_embd:
-            raise mismatch(gguf, f"its hidden states have {width:,} values, and the model's {target.n_embd:,}")
+        require_same_width(gguf, gguf.count("embedding_length_out"), target)
         gguf.n_layers = gguf.n_blocks  # its file calls them all MTP layers
         gguf.keys_read |= {"hidden_activation", "final_logit_softcapping"}  # its file has them, and neither applies
         windows = gguf.windows(period=6)

@@ -74,14 +74,18 @@ def count_head_rows(top: TensorReader, n_vocab: int) -> int:
 def read_taps(gguf: Header, target: ModelSpec) -> tuple[int, ...]:
     """Also refuses a drafter whose stream is not as wide as the target's."""
     for width in gguf.count("target_hidden_size", gguf.n_embd), gguf.n_embd:
-        if width != target.n_embd:
-            raise mismatch(gguf, f"its hidden states have {width:,} values, and the model's {target.n_embd:,}")
+        require_same_width(gguf, width, target)
     taps = tuple(gguf.metadata.integers(gguf.full("target_layers")))
     if not taps or min(taps) < 0:
         raise gguf.damaged(f"{gguf.full('target_layers')} is {list(taps)}")
     if max(taps) > target.n_layers:
         raise mismatch(gguf, f"it reads layer {max(taps)}, and the model has {target.n_layers}")
     return taps
+
+
+def require_same_width(gguf: Header, width: int, target: ModelSpec) -> None:
+    if width != target.n_embd:
+        raise mismatch(gguf, f"its hidden states have {width:,} values, and the model's {target.n_embd:,}")
 
 
 def require_same_tokens(gguf: Header, target: Header) -> None:
