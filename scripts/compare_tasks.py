@@ -23,7 +23,7 @@ import numpy as np
 from compare import running
 from PIL import Image
 
-from htserve.checkpoint.files import projectors_beside
+from htserve.checkpoint.naming import projectors_beside
 
 LLAMA_FLAGS = {
     "screenshot": "-ngl 999 -fa on -c 16384 -b 2048 -ub 2048 -np 1 --cache-ram 0",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
-from htserve.checkpoint.files import DRAFTER_FILES, SIDECAR_PREFIX, model_name, part_names, sidecar_folders
+from htserve.checkpoint.naming import DRAFTER_FILES, SIDECAR_PREFIX, model_name, part_names, sidecar_folders
 from htserve.checkpoint.projectors import ranked
 from htserve.errors import UserError
 

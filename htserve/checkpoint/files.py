@@ -4,18 +4,17 @@ import copy
 import ctypes
 import mmap
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product, takewhile
-from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
 from htserve.checkpoint.blocks import row_bytes
 from htserve.checkpoint.header import FileHeader, TensorInfo, read_header
 from htserve.checkpoint.metadata import Metadata
-from htserve.checkpoint.projectors import TENSOR_PREFIXES, is_projector, ranked, vision_tensors
+from htserve.checkpoint.naming import SIDECAR_PREFIX, files_beside, part_names
+from htserve.checkpoint.projectors import TENSOR_PREFIXES, is_projector, vision_tensors
 from htserve.checkpoint.scales import attach_scales
 from htserve.errors import UserError
 
@@ -23,15 +22,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 MTP_TENSOR = ".nextn.eh_proj.weight"
-SIDECAR_PREFIX = "mtp-"
-SIDECAR_FOLDER = "MTP"
-DRAFTER_FILES = (SIDECAR_PREFIX, "dspark-", "dflash-", "eagle3-")  # how their names start
 DRAFTER_PREFIX = "draft."  # of a separate drafter's tensors, among the model's
 UNMAP_BYTES = 64 << 20  # at once, since every other thread's mmap and munmap wait meanwhile
-
-AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 
 class Checkpoint:
@@ -164,28 +157,6 @@ def with_sidecar(
     return parts, notes
 
 
-def sidecar_folders(model: AnyPath) -> list[AnyPath]:
-    """Nearest first. A model in a folder that is named for its quant shares the sidecars of the folder above."""
-    folder = model.parent
-    in_quant_folder = folder.name and model_name(model.name).lower().endswith(folder.name.lower())
-    homes = [folder, folder.parent] if in_quant_folder else [folder]
-    return [place for home in homes for place in (home, home / SIDECAR_FOLDER)]
-
-
-def model_name(name: str) -> str:
-    """A file's name without its part number and extension."""
-    match = SPLIT_NAME.fullmatch(name)
-    return match["stem"] if match else name.removesuffix(".gguf")
-
-
-def part_names(name: str) -> list[str]:
-    """The names of all parts of the file that `name` belongs to."""
-    match = SPLIT_NAME.fullmatch(name)
-    if not match:
-        return [name]
-    return [f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in range(1, int(match["count"]) + 1)]
-
-
 def _n_parts(metadata: Metadata) -> int:
     return max(1, metadata.integer("split.count", 1))  # a merged file says 0
 
@@ -220,23 +191,6 @@ def holds_mtp(header: FileHeader) -> bool:
 
 def is_sidecar(header: FileHeader) -> bool:
     return holds_mtp(header) and not any(tensor.name.startswith("blk.0.") for tensor in header.tensors)
-
-
-def files_beside(model: Path, prefixes: Sequence[str]) -> list[Path]:
-    """Those named most like the model come first: two releases of a model can have the same shape."""
-
-    def likeness(path: Path) -> int:
-        name = path.name.partition("-")[2]
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(name.lower(), model.name.lower(), strict=False))
-        return len(list(shared))
-
-    places = product(sidecar_folders(model), prefixes)
-    found = [path for folder, prefix in places for path in sorted(folder.glob(f"{prefix}*.gguf"))]
-    return sorted(found, key=likeness, reverse=True)
-
-
-def projectors_beside(model: Path) -> list[Path]:
-    return ranked((path for folder in sidecar_folders(model) for path in folder.glob("*.gguf")), model)
 
 
 def _continues(sidecar: FileHeader, trunk: Metadata) -> bool:

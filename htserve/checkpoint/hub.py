@@ -21,7 +21,8 @@ from htserve.checkpoint.choosing import (
     nameable_files,
     weight_files,
 )
-from htserve.checkpoint.files import DRAFTER_FILES, Check, part_names
+from htserve.checkpoint.files import Check
+from htserve.checkpoint.naming import DRAFTER_FILES, part_names
 from htserve.errors import UserError
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from htserve.checkpoint.choosing import model_files, weight_files
-from htserve.checkpoint.files import model_name
+from htserve.checkpoint.naming import model_name
 
 HUB_REVISION = re.compile(r"models--(?P<owner>[^/]+?)--(?P<repository>[^/]+)/snapshots/[^/]+")
 

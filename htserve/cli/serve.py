@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from htserve.checkpoint import Checkpoint, Metadata, open_checkpoint, resolve
-from htserve.checkpoint.files import model_name
+from htserve.checkpoint.naming import model_name
 from htserve.cli.flags import KEY_VARIABLE
 from htserve.cli.llama_flags import KEY_VARIABLES
 from htserve.cli.plan_view import print_replicas, replicas_json

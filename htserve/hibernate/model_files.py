@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from htserve.checkpoint.files import Checkpoint, part_names
+from htserve.checkpoint.files import Checkpoint
 from htserve.checkpoint.header import FileHeader
+from htserve.checkpoint.naming import part_names
 from htserve.errors import UserError
 from htserve.hibernate.hashing import file_hash
 from htserve.hibernate.manifest import ModelFile

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from htserve.checkpoint import Checkpoint
 from htserve.checkpoint.choosing import COMPANION
-from htserve.checkpoint.files import projectors_beside, sidecar_folders
 from htserve.checkpoint.header import read_header
+from htserve.checkpoint.naming import projectors_beside, sidecar_folders
 from htserve.checkpoint.projectors import is_made_for
 from htserve.errors import UserError
 from htserve.models import read_model

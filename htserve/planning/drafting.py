@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from htserve.checkpoint import Checkpoint
-from htserve.checkpoint.files import DRAFTER_FILES, files_beside, holds_mtp
+from htserve.checkpoint.files import holds_mtp
 from htserve.checkpoint.header import read_header
+from htserve.checkpoint.naming import DRAFTER_FILES, files_beside
 from htserve.errors import UserError
 from htserve.models import read_drafter, read_model
 from htserve.planning.options import Options

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from htserve.checkpoint import resolve
-from htserve.checkpoint.files import part_names
+from htserve.checkpoint.naming import part_names
 from htserve.errors import UserError
 
 COMMIT = "a" * 40
