@@ -21,7 +21,7 @@ from pathlib import Path
 
 import httpx
 import pynvml
-from compare import card, running
+from harness import card, running
 
 LLAMA_FLAGS = "--models-max 1 -fa on -c 16384 -np 1"
 PAUSE_SECONDS = 4  # in which htserve also starts the process for its next parked model

@@ -20,7 +20,7 @@ from typing import Any
 
 import httpx
 import numpy as np
-from compare import running
+from harness import running
 from PIL import Image
 
 from htserve.checkpoint.naming import projectors_beside

@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 
 import httpx
-from compare import running
+from harness import running
 
 N_TURN_TOKENS = 20
 POLL_SECONDS = 0.02
