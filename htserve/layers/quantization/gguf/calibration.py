@@ -186,7 +186,7 @@ class Calibration:
         return float((rough - exact).norm() / exact.norm())
 
     def _int8_error(self, linear: TiledLinear, launch: Int8Launch) -> float:
-        """The model's weights are not loaded yet, and random halves are as good as F16 tiles."""
+        """The model's weights may not be loaded yet, and random halves are as good as F16 tiles."""
         length = TILE_COLUMNS * column_tiles(linear.n_columns)
         tokens, matrix = self._random_rows(128, length).chunk(2)
         tiles = matrix.flatten().view(torch.uint8)
