@@ -65,8 +65,10 @@ class Residency:
     def file_hashes(self) -> list[str]:
         return self._snapshotter.file_hashes if self._snapshotter else []
 
-    def boot(self, early: EarlyWeights | None = None) -> tuple[Literal["cold", "restored"], CacheImage]:
-        """Fills the weights, unless they hold the snapshot's `early`. The image says what the pools now hold."""
+    def boot(
+        self, early: EarlyWeights | None = None, image: CacheImage | None = None
+    ) -> tuple[Literal["cold", "restored"], CacheImage]:
+        """Fills the weights, unless they hold the snapshot's `early`, and the pools, unless they hold `image`."""
         start = time.monotonic() - (early.seconds if early else 0)
         found = self._snapshotter.find_weights() if self._snapshotter else None
         reasons = together(self._comm, lambda: self._boot_weights(found, early), str)
@@ -76,7 +78,17 @@ class Residency:
         self._say(f"{verb} {n_bytes / 2**30:.2f} GiB of weights in {time.monotonic() - start:.1f} s.")
         if self._plan.parking.weights and (reason := next(filter(None, reasons), None)):
             self._say(f"Cold start: {reason}.")
-        return "restored" if restored else "cold", self._boot_cache()
+        return "restored" if restored else "cold", self.boot_cache() if image is None else image
+
+    def boot_cache(self) -> CacheImage:
+        """Fills the pools from the snapshot. The image says what they now hold."""
+        start, snapshotter = time.monotonic(), self._snapshotter
+        if not (snapshotter and (found := snapshotter.find_cache())):
+            return CacheImage()
+        image = self._restore_cache(lambda: closing(snapshotter.open_cache(found)))
+        if image.n_tokens:
+            self._say(f"Restored {image.n_tokens:,} cached tokens in {time.monotonic() - start:.1f} s.")
+        return image
 
     def sleep(self, image: CacheImage | None) -> None:
         """Frees the device's memory. The cache waits in host memory, and the weights are not copied anywhere.
@@ -239,15 +251,6 @@ class Residency:
             Segments.of_rows(self._memory.page_rows, own.pages),
             Segments.of_rows(self._memory.slot_rows, own.slots),
         )
-
-    def _boot_cache(self) -> CacheImage:
-        start, snapshotter = time.monotonic(), self._snapshotter
-        if not (snapshotter and (found := snapshotter.find_cache())):
-            return CacheImage()
-        image = self._restore_cache(lambda: closing(snapshotter.open_cache(found)))
-        if image.n_tokens:
-            self._say(f"Restored {image.n_tokens:,} cached tokens in {time.monotonic() - start:.1f} s.")
-        return image
 
     def _restore_cache(self, open_swapped: Callable[[], AbstractContextManager[SwappedCache]]) -> CacheImage:
         """A prefix is of use only if every rank has its share, so one rank's trouble empties the cache."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, partial
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
 from htserve.runtime.runner import Runner
 from htserve.runtime.saturation import Saturation
+from htserve.scheduling.image import CacheImage
 from htserve.text.masks import MaskFactory
 
 
@@ -45,30 +46,30 @@ class Worker:
         self.model_files = ModelFiles(plan.files)
         early_memory = restore.memory()
         gpu = Gpu() if plan.device == "cuda" else None
-        loading_libraries = ThreadPoolExecutor(1, "libraries")
-        if gpu:
-            loading_libraries.submit(_load_libraries, samples=not plan.target.pooling)
+        is_split, self._meanwhile = len(plan.ranks) > 1, ThreadPoolExecutor(1, "meanwhile")
+        libraries = [self._meanwhile.submit(_load_libraries, samples=not plan.target.pooling)] if gpu else []
         self.grammars = MaskFactory(self.model_files.checkpoint())
         self._saturation = Saturation(gpu) if gpu else None
-        if len(plan.ranks) > 1:  # the link test has a deadline, and a slow disk must not make it blame the link
-            loading_libraries.shutdown()
-            self._await_weights()
+        if is_split:  # the link test has a deadline, and a slow disk must not make it blame the link
+            self._await_restore()
         # torch calls back into this store, and does not keep it alive.
         self._store = RelayedStore(partial(entry_path, folder), report) if plan.n_nodes > 1 else None
         self._world = connect(plan, rank, folder, gpu, partial(self._enter, LINK_TEST), self._store)
         self._enter("reserving memory")
-        if gpu and len(plan.ranks) > 1 and _limits_kernel_time():
+        if gpu and is_split and _limits_kernel_time():
             report(
                 Notice(f"Rank {rank}'s card ends kernels after a few seconds, even one that waits for another rank.")
             )
         memory = Memory(plan, plan.ranks[rank], gpu, early_memory)
         ctx = memory.context(self._world.tp)
         self._runner = Runner(ctx, self._world.pp, self.grammars)
-        loading_libraries.shutdown()  # before any capture
+        self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
+        image = None if is_split else self._meanwhile.submit(self._boot_cache)  # a split's ranks do that together
         if gpu:
             self._compile(gpu, ctx.weights)
+            wait(libraries)
             self._runner.capture()
-        early = self._await_weights()
+        early = self._await_restore()
         if early_memory and not early:
             memory.weights.tensor.zero_()  # damaged bytes could lead the rehearsal anywhere
         if gpu:
@@ -76,8 +77,7 @@ class Worker:
             self._world.agree(True)  # a device waits for another only briefly
             self._runner.rehearse()
             gpu.n_saturated.zero_()  # weights that came early have multiplied padding and random numbers
-        self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
-        self.boot = partial(self.residency.boot, early)
+        self.boot = partial(self.residency.boot, early, image.result() if image else None)
 
     def launch(self, step: Step) -> None:
         self._runner.launch(step)
@@ -96,11 +96,11 @@ class Worker:
         return result
 
     def _compile(self, gpu: Gpu, weights: Weights) -> None:
-        """The weights may still be arriving. Only if a kernel has to be timed does this wait for them."""
+        """The snapshot may still be arriving. Only if a kernel has to be timed does this wait for it."""
 
         @cache
         def wait_for_quiet() -> None:
-            self._await_weights()
+            self._await_restore()
             self._enter("compiling kernels")
 
         self._enter("compiling kernels")
@@ -109,8 +109,15 @@ class Worker:
             self._report(Notice(f"Rank {self._rank}: {weights.prefill} `--accumulation-dtype f32` keeps to fp32."))
         gpu.finish()
 
-    def _await_weights(self) -> EarlyWeights | None:
-        return self._restore.result(partial(self._enter, "restoring weights"))
+    def _boot_cache(self) -> CacheImage:
+        self._restore.result(lambda fraction: None)  # the weights have the disk and the staging buffers first
+        return self.residency.boot_cache()
+
+    def _await_restore(self) -> EarlyWeights | None:
+        """After this, no other thread uses the card."""
+        early = self._restore.result(partial(self._enter, "restoring weights"))
+        self._meanwhile.shutdown()
+        return early
 
     def _enter(self, stage: str, fraction: float = 0.0) -> None:
         self._report(Loading(self._rank, stage, fraction))

@@ -1,5 +1,6 @@
 """Weights that are restored before torch is there. Without a card, host memory stands in for the driver's."""
 
+import threading
 from unittest.mock import MagicMock
 
 import pytest
@@ -16,10 +17,13 @@ from htserve.planning import parse_cards
 from htserve.runtime import worker
 from htserve.runtime.memory import Memory
 from htserve.runtime.residency import Residency
-from tests.builders.synthetic import build_quick
+from tests.builders import models
+from tests.builders.synthetic import build_quick, change_attention
 from tests.conftest import has_card
 from tests.cuda.lazy_driver import stand_in_for_a_missing_card
+from tests.driving import Driver
 from tests.hibernate.rig import Rig, files_in, flip_bit
+from tests.tiers import slow_except
 
 
 class HostMemory:
@@ -80,9 +84,9 @@ def test_a_boot_trusts_them_only_if_they_are_of_the_snapshot_that_it_finds(parke
 @pytest.mark.parametrize(
     ("n_ranks", "times_kernels", "is_damaged", "order"),
     [
-        (1, False, False, "connect capture arrive rehearse"),
-        (1, True, False, "connect arrive time capture rehearse"),
-        (1, False, True, "connect capture arrive zero rehearse"),
+        (1, False, False, "connect capture arrive cache rehearse"),
+        (1, True, False, "connect arrive cache time capture rehearse"),
+        (1, False, True, "connect capture arrive cache zero rehearse"),
         (2, False, False, "arrive connect capture rehearse"),
     ],
 )
@@ -103,11 +107,36 @@ def test_what_a_starting_rank_does_before_they_arrive(monkeypatch, n_ranks, time
             wait_for_quiet()
             done["time"] = None
 
-    restore.result = noting("arrive", None if is_damaged else MagicMock())
+    def arrive(progress):
+        """Not before the main thread waits for them."""
+        if threading.current_thread() is main:
+            done.setdefault("arrive")
+            arrived.set()
+        assert arrived.wait(60)
+        return early
+
+    main, arrived, early = threading.current_thread(), threading.Event(), None if is_damaged else MagicMock()
+    restore.result, parts.Residency().boot_cache = arrive, noting("cache", "image")
     parts.connect.side_effect = noting("connect", MagicMock())
     parts.Memory().context().weights.calibrate = calibrate
     parts.Memory().weights.tensor.zero_ = noting("zero")
     parts.Runner().capture, parts.Runner().rehearse = noting("capture"), noting("rehearse")
     plan = MagicMock(device="cuda", n_nodes=1, ranks=[None] * n_ranks)
-    worker.Worker(plan, 0, None, None, lambda message: None, restore)
+    worker.Worker(plan, 0, None, None, lambda message: None, restore).boot()
     assert list(done) == order.split()
+    parts.Residency().boot.assert_called_once_with(early, "image" if n_ranks == 1 else None)
+
+
+@pytest.mark.parametrize("caches", slow_except(["states", "rings", "latents"], "states"))
+def test_the_rehearsal_leaves_a_restored_cache_as_it_is(tmp_path, monkeypatch, gpu, caches):
+    path = tmp_path / "model.gguf"
+    if caches == "latents":
+        models.build(path=path, **models.CASES["deepseek-v3"])
+    else:
+        build_quick(path, n_embd=64, ffn=64)
+    if caches == "rings":
+        change_attention(monkeypatch, window=16)
+    driver = Driver(path, gpu, {"chunk_tokens": 32}, speculative_algorithm="auto")
+    pools = driver.ctx.caches.pages.fill_(1), driver.ctx.caches.slots.fill_(1)
+    driver.runner.rehearse()
+    assert all((pool == 1).all() for pool in pools)
