@@ -3,8 +3,9 @@
 
     profile_step.py MODEL decode:1x0 decode:8x3@30000 prefill:4096 [--rank-tp-ratio 2,1,1]
 
-decode:BxD is a step of B requests with D drafts each, and decode:BxDs drafts from the shortlist. prefill:N is a pass of
-N tokens. @C puts C tokens before either. With a ratio it times rank 0 alone, with its exchanges left out.
+decode:BxD is a step of B requests with D drafts each, decode:B has none, and decode:BxDs drafts from the shortlist.
+prefill:N is a pass of N tokens. @C puts C tokens before either.
+With a ratio it times rank 0 alone, with its exchanges left out.
 Kernels overlap on newer cards, so each is charged the time from the end of the one before it to its own end.
 """
 
@@ -30,6 +31,7 @@ from htserve.runtime.runner import Runner
 from htserve.text.masks import MaskFactory
 
 N_STEPS = 12
+CASE = re.compile(r"(decode|prefill):(\d+)(?:x(\d+)(s)?)?(?:@(\d+))?")
 
 
 def start(model: Path, options: Options):
@@ -47,7 +49,7 @@ def start(model: Path, options: Options):
 
 def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
     """What sets the case up, and the step to repeat."""
-    kind, size, depth, short, context = re.fullmatch(r"(decode|prefill):(\d+)(?:x(\d+)(s)?)?(?:@(\d+))?", case).groups()
+    kind, size, depth, short, context = CASE.fullmatch(case).groups()
     batch_size, n_new = (int(size), 128) if kind == "decode" else (1, int(size))
     length = int(context or 0) + n_new
     limit = length + 3 * N_STEPS * plan.max_window
@@ -70,7 +72,7 @@ def steps(plan, case: str, sampling: Sampling) -> tuple[list[Step], Step]:
     if kind == "prefill":
         return prefills[:-1], prefills[-1]
     prefills[-1].setup.append(ListTiles(list(range(plan.n_shortlist_tiles))))
-    return prefills, Step([], Decode(list(range(batch_size)), int(depth), bool(short)))
+    return prefills, Step([], Decode(list(range(batch_size)), int(depth or 0), bool(short)))
 
 
 def run(runner: Runner, work: list[Step]) -> list[float]:
@@ -79,12 +81,13 @@ def run(runner: Runner, work: list[Step]) -> list[float]:
     return [runner.collect().seconds for _ in work]
 
 
-def drafting_ms(runner: Runner, work: Decode) -> float:
+def drafting_ms(plan, runner: Runner, work: Decode) -> float:
     """Drafting commits nothing, so it can be repeated alone."""
+    step = runner.decode_steps[plan.bucket(len(work.req_indices)), work.n_drafts]
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     for _ in range(N_STEPS):
-        runner.decode_steps[len(work.req_indices), work.n_drafts].draft(work.shortlisted)
+        step.draft(work.shortlisted)
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / N_STEPS
@@ -119,6 +122,9 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--kernels", type=int, default=12, help="how many to list for each case")
     args = parser.parse_args()
+    for case in args.cases:
+        if not CASE.fullmatch(case):
+            parser.error(f"{case!r} is not a case. Write decode:B[xD[s]][@C] or prefill:N[@C], such as decode:8x3.")
     options = Options(
         rank_tp_ratio=args.rank_tp_ratio,
         rank_gpu_id=("0",) * len(args.rank_tp_ratio or [1]),
@@ -138,7 +144,7 @@ def main() -> None:
         is_decode = isinstance(step.work, Decode)
         run(runner, setup)
         seconds = run(runner, [step] * N_STEPS if is_decode else [step, *setup, step])
-        drafting = f", of which drafting {drafting_ms(runner, step.work):.3f}" if is_decode else ""
+        drafting = f", of which drafting {drafting_ms(plan, runner, step.work):.3f}" if is_decode else ""
         print(
             f"{case}: {1e3 * (statistics.median(seconds) if is_decode else seconds[-1]):.3f} ms{drafting}", flush=True
         )
