@@ -12,12 +12,11 @@ import torch
 from htserve.checkpoint import Checkpoint, open_checkpoint
 from htserve.cuda import Gpu
 from htserve.distributed import Communicator
-from htserve.layers.quantization.gguf import load_weights
 from htserve.layers.quantization.gguf.int8.product import int8_launches
 from htserve.messages import Admit, Chunk, MapPages, Sampling
 from htserve.planning import Options, find_cards, make_plan
-from htserve.runtime.memory import Memory
 from htserve.runtime.model import Model
+from htserve.runtime.solo import load_solo
 from htserve.specs.caches import KV_FORMATS
 from htserve.text.tokenizer import load_tokenizer
 
@@ -42,10 +41,8 @@ def perplexity(
         kv_cache_dtype=kv_dtype,
     )
     plan = make_plan(checkpoint, find_cards()[:1], options)
-    memory = Memory(plan, plan.ranks[0], gpu)
-    ctx = memory.context(Communicator.solo())
+    ctx = load_solo(checkpoint, plan, gpu)
     model, requests, logprobs = Model(ctx, Communicator.solo()), ctx.requests, []
-    load_weights(checkpoint, ctx.rank.layout, memory.buffer, gpu, lambda fraction: None)
     ctx.weights.calibrate()
     for linear in ctx.weights.tolerating_int8():
         linear.use_int8(int8_launches(gpu.target)[0] if int8 else None)

@@ -12,12 +12,11 @@ from pathlib import Path
 
 from htserve.checkpoint import open_checkpoint
 from htserve.distributed import Communicator
-from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Sampling, Submit
 from htserve.planning import Options, make_plan
 from htserve.planning.companions import with_companions
-from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
+from htserve.runtime.solo import load_solo
 from htserve.scheduling.scheduler import Scheduler
 from htserve.text.masks import MaskFactory
 from htserve.text.tokenizer import load_tokenizer
@@ -27,9 +26,7 @@ def count(model: Path, options: Options, submits: list[Submit]) -> tuple[int, in
     """The tokens that decode steps gave, and how many of them were drafts."""
     checkpoint, solo = with_companions(open_checkpoint(model), options), Communicator.solo()
     plan = make_plan(checkpoint, [], options)
-    memory = Memory(plan, plan.ranks[0], None)
-    load_weights(checkpoint, plan.ranks[0].layout, memory.buffer, None, lambda fraction: None)
-    runner, scheduler = Runner(memory.context(solo), solo, MaskFactory(checkpoint)), Scheduler(plan)
+    runner, scheduler = Runner(load_solo(checkpoint, plan, None), solo, MaskFactory(checkpoint)), Scheduler(plan)
     n_tokens = 0
     for submit in submits:  # one at a time, so that every shape sees the same text
         scheduler.submit(submit)

@@ -23,11 +23,10 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention, sil
 from htserve.checkpoint import Checkpoint, open_checkpoint
 from htserve.distributed import Communicator
 from htserve.layers.decoder import Decoder
-from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Admit, Chunk, MapPages, Sampling, Submit
 from htserve.planning import Options, make_plan
-from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
+from htserve.runtime.solo import load_solo
 from htserve.scheduling.scheduler import Scheduler
 from htserve.text.masks import MaskFactory
 from htserve.text.tokenizer import load_tokenizer
@@ -49,9 +48,7 @@ class Target:
     def __init__(self, checkpoint: Checkpoint) -> None:
         options = Options(device="cpu", context_length=CONTEXT, max_running_requests=16, speculative_algorithm="none")
         self.checkpoint, self.plan, solo = checkpoint, make_plan(checkpoint, [], options), Communicator.solo()
-        memory = Memory(self.plan, self.plan.ranks[0], None)
-        self.ctx = ctx = memory.context(solo)
-        load_weights(checkpoint, ctx.rank.layout, memory.buffer, None, lambda fraction: None)
+        self.ctx = ctx = load_solo(checkpoint, self.plan, None)
         self.embedding, self.head = (ctx.weights.linear(name).dequantize() for name in ("token_embd", "output"))
         n_layers = ctx.target.n_layers
         self.taps = [max(1, n_layers // 4), n_layers // 2, n_layers - 1]

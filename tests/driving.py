@@ -10,12 +10,11 @@ import msgspec
 
 from htserve.checkpoint import Checkpoint, open_checkpoint
 from htserve.distributed import Communicator
-from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Sampling, Submit
 from htserve.planning import Options, make_plan, parse_cards
 from htserve.planning.companions import with_companions
-from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
+from htserve.runtime.solo import load_solo
 from htserve.scheduling.scheduler import Scheduler
 from htserve.text.masks import MaskFactory
 from tests.comparing import assert_finite
@@ -48,9 +47,7 @@ def plan_for(path, gpu=None, changes=None, **options):
 
 
 def load_context(path, plan, gpu=None, rank=0):
-    memory = Memory(plan, plan.ranks[rank], gpu)
-    load_weights(Checkpoint.from_files(plan.files), plan.ranks[rank].layout, memory.buffer, gpu, lambda fraction: None)
-    return memory.context(Communicator.solo())
+    return load_solo(Checkpoint.from_files(plan.files), plan, gpu, rank)
 
 
 class Driver:

@@ -9,12 +9,11 @@ from htserve.check.findings import Finding
 from htserve.checkpoint import open_checkpoint
 from htserve.cuda import Gpu
 from htserve.distributed import Communicator
-from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Admit, Chunk, MapPages, Sampling
 from htserve.planning import Options, make_plan
 from htserve.planning.plan import Card, Plan
-from htserve.runtime.memory import Memory
 from htserve.runtime.model import Model
+from htserve.runtime.solo import load_solo
 from htserve.specs.draft import MAX_DRAFTS
 
 PROMPT = list(range(3, 300, 3))
@@ -46,10 +45,8 @@ def check_kernels(name: str, path: Path, card: Card, gpu: Gpu) -> Finding:
 def _run(path: Path, card: Card | None, gpu: Gpu | None) -> tuple[dict[str, Tensor], list[int]]:
     """The hidden states of a prompt in two chunks and of one decode step, and the two greedy tokens."""
     plan = plan_sample(path, card)
-    memory = Memory(plan, plan.ranks[0], gpu)
-    ctx = memory.context(Communicator.solo())
+    ctx = load_solo(open_checkpoint(path), plan, gpu)
     model, requests, n_prompt = Model(ctx, Communicator.solo()), ctx.requests, len(PROMPT)
-    load_weights(open_checkpoint(path), ctx.rank.layout, memory.buffer, gpu, lambda fraction: None)
     requests.admit(Admit(0, 0, PROMPT, n_prompt, 0, n_prompt + 8, Sampling(temperature=0.0), [], None))
     requests.map_pages(MapPages(0, 0, list(range(-(-(n_prompt + 1) // plan.page_tokens)))))
     masks = ctx.empty(1, -(-plan.target.n_vocab // 32), dtype=torch.int32).fill_(-1)
