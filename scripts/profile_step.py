@@ -22,12 +22,11 @@ import torch
 from htserve.checkpoint import open_checkpoint
 from htserve.cuda import Gpu
 from htserve.distributed import Communicator
-from htserve.layers.quantization.gguf import load_weights
 from htserve.messages import Admit, Chunk, Decode, ListTiles, MapPages, Prefill, Sampling, Step
 from htserve.planning import Options, find_cards, make_plan
 from htserve.planning.companions import with_companions
-from htserve.runtime.memory import Memory
 from htserve.runtime.runner import Runner
+from htserve.runtime.solo import load_solo
 from htserve.text.masks import MaskFactory
 
 N_STEPS = 12
@@ -37,10 +36,8 @@ CASE = re.compile(r"(decode|prefill):(\d+)(?:x(\d+)(s)?)?(?:@(\d+))?")
 def start(model: Path, options: Options):
     checkpoint, gpu = with_companions(open_checkpoint(model), options), Gpu()
     plan = make_plan(checkpoint, find_cards(), options)
-    memory = Memory(plan, plan.ranks[0], gpu)
-    ctx = memory.context(Communicator.solo())
+    ctx = load_solo(checkpoint, plan, gpu)
     runner = Runner(ctx, Communicator.solo(), MaskFactory(checkpoint))
-    load_weights(checkpoint, ctx.rank.layout, memory.buffer, gpu, lambda fraction: None)
     ctx.weights.calibrate()
     gpu.finish()
     runner.capture()
