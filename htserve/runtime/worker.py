@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
@@ -46,8 +46,10 @@ class Worker:
         self.model_files = ModelFiles(plan.files)
         early_memory = restore.memory()
         gpu = Gpu() if plan.device == "cuda" else None
-        is_split, self._meanwhile = len(plan.ranks) > 1, ThreadPoolExecutor(1, "meanwhile")
-        libraries = [self._meanwhile.submit(_load_libraries, samples=not plan.target.pooling)] if gpu else []
+        is_split = len(plan.ranks) > 1
+        self._loading_libraries, self._loading_cache = ThreadPoolExecutor(1, "libs"), ThreadPoolExecutor(1, "cache")
+        if gpu:
+            self._loading_libraries.submit(_load_libraries, samples=not plan.target.pooling)
         self.grammars = MaskFactory(self.model_files.checkpoint())
         self._saturation = Saturation(gpu) if gpu else None
         if is_split:  # the link test has a deadline, and a slow disk must not make it blame the link
@@ -64,10 +66,10 @@ class Worker:
         ctx = memory.context(self._world.tp)
         self._runner = Runner(ctx, self._world.pp, self.grammars)
         self.residency = Residency(plan, self.model_files, memory, self._world, gpu, hibernate_dir, report)
-        image = None if is_split else self._meanwhile.submit(self._boot_cache)  # a split's ranks do that together
+        image = None if is_split else self._loading_cache.submit(self._boot_cache)  # a split does it in `boot`
         if gpu:
             self._compile(gpu, ctx.weights)
-            wait(libraries)
+            self._loading_libraries.shutdown()  # frees that thread's cuBLAS handle, since a capture cannot make one
             self._runner.capture()
         early = self._await_restore()
         if early_memory and not early:
@@ -116,7 +118,8 @@ class Worker:
     def _await_restore(self) -> EarlyWeights | None:
         """After this, no other thread uses the card."""
         early = self._restore.result(partial(self._enter, "restoring weights"))
-        self._meanwhile.shutdown()
+        self._loading_libraries.shutdown()
+        self._loading_cache.shutdown()
         return early
 
     def _enter(self, stage: str, fraction: float = 0.0) -> None:
