@@ -4,6 +4,7 @@
 All of them share that card's link, and none crosses between cards: this is the protocol's cost, not a rig's.
 """
 
+import itertools
 import mmap
 import statistics
 
@@ -19,27 +20,22 @@ N_REPLAYS = 7
 
 
 def microseconds(ranks: list[Exchange], n_tokens: int) -> float:
-    """The median time of one exchange. Each rank is a branch of one graph, so that they all start together."""
+    """The median time of one exchange. Each rank has its own stream and graph."""
     tensors = [torch.zeros(n_tokens, N_EMBD, device="cuda") for _ in ranks]
-    branches = [torch.cuda.Stream() for _ in ranks]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for rank, x, branch in zip(ranks, tensors, branches, strict=True):
-            branch.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(branch):
-                for _ in range(N_EXCHANGES):
-                    rank.sum_rows(x)
-        for branch in branches:
-            torch.cuda.current_stream().wait_stream(branch)
-    times = []
-    for _ in range(N_REPLAYS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        ranks[0].check()
-        times.append(1000 * start.elapsed_time(end) / N_EXCHANGES)
+    streams, graphs = [torch.cuda.Stream() for _ in ranks], [torch.cuda.CUDAGraph() for _ in ranks]
+    for rank, x, stream, graph in zip(ranks, tensors, streams, graphs, strict=True):
+        with torch.cuda.graph(graph, stream=stream):
+            for _ in range(N_EXCHANGES):
+                rank.sum_rows(x)
+    ends = []
+    for _ in range(1 + N_REPLAYS):  # the first brings the ranks into step
+        for stream, graph in zip(streams, graphs, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        ends.append(streams[0].record_event(torch.cuda.Event(enable_timing=True)))
+    torch.cuda.synchronize()
+    ranks[0].check()
+    times = [1000 * start.elapsed_time(end) / N_EXCHANGES for start, end in itertools.pairwise(ends)]
     return statistics.median(times)
 
 

@@ -21,6 +21,7 @@ from tests.driving import load_context, plan_for
 from tests.emulator import EmulatedGpu
 from tests.models.logprobs import KERNELS, reply_error
 from tests.threads import Rank
+from tests.tiers import slow_except
 
 WIDTH = 2 * PIECE_COLUMNS + 16
 MANY_ROWS = LANES // 32 // 3 + 5  # more than the lanes take at once, and enough for three ranks' two-shot sum
@@ -100,7 +101,7 @@ def take_part(rank, size, folder):
     return results
 
 
-@pytest.fixture(scope="module", params=[3, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=slow_except([2, 3, 4], 3))
 def ranks(request, tmp_path_factory):
     return run_ranks(request.param, take_part, request.param, tmp_path_factory.mktemp("ranks"))
 
