@@ -38,7 +38,7 @@ def _grid(owner: str) -> dict[str, str]:
     format.init_grid()
     entries = format.grid.reshape(format.grid_shape).astype(np.int64)
     if owner == "IQ1_S":
-        return {"IQ1_S_GRID": _listed((entries + 1) @ (1 << np.array([0, 16, 4, 20, 8, 24, 12, 28])))}
+        return {"IQ1_S_GRID": _listed((entries & 3) @ (1 << np.array([14, 30, 12, 28, 10, 26, 8, 24])))}
     entries *= SIXTEENTHS[owner]
     if entries.shape[1] == 4:
         return {f"{owner}_GRID": _listed(entries @ 256 ** np.arange(4))}

@@ -157,8 +157,9 @@ struct IQ3_S : SignedGrid<IQ3_S, IQ3_S_ENTRIES, 4, 9, 8, 32> {
 #endif
 
 #ifdef IQ1_S_GRID
-// An entry is eight of -1, 0 and 1, each plus 1 in a nibble, the even ones in the low half. An eighth is added to them,
-// or taken off where the bit for their SHIFT_SPAN columns says so.
+// An entry is eight of -1, 0 and 1. An eighth is added to them, or taken off where the bit for their SHIFT_SPAN columns
+// says so. They lie in pairs from the top of its halves down, each as the two top bits of the half -2, 0 or 2. So they
+// need no conversion, only half of their scale.
 __device__ __align__(16) const u32 IQ1_ENTRIES[] = {IQ1_S_GRID};
 
 template <class Blocks, int SPAN, int SHIFT_SPAN> struct TernaryGrid : Record<46 + 96 / SPAN + 32 / SHIFT_SPAN> {
@@ -176,12 +177,12 @@ template <class Blocks, int SPAN, int SHIFT_SPAN> struct TernaryGrid : Record<46
     this->put_shared(h, t, Blocks::d(row));
   }
 
-  DEV Scales scales() const { return odd_scales<SCALES, 3, SPAN>(*this, this->shared(), 0); }
+  DEV Scales scales() const { return odd_scales<SCALES, 3, SPAN>(*this, this->shared(), -1); }
 
   DEV void decode(const Scales& s, int h, int j, u32 (&w)[4]) const {
     const u32 entry = Table::entry<11>(*this, (2 * j + h) * 11), scale = s.scale[j / 2];
-    const u32 offset = hmul(scale, this->fields(SHIFTS, 1, 8 * j / SHIFT_SPAN) << 15 | power_of_2(-3));
-    UNROLL for (int p = 0; p < 4; p++) w[p] = hfma(integers(entry, 4 * p, 2, 1), both(scale, h), both(offset, h));
+    const u32 offset = hmul(scale, this->fields(SHIFTS, 1, 8 * j / SHIFT_SPAN) << 15 | power_of_2(-2));
+    UNROLL for (int p = 0; p < 4; p++) w[p] = hfma(entry << 2 * p & twice(0xc000), both(scale, h), both(offset, h));
   }
 };
 
