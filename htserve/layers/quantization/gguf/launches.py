@@ -75,7 +75,7 @@ Launch = Narrow | Wide
 UNSPLIT = Wide(4, 1, 4, 96, Prefetch.ALWAYS, split=False)  # serves any batch, since it needs no workspace
 SELECTING = Narrow(1, 1, 1, REGISTERS)  # for chosen rows of tiles, which must each be a strip
 WIDE = {
-    32: [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), UNSPLIT],
+    32: [Wide(4, 1, 4, 96), Wide(4, 2, 4, 128), Wide(4, 3, 4, 168), UNSPLIT],
     48: [Wide(6, 2, 4, 168), Wide(6, 1, 4, 128), Wide(6, 2, 4, 168, split=False)],  # eight requests with five drafts
     64: [Wide(8, 2, 4, 168), Wide(8, 1, 4, 128), Wide(8, 2, 8, 255, split=False), UNSPLIT],
 }
