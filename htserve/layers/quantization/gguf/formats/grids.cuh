@@ -158,8 +158,8 @@ struct IQ3_S : SignedGrid<IQ3_S, IQ3_S_ENTRIES, 4, 9, 8, 32> {
 
 #ifdef IQ1_S_GRID
 // An entry is eight of -1, 0 and 1. An eighth is added to them, or taken off where the bit for their SHIFT_SPAN columns
-// says so. They lie in pairs from the top of its halves down, each as the two top bits of the half -2, 0 or 2. So they
-// need no conversion, only half of their scale.
+// says so. Each is the top two bits of the fp16 number that is twice as large, so a shift and a mask give pair p, and
+// the scale is halved.
 __device__ __align__(16) const u32 IQ1_ENTRIES[] = {IQ1_S_GRID};
 
 template <class Blocks, int SPAN, int SHIFT_SPAN> struct TernaryGrid : Record<46 + 96 / SPAN + 32 / SHIFT_SPAN> {
