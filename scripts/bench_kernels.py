@@ -9,6 +9,8 @@ layer at more sizes. Each product follows a small kernel that writes its input, 
 
 import argparse
 import itertools
+import os
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -122,23 +124,16 @@ def print_header(*cells: object) -> None:
     print_row(*["---"] * len(cells))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("types", nargs="*", metavar="TYPE", default=list(TYPES))
-    parser.add_argument("--sgl", action="store_true", help="time sgl-kernel too")
-    args = parser.parse_args()
-    if unknown := set(args.types) - set(TYPES):
-        parser.error(f"{unknown.pop()} is not one of {', '.join(TYPES)}")
-    gpu = Gpu()
-    start_compiling(gpu, args.types)
+def print_tables(gpu: Gpu, types: list[str], with_sgl: bool) -> None:
+    start_compiling(gpu, types)
     ceiling = read_ceiling(gpu)
     print(f"{torch.cuda.get_device_name()}: read ceiling {ceiling / 1e9:,.0f} GB/s")
 
     batches = 1, 4, 32
-    print_header("Tokens", *batches, *(f"sgl, {n}" for n in batches if args.sgl))
-    for type in args.types:
+    print_header("Tokens", *batches, *(f"sgl, {n}" for n in batches if with_sgl))
+    for type in types:
         cells = Matrix(gpu, type, "ffn_gate_up").cells(batches, ceiling)
-        if args.sgl and type not in UNREADABLE and TYPES[type].size > 1:
+        if with_sgl and type not in UNREADABLE and TYPES[type].size > 1:
             cells += Matrix(gpu, type, "ffn_gate_up", repacked=False).cells(batches, ceiling)
         print_row(type, *cells)
 
@@ -150,11 +145,24 @@ def main() -> None:
     batches = 64, 128, 256, 512, 2048
     n_weights = sum(sum(heights) * n_columns for heights, n_columns in SHAPES.values())
     print_header("The layer's TFLOP/s, by tokens", *batches)
-    for path, tiled in ("tiled", True), ("dequantize and cuBLAS", False):
+    for path, tiled in ("tiled", True), ("cuBLAS, or int8 where chosen", False):
         times = [sum(matrix.seconds(n, tiled) for matrix in layer.values()) for n in batches]
         rates = (2 * n * n_weights / seconds for n, seconds in zip(batches, times, strict=True))
         print_row(path, *(f"{rate / 1e12:.0f}" for rate in rates))
     print(f"\n{layer['ffn_gate_up'].weights.prefill}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*", metavar="TYPE", default=list(TYPES))
+    parser.add_argument("--sgl", action="store_true", help="time sgl-kernel too")
+    args = parser.parse_args()
+    if unknown := set(args.types) - set(TYPES):
+        parser.error(f"{unknown.pop()} is not one of {', '.join(TYPES)}")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache  # or a server would adopt what is calibrated here, outside any model
+        print_tables(gpu := Gpu(), args.types, args.sgl)
+        gpu.finish()  # no compiler may still write there
 
 
 if __name__ == "__main__":
