@@ -222,6 +222,18 @@ def test_a_full_context_has_a_note_and_ways_on(tab, front):
     expect(tab.page.locator(".left-out, .divider")).to_have_count(0)
 
 
+def test_a_reply_continues_with_the_messages_that_were_put_back(tab, front):
+    tab.ask(text_of(front, CONTEXT - 300))
+    tab.set({"Token limit": "5"})
+    front.ranks.script = text_of(front, 20)
+    tab.ask(text_of(front, 400))
+    tab.button("Put them back").click()
+    expect(tab.page.locator(".divider")).to_have_count(0)
+    with tab.page.expect_request("**/v1/chat/completions") as sent:
+        tab.button("Continue").click()
+    assert [message["role"] for message in sent.value.post_data_json["messages"]] == ["user", "assistant"] * 2
+
+
 def test_enough_is_left_out_to_answer_though_the_oldest_turn_is_short(tab, front):
     tab.ask(text_of(front, 30))
     front.ranks.script = text_of(front, 2 * CONTEXT)

@@ -29,13 +29,17 @@ export function iconButton(name, label, onclick, properties) {
   return button(".icon", icon(name), onclick, { ariaLabel: label, title: label, ...properties });
 }
 
-/** Like `replaceChildren`, but a child that looks the same stays, and so do the focus and the selection in it. */
+const buttonsOf = (node) => (node.nodeName === "BUTTON" ? [node] : (node.querySelectorAll?.("button") ?? []));
+
+/** Like `replaceChildren`, but a child that looks the same stays, and so do the focus and the selection in it.
+ * Its buttons then do what the new ones would. */
 export function fill(parent, ...children) {
   const wanted = children.filter(Boolean).map((child) => (typeof child === "string" ? new Text(child) : child));
   wanted.forEach((child, index) => {
     const present = parent.childNodes[index];
     if (!present) parent.append(child);
     else if (!present.isEqualNode(child)) present.replaceWith(child);
+    else buttonsOf(present).forEach((kept, nth) => (kept.onclick = buttonsOf(child)[nth].onclick));
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
