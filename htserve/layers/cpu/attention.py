@@ -8,7 +8,7 @@ from torch import Tensor
 
 from htserve import specs
 from htserve.cpu import Cpu
-from htserve.cpu.kernel import Argument, Kernel
+from htserve.cpu.kernel import Argument
 from htserve.layers.batch import Batch
 from htserve.layers.context import RankContext
 from htserve.layers.kv_cache import KvCache
@@ -32,15 +32,11 @@ class CacheArguments:
             yield part, (self._cache.rows, self._page_tables, self._shape, self._cache.fresh)
 
 
-def _kernel(ctx: RankContext, source: Path, name: str) -> Kernel:
-    assert ctx.cpu
-    return ctx.cpu.kernel(source, name, **({"LEAVES": ctx.plan.draft_topk - 1} if ctx.plan.draft_topk > 1 else {}))
-
-
 class CpuRotary:
     def __init__(self, ctx: RankContext, spec: specs.Attention, cache: KvCache, norms: list[Tensor | None]) -> None:
         rope, temperature = spec.rope, spec.temperature
-        self._kernel, self._cache = _kernel(ctx, ROTARY, "rotary"), CacheArguments(ctx, cache)
+        assert ctx.cpu
+        self._kernel, self._cache = ctx.cpu.kernel(ROTARY, "rotary"), CacheArguments(ctx, cache)
         norms = [*norms, torch.ones(spec.head_dim) if spec.v_norm else None]
         self._constants: list[Argument] = [*norms, ctx.target.eps, torch.tensor(rope.frequencies), rope.magnitude]
         self._constants += rope.interleaved, temperature.scale, temperature.length
@@ -55,7 +51,8 @@ class CpuRotary:
 
 class CpuLatentRotary:
     def __init__(self, ctx: RankContext, rope: specs.Rope, cache: KvCache, norm: Tensor) -> None:
-        self._kernel, self._cache = _kernel(ctx, ROTARY, "latent_rotary"), CacheArguments(ctx, cache)
+        assert ctx.cpu
+        self._kernel, self._cache = ctx.cpu.kernel(ROTARY, "latent_rotary"), CacheArguments(ctx, cache)
         self._constants = norm, ctx.target.eps, torch.tensor(rope.frequencies), rope.magnitude
 
     def __call__(self, q_latent: Tensor, q_rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
@@ -68,7 +65,8 @@ class CpuLatentRotary:
 
 class CpuPagedAttention:
     def __init__(self, ctx: RankContext, cache: KvCache, value_dim: int, scale: float, sight: Sight) -> None:
-        self._kernel, self._cache = _kernel(ctx, ATTENTION, "attend"), CacheArguments(ctx, cache)
+        assert ctx.cpu
+        self._kernel, self._cache = ctx.cpu.kernel(ATTENTION, "attend"), CacheArguments(ctx, cache)
         self._value_dim, self._scale, self._sight = value_dim, scale, sight
 
     def __call__(self, queries: Tensor, batch: Batch, horizons: Tensor | None) -> Tensor:

@@ -1,6 +1,10 @@
 // The Gated DeltaNet's conv, delta rule and gated norm, as layers/gdn.py describes them. A task is one value head.
 #include "layers/cpu/rows.h"
 
+#ifndef LEAVES  // how many lie beside each draft of a tree: see layers/tree.py
+#define LEAVES 0
+#endif
+
 extern "C" float expf(float x);
 extern "C" float log1pf(float x);
 

@@ -34,11 +34,9 @@ struct Cache {
 
   // Null if another rank caches that position.
   INLINE u8* row(const SeqSpan& seq, int head, int position) const {
-    const auto own = [&]() INLINED { return fresh[seq.first_row + position - seq.position][head]; };
-    if (!LEAVES && fresh && position >= seq.position) return own();  // only rings have such rows, and hold every place
     const int place = position % shape.page_tokens - shape.share_start;
     if (place < 0 || place >= rows.shape[2]) return nullptr;
-    if (LEAVES && fresh && position >= seq.position) return own();
+    if (fresh && position >= seq.position) return fresh[seq.first_row + position - seq.position][head];
     return rows[shape.ring ? seq.slot : page_tables[seq.req_index][position / shape.page_tokens]][head][place];
   }
 

@@ -2,10 +2,6 @@
 #pragma once
 #include "cpu/kernel.h"
 
-#ifndef LEAVES  // how many lie beside each draft of a tree: see layers/tree.py
-#define LEAVES 0
-#endif
-
 struct SeqSpan {  // as in batch.py
   int first_row, n_rows, n_live, position, req_index, slot;
 };
