@@ -10,15 +10,8 @@ from htserve.errors import UserError
 from htserve.server.defaults import thinking_of
 from htserve.server.intake import read_body
 from htserve.server.models import Offered
-from htserve.server.protocols.common import (
-    LOWEST_LOGPROB,
-    CompletionFields,
-    CompletionFrames,
-    Effort,
-    Name,
-    TopLogprobs,
-    choice_among,
-)
+from htserve.server.protocols.common import LOWEST_LOGPROB, Effort, Name, TopLogprobs, choice_among
+from htserve.server.protocols.completion_parts import CompletionFields, CompletionFrames
 from htserve.server.protocols.custom_tools import custom_arguments, custom_input, custom_tool
 from htserve.server.protocols.parts import Part, content_of, json_text, refuse_unreadable, text_of, thought_of
 from htserve.server.reply import Block, Delta, Reply

@@ -10,14 +10,8 @@ from htserve.errors import UserError
 from htserve.messages import Logprobs
 from htserve.server.intake import read_body
 from htserve.server.models import Offered
-from htserve.server.protocols.common import (
-    LOWEST_LOGPROB,
-    CompletionFields,
-    CompletionFrames,
-    Texts,
-    TopLogprobs,
-    each_text,
-)
+from htserve.server.protocols.common import LOWEST_LOGPROB, Texts, TopLogprobs, each_text
+from htserve.server.protocols.completion_parts import CompletionFields, CompletionFrames
 from htserve.server.reply import Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.service import Service

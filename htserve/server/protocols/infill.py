@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from htserve.server.errors import ApiError
 from htserve.server.intake import read_body
 from htserve.server.models import Offered
-from htserve.server.protocols.common import timings
+from htserve.server.protocols.completion_parts import timings
 from htserve.server.reply import Delta, Reply
 from htserve.server.schema import takes
 from htserve.server.settings import SamplingFields, Settings, Stop, Stops, stop_strings
