@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from htserve.errors import UserError
 from htserve.server.errors import ApiError
+from htserve.text.quoting import well_formed
 
 MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES = 16 << 20, 64 << 20
 IMAGE_STARTS = (b"iVBORw0KGgo", b"/9j/", b"\\/9j\\/", b"UklGR", b"R0lGOD")  # PNG, JPEG, WebP and GIF in base64
@@ -146,8 +147,8 @@ def _log_ignored(names: Iterable[str]) -> None:
 
 
 def _cleaned(value: Any, levels: int) -> Any:
-    if isinstance(value, str):  # agents cut text inside an emoji; the half that is left becomes U+FFFD
-        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, str):  # agents cut text inside an emoji
+        return well_formed(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError("The request holds NaN or an infinite number, which JSON does not allow.")
     if not isinstance(value, list | dict):

@@ -10,12 +10,11 @@ from typing import Any
 
 GUARD = "\u2980"  # printable, so repr() keeps it; without case; not white space
 GUARD_PATTERN = rf"{GUARD}(?<=[<\[]{GUARD})"  # led by a literal, which regex engines find fast
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def well_formed(text: str) -> str:
-    """Half an emoji becomes U+FFFD."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    """An emoji's two halves are joined, and a lone half becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def quote(value: Any) -> Any:

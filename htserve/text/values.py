@@ -8,6 +8,7 @@ import json5
 import msgspec
 
 from htserve.text.notations import RAW_QUOTE
+from htserve.text.quoting import well_formed
 from htserve.text.schemas import type_name
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them, so models write them
@@ -44,8 +45,7 @@ def mended_json(text: str) -> str | None:
     text = _LEXEME.sub(lambda match: _PYTHON_WORDS.get(match[0], match[0]), text)
     for read in (json.loads, json5.loads):  # the first reads less, but far faster
         with contextlib.suppress(ValueError, RecursionError):
-            spelled = json.dumps(read(text, strict=False), ensure_ascii=False, allow_nan=False)
-            return spelled.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # joins an emoji's escapes
+            return well_formed(json.dumps(read(text, strict=False), ensure_ascii=False, allow_nan=False))
     return None
 
 
