@@ -18,7 +18,7 @@ from tests.layers.quantization.matrices import random_rows, random_weights
 @pytest.mark.slow
 @pytest.mark.parametrize(("gated", "n_columns"), [(True, 768), (False, 1280), (False, 2304)])
 def test_no_launch_or_batch_changes_a_bit(gpu, tmp_path, gated, n_columns):
-    weights, _ = random_weights(tmp_path, gpu, [("Q4_K", 40), ("Q6_K", 40 if gated else 6)], n_columns)
+    weights, _ = random_weights(tmp_path, gpu, [("Q4_K", 72), ("Q6_K", 72 if gated else 6)], n_columns)
     linear, rows = weights.linear("w"), random_rows(gpu, 5, n_columns)
     streams = random_rows(gpu, 5, linear.width)
 
